@@ -1,0 +1,118 @@
+"""Writing files atomically, and keeping paths from files inside their folder."""
+
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PureWindowsPath
+from typing import BinaryIO, TypeAlias
+
+from onnxbind.errors import FormatError
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+
+def _sibling(path: Path) -> Path:
+    # Readers ignore names that start with a dot, so what a killed writer leaves is never read.
+    return path.with_name(f".{path.name[:48]}.{os.urandom(6).hex()}.tmp")
+
+
+@contextmanager
+def _blamed_on(path: StrPath, temporary: Path) -> Iterator[None]:
+    """Make an OSError name the file that the caller asked for."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(temporary)):
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+@contextmanager
+def atomic_write(path: StrPath, *, durable: bool = False) -> Iterator[BinaryIO]:
+    """Open a file that replaces `path` when the block ends without an error.
+
+    With `durable`, the data reaches the disk first, so that a power cut also leaves a whole file.
+    """
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        mode = None
+    if mode is not None and not stat.S_ISREG(mode):  # A pipe or a device cannot be replaced.
+        with open(path, "wb") as stream:
+            yield stream
+        return
+    target = Path(os.path.realpath(path))
+    temporary = _sibling(target)
+    try:
+        with _blamed_on(path, temporary):
+            with open(temporary, "xb") as file:
+                if mode is not None:
+                    os.chmod(temporary, stat.S_IMODE(mode))
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(temporary, target)
+    except BaseException:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+def write_atomically(path: StrPath, data: bytes | str) -> None:
+    """Replace `path` with `data`; text is written as UTF-8."""
+    with atomic_write(path) as file:
+        file.write(data.encode() if isinstance(data, str) else data)
+
+
+@contextmanager
+def atomic_directory(path: StrPath) -> Iterator[Path]:
+    """Give an empty folder that takes the place of `path`, whole, when the block ends without an error.
+
+    A folder already at `path` is removed with all that it holds: the caller checks that it may be.
+    """
+    target = Path(os.path.realpath(path))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary, displaced = _sibling(target), _sibling(target)
+    try:
+        with _blamed_on(path, temporary):
+            temporary.mkdir()
+            yield temporary
+            if target.is_dir():
+                target.rename(displaced)
+            try:
+                temporary.rename(target)
+            except OSError:
+                with suppress(OSError):
+                    displaced.rename(target)
+                raise
+        shutil.rmtree(displaced, ignore_errors=True)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def resolve_inside(folder: StrPath, location: str) -> Path:
+    """The path of `location`, a relative name read from a file, which must stay inside `folder`."""
+    as_windows = PureWindowsPath(location)  # Sees both separators, and drives.
+    if not location or "\0" in location:
+        raise FormatError(f"{location!r} is not a file name")
+    if as_windows.anchor:
+        raise FormatError(f"{location!r} is an absolute path; it must stay inside its folder")
+    if ".." in as_windows.parts:
+        raise FormatError(f"{location!r} uses '..'; it must stay inside its folder")
+    root = Path(os.path.realpath(folder))
+    resolved = Path(os.path.realpath(root / location))
+    if not resolved.is_relative_to(root):
+        raise FormatError(f"{location!r} is a link that leads out of its folder")
+    return resolved
+
+
+@contextmanager
+def naming(source: StrPath) -> Iterator[None]:
+    """Put `source` before the message of a `FormatError` raised in the block."""
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(f"{os.fspath(source)}: {error}") from None

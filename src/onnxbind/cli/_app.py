@@ -1,0 +1,68 @@
+"""The `onnxbind` command group, and the exit status of each kind of failure."""
+
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from onnxbind import __version__
+from onnxbind._text import printable
+
+# Each lives in `_<name>.py` as `command`, and imports what is heavy only when it runs.
+_COMMANDS = ("test", "export", "report", "inspect", "check", "run", "diff", "schema", "bind", "train")
+
+
+class _Unusable(click.ClickException):
+    exit_code = 2
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(" ".join(line.strip() for line in message.splitlines())))
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = import_module(f"onnxbind.cli._{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from onnxbind.errors import OnnxBindError
+
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
+            raise _Unusable(error.format_message() + hint) from None
+        except OnnxBindError as error:
+            raise _Unusable(str(error)) from None
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of a pipe has gone.
+        except OSError as error:
+            named = error.filename is not None and error.strerror
+            raise _Unusable(f"{error.filename}: {error.strerror}" if named else str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="onnxbind", message="%(prog)s %(version)s")
+def app() -> None:
+    """The typed boundary between Python and ONNX.
+
+    Exit status: 0 all is well, 1 there are findings, 2 the call or an input is unusable.
+
+    \b
+    Example:
+      onnxbind test -k test_abs
+    """
+
+
+def main() -> None:
+    """Run the command line with `sys.argv`."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # A name must not crash a terminal that cannot show it.
+            stream.reconfigure(errors="backslashreplace")
+    app(prog_name="onnxbind")

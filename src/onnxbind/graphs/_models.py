@@ -1,0 +1,140 @@
+"""Reading and writing model files, with their external data."""
+
+import math
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeAlias
+
+from google.protobuf.message import DecodeError, EncodeError
+from onnx import ModelProto, TensorProto
+
+from onnxbind._files import StrPath, atomic_write, naming, resolve_inside, write_atomically
+from onnxbind.errors import FormatError
+from onnxbind.graphs._walk import stored_tensors
+from onnxbind.typeinfo import ElementType
+
+ModelSource: TypeAlias = StrPath | bytes | bytearray | memoryview | ModelProto
+
+MESSAGE_LIMIT = 2**31 - 1
+_SMALLEST_EXTERNAL = 1024  # Shape inference reads small tensors, and cannot follow them into a file.
+_ALIGNMENT = 4096  # Lets a runtime map each tensor.
+
+
+def load_model(source: ModelSource, *, external_data: bool) -> ModelProto:
+    """The model in a file, in bytes, or in a message, which is returned itself and must not be changed.
+
+    With `external_data`, tensors kept in other files are read into the model. Those files must be in
+    the model's folder, so a model that has them must be given by its path.
+    """
+    if isinstance(source, str | os.PathLike):
+        data = Path(source).read_bytes()
+        with naming(source):
+            model = _parse(data)
+            del data
+            if external_data:
+                read_external_data(model, Path(source).parent)
+        return model
+    if isinstance(source, bytes | bytearray | memoryview):
+        source = _parse(bytes(source))
+    elif not isinstance(source, ModelProto):
+        raise TypeError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
+    elif not source.HasField("graph"):
+        raise FormatError("not an ONNX model: it has no graph")
+    if external_data:
+        read_external_data(source, None)
+    return source
+
+
+def _parse(data: bytes) -> ModelProto:
+    if data.startswith(b"version https://git-lfs"):
+        raise FormatError("this is a Git LFS pointer, not the model; fetch it with 'git lfs pull'")
+    try:
+        model = ModelProto.FromString(data)
+    except DecodeError:
+        raise FormatError("not an ONNX model: it is cut short, damaged or of another kind") from None
+    if not model.HasField("graph"):
+        raise FormatError(f"not an ONNX model: it {'has no graph' if data else 'is empty'}")
+    return model
+
+
+def external_tensors(model: ModelProto) -> list[TensorProto]:
+    """The tensors of `model` whose data is in another file."""
+    return [tensor for tensor in stored_tensors(model) if tensor.data_location == TensorProto.EXTERNAL]
+
+
+def read_external_data(model: ModelProto, folder: StrPath | None) -> None:
+    """Move the data of each external tensor from its file in `folder` into `model`."""
+    for tensor in external_tensors(model):
+        path, offset, size = locate_external_data(tensor, folder)
+        with open(path, "rb") as file:
+            file.seek(offset)
+            tensor.raw_data = file.read(size)
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+
+def locate_external_data(tensor: TensorProto, folder: StrPath | None) -> tuple[Path, int, int]:
+    """The file, offset and size of an external tensor's data, all checked."""
+    with naming(f"external data of {tensor.name!r}"):
+        if folder is None:
+            raise FormatError("it is found beside the model's file, so give the model by its path")
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        path = resolve_inside(folder, entries.get("location", ""))
+        if not path.is_file():
+            raise FormatError(f"{entries['location']!r} is missing")
+        offset = int(entries.get("offset") or 0)
+        size = (math.prod(tensor.dims) * (ElementType(tensor.data_type).bits or 0) + 7) // 8
+        if offset < 0 or size < 0 or offset + size > path.stat().st_size:
+            raise FormatError(f"{size} bytes at offset {offset} are not inside {entries['location']!r}")
+    return path, offset, size
+
+
+def serialize(model: ModelProto) -> bytes | None:
+    """The model as one message, or None if it is too large for one."""
+    try:
+        data = model.SerializeToString()
+    except (EncodeError, ValueError):
+        return None
+    return data if len(data) <= MESSAGE_LIMIT else None
+
+
+def save_model(model: ModelProto, path: StrPath) -> None:
+    """Write `model` atomically. Past protobuf's 2 GiB its tensors go into a data file beside it."""
+    path = Path(path)
+    if (data := serialize(model)) is not None:
+        write_atomically(path, data)
+        return
+    # A new name each time: until the model is replaced, the old one still needs its own data.
+    data_path = path.with_name(f"{path.name}.{os.urandom(4).hex()}.data")
+    try:
+        data = serialize(_with_data_moved(model, data_path))
+        if data is None:
+            raise FormatError(f"{path}: even without its raw tensor data, the model is past protobuf's 2 GiB")
+        write_atomically(path, data)
+    except BaseException:
+        data_path.unlink(missing_ok=True)
+        raise
+    earlier = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{8}}\.data")
+    for sibling in path.parent.iterdir():
+        if sibling != data_path and earlier.fullmatch(sibling.name):
+            with suppress(OSError):  # Windows keeps a file that a session has mapped.
+                sibling.unlink()
+
+
+def _with_data_moved(model: ModelProto, data_path: Path) -> ModelProto:
+    result = ModelProto()
+    result.CopyFrom(model)
+    with atomic_write(data_path) as file:
+        for tensor in stored_tensors(result):
+            data = tensor.raw_data
+            if len(data) < _SMALLEST_EXTERNAL:
+                continue
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            for key, value in (("location", data_path.name), ("offset", file.tell()), ("length", len(data))):
+                tensor.external_data.add(key=key, value=str(value))
+            file.write(data)
+            tensor.ClearField("raw_data")
+            tensor.data_location = TensorProto.EXTERNAL
+    return result

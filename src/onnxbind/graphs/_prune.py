@@ -1,0 +1,101 @@
+"""Removing the part of a model that some of its values do not depend on."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
+
+from onnxbind.errors import Problem, ValidationError
+from onnxbind.graphs._walk import defined_names, nested_nodes, used_names
+
+
+def prune(model: ModelProto, outputs: Sequence[str]) -> ModelProto:
+    """A new model that computes only `outputs`, in that order; `model` is left as it is.
+
+    Nodes, initializers, functions and inputs that they do not need are left out. An output may be any
+    value of the main graph; one whose type the graph does not record is declared without a type.
+    """
+    require_values(model.graph, outputs)
+    declared = declarations(model.graph)
+    return extract(model, [declared.get(name, ValueInfoProto(name=name)) for name in outputs])
+
+
+def require_values(graph: GraphProto, names: Iterable[str]) -> None:
+    """Raise `ValidationError` for each of `names` that is not a value of `graph`."""
+    known = defined_names(graph)
+    if unknown := [name for name in names if name not in known]:
+        raise ValidationError(
+            Problem(name, "the name of a value in the graph", "an unknown name") for name in unknown
+        )
+
+
+def declarations(graph: GraphProto) -> dict[str, ValueInfoProto]:
+    """What the graph declares about each of its values."""
+    return {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
+
+
+def dependencies(
+    graph: GraphProto, outputs: Iterable[str], given: Collection[str] = ()
+) -> tuple[list[NodeProto], set[str]]:
+    """The nodes that compute `outputs` from `given` values, in graph order, and every value on the way."""
+    nodes = list(graph.node)
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    pending = list(outputs)
+    needed: set[str] = set()
+    kept: set[int] = set()
+    while pending:
+        name = pending.pop()
+        if name in needed:
+            continue
+        needed.add(name)
+        index = producers.get(name)
+        if index is not None and index not in kept and name not in given:
+            kept.add(index)
+            pending += used_names(nodes[index])
+    return [nodes[index] for index in sorted(kept)], needed
+
+
+def extract(
+    model: ModelProto, outputs: Sequence[ValueInfoProto], inputs: Sequence[ValueInfoProto] = ()
+) -> ModelProto:
+    """The part of `model` between `inputs` and `outputs`; the model's own inputs follow where needed."""
+    source = model.graph
+    given = {value.name for value in inputs}
+    nodes, needed = dependencies(source, (value.name for value in outputs), given)
+    needed -= given
+    result = without_graph(model)
+    graph = result.graph
+    graph.name = source.name
+    graph.node.extend(nodes)
+    graph.input.extend(inputs)
+    graph.input.extend(value for value in source.input if value.name in needed)
+    graph.output.extend(outputs)
+    graph.initializer.extend(tensor for tensor in source.initializer if tensor.name in needed)
+    graph.sparse_initializer.extend(s for s in source.sparse_initializer if s.values.name in needed)
+    inner = {name for node in nodes for name in node.output} - given - {value.name for value in outputs}
+    graph.value_info.extend(value for value in source.value_info if value.name in inner)
+    _add_called_functions(model, result)
+    return result
+
+
+def without_graph(model: ModelProto) -> ModelProto:
+    """A model with the versions and metadata of `model`, and neither graph nor functions."""
+    return ModelProto(
+        **{
+            field.name: value
+            for field, value in model.ListFields()
+            if field.name not in ("graph", "functions", "training_info")
+        }
+    )
+
+
+def _add_called_functions(source: ModelProto, result: ModelProto) -> None:
+    functions = {(f.domain, f.name, f.overload): f for f in source.functions}
+    called = set()
+    pending = [result.graph.node] if functions else []
+    while pending:
+        for node in nested_nodes(pending.pop()):
+            key = (node.domain, node.op_type, node.overload)
+            if key in functions and key not in called:
+                called.add(key)
+                pending.append(functions[key].node)
+    result.functions.extend(function for key, function in functions.items() if key in called)

@@ -1,0 +1,55 @@
+"""A serialized model without its nodes and weights, which are stepped over unread."""
+
+from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto
+
+from onnxbind._wire import DELIMITED, Buffer, Field, Source, field_head, parse
+
+_MODEL_BULK = frozenset({ModelProto.FUNCTIONS_FIELD_NUMBER, ModelProto.TRAINING_INFO_FIELD_NUMBER})
+_GRAPH_BULK = frozenset(
+    {
+        GraphProto.NODE_FIELD_NUMBER,
+        GraphProto.VALUE_INFO_FIELD_NUMBER,
+        GraphProto.QUANTIZATION_ANNOTATION_FIELD_NUMBER,
+    }
+)
+_TENSOR_BULK = frozenset(field.number for field in TensorProto.DESCRIPTOR.fields if field.name != "name")
+
+# For each message on the way to an initializer's name: the fields to drop, and those that lead further.
+_Plan = tuple[frozenset[int], dict[int, "_Plan"]]
+_TENSOR: _Plan = (_TENSOR_BULK, {})
+_SPARSE_TENSOR: _Plan = (
+    frozenset({SparseTensorProto.INDICES_FIELD_NUMBER}),
+    {SparseTensorProto.VALUES_FIELD_NUMBER: _TENSOR},
+)
+_GRAPH: _Plan = (
+    _GRAPH_BULK,
+    {
+        GraphProto.INITIALIZER_FIELD_NUMBER: _TENSOR,
+        GraphProto.SPARSE_INITIALIZER_FIELD_NUMBER: _SPARSE_TENSOR,
+    },
+)
+_MODEL: _Plan = (_MODEL_BULK, {ModelProto.GRAPH_FIELD_NUMBER: _GRAPH})
+
+_SMALL = 256  # Protobuf parses a message of this size sooner than we look into it.
+
+
+def read_outline(source: Source) -> ModelProto:
+    """The model's metadata, inputs, outputs and initializer names.
+
+    What is kept stays in its order and goes to protobuf, so repeated and shuffled fields merge as they
+    do in a full parse.
+    """
+    source.refuse_lfs_pointer()
+    return parse(ModelProto, _without_bulk(source, 0, source.size, _MODEL))
+
+
+def _without_bulk(source: Source, start: int, end: int, plan: _Plan) -> bytes:
+    bulk, children = plan
+    return b"".join(_kept(source, field, children) for field in source.fields(start, end, bulk))
+
+
+def _kept(source: Source, field: Field, children: dict[int, _Plan]) -> Buffer:
+    if field.wire_type == DELIMITED and field.number in children and field.end - field.payload > _SMALL:
+        inner = _without_bulk(source, field.payload, field.end, children[field.number])
+        return field_head(field.number, len(inner)) + inner
+    return source.read(field.start, field.end)

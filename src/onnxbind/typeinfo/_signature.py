@@ -1,0 +1,171 @@
+"""What a model takes and returns."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+from onnx import ModelProto, ValueInfoProto
+
+from onnxbind._files import naming
+from onnxbind._wire import Source, open_source, text
+from onnxbind.errors import FormatError
+from onnxbind.typeinfo._outline import read_outline
+from onnxbind.typeinfo._proto import IncompleteType, from_proto
+from onnxbind.typeinfo._syntax import parse
+from onnxbind.typeinfo._types import TypeInfo
+
+if TYPE_CHECKING:
+    from onnxbind.typeinfo._diff import Change
+
+_JSON_FORMAT = 1
+_SECTIONS = ("inputs", "outputs", "overridable")
+
+
+def _lenient(field: str | bytes) -> str:
+    return field.decode(errors="replace") if isinstance(field, bytes) else field
+
+
+@attrs.frozen(kw_only=True)
+class ModelMetadata:
+    """What a model says about itself. `opsets` maps domains to versions; `properties` is `metadata_props`."""
+
+    graph_name: str = ""
+    ir_version: int = 0
+    opsets: dict[str, int] = attrs.field(factory=dict, hash=False)
+    producer_name: str = ""
+    producer_version: str = ""
+    domain: str = ""
+    model_version: int = 0
+    doc_string: str = ""
+    properties: dict[str, str] = attrs.field(factory=dict, hash=False)
+
+
+def _types(given: Mapping[str, TypeInfo | None]) -> dict[str, TypeInfo | None]:
+    return dict(given)
+
+
+def _in_order(types: dict[str, TypeInfo | None]) -> tuple[tuple[str, TypeInfo | None], ...]:
+    return tuple(types.items())
+
+
+@attrs.frozen
+class Signature:
+    """The names and types of a model's inputs and outputs, in graph order.
+
+    An input that has an initializer is in `overridable`, not in `inputs`. A value whose type the model
+    leaves out maps to `None`. Signatures are equal when names, order and types are; `metadata` does not count.
+    """
+
+    inputs: dict[str, TypeInfo | None] = attrs.field(converter=_types, eq=_in_order)
+    outputs: dict[str, TypeInfo | None] = attrs.field(converter=_types, eq=_in_order)
+    overridable: dict[str, TypeInfo | None] = attrs.field(converter=_types, eq=_in_order, factory=dict)
+    metadata: ModelMetadata = attrs.field(factory=ModelMetadata, eq=False, repr=False)
+
+    @classmethod
+    def from_model(
+        cls, model: str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
+    ) -> "Signature":
+        """Read the signature of a model file, its bytes or a `ModelProto`, without reading nodes or weights."""
+        if isinstance(model, ModelProto):
+            return _from_proto(model)
+        if isinstance(model, bytes | bytearray | memoryview):
+            return _from_proto(read_outline(Source(model)))
+        with naming(os.fspath(model)), open_source(model) as source:
+            return _from_proto(read_outline(source))
+
+    def diff(self, new: "Signature") -> "list[Change]":
+        """What changed from this signature to `new`, and whether each change breaks a caller."""
+        from onnxbind.typeinfo._diff import diff
+
+        return diff(self, new)
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain, versioned JSON data that `from_json` reads back."""
+        data: dict[str, Any] = {"format": _JSON_FORMAT}
+        for section in _SECTIONS:
+            data[section] = [
+                {"name": name, "type": None if info is None else str(info)}
+                for name, info in getattr(self, section).items()
+            ]
+        return data | {"metadata": attrs.asdict(self.metadata)}
+
+    @classmethod
+    def from_json(cls, data: object) -> "Signature":
+        """The inverse of `to_json`. Raises `FormatError`."""
+        if not isinstance(data, dict) or not {"format", "inputs", "outputs"} <= data.keys():
+            raise FormatError("not a signature: it needs the keys 'format', 'inputs' and 'outputs'")
+        if data["format"] != _JSON_FORMAT:
+            raise FormatError(
+                f"the signature has format {data['format']!r}; this onnxbind reads format {_JSON_FORMAT}"
+            )
+        inputs, outputs, overridable = (_section_from_json(data.get(name, []), name) for name in _SECTIONS)
+        return cls(inputs, outputs, overridable, _metadata_from_json(data.get("metadata", {})))
+
+
+def _from_proto(model: ModelProto) -> Signature:
+    if not model.HasField("graph"):
+        raise FormatError("not an ONNX model: it has no graph")
+    graph = model.graph
+    initialized = {tensor.name for tensor in graph.initializer}
+    initialized.update(sparse.values.name for sparse in graph.sparse_initializer)
+    declared = _declared(graph.input, "input")
+    return Signature(
+        {name: info for name, info in declared.items() if name not in initialized},
+        _declared(graph.output, "output"),
+        {name: info for name, info in declared.items() if name in initialized},
+        ModelMetadata(
+            graph_name=_lenient(graph.name),
+            ir_version=model.ir_version,
+            opsets={_lenient(entry.domain): entry.version for entry in model.opset_import},
+            producer_name=_lenient(model.producer_name),
+            producer_version=_lenient(model.producer_version),
+            domain=_lenient(model.domain),
+            model_version=model.model_version,
+            doc_string=_lenient(model.doc_string),
+            properties={_lenient(entry.key): _lenient(entry.value) for entry in model.metadata_props},
+        ),
+    )
+
+
+def _declared(values: Iterable[ValueInfoProto], role: str) -> dict[str, TypeInfo | None]:
+    types: dict[str, TypeInfo | None] = {}
+    for value in values:
+        name = text(value.name, f"the {role} name")
+        if name in types and role == "input":  # An output may be listed twice; it is still one value.
+            raise FormatError(f"the graph has two inputs named {name!r}")
+        try:
+            types[name] = from_proto(value.type)
+        except IncompleteType:
+            types.setdefault(name, None)
+        except FormatError as error:
+            raise FormatError(f"{role} {name!r}: {error}") from None
+    return types
+
+
+def _section_from_json(entries: object, section: str) -> dict[str, TypeInfo | None]:
+    if not isinstance(entries, list):
+        raise FormatError(f"a signature's {section!r} must be a list")
+    types: dict[str, TypeInfo | None] = {}
+    for index, entry in enumerate(entries):
+        match entry:
+            case {"name": str(name)} if name in types:
+                raise FormatError(f"{section}[{index}]: the name {name!r} is listed twice")
+            case {"name": str(name), "type": None}:
+                types[name] = None
+            case {"name": str(name), "type": str(written)}:
+                with naming(f"{section}[{index}]"):
+                    types[name] = parse(written)
+            case _:
+                raise FormatError(f"{section}[{index}] must have a 'name' and a 'type', both strings")
+    return types
+
+
+def _metadata_from_json(data: object) -> ModelMetadata:
+    if not isinstance(data, dict):
+        raise FormatError("a signature's 'metadata' must be an object")
+    defaults = attrs.asdict(ModelMetadata())
+    for key, default in defaults.items():
+        if not isinstance(data.get(key, default), type(default)):
+            raise FormatError(f"metadata {key!r} must be of type {type(default).__name__}")
+    return ModelMetadata(**{key: data[key] for key in defaults.keys() & data.keys()})

@@ -1,0 +1,197 @@
+"""The type hierarchy: frozen classes that know their `TypeProto` and how to print."""
+
+import operator
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import attrs
+from onnx import TypeProto
+
+from onnxbind.typeinfo._elements import BY_NAME, MAP_KEY_TYPES, ElementType
+
+Dim: TypeAlias = int | str | None
+Shape: TypeAlias = tuple[Dim, ...] | None
+
+IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
+DOTTED_IDENTIFIER = rf"{IDENTIFIER}(?:\.{IDENTIFIER})*"
+
+
+def _element_type(given: int | str) -> ElementType:
+    if isinstance(given, str):
+        if given.lower() not in BY_NAME:
+            raise ValueError(f"{given!r} is not an ONNX element type")
+        return BY_NAME[given.lower()]
+    return ElementType(given)
+
+
+def _key_type(given: int | str) -> ElementType:
+    if (key_type := _element_type(given)) not in MAP_KEY_TYPES:
+        raise ValueError(f"a map's keys are strings or integers of 8 to 64 bits, not {key_type}")
+    return key_type
+
+
+def _shape(given: Iterable[Dim] | None) -> Shape:
+    if given is None:
+        return None
+    if isinstance(given, str):
+        raise TypeError(f"a shape is a tuple of dimensions, not the string {given!r}")
+    return tuple(dim if dim is None or isinstance(dim, str) else operator.index(dim) for dim in given)
+
+
+def _quoted(name: str, bare: str = IDENTIFIER) -> str:
+    if re.fullmatch(bare, name):
+        return name
+    return '"' + name.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+@attrs.frozen
+class TypeInfo(ABC):
+    """The base of all types. `str(info)` is ONNX's text syntax, which `parse` reads back.
+
+    Types are frozen, hashable and picklable. `denotation` plays no part in equality or in the text.
+    """
+
+    denotation: str = attrs.field(default="", kw_only=True, eq=False, repr=False)
+
+    def to_proto(self) -> TypeProto:
+        """This type as a new `TypeProto`; the inverse of `from_proto`."""
+        proto = TypeProto()
+        self._write(proto)
+        return proto
+
+    def _write(self, proto: TypeProto) -> None:
+        if self.denotation:
+            proto.denotation = self.denotation
+        self._write_kind(proto)
+
+    @abstractmethod
+    def _write_kind(self, proto: TypeProto) -> None: ...
+
+
+@attrs.frozen
+class _ShapedInfo(TypeInfo):
+    element_type: ElementType = attrs.field(converter=_element_type)
+    shape: Shape = attrs.field(default=None, converter=_shape)
+    dim_denotations: tuple[str, ...] = attrs.field(default=(), kw_only=True, eq=False, repr=False)
+
+    def _write_shaped(self, proto: Any) -> None:
+        proto.elem_type = self.element_type.code
+        if self.shape is None:
+            return
+        proto.shape.SetInParent()
+        for dim in self.shape:
+            entry = proto.shape.dim.add()
+            if isinstance(dim, str):
+                entry.dim_param = dim
+            elif dim is not None:
+                entry.dim_value = dim
+        for entry, denotation in zip(proto.shape.dim, self.dim_denotations, strict=False):
+            if denotation:
+                entry.denotation = denotation
+
+    def _text(self) -> str:
+        if self.shape == ():
+            return str(self.element_type)
+        dims = (
+            "?" if dim is None else _quoted(dim) if isinstance(dim, str) else str(dim)
+            for dim in self.shape or ()
+        )
+        return f"{self.element_type}[{','.join(dims)}]"
+
+
+@attrs.frozen(cache_hash=True)
+class TensorInfo(_ShapedInfo):
+    """A dense tensor. `shape` is `None` for an unknown rank, else a tuple of sizes, names and `None`s."""
+
+    def _write_kind(self, proto: TypeProto) -> None:
+        self._write_shaped(proto.tensor_type)
+
+    def __str__(self) -> str:
+        return self._text()
+
+
+@attrs.frozen(cache_hash=True)
+class SparseTensorInfo(_ShapedInfo):
+    """A sparse tensor; `shape` is that of its dense form."""
+
+    def _write_kind(self, proto: TypeProto) -> None:
+        self._write_shaped(proto.sparse_tensor_type)
+
+    def __str__(self) -> str:
+        return f"sparse_tensor({self._text()})"
+
+
+_IS_TYPE = attrs.validators.instance_of(TypeInfo)  # type: ignore[type-abstract]
+
+
+@attrs.frozen(cache_hash=True)
+class SequenceInfo(TypeInfo):
+    """A sequence whose items all have the type `element`."""
+
+    element: TypeInfo = attrs.field(validator=_IS_TYPE)
+
+    def _write_kind(self, proto: TypeProto) -> None:
+        self.element._write(proto.sequence_type.elem_type)
+
+    def __str__(self) -> str:
+        return f"seq({self.element})"
+
+
+@attrs.frozen(cache_hash=True)
+class MapInfo(TypeInfo):
+    """A map from strings or integers to values of the type `value`."""
+
+    key_type: ElementType = attrs.field(converter=_key_type)
+    value: TypeInfo = attrs.field(validator=_IS_TYPE)
+
+    def _write_kind(self, proto: TypeProto) -> None:
+        proto.map_type.key_type = self.key_type.code
+        self.value._write(proto.map_type.value_type)
+
+    def __str__(self) -> str:
+        return f"map({self.key_type}, {self.value})"
+
+
+@attrs.frozen(cache_hash=True)
+class OptionalInfo(TypeInfo):
+    """A value of the type `element`, or none."""
+
+    element: TypeInfo = attrs.field(validator=_IS_TYPE)
+
+    def _write_kind(self, proto: TypeProto) -> None:
+        self.element._write(proto.optional_type.elem_type)
+
+    def __str__(self) -> str:
+        return f"optional({self.element})"
+
+
+@attrs.frozen(cache_hash=True)
+class OpaqueInfo(TypeInfo):
+    """A type that only a runtime knows. It can be described, but has no Python value."""
+
+    domain: str = ""
+    name: str = ""
+
+    def _write_kind(self, proto: TypeProto) -> None:
+        proto.opaque_type.SetInParent()
+        if self.domain:
+            proto.opaque_type.domain = self.domain
+        if self.name:
+            proto.opaque_type.name = self.name
+
+    def __str__(self) -> str:
+        if self.domain:
+            return f"opaque({_quoted(self.domain, DOTTED_IDENTIFIER)},{_quoted(self.name)})"
+        return f"opaque({_quoted(self.name) if self.name else ''})"
+
+
+AnyInfo: TypeAlias = TensorInfo | SparseTensorInfo | SequenceInfo | MapInfo | OptionalInfo | OpaqueInfo
+
+
+def concrete(info: TypeInfo) -> AnyInfo:
+    """`info` as one of the six kinds, for an exhaustive `match`."""
+    if not isinstance(info, AnyInfo):
+        raise TypeError(f"expected a TypeInfo, such as typeinfo.parse('float[2]'), got {info!r}")
+    return info

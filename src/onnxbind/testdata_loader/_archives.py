@@ -1,0 +1,234 @@
+"""Unpacking zip and tar archives into a temporary folder, which no member can leave."""
+
+import bz2
+import errno
+import gzip
+import lzma
+import os
+import posixpath
+import shutil
+import stat
+import tarfile
+import tempfile
+import threading
+import zlib
+from collections.abc import Callable
+from pathlib import Path, PureWindowsPath
+from typing import IO, Any
+
+from onnxbind._files import naming, resolve_inside
+from onnxbind._text import shortened
+from onnxbind.errors import FormatError
+from onnxbind.testdata_loader._layout import UNFINISHED_MARK, is_ignored
+from onnxbind.testdata_loader._zip import check_expansion, check_members, open_zip, refuse_lfs_pointer
+
+_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+}
+_CHUNK = 1 << 20
+_DEEPEST = 100
+_LONGEST_LINK = 4096
+# What the system says of a name that cannot be a file here, as opposed to a full disk.
+_NAME_ERRORS = (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
+
+# Kept until the process ends, as paths into them are handed to callers and to other processes.
+_unpacked: dict[tuple[str, int, int, int], tuple[Path, tempfile.TemporaryDirectory[str]]] = {}
+_lock = threading.Lock()
+
+
+def archive_stem(name: str) -> str | None:
+    """`mnist` for `mnist.tar.gz`; None for a name that is not an archive's."""
+    return next((name[: -len(suffix)] for suffix in _SUFFIXES if name.lower().endswith(suffix)), None)
+
+
+def is_archive(path: Path) -> bool:
+    """Whether the file is an archive by its name or, as browsers rename downloads, by its first bytes."""
+    return archive_stem(path.name) is not None or _start(path).startswith((b"PK\x03\x04", *_DECOMPRESSORS))
+
+
+def unpacked(archive: Path) -> Path:
+    """A folder, named after `archive`, that holds its files until this process ends."""
+    status = archive.stat()
+    key = (os.path.realpath(archive), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    with _lock:
+        if key not in _unpacked:
+            temporary = tempfile.TemporaryDirectory(prefix="onnxbind-", ignore_cleanup_errors=True)
+            stem = (archive_stem(archive.name) or archive.stem).strip(".") or "archive"
+            folder = Path(os.path.realpath(temporary.name), stem)
+            try:
+                with naming(archive):
+                    _unpack(archive, _Writer(folder, status.st_size))
+            except BaseException:
+                temporary.cleanup()
+                raise
+            _unpacked[key] = folder, temporary
+        return _unpacked[key][0]
+
+
+def _start(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(32)
+
+
+class _Writer:
+    """Writes members as plain files. It makes no links, so a later member cannot pass through one."""
+
+    def __init__(self, folder: Path, packed_size: int) -> None:
+        folder.mkdir()
+        self._folder = folder
+        self.packed_size = packed_size
+        self._members = 0
+        self._bytes = 0
+        self._links: dict[str, str] = {}
+
+    def admit(self, name: str, size: int) -> str | None:
+        """Count a member and check its name. Gives its place in the folder, or None if it is ignored."""
+        self._members += 1
+        self._bytes += size
+        check_members(self._members)
+        check_expansion(self._bytes, self.packed_size)
+        path = PureWindowsPath(name)  # PowerShell has written zip files with backslashes.
+        if path.anchor or ".." in path.parts or "\0" in name:
+            resolve_inside(self._folder, name)  # Raises, and says which it is.
+        if len(path.parts) > _DEEPEST:
+            raise FormatError(f"{shortened(name)!r} lies more than {_DEEPEST} folders deep")
+        if not path.parts or any(is_ignored(part) and part != UNFINISHED_MARK for part in path.parts):
+            return None
+        return "/".join(path.parts)
+
+    def write(self, place: str, source: IO[bytes]) -> None:
+        path = self._folder / place
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(path, "wb") as file:
+                shutil.copyfileobj(source, file, _CHUNK)
+        except OSError as error:
+            if error.errno not in _NAME_ERRORS:
+                raise
+            raise FormatError(f"{shortened(place)!r} cannot be a file here: {error.strerror}") from None
+        self._links.pop(place, None)
+
+    def link(self, place: str, target: str, *, base: str) -> None:
+        """Note that `place` stands for `target`, a path from the folder `base` of the archive."""
+        resolved = posixpath.normpath(posixpath.join(base, target.replace("\\", "/")))
+        if PureWindowsPath(resolved).anchor or resolved.split("/")[0] == ".." or "\0" in resolved:
+            raise FormatError(f"{place!r} is a link to {shortened(target)!r}, which is outside the archive")
+        self._links[place] = resolved
+
+    def copy_links(self) -> None:
+        """Put a copy of each link's target in its place, once no other link leads into that target."""
+        for _ in range(_DEEPEST):
+            holders = {folder for place in self._links for folder in _folders_above(place)}
+            ready = {
+                place: target
+                for place, target in self._links.items()
+                if target not in holders
+                and target not in self._links
+                and os.path.exists(self._folder / target)
+            }
+            for place, target in ready.items():
+                del self._links[place]
+                self._copy(self._folder / target, place)
+            if not ready:
+                break
+        for place in self._links:
+            raise FormatError(f"{place!r} is a link that leads in a circle, or to nothing in the archive")
+
+    def _copy(self, source: Path, place: str) -> None:
+        for path in [source] if source.is_file() else [path for path in source.rglob("*") if path.is_file()]:
+            name = posixpath.join(place, *path.relative_to(source).parts)
+            if self.admit(name, path.stat().st_size):
+                with open(path, "rb") as file:
+                    self.write(name, file)
+
+
+def _folders_above(place: str) -> list[str]:
+    parts = place.split("/")
+    return [".", *("/".join(parts[:count]) for count in range(1, len(parts)))]
+
+
+def _unpack(archive: Path, writer: _Writer) -> None:
+    start = _start(archive)
+    refuse_lfs_pointer(start)
+    decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")) or (
+        not decompress and archive.suffix.lower() == ".zip"
+    ):
+        _unpack_zip(archive, writer)
+    else:
+        with decompress(archive) if decompress else open(archive, "rb") as stream:
+            _unpack_tar(_TarStream(stream, writer.packed_size), writer)
+    writer.copy_links()
+
+
+def _unpack_zip(path: Path, writer: _Writer) -> None:
+    with open_zip(path) as archive:
+        for member in archive.infolist():
+            place = writer.admit(member.filename, member.file_size)
+            if place is None or member.filename.endswith(("/", "\\")):
+                continue
+            with archive.open(member) as source:
+                if stat.S_ISLNK(member.external_attr >> 16):
+                    target = source.read(_LONGEST_LINK).decode(errors="replace")
+                    writer.link(place, target, base=posixpath.dirname(place))
+                else:
+                    writer.write(place, source)
+
+
+class _TarStream:
+    """What tarfile reads from: it bounds what is expanded, also for headers, which tarfile reads whole."""
+
+    def __init__(self, stream: IO[bytes], packed_size: int) -> None:
+        self._stream = stream
+        self._packed_size = packed_size
+        self._position = 0
+        self.last_block = b""
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= 2 * _CHUNK:
+            raise FormatError(f"the archive has a header that claims {size} bytes")
+        try:
+            data = self._stream.read(size)
+        except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+            if getattr(error, "errno", None) is not None:  # The disk's fault, not the archive's.
+                raise
+            raise FormatError(f"the archive is cut short or damaged ({error})") from None
+        self._position += len(data)
+        check_expansion(self._position, self._packed_size)
+        self.last_block = data[-tarfile.BLOCKSIZE :]
+        return data
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise FormatError("the archive is damaged (its members overlap)")
+        while self._position < position and self.read(min(_CHUNK, position - self._position)):
+            pass
+
+
+def _unpack_tar(stream: _TarStream, writer: _Writer) -> None:
+    try:
+        archive = tarfile.TarFile(fileobj=stream)  # type: ignore[arg-type]
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header.
+            place = writer.admit(member.name, max(member.size, 0))
+            if place is None:
+                continue
+            if member.issym() or member.islnk():
+                writer.link(place, member.linkname, base=posixpath.dirname(place) if member.issym() else "")
+            elif member.isfile() and (source := archive.extractfile(member)):
+                writer.write(place, source)
+    except FormatError:
+        raise
+    except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
+        raise FormatError(f"the archive is cut short, damaged or not a tar file ({error})") from None
+    # tarfile takes a missing or damaged header for the end, which would lose the later cases in silence.
+    if stream.last_block != bytes(tarfile.BLOCKSIZE):
+        raise FormatError("the archive is cut short or damaged (it has no end mark)")
+    while stream.read(_CHUNK):  # The checksum of a compressed stream comes last.
+        pass

@@ -1,0 +1,120 @@
+"""Finding the cases in a tree of folders and archives, without loading numpy, onnx or a model."""
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path, PurePosixPath
+
+import attrs
+
+from onnxbind._files import StrPath
+from onnxbind.errors import FormatError
+from onnxbind.testdata_loader._archives import archive_stem, is_archive, unpacked
+from onnxbind.testdata_loader._case import Case
+from onnxbind.testdata_loader._layout import MODEL_FILE, Listing
+from onnxbind.testdata_loader._mapping import FileMapping, read_mapping
+from onnxbind.testdata_loader._stored_case import Origin, StoredCase
+
+
+def discover(path: StrPath, *, mapping: FileMapping | StrPath | None = None) -> Iterator[Case]:
+    """Yield the cases at `path`, a folder tree, an archive or a model file, in the order of their names.
+
+    A broken case is yielded like any other, and raises `FormatError` when it is read.
+    `mapping`, a dict or a JSON file, says which file holds which input or output where names and
+    positions do not: `{"input_1.pb": "segment_ids", "output_3.pb": None}`.
+    """
+    root = Path(path)
+    root.stat()  # A missing path is an error now, not at the first case.
+    origin = Origin(mapping=None if mapping is None else read_mapping(mapping))
+    if root.is_dir():
+        return _walk(_Place(root.absolute(), PurePosixPath()), origin)
+    if root.suffix.lower() in (".onnx", ".ort"):
+        listing = Listing.of(root.absolute().parent)
+        return iter([_case(listing, root.name, PurePosixPath(), origin)])
+    if root.is_file() and is_archive(root):
+        return _walk_archive(root, PurePosixPath(), origin)
+    raise FormatError(f"{root}: not a folder, an .onnx model, or a zip or tar archive")
+
+
+def load_case(path: StrPath, *, mapping: FileMapping | StrPath | None = None) -> Case:
+    """The one case at `path`: its folder, its model file, or an archive or tree that holds no other."""
+    cases = discover(path, mapping=mapping)
+    found = list(islice(cases, 2))
+    if not found:
+        raise FormatError(f"{os.fspath(path)}: no test case here, as no folder holds an .onnx file")
+    first, last = found[0], found[-1]
+    if first is not last and not (first.location == "" and last.location != ""):
+        raise FormatError(
+            f"{os.fspath(path)}: holds more than one case, such as {first.name!r} and {last.name!r}; "
+            "give one's folder or model file, or use discover"
+        )
+    return first
+
+
+@attrs.frozen
+class _Place:
+    path: Path
+    location: PurePosixPath
+    ancestors: tuple[str, ...] = ()  # As real paths: a link back to one of them would never end.
+
+
+def _walk(root: _Place, origin: Origin) -> Iterator[Case]:
+    # A stack of iterators: no recursion, and only the names in the open folders are held.
+    stack = [iter([root])]
+    while stack:
+        place = next(stack[-1], None)
+        if place is None:
+            stack.pop()
+            continue
+        real_path = os.path.realpath(place.path)
+        if real_path in place.ancestors:
+            continue
+        try:
+            listing = Listing.of(place.path)
+        except OSError as error:
+            if place is root:
+                raise
+            yield _broken(place.path.name, place.location, f"{place.path}: {error.strerror}")
+            continue
+        models = listing.models or ([MODEL_FILE] if listing.unfinished else [])
+        for model in models:
+            yield _case(listing, model, place.location, origin)
+        if not models and origin.archive is None:
+            yield from _archived_cases(listing, place.location, origin)
+        stack.append(_children(listing, place.location, (*place.ancestors, real_path)))
+
+
+def _children(listing: Listing, location: PurePosixPath, ancestors: tuple[str, ...]) -> Iterator[_Place]:
+    for name in listing.folders:
+        yield _Place(listing.path / name, location / name, ancestors)
+
+
+def _archived_cases(listing: Listing, location: PurePosixPath, origin: Origin) -> Iterator[Case]:
+    for name in listing.files:
+        stem = archive_stem(name)
+        if stem is None or stem in listing.folders:  # A folder of its name is the archive, unpacked.
+            continue
+        try:
+            cases = _walk_archive(listing.path / name, location / name, origin)
+        except (FormatError, OSError) as error:
+            yield _broken(stem, location / name, str(error))
+        else:
+            yield from cases
+
+
+def _walk_archive(archive: Path, location: PurePosixPath, origin: Origin) -> Iterator[Case]:
+    folder = unpacked(archive)
+    return _walk(_Place(folder, location), attrs.evolve(origin, archive=(folder, archive)))
+
+
+def _case(listing: Listing, model: str, location: PurePosixPath, origin: Origin) -> Case:
+    name = Path(os.path.normpath(listing.path)).name
+    if listing.outputs_beside(model):
+        name = Path(model).stem
+    elif len(listing.models) > 1:
+        name = f"{name}.{Path(model).stem}"
+    return StoredCase(name, "/".join(location.parts), listing.path / model, origin)
+
+
+def _broken(name: str, location: PurePosixPath, fault: str) -> Case:
+    return StoredCase(name, "/".join(location.parts), None, Origin(fault=fault))

@@ -1,0 +1,162 @@
+"""Putting a case into a folder, whole or not at all, and without harm to what else is there."""
+
+from __future__ import annotations
+
+import errno
+import filecmp
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxbind._files import StrPath, atomic_directory
+from onnxbind.errors import FormatError
+from onnxbind.testdata_loader._case import GivenDataSet
+from onnxbind.testdata_loader._layout import DIRECTIONS, MODEL_FILE, UNFINISHED_MARK, Listing, value_files
+from onnxbind.testdata_loader._mapping import MAPPING_FILE
+from onnxbind.testdata_loader._settings import DATA_JSON, Settings
+from onnxbind.testdata_loader._text_files import read_json
+
+if TYPE_CHECKING:
+    from onnxbind.graphs._models import ModelSource
+
+_OUR_SET = re.compile(r"test_data_set_[0-9]+")
+
+
+def save_case(
+    directory: StrPath,
+    model: ModelSource,
+    data_sets: Iterable[GivenDataSet],
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Write a case in ONNX's layout: `model.onnx` and `test_data_set_N/{input,output}_K.pb`.
+
+    `model` is a path, whose external data is copied too, bytes or a `ModelProto`. Each data set is a
+    `DataSet` or an `(inputs, outputs)` pair of dicts or lists. Tolerances go into `data.json`.
+
+    A case already in `directory` is replaced, and other files there are kept. If one of them is in the
+    way, `FileExistsError` is raised and nothing changes. A save that fails leaves the folder as it was.
+    """
+    from onnxbind.testdata_loader._writing import write_case
+
+    settings = Settings(rtol=rtol, atol=atol)
+    target = Path(directory)
+    if not target.exists():
+        with atomic_directory(target) as staging:
+            write_case(staging, model, data_sets, settings)
+        return
+    if not target.is_dir():
+        raise NotADirectoryError(
+            errno.ENOTDIR, "a case is saved into a folder, and this is a file", str(target)
+        )
+    # Inside the folder, not beside it: it may be the working directory, a mount point or all that is ours.
+    staging = target / f".onnxbind-{os.urandom(6).hex()}.tmp"
+    try:
+        staging.mkdir()
+        write_case(staging, model, data_sets, settings)
+        _replace_case(target, staging)
+    except OSError as error:
+        if error.errno is None or not str(error.filename or staging).startswith(str(staging)):
+            raise
+        raise OSError(error.errno, error.strerror, str(target)) from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _replace_case(target: Path, staging: Path) -> None:
+    new = [path.relative_to(staging) for path in sorted(staging.rglob("*")) if path.is_file()]
+    old = _files_of_case(Listing.of(target))
+    unchanged = {name for name in new if _same_content(target / name, staging / name)}
+    for name in new:
+        _check_way(target, name, replaceable=old | unchanged)
+    mark = target / UNFINISHED_MARK
+    was_unfinished = mark.exists()
+    aside = mark / os.urandom(4).hex()
+    # The model leaves first and comes last, so that other runners see no mixed case either.
+    moves = [(target / name, aside / name) for name in sorted(old - unchanged, key=_is_model, reverse=True)]
+    moves += [(staging / name, target / name) for name in sorted(set(new) - unchanged, key=_is_model)]
+    done = []
+    try:
+        mark.mkdir(exist_ok=True)
+        for source, destination in moves:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(source, destination)
+            done.append((source, destination))
+    except BaseException:
+        for source, destination in reversed(done):
+            os.replace(destination, source)
+        _remove_empty_folders(target, new)
+        if not was_unfinished and mark.exists():
+            os.replace(mark, staging / UNFINISHED_MARK)
+        raise
+    _remove_empty_folders(target, old)
+    os.replace(mark, staging / UNFINISHED_MARK)  # One step makes the case whole; the rest is tidying.
+
+
+def _is_model(name: Path) -> bool:
+    return name == Path(MODEL_FILE)
+
+
+def _same_content(existing: Path, staged: Path) -> bool:
+    return existing.is_file() and filecmp.cmp(existing, staged, shallow=False)
+
+
+def _files_of_case(listing: Listing) -> set[Path]:
+    """The files of the case in this folder, which a new one replaces. Without a data set there is none."""
+    from onnxbind.testdata_loader._writing import external_files
+
+    folder = listing.path
+    sets = [Listing.of(folder / name) for name in listing.folders]
+    sets = [each for each in sets if each.holds_values and not each.models]
+    is_case = MODEL_FILE in listing.files or listing.unfinished
+    for path in [*(each.path for each in sets), *(folder / name for name in listing.npz_sets)]:
+        if not is_case or not _OUR_SET.fullmatch(path.name) or path.is_symlink():
+            raise FileExistsError(
+                errno.EEXIST, "this data set would be taken for part of the case", str(path)
+            )
+    if not (sets or listing.unfinished):
+        return set()
+    names = [name for name in (MODEL_FILE, MAPPING_FILE) if name in listing.files]
+    if DATA_JSON in listing.files and _holds_only_tolerances(folder / DATA_JSON):
+        names.append(DATA_JSON)
+    for each in sets:
+        files = [name for direction in DIRECTIONS for name in value_files(each.files, direction)]
+        names += [f"{each.path.name}/{name}" for name in each.files if name in files or name == MAPPING_FILE]
+    weights = {}
+    for model in listing.with_suffix(".onnx"):
+        with suppress(FormatError, OSError):
+            weights[model] = set(external_files(folder / model))
+    own_weights = weights.pop(MODEL_FILE, set()).difference(*weights.values())
+    return {Path(name) for name in (*names, *own_weights)}
+
+
+def _holds_only_tolerances(path: Path) -> bool:
+    try:
+        data = read_json(path)
+    except FormatError:
+        return False
+    return isinstance(data, dict) and set(data) <= {"rtol", "atol"}
+
+
+def _check_way(target: Path, name: Path, replaceable: set[Path]) -> None:
+    blocking = [folder for folder in name.parents[:-1] if _is_no_plain_folder(target / folder)]
+    if name not in replaceable and os.path.lexists(target / name):
+        blocking.append(name)
+    if blocking:
+        message = "in the way, and not part of a test case; move it, or save to another folder"
+        raise FileExistsError(errno.EEXIST, message, str(target / blocking[0]))
+
+
+def _is_no_plain_folder(path: Path) -> bool:
+    return path.is_symlink() or (path.exists() and not path.is_dir())
+
+
+def _remove_empty_folders(target: Path, files: Iterable[Path]) -> None:
+    for folder in sorted({folder for name in files for folder in name.parents[:-1]}, reverse=True):
+        with suppress(OSError):
+            (target / folder).rmdir()

@@ -1,0 +1,67 @@
+"""Values in a data set's files, not yet read: which type they are read as depends on where they belong."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from onnxbind import values
+from onnxbind._files import naming
+from onnxbind.errors import FormatError, ValidationError
+from onnxbind.typeinfo import TypeInfo
+from onnxbind.values._io import stored_name
+
+
+@attrs.frozen(eq=False)
+class StoredValue(ABC):
+    """`label` is what a mapping calls it, `number` its position if it has one, and `path` its file."""
+
+    label: str
+    number: int | None
+    path: Path
+
+    @abstractmethod
+    def name(self, info: TypeInfo | None) -> str:
+        """The name that it bears, if it is taken for the kind of `info`."""
+
+    @abstractmethod
+    def read(self, info: TypeInfo | None) -> Any:
+        """The canonical value, or a `FormatError` that names the file if it is no value of `info`."""
+
+
+@attrs.frozen(eq=False)
+class ValueFile(StoredValue):
+    """A `.pb` file that holds one value."""
+
+    def name(self, info: TypeInfo | None) -> str:
+        try:
+            return stored_name(self.path, info)
+        except FormatError:  # Of another kind, or broken, which reading it will tell.
+            return ""
+
+    def read(self, info: TypeInfo | None) -> Any:
+        try:
+            return values.load(self.path, info)
+        except ValidationError as error:
+            raise FormatError(f"{self.path}: {error}") from None
+
+
+@attrs.frozen(eq=False)
+class Member(StoredValue):
+    """One of several values in a file: a Python object, or a protobuf message."""
+
+    stored_name: str
+    content: Any
+
+    def name(self, info: TypeInfo | None) -> str:
+        return self.stored_name
+
+    def read(self, info: TypeInfo | None) -> Any:
+        with naming(f"{self.path}, {self.label}"):
+            try:
+                if hasattr(self.content, "DESCRIPTOR"):
+                    return values.from_proto(self.content, info, base_dir=self.path.parent)
+                return values.coerce(self.content, info or values.infer(self.content))
+            except ValidationError as error:
+                raise FormatError(str(error)) from None

@@ -1,0 +1,88 @@
+"""Writing the files of a case into an empty folder."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from onnx import ModelProto
+
+from onnxbind import values
+from onnxbind._files import StrPath, naming
+from onnxbind.errors import FormatError, ValidationError
+from onnxbind.graphs._models import (
+    ModelSource,
+    external_tensors,
+    load_model,
+    locate_external_data,
+    save_model,
+)
+from onnxbind.testdata_loader._case import DataSet, GivenDataSet, named_data_set
+from onnxbind.testdata_loader._layout import MODEL_FILE, Direction
+from onnxbind.testdata_loader._mapping import MAPPING_FILE, mapping_text
+from onnxbind.testdata_loader._matching import Slots
+from onnxbind.testdata_loader._settings import DATA_JSON, Settings
+from onnxbind.typeinfo import Signature
+from onnxbind.values import NamedValues
+
+
+def write_case(
+    folder: Path, model: ModelSource, data_sets: Iterable[GivenDataSet], settings: Settings
+) -> None:
+    """Write the case into `folder`, which nobody else reads yet."""
+    signature = _write_model(folder, model)
+    for index, given in enumerate(data_sets):
+        _write_data_set(folder / f"test_data_set_{index}", named_data_set(given, index, signature), signature)
+    if settings.rtol is not None or settings.atol is not None:
+        stated = {"rtol": settings.rtol, "atol": settings.atol}
+        text = json.dumps({key: value for key, value in stated.items() if value is not None})
+        (folder / DATA_JSON).write_text(text + "\n", encoding="ascii")
+
+
+def external_files(model_path: StrPath) -> dict[str, Path]:
+    """The files of a model's external data, by the location that the model gives each."""
+    return _external_files(load_model(model_path, external_data=False), model_path)
+
+
+def _external_files(model: ModelProto, model_path: StrPath) -> dict[str, Path]:
+    files = {}
+    with naming(model_path):
+        for tensor in external_tensors(model):
+            path, _, _ = locate_external_data(tensor, Path(model_path).parent)
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            files[os.path.normpath(entries["location"])] = path
+    return files
+
+
+def _write_model(folder: Path, source: ModelSource) -> Signature:
+    if not isinstance(source, str | os.PathLike):
+        model = load_model(source, external_data=True)
+        save_model(model, folder / MODEL_FILE)
+        return Signature.from_model(model)
+    model = load_model(source, external_data=False)
+    for location, path in _external_files(model, source).items():
+        if location in (MODEL_FILE, DATA_JSON):
+            raise FormatError(f"{source}: its external data is called {location!r}, a name that a case needs")
+        (folder / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / location)
+    shutil.copyfile(source, folder / MODEL_FILE)
+    return Signature.from_model(model)
+
+
+def _write_data_set(folder: Path, data_set: DataSet, signature: Signature) -> None:
+    folder.mkdir(exist_ok=True)
+    _write_values(folder, "input", data_set.inputs, {**signature.inputs, **signature.overridable})
+    _write_values(folder, "output", data_set.outputs, signature.outputs)
+    if 0 < len(data_set.outputs) < len(signature.outputs):  # Else the others would be taken for lost files.
+        mapping = {f"output_{number}.pb": name for number, name in enumerate(data_set.outputs)}
+        (folder / MAPPING_FILE).write_text(mapping_text(mapping), encoding="ascii")
+
+
+def _write_values(folder: Path, direction: Direction, given: NamedValues, declared: Slots) -> None:
+    for number, (name, value) in enumerate(given.items()):
+        try:
+            info = declared[name] or values.infer(value)
+            values.save(folder / f"{direction}_{number}.pb", values.coerce(value, info), info, name=name)
+        except ValidationError as error:
+            raise error.under(f"{folder.name}, {direction} {name!r}") from None

@@ -3,8 +3,9 @@
 Names are loaded on first use, so importing the package loads neither numpy, onnx nor a runtime.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from onnxbind._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from onnxbind.errors import (
@@ -51,34 +52,34 @@ __all__ = [
     "ValidationError",
 ]
 
-# Lightest first: a name is taken from the first module that offers it.
-_EXPORTERS = ("errors", "typeinfo", "sessions")
-_SUBMODULES = (
-    *_EXPORTERS,
-    "autodiff",
-    "backend",
-    "compat",
-    "conformance",
-    "limits",
-    "testdata_loader",
-    "testing",
-    "training",
-    "values",
-)
-
-if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelt name.
-
-    def __getattr__(name: str) -> object:
-        if name in _SUBMODULES:
-            return import_module(f"{__name__}.{name}")
-        if name in __all__:
-            for exporter in _EXPORTERS:
-                module = import_module(f"{__name__}.{exporter}")
-                if name in module.__all__:
-                    globals()[name] = getattr(module, name)
-                    return globals()[name]
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted([*__all__, *_SUBMODULES, "__version__"])
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_exports(
+        globals(),
+        {
+            "errors": [
+                "Cancelled",
+                "ExecutionError",
+                "FormatError",
+                "OnnxBindError",
+                "SignatureWarning",
+                "UnsupportedError",
+                "ValidationError",
+            ],
+            "sessions": ["Session"],
+            "typeinfo": ["ElementType", "Signature", *(name for name in __all__ if name.endswith("Info"))],
+        },
+        submodules=[
+            "autodiff",
+            "backend",
+            "compat",
+            "conformance",
+            "errors",
+            "limits",
+            "sessions",
+            "testdata_loader",
+            "testing",
+            "training",
+            "typeinfo",
+            "values",
+        ],
+    )

@@ -115,4 +115,4 @@ def naming(source: StrPath) -> Iterator[None]:
     try:
         yield
     except FormatError as error:
-        raise FormatError(f"{os.fspath(source)}: {error}") from None
+        raise type(error)(f"{os.fspath(source)}: {error}") from None

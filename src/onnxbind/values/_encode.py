@@ -1,0 +1,206 @@
+"""Values as serialized messages, in chunks that point into their arrays. An encoder is built once per type."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from typing import Any, NoReturn, TypeAlias, assert_never
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import MapProto, SequenceProto, SparseTensorProto, TensorProto
+
+from onnxbind._wire import field_head
+from onnxbind.errors import Problem, UnsupportedError, ValidationError
+from onnxbind.typeinfo import (
+    ElementType,
+    MapInfo,
+    OpaqueInfo,
+    OptionalInfo,
+    SequenceInfo,
+    SparseTensorInfo,
+    TensorInfo,
+    TypeInfo,
+)
+from onnxbind.typeinfo._elements import element_type_of
+from onnxbind.typeinfo._types import concrete
+from onnxbind.values._decode import kind_of
+from onnxbind.values._infer import describe, is_integer_key
+from onnxbind.values._packing import is_packed, pack, payload_size
+from onnxbind.values._sparse import SparseTensor
+
+Chunks: TypeAlias = list[bytes | memoryview]
+# Offered each tensor's bytes; if it keeps them, it returns the fields that say where.
+Spill: TypeAlias = Callable[[memoryview], bytes | None] | None
+Encoder: TypeAlias = Callable[[Any, str, Spill], Chunks]
+
+_COERCE = "use coerce to convert it"
+
+
+@lru_cache(maxsize=1024)
+def encoder(info: TypeInfo) -> Encoder:
+    declared = concrete(info)
+    match declared:
+        case TensorInfo():
+            return partial(_write_tensor, declared)
+        case SparseTensorInfo():
+            return partial(_write_sparse, declared)
+        case SequenceInfo(element):
+            return partial(_write_sequence, declared, encoder(element))
+        case MapInfo(_, value):
+            return partial(_write_map, declared, encoder(value))
+        case OptionalInfo(element):
+            return partial(_write_optional, declared, encoder(element))
+        case OpaqueInfo():
+            raise UnsupportedError(f"ONNX has no message for a value of the type {info}")
+        case _:
+            assert_never(declared)
+
+
+@lru_cache(maxsize=4096)
+def tensor_head(shape: tuple[int, ...], element_type: ElementType, name: str) -> bytes:
+    """All of a `TensorProto` that stands before the bytes of its `raw_data`."""
+    size = payload_size(element_type, int(np.prod(shape)))
+    return _tensor_fields(shape, element_type, name) + field_head(TensorProto.RAW_DATA_FIELD_NUMBER, size)
+
+
+def size_of(chunks: Chunks) -> int:
+    return sum(map(len, chunks))
+
+
+def refuse(info: TypeInfo, value: Any, note: str = "") -> NoReturn:
+    raise ValidationError(Problem("", str(info), describe(value), note))
+
+
+def checked_array(info: TensorInfo | SparseTensorInfo, value: Any) -> NDArray[Any]:
+    """`value` as a plain array of the declared element type, in any layout; nothing is converted."""
+    if not isinstance(value, np.ndarray | np.generic) or element_type_of(value.dtype) is not info.element_type:
+        refuse(info, value, _COERCE)
+    if type(value) is not np.ndarray and np.ma.is_masked(value):
+        refuse(info, value, "it has masked items")
+    return np.asarray(value)
+
+
+def map_value_as_array(info: TypeInfo, item: Any) -> Any:
+    """A map holds its rank-0 tensors as Python scalars."""
+    if isinstance(info, TensorInfo) and not isinstance(item, np.ndarray | np.generic | list | tuple):
+        from onnxbind.values._coerce import coerce
+
+        return coerce(item, TensorInfo(info.element_type, ()))
+    return item
+
+
+def encoded_strings(items: list[Any]) -> list[bytes]:
+    try:
+        return list(map(str.encode, items))
+    except (TypeError, UnicodeEncodeError):
+        return [_encoded_string(item, index) for index, item in enumerate(items)]
+
+
+def checked_keys(info: MapInfo, value: Any) -> list[Any]:
+    """The keys of a map: bytes for strings, else Python integers."""
+    if not isinstance(value, dict):
+        refuse(info, value, _COERCE)
+    if info.key_type is ElementType.STRING:
+        fits = [isinstance(key, str | bytes) for key in value]
+    else:
+        bounds = np.iinfo(info.key_type.dtype)
+        low, high = bounds.min, bounds.max
+        fits = [is_integer_key(key) and low <= int(key) <= high for key in value]
+    if not all(fits):
+        raise ValidationError(Problem("", f"{info.key_type} keys", describe(list(value)[fits.index(False)])))
+    if info.key_type is not ElementType.STRING:
+        return list(map(int, value))
+    keys = encoded_strings(list(value))
+    if len(set(keys)) < len(keys):
+        raise ValidationError(Problem("", "distinct keys", "the same key as str and as bytes"))
+    return keys
+
+
+def _encoded_string(item: Any, index: int) -> bytes:
+    if isinstance(item, bytes):
+        return bytes(item)
+    try:
+        return str.encode(item)
+    except (TypeError, UnicodeEncodeError):
+        raise ValidationError(Problem("", "Unicode text or bytes", describe(item), f"at item {index}")) from None
+
+
+def _tensor_fields(shape: tuple[int, ...], element_type: ElementType, name: str, **more: Any) -> bytes:
+    message = TensorProto(dims=shape, data_type=element_type.code, name=name or None, **more)
+    return message.SerializeToString()
+
+
+def _write_tensor(info: TensorInfo | SparseTensorInfo, value: Any, name: str, spill: Spill) -> Chunks:
+    array = checked_array(info, value)
+    element_type = info.element_type
+    if element_type is ElementType.STRING:
+        strings = encoded_strings(array.ravel().tolist())
+        return [_tensor_fields(array.shape, element_type, name, string_data=strings)]
+    payload = _raw_data(array, element_type).data
+    if spill is not None and (whereabouts := spill(payload)) is not None:
+        return [_tensor_fields(array.shape, element_type, name), whereabouts]
+    return [tensor_head(array.shape, element_type, name), payload]
+
+
+def _raw_data(array: NDArray[Any], element_type: ElementType) -> NDArray[np.uint8]:
+    if is_packed(element_type):
+        return pack(array, element_type)
+    if array.dtype.isnative != np.little_endian:
+        array = array.byteswap()
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if element_type is ElementType.BOOL and data.max(initial=0) > 1:  # A view can make any byte a bool.
+        return np.minimum(data, 1)
+    return data
+
+
+def _nested(number: int, chunks: Chunks) -> Chunks:
+    return [field_head(number, size_of(chunks)), *chunks]
+
+
+def _write_sparse(info: SparseTensorInfo, value: Any, name: str, spill: Spill) -> Chunks:
+    if not isinstance(value, SparseTensor):
+        refuse(info, value, _COERCE)
+    indices = _write_tensor(TensorInfo(ElementType.INT64), value.indices, "", spill)
+    return [
+        *_nested(SparseTensorProto.VALUES_FIELD_NUMBER, _write_tensor(info, value.values, name, spill)),
+        *_nested(SparseTensorProto.INDICES_FIELD_NUMBER, indices),
+        SparseTensorProto(dims=value.shape).SerializeToString(),
+    ]
+
+
+def _write_items(
+    element: TypeInfo, encode: Encoder, items: Iterable[tuple[Any, Any]], name: str, spill: Spill
+) -> Chunks:
+    """A `SequenceProto`, or an `OptionalProto`, which has the same fields. Each item comes with its label."""
+    kind = kind_of(element)
+    chunks: Chunks = [SequenceProto(name=name or None, elem_type=kind.tag).SerializeToString()]
+    for label, item in items:
+        try:
+            chunks += _nested(kind.field_number, encode(item, "", spill))
+        except ValidationError as error:
+            raise error.under("" if label is None else f"[{label!r}]") from None
+    return chunks
+
+
+def _write_sequence(info: SequenceInfo, encode: Encoder, value: Any, name: str, spill: Spill) -> Chunks:
+    if not isinstance(value, list | tuple):
+        refuse(info, value, _COERCE)
+    return _write_items(info.element, encode, enumerate(value), name, spill)
+
+
+def _write_optional(info: OptionalInfo, encode: Encoder, value: Any, name: str, spill: Spill) -> Chunks:
+    return _write_items(info.element, encode, [] if value is None else [(None, value)], name, spill)
+
+
+def _write_map(info: MapInfo, encode: Encoder, value: Any, name: str, spill: Spill) -> Chunks:
+    keys = checked_keys(info, value)
+    head = MapProto(name=name or None, key_type=info.key_type.code)
+    if info.key_type is ElementType.STRING:
+        head.string_keys.extend(keys)
+    else:  # The field is signed, so the upper half of uint64 is stored wrapped.
+        head.keys.extend(key - 2**64 if key >= 2**63 else key for key in keys)
+
+    def encode_value(item: Any, name: str, spill: Spill) -> Chunks:
+        return encode(map_value_as_array(info.value, item), name, spill)
+
+    items = _write_items(info.value, encode_value, value.items(), "", spill)
+    return [head.SerializeToString(), *_nested(MapProto.VALUES_FIELD_NUMBER, items)]

@@ -1,0 +1,221 @@
+"""Values to and from messages, bytes and `.pb` files."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from onnx import StringStringEntryProto, TensorProto
+
+from onnxbind._files import StrPath, atomic_write, naming
+from onnxbind._wire import MESSAGE_LIMIT, Buffer, Source, open_source, parse
+from onnxbind.errors import FormatError, ValidationError
+from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
+from onnxbind.typeinfo._elements import BY_CODE
+from onnxbind.values._decode import KINDS, Kind, decoder, from_proto, kind_of
+from onnxbind.values._encode import Chunks, encoder, size_of, tensor_head
+from onnxbind.values._infer import infer
+from onnxbind.values._payloads import Payloads, mapped
+from onnxbind.values._skim import LARGE, skim
+from onnxbind.values._tensor_reader import PLAIN_DTYPES
+
+_PLAIN_TYPES = {dtype: BY_CODE[code] for code, dtype in PLAIN_DTYPES.items()}
+_PAGE = 4096  # External tensors start on a page, as ONNX recommends for mapping.
+_SMALLEST_EXTERNAL = 1024
+
+
+def to_proto(value: Any, info: TypeInfo | None = None, *, name: str = "") -> Any:
+    """A canonical value as the ONNX message of its kind; the inverse of `from_proto`.
+
+    Kind and element type must be those of `info`, or a `ValidationError` says where they are not; the shape
+    is not checked. Without `info`, the type is inferred.
+    """
+    if type(info) is TensorInfo or (info is None and type(value) is np.ndarray):
+        return TensorProto.FromString(dumps(value, info, name=name))
+    info = infer(value) if info is None else info
+    return parse(kind_of(info).message_type, dumps(value, info, name=name))
+
+
+def dumps(value: Any, info: TypeInfo | None = None, *, name: str = "") -> bytes:
+    """The bytes of `to_proto(value, info)`. Past protobuf's 2 GiB limit, it raises `FormatError`: use `save`."""
+    if type(value) is np.ndarray and value.nbytes < LARGE:
+        element_type = _PLAIN_TYPES.get(value.dtype)
+        if element_type and (info is None or (type(info) is TensorInfo and info.element_type is element_type)):
+            return tensor_head(value.shape, element_type, name) + value.tobytes()
+    chunks = encoder(infer(value) if info is None else info)(value, name, None)
+    _check_size(chunks, "; save() can write it, with external data")
+    return b"".join(chunks)
+
+
+def save(
+    path: StrPath, value: Any, info: TypeInfo | None = None, *, name: str = "", external_data: bool = False
+) -> None:
+    """Write a value to a `.pb` file, atomically and straight from its arrays.
+
+    Past protobuf's 2 GiB limit, or with `external_data`, tensors of 1 kB or more go to a second file
+    beside it, named `<file name>.<random>.data`.
+    """
+    encode = encoder(infer(value) if info is None else info)
+    target = Path(os.path.realpath(path))
+    stale = _own_data_files(target)
+    chunks = [] if external_data else encode(value, name, None)
+    if chunks and size_of(chunks) <= MESSAGE_LIMIT:
+        _write(path, chunks)
+    else:
+        # A new name each time: until the message is replaced, the old one still finds its own data.
+        data_path = target.with_name(f"{target.name}.{os.urandom(6).hex()}.data")
+        try:
+            with atomic_write(data_path) as file:
+                chunks = encode(value, name, lambda payload: _spill(file, data_path.name, payload))
+                _check_size(chunks, ", and strings cannot be stored as external data")
+                if not file.tell():
+                    stale.append(data_path)
+            _write(path, chunks)
+        except Exception:
+            data_path.unlink(missing_ok=True)
+            raise
+    for data_file in stale:
+        with suppress(OSError):  # Windows keeps a file that is still mapped.
+            data_file.unlink()
+
+
+def loads(
+    data: Buffer, info: TypeInfo | None = None, *, copy: bool = True, base_dir: StrPath | None = None
+) -> Any:
+    """The value in a serialized message; the inverse of `dumps`. Raises `FormatError`.
+
+    The arrays are new and writable. With `copy=False` they are read-only, and views of `data` where its
+    bytes are the array's. Without `info`, bytes that fit more than one kind of message are refused.
+    """
+    if type(info) is TensorInfo and copy and type(data) is bytes and len(data) < LARGE:
+        with suppress(FormatError):  # The long way explains it better.
+            return from_proto(parse(TensorProto, data), info, base_dir=base_dir)
+    source = Source(data)
+    return _read(source, info, Payloads(source, base_dir, views=not copy))
+
+
+def load(path: StrPath, info: TypeInfo | None = None, *, mmap: bool = False) -> Any:
+    """The value in a `.pb` file, with any external data beside it. Raises a `FormatError` that names it.
+
+    The arrays are new and writable. With `mmap`, they are read-only, and views of the file where its bytes
+    are the array's: the file must not be changed in place while they are in use.
+    """
+    with naming(path), open_source(path) as opened:
+        source = Source(mapped(opened.file)) if mmap and opened.file else opened
+        return _read(source, info, Payloads(source, _folder_of(path), views=mmap))
+
+
+def stored_name(path: StrPath, info: TypeInfo | None = None) -> str:
+    """The name that the value in a file carries; large payloads are not read."""
+    with naming(path), open_source(path) as source:
+        source.refuse_lfs_pointer()
+        if info is None:
+            return load_guessing(path)[0]
+        return _name_in(skim(kind_of(info).message_type, source, Payloads(source)))
+
+
+def load_guessing(path: StrPath) -> tuple[str, Any, TypeInfo | None]:
+    """The name, value and type in a file, as the first kind of message that it can be."""
+    with naming(path), open_source(path) as source:
+        kind, message, value = next(_readings(source, Payloads(source, _folder_of(path))))
+    return _name_in(message), value, _stored_type(kind, message, value)
+
+
+def _stored_type(kind: Kind, message: Any, value: Any) -> TypeInfo | None:
+    try:
+        info = infer(value)
+    except ValidationError:
+        return None
+    return OptionalInfo(info) if kind is KINDS[OptionalInfo] else _refined(info, message)
+
+
+def _refined(info: TypeInfo, message: Any) -> TypeInfo:
+    """A map's keys and scalars are plain Python, so their widths are taken from the message."""
+    match info:
+        case MapInfo(_, value) if hasattr(message, "key_type"):
+            return MapInfo(message.key_type, _refined(SequenceInfo(value), message.values).element)  # type: ignore[attr-defined]
+        case SequenceInfo(element):
+            items = [content for field, content in message.ListFields() if field.message_type]
+            return SequenceInfo(_refined(element, items[0][0])) if items else info
+        case TensorInfo(_, shape) if isinstance(message, TensorProto):
+            return TensorInfo(message.data_type, shape)
+        case _:
+            return info
+
+
+def _name_in(message: Any) -> str:
+    name = message.name if hasattr(message, "name") else message.values.name
+    return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+
+
+def _folder_of(path: StrPath) -> Path:
+    return Path(path).parent
+
+
+def _read(source: Source, info: TypeInfo | None, payloads: Payloads) -> Any:
+    if info is not None:
+        return _read_as(kind_of(info), info, source, payloads)[1]
+    readings = _readings(source, payloads)
+    kind, _, value = next(readings)
+    if kind is not KINDS[TensorInfo] and (other := next(readings, None)):
+        raise FormatError(f"ambiguous: it reads as {kind.name} and as {other[0].name}; declare its type")
+    return value
+
+
+def _read_as(kind: Kind, info: TypeInfo | None, source: Source, payloads: Payloads) -> tuple[Any, Any]:
+    source.refuse_lfs_pointer()
+    if source.size == 0 and not isinstance(info, OptionalInfo):
+        raise FormatError("it is empty: there are no bytes")
+    message = skim(kind.message_type, source, payloads)
+    return message, decoder(info, kind)(message, payloads)
+
+
+def _readings(source: Source, payloads: Payloads) -> Iterator[tuple[Kind, Any, Any]]:
+    """Each kind that the bytes are a valid message of, with that message and its value."""
+    reasons: dict[str, str] = {}
+    for kind in KINDS.values():
+        try:
+            message, value = _read_as(kind, None, source, payloads)
+        except FormatError as error:
+            reasons[kind.name] = str(error)
+        else:
+            yield kind, message, value
+    if len(reasons) == len(KINDS):
+        raise FormatError(f"not an ONNX value of any kind; as a tensor: {reasons['tensor']}")
+
+
+def _check_size(chunks: Chunks, remedy: str) -> None:
+    if (size := size_of(chunks)) > MESSAGE_LIMIT:
+        raise FormatError(f"the value takes {size} bytes, past protobuf's 2 GiB limit{remedy}")
+
+
+def _write(path: StrPath, chunks: Chunks) -> None:
+    with atomic_write(path) as file:
+        file.writelines(chunks)
+
+
+def _spill(file: BinaryIO, location: str, payload: memoryview) -> bytes | None:
+    if len(payload) < _SMALLEST_EXTERNAL:
+        return None
+    file.write(bytes(-file.tell() % _PAGE))
+    settings = {"location": location, "offset": file.tell(), "length": len(payload)}
+    file.write(payload)
+    entries = [StringStringEntryProto(key=key, value=str(setting)) for key, setting in settings.items()]
+    return TensorProto(external_data=entries, data_location=TensorProto.EXTERNAL).SerializeToString()
+
+
+def _own_data_files(target: Path) -> list[Path]:
+    """The data file that an earlier `save` wrote for the message now at `target`."""
+    try:
+        if not target.is_file():
+            return []
+        with open(target, "rb") as file:
+            start = file.read(LARGE)
+    except OSError:
+        return []
+    own_name = re.escape(os.fsencode(target.name)) + rb"\.[0-9a-f]{12}\.data"
+    found = re.search(rb"\x0a\x08location\x12[\x80-\xff]?[\x00-\x7f](" + own_name + rb")", start)
+    return [target.with_name(os.fsdecode(found[1]))] if found else []

@@ -1,0 +1,107 @@
+"""Tensor bytes that bypass protobuf: those left in the source, and those in external files."""
+
+import mmap
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxbind._files import StrPath, resolve_inside
+from onnxbind._text import shortened
+from onnxbind._wire import Source, text
+from onnxbind.errors import FormatError
+
+# Random, so that no stored payload can pass for a ticket.
+_TICKET_PREFIX = os.urandom(16)
+TICKET_SIZE = len(_TICKET_PREFIX) + 8
+
+
+class MissingExternalData(FormatError, FileNotFoundError):
+    """The file that a tensor names is not there."""
+
+
+def mapped(file: BinaryIO) -> memoryview:
+    """A read-only view of a whole file. The mapping ends with the last array that views it."""
+    if os.fstat(file.fileno()).st_size == 0:
+        return memoryview(b"")
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+class Payloads:
+    """Where one decoding finds its tensors' bytes. With `views`, they are not copied."""
+
+    def __init__(
+        self, source: Source | None = None, base_dir: StrPath | None = None, *, views: bool = False
+    ) -> None:
+        self.views = views
+        self.has_tickets = False
+        self._source = source
+        self._base_dir = base_dir
+        self._spans: dict[bytes, tuple[int, int]] = {}
+        self._mappings: dict[Path, memoryview] = {}
+
+    def ticket_for(self, start: int, end: int) -> bytes:
+        """What stands in `raw_data` for the bytes at `start:end` of the source."""
+        ticket = _TICKET_PREFIX + len(self._spans).to_bytes(8)
+        self._spans[ticket] = (start, end)
+        self.has_tickets = True
+        return ticket
+
+    def raw(self, raw_data: bytes, size: int) -> NDArray[np.uint8]:
+        """The `size` bytes that `raw_data` is, or is the ticket for."""
+        span = self._spans.get(raw_data) if len(raw_data) == TICKET_SIZE else None
+        start, end = span or (0, len(raw_data))
+        if end - start != size:
+            raise FormatError(f"the dims require {size} bytes of data, but the payload has {end - start}")
+        return self._read(self._source if span and self._source else Source(raw_data), start, size)
+
+    def external(self, entries: Iterable[Any], size: int) -> NDArray[np.uint8]:
+        """The `size` bytes that a tensor's `external_data` points to."""
+        settings = {entry.key: text(entry.value, "the external data entry") for entry in entries}
+        location = settings.get("location", "")
+        if not location:
+            raise FormatError("the tensor's data is external, but it has no location")
+        if self._base_dir is None:
+            raise FormatError(f"the tensor's data is in the external file {location!r}; pass base_dir")
+        offset, length = _number(settings, "offset"), _number(settings, "length")
+        if length not in (0, size):  # Some writers leave the length at 0; the dims say what it is.
+            raise FormatError(f"the dims require {size} bytes of data, but the external length is {length}")
+        try:
+            path = resolve_inside(self._base_dir, location)
+            status = path.stat()
+        except FormatError as error:
+            raise FormatError(f"external data: {error}") from None
+        except OSError as error:
+            kind = MissingExternalData if isinstance(error, FileNotFoundError) else FormatError
+            raise kind(f"external data {shortened(location)!r}: {error.strerror}") from None
+        if not stat.S_ISREG(status.st_mode):
+            raise FormatError(f"external data {location!r} is not a regular file")
+        with open(path, "rb", buffering=0) as file:
+            if self.views and path not in self._mappings:
+                self._mappings[path] = mapped(file)
+            source = Source(self._mappings.get(path, file))
+            if offset + size > source.size:
+                source.refuse_lfs_pointer()
+                raise FormatError(
+                    f"external data {location!r} has {source.size} bytes:"
+                    f" {size} bytes at offset {offset} run past its end"
+                )
+            return self._read(source, offset, size)
+
+    def _read(self, source: Source, start: int, size: int) -> NDArray[np.uint8]:
+        if self.views:
+            return np.frombuffer(source.buffer[start : start + size].toreadonly(), np.uint8)
+        data = np.empty(size, np.uint8)
+        source.read_into(data.data, start)
+        return data
+
+
+def _number(settings: dict[str, str], key: str) -> int:
+    written = settings.get(key, "") or "0"
+    if not (written.isascii() and written.isdigit() and len(written) < 20):
+        raise FormatError(f"the external data {key} {shortened(written)!r} is not a number of bytes")
+    return int(written)

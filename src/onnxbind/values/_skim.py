@@ -1,0 +1,94 @@
+"""A serialized value parsed without its large payloads, which stay where they are.
+
+Each such payload is replaced by a ticket from `Payloads`. All else keeps its order and goes to protobuf,
+so the message is what protobuf's own parse gives.
+"""
+
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+from onnx import OptionalProto, TensorProto
+
+from onnxbind import limits
+from onnxbind._wire import DELIMITED, Buffer, Field, Source, field_head, parse
+from onnxbind.errors import FormatError
+from onnxbind.values._payloads import Payloads
+
+_MessageT = TypeVar("_MessageT", bound=Message)
+
+LARGE = 1 << 15  # Below this, protobuf's copy costs less than our look at the fields.
+_MANY_FIELDS = 256  # More mean a long list of strings or unpacked numbers, which protobuf reads faster.
+_RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
+_FIXED_WIDTH_FIELDS = {
+    TensorProto.FLOAT_DATA_FIELD_NUMBER: ("float_data", (TensorProto.FLOAT, TensorProto.COMPLEX64)),
+    TensorProto.DOUBLE_DATA_FIELD_NUMBER: ("double_data", (TensorProto.DOUBLE, TensorProto.COMPLEX128)),
+}
+
+
+def skim(message_type: type[_MessageT], source: Source, payloads: Payloads) -> _MessageT:
+    content = _Skimmer(source, payloads).message(message_type.DESCRIPTOR, 0, source.size, 0, whole=True)
+    return parse(message_type, content)
+
+
+class _Skimmer:
+    def __init__(self, source: Source, payloads: Payloads) -> None:
+        self._source = source
+        self._payloads = payloads
+        self._large = 1 if payloads.views else LARGE
+
+    def message(self, descriptor: Any, start: int, end: int, depth: int, *, whole: bool) -> Buffer:
+        """The new bytes of the message at `start:end`. It is `whole` if no later field can merge into it."""
+        if descriptor is TensorProto.DESCRIPTOR:
+            small = end - start < self._large
+            return self._source.read(start, end) if small else self._tensor(start, end, whole=whole)
+        limits.check("depth", depth, "the nesting depth of a value")
+        parts: list[Buffer] = []
+        values = 0
+        for field in self._source.fields(start, end):
+            child = descriptor.fields_by_number.get(field.number) if field.wire_type == DELIMITED else None
+            if child is None or child.message_type is None:
+                parts.append(self._source.read(field.start, field.end))
+                continue
+            values += 1
+            inner = self.message(
+                child.message_type,
+                field.payload,
+                field.end,
+                depth + (descriptor.name != "MapProto"),  # A map and its list of values are one level.
+                whole=descriptor.name != "SparseTensorProto",
+            )
+            parts += (field_head(field.number, len(inner)), inner)
+        if values > 1 and descriptor is OptionalProto.DESCRIPTOR:  # Protobuf would merge them into one.
+            raise FormatError(f"an optional holds {values} values; this may be a sequence")
+        return b"".join(parts)
+
+    def _tensor(self, start: int, end: int, *, whole: bool) -> bytes:
+        parts: list[Buffer] = []
+        numbers: dict[int, Field] = {}  # Large packed fields of floats, by their place in `parts`.
+        for count, field in enumerate(self._source.fields(start, end)):
+            if count > _MANY_FIELDS:
+                parts.append(self._source.read(field.start, end))
+                break
+            large = field.wire_type == DELIMITED and field.end - field.payload >= self._large
+            if large and field.number == _RAW_DATA:
+                parts.append(self._ticket(field))
+            elif large and whole and not numbers and field.number in _FIXED_WIDTH_FIELDS:
+                numbers[len(parts)] = field
+                parts.append(b"")
+            else:
+                parts.append(self._source.read(field.start, field.end))
+        for place, field in numbers.items():
+            if _is_whole_payload(field, parse(TensorProto, b"".join(parts))):
+                parts[place] = self._ticket(field)  # Packed floats are laid out as `raw_data` is.
+            else:
+                parts[place] = self._source.read(field.start, field.end)
+        return b"".join(parts)
+
+    def _ticket(self, field: Field) -> bytes:
+        ticket = self._payloads.ticket_for(field.payload, field.end)
+        return field_head(_RAW_DATA, len(ticket)) + ticket
+
+
+def _is_whole_payload(field: Field, rest: TensorProto) -> bool:
+    name, data_types = _FIXED_WIDTH_FIELDS[field.number]
+    return rest.data_type in data_types and not rest.HasField("raw_data") and not getattr(rest, name)

@@ -1,0 +1,235 @@
+"""Reading a checkpoint file. Every size is checked against the file before anything is allocated."""
+
+import io
+import math
+import re
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from onnxbind import limits
+from onnxbind._files import naming, resolve_inside
+from onnxbind._text import shortened
+from onnxbind.errors import FormatError
+from onnxbind.training._checkpoint_format import (
+    DATA_ID_PREFIX,
+    IDENTIFIER,
+    VERSION,
+    Array,
+    BagSlot,
+    Contents,
+    GroupSlot,
+    ModuleSlot,
+    OptimizerState,
+    Property,
+    PropertySlot,
+    RootSlot,
+    StateSlot,
+    TensorSlot,
+    data_path,
+    pending_data_path,
+)
+from onnxbind.training._checkpoint_tables import Source, Table
+from onnxbind.typeinfo import ElementType
+from onnxbind.values._packing import payload_size
+from onnxbind.values._tensor_reader import _from_bytes, _strings
+
+_DATA_ID = re.compile(f"{DATA_ID_PREFIX}[0-9a-f]{{32}}")
+
+
+def read_bytes(data: bytes | bytearray | memoryview) -> Contents:
+    with _Reader(io.BytesIO(data), None) as reader:
+        return reader.contents()
+
+
+def read_path(path: Path) -> Contents:
+    with naming(path):
+        if path.is_dir():
+            raise FormatError(_describe_folder(path))
+        with open(path, "rb") as file:
+            seekable = file if file.seekable() else io.BytesIO(file.read())
+            with _Reader(seekable, path) as reader:
+                return reader.contents()
+
+
+def _describe_folder(folder: Path) -> str:
+    if any(folder.glob("*.pbseq")):
+        return (
+            "this folder of .pbseq files is the checkpoint format of onnxruntime-training 1.15 and earlier, "
+            "which is not supported; export its model with that version and generate artifacts from it"
+        )
+    hint = "; the file 'checkpoint' in it may be one" if (folder / "checkpoint").is_file() else ""
+    return f"a folder is not a checkpoint{hint}"
+
+
+def _check_header(source: Source) -> None:
+    head = source.read(0, min(source.size, 64))
+    if head.startswith(b"version https://git-lfs"):
+        raise FormatError("this is a Git LFS pointer, not the checkpoint; fetch it with `git lfs pull`")
+    if not head:
+        raise FormatError("not a checkpoint: it is empty")
+    if head[4:8] != IDENTIFIER:
+        raise FormatError(f"not a checkpoint: it lacks the identifier {IDENTIFIER.decode()}")
+    if source.size % 4:
+        raise FormatError(f"the file is cut short or damaged: {source.size} bytes is not a multiple of 4")
+
+
+def _named(tables: Iterator[Table], kind: str, taken: set[str]) -> Iterator[tuple[str, Table]]:
+    """Tables with their names, which every kind keeps in its first slot."""
+    for table in tables:
+        name = table.text(0)
+        if name is None:
+            raise FormatError(f"a {kind} has no name")
+        if name in taken:
+            raise FormatError(f"{kind} {shortened(name)!r} occurs twice")
+        taken.add(name)
+        yield name, table
+
+
+def _properties(bag: Table | None) -> dict[str, Property]:
+    properties: dict[str, Property] = {}
+    if bag is not None:
+        taken: set[str] = set()
+        for name, table in _named(bag.tables(BagSlot.INTS), "property", taken):
+            properties[name] = table.scalar(PropertySlot.VALUE, "q")
+        for name, table in _named(bag.tables(BagSlot.FLOATS), "property", taken):
+            properties[name] = table.scalar(PropertySlot.VALUE, "f", 0.0)
+        for name, table in _named(bag.tables(BagSlot.STRINGS), "property", taken):
+            properties[name] = table.text(PropertySlot.VALUE) or ""
+    return properties
+
+
+def _element_type(tensor: Table) -> ElementType:
+    code = tensor.scalar(TensorSlot.TYPE, "i")
+    try:
+        return ElementType(code)
+    except ValueError:
+        raise FormatError(f"{code} is not an element type") from None
+
+
+def _shape(tensor: Table) -> tuple[int, ...]:
+    start, rank = tensor.vector(TensorSlot.DIMS, 8)
+    limits.check("rank", rank, "its rank")
+    shape = struct.unpack(f"<{rank}q", tensor.source.read(start, 8 * rank))
+    # numpy refuses sizes whose product overflows even when another size is 0.
+    if rank > 64 or any(size < 0 for size in shape) or math.prod(filter(None, shape)) > sys.maxsize >> 5:
+        raise FormatError(f"{shortened(str(list(shape)))} is not a possible shape")
+    return shape
+
+
+def _string_tensor(tensor: Table, shape: tuple[int, ...]) -> Array:
+    _, count = tensor.vector(TensorSlot.STRINGS, 4)
+    if count != math.prod(shape):
+        raise FormatError(f"shape {list(shape)} needs {math.prod(shape)} strings, but there are {count}")
+    return _strings(list(tensor.strings(TensorSlot.STRINGS))).reshape(shape)
+
+
+class _Reader(ExitStack):
+    def __init__(self, file: BinaryIO, path: Path | None) -> None:
+        super().__init__()
+        self._source = Source(file)
+        self._path = path
+        self._data: Source | None = None
+
+    def contents(self) -> Contents:
+        _check_header(self._source)
+        root = Table(self._source, self._source.follow(0))
+        version = root.scalar(RootSlot.VERSION, "i")
+        if version != VERSION:
+            remedy = "; a newer onnxbind may read it" if version > VERSION else ""
+            raise FormatError(f"checkpoint format version {version} is not supported, only {VERSION}{remedy}")
+        module = root.table(RootSlot.MODULE)
+        if module is None:
+            raise FormatError("the file is damaged: it has no table of parameters")
+        nominal = bool(module.scalar(ModuleSlot.NOMINAL, "B"))
+        taken: set[str] = set()
+        trainable = self._tensors(_named(module.tables(ModuleSlot.TRAINABLE), "parameter", taken), nominal)
+        frozen = self._tensors(_named(module.tables(ModuleSlot.FROZEN), "parameter", taken), nominal)
+        return Contents(
+            trainable=trainable,
+            frozen=frozen,
+            nominal=nominal,
+            optimizer=self._optimizer(root, trainable, nominal),
+            properties=_properties(root.table(RootSlot.PROPERTIES)),
+        )
+
+    def _optimizer(self, root: Table, trainable: dict[str, Array], nominal: bool) -> OptimizerState | None:
+        _, groups = root.vector(RootSlot.GROUPS, 4)
+        if groups > 1:
+            raise FormatError(f"there are {groups} optimizer groups, but only one is supported")
+        if not groups:
+            return None
+        [(_, group)] = _named(root.tables(RootSlot.GROUPS), "optimizer group", set())
+        step = group.scalar(GroupSlot.STEP, "q")
+        if step < 0:
+            raise FormatError(f"the optimizer's step count is {step}")
+        moments = {}
+        for name, state in _named(group.tables(GroupSlot.STATES), "optimizer state", set()):
+            with naming(f"optimizer state of {shortened(name)!r}"):
+                if name not in trainable:
+                    raise FormatError("there is no such trainable parameter")
+                moments[name] = self._moments(state, None if nominal else trainable[name].shape)
+        return OptimizerState(step, group.scalar(GroupSlot.INITIAL_RATE, "f", 0.0), moments)
+
+    def _moments(self, state: Table, shape: tuple[int, ...] | None) -> list[Array]:
+        found = self._tensors(_named(state.tables(StateSlot.MOMENTS), "moment", set()), nominal=False)
+        names = [f"momentum{index}" for index in range(len(found))]
+        if found.keys() != set(names):
+            raise FormatError(f"its moments are named {shortened(str(list(found)))}")
+        for name, moment in found.items():
+            if shape is not None and moment.shape != shape:
+                raise FormatError(f"{name} has shape {list(moment.shape)}, but the parameter {list(shape)}")
+        return [found[name] for name in names]
+
+    def _tensors(self, tables: Iterator[tuple[str, Table]], nominal: bool) -> dict[str, Array]:
+        arrays = {}
+        for name, table in tables:
+            with naming(f"tensor {shortened(name)!r}"):
+                arrays[name] = self._tensor(table, nominal)
+        return arrays
+
+    def _tensor(self, tensor: Table, nominal: bool) -> Array:
+        element_type, shape, doc = _element_type(tensor), _shape(tensor), tensor.text(TensorSlot.DOC)
+        source = self._source
+        start, stored = tensor.vector(TensorSlot.RAW, 1)
+        if nominal:
+            return np.empty(0, element_type.dtype)
+        if element_type.bits is None:
+            return _string_tensor(tensor, shape)
+        size = payload_size(element_type, math.prod(shape))
+        if not stored and (offset := tensor.scalar(TensorSlot.OFFSET, "q", -1)) >= 0:
+            source, start = self._external_data(doc or ""), offset
+            if start + size > source.size:
+                raise FormatError(f"its {size} bytes at {start} lie past the end of the external data file")
+        elif stored != size:
+            raise FormatError(f"{element_type}{list(shape)} needs {size} bytes, but there are {stored}")
+        file = source.seek(start, size)
+        payload = np.empty(size, np.uint8)
+        if file.readinto(payload) != size:  # type: ignore[attr-defined]
+            raise FormatError("the file shrank while it was read")
+        return _from_bytes(payload, element_type, shape)
+
+    def _external_data(self, doc: str) -> Source:
+        if self._data is None:
+            if self._path is None:
+                raise FormatError("its data is in a file beside the checkpoint, so load that by its path")
+            self._data = self._open_data(self._path, doc if _DATA_ID.fullmatch(doc) else None)
+        return self._data
+
+    def _open_data(self, checkpoint: Path, data_id: str | None) -> Source:
+        path = data_path(checkpoint)
+        if data_id is not None and (pending := pending_data_path(checkpoint, data_id)).is_file():
+            path = pending
+        if not path.is_file():
+            raise FormatError(f"its external data file {path.name!r} is missing")
+        data = Source(self.enter_context(open(resolve_inside(path.parent, path.name), "rb")))  # noqa: SIM115
+        if data_id is not None:
+            end = data_id.encode()
+            if data.size < len(end) or data.read(data.size - len(end), len(end)) != end:
+                raise FormatError(f"the external data file {path.name!r} is cut short, or from another save")
+        return data

@@ -1,0 +1,272 @@
+"""What changed between two signatures. Inputs may only widen, and outputs only narrow."""
+
+from collections.abc import Mapping
+from typing import Literal, TypeAlias
+
+import attrs
+
+from onnxbind._text import printable
+from onnxbind.typeinfo._diff_sizes import Axis, unmet
+from onnxbind.typeinfo._dims import fixed_size, is_anonymous
+from onnxbind.typeinfo._signature import Signature
+from onnxbind.typeinfo._types import (
+    Dim,
+    MapInfo,
+    OpaqueInfo,
+    OptionalInfo,
+    SequenceInfo,
+    SparseTensorInfo,
+    TensorInfo,
+    TypeInfo,
+)
+
+_Role: TypeAlias = Literal["input", "output"]
+_Types: TypeAlias = Mapping[str, TypeInfo | None]
+
+# Each pair is what a type does when it narrows, and when it widens.
+_DIRECTED = (
+    ("type-declared", "type-dropped"),
+    ("made-required", "made-optional"),
+    ("rank-fixed", "rank-freed"),
+    ("size-fixed", "size-freed"),
+    ("dims-tied", "dims-untied"),
+)
+
+# Every rule's id, and whether it breaks a caller. The ids are public: they never change.
+RULES: dict[str, bool] = {
+    "input-added": True,
+    "optional-input-added": False,
+    "input-removed": True,
+    "input-renamed": True,
+    "inputs-reordered": True,
+    "default-lost": True,
+    "default-added": False,
+    "overridable-added": False,
+    "overridable-removed": True,
+    "output-added": False,
+    "output-removed": True,
+    "output-renamed": True,
+    "outputs-reordered": True,
+    "kind-changed": True,
+    "element-type-changed": True,
+    "key-type-changed": True,
+    "rank-changed": True,
+    "size-changed": True,
+    **{
+        f"{role}-{change}": (role == "input") == (change == narrowing)
+        for narrowing, widening in _DIRECTED
+        for role in ("input", "output")
+        for change in (narrowing, widening)
+    },
+}
+
+
+@attrs.frozen
+class Change:
+    """One difference between two signatures.
+
+    `rule` is a stable id, such as `input-size-fixed`. `path` is the name of the input or output, with
+    `[*]` for each step into a sequence or map. `breaking` tells whether a caller of the old model may fail.
+    """
+
+    rule: str
+    path: str
+    breaking: bool
+    message: str
+
+    def __str__(self) -> str:
+        return printable(f"{self.message} [{self.rule}]")
+
+
+def diff(old: Signature, new: Signature) -> list[Change]:
+    """The changes from `old` to `new`, the breaking ones first."""
+    comparison = _Comparison()
+    comparison.compare_inputs(old, new)
+    comparison.compare_outputs(old.outputs, new.outputs)
+    comparison.compare_sizes()
+    return sorted(dict.fromkeys(comparison.changes), key=lambda change: not change.breaking)
+
+
+class _Comparison:
+    def __init__(self) -> None:
+        self.changes: list[Change] = []
+        self._axes: dict[_Role, list[Axis]] = {"input": [], "output": []}
+
+    def _report(self, rule: str, role: _Role, path: str, what: str) -> None:
+        self.changes.append(Change(rule, path, RULES[rule], f"{role} {path!r} {what}"))
+
+    def compare_inputs(self, old: Signature, new: Signature) -> None:
+        before, after = old.inputs | old.overridable, new.inputs | new.overridable
+        successors = {name: name for name in before if name in after}
+        successors |= _renamings(old.inputs, new.inputs, taken=set(successors))
+        for name in before:
+            if name not in successors:
+                rule = "input-removed" if name in old.inputs else "overridable-removed"
+                self._report(rule, "input", name, "was removed")
+                continue
+            if name in old.overridable and name in new.inputs:
+                self._report("default-lost", "input", name, "has lost its default")
+            elif name in old.inputs and name in new.overridable:
+                self._report("default-added", "input", name, "now has a default")
+            self._compare_pair("input", name, successors[name], before[name], after[successors[name]])
+        kept, optional = set(successors.values()), set()
+        for name, info in after.items():
+            if name in kept:
+                continue
+            if name in new.overridable:
+                self._report("overridable-added", "input", name, "was added, with a default")
+            elif isinstance(info, OptionalInfo):
+                self._report("optional-input-added", "input", name, f"was added, as {info}")
+                optional.add(name)
+            else:
+                self._report("input-added", "input", name, f"was added, as {_text(info)}, and must be fed")
+        # What is already reported as breaking would also shift positions; it is not counted again.
+        order = [successors[name] for name in old.inputs if name in successors]
+        counted = {*order, *optional}
+        self._compare_order("input", order, [name for name in new.inputs if name in counted])
+
+    def compare_outputs(self, old: _Types, new: _Types) -> None:
+        successors = {name: name for name in old if name in new}
+        successors |= _renamings(old, new, taken=set(successors))
+        for name in old:
+            if name in successors:
+                self._compare_pair("output", name, successors[name], old[name], new[successors[name]])
+            else:
+                self._report("output-removed", "output", name, "was removed")
+        kept = set(successors.values())
+        for name in new:
+            if name not in kept:
+                self._report("output-added", "output", name, f"was added, as {_text(new[name])}")
+        self._compare_order("output", [successors[name] for name in old if name in successors], list(new))
+
+    def _compare_order(self, role: _Role, old: list[str], new: list[str]) -> None:
+        positions = {name: position for position, name in enumerate(new)}
+        moved = [name for position, name in enumerate(old) if positions.get(name, position) != position]
+        if moved:
+            others = f", and {len(moved) - 1} more moved too" if len(moved) > 1 else ""
+            what = f"has another position{others}; callers that go by position get the wrong one"
+            self._report(f"{role}s-reordered", role, moved[0], what)
+
+    def _compare_pair(
+        self, role: _Role, name: str, new_name: str, old: TypeInfo | None, new: TypeInfo | None
+    ) -> None:
+        if new_name != name:
+            self._report(f"{role}-renamed", role, name, f"is now called {new_name!r}")
+        self._compare_types(role, name, old, new, copies=1)
+
+    def _compare_types(
+        self, role: _Role, path: str, old: TypeInfo | None, new: TypeInfo | None, copies: int
+    ) -> None:
+        def report(rule: str) -> None:
+            self._report(rule, role, path, f"was {_text(old)}, and is now {_text(new)}")
+
+        match old, new:
+            case None, None:
+                pass
+            case (None, _) | (_, None):
+                report(f"{role}-type-{'declared' if old is None else 'dropped'}")
+            case OptionalInfo(before), OptionalInfo(after):
+                self._compare_types(role, path, before, after, copies)
+            case OptionalInfo(before), _:
+                report(f"{role}-made-required")
+                self._compare_types(role, path, before, new, copies)
+            case _, OptionalInfo(after):
+                report(f"{role}-made-optional")
+                self._compare_types(role, path, old, after, copies)
+            # A container's axes count twice, because a name on one ties the items to one another.
+            case SequenceInfo(before), SequenceInfo(after):
+                self._compare_types(role, f"{path}[*]", before, after, copies=2)
+            case MapInfo(old_key, before), MapInfo(new_key, after):
+                if old_key != new_key:
+                    report("key-type-changed")
+                self._compare_types(role, f"{path}[*]", before, after, copies=2)
+            case (TensorInfo(old_element, old_shape), TensorInfo(new_element, new_shape)) | (
+                SparseTensorInfo(old_element, old_shape),
+                SparseTensorInfo(new_element, new_shape),
+            ):
+                if old_element != new_element:
+                    report("element-type-changed")
+                if old_shape is None or new_shape is None:
+                    if old_shape != new_shape:
+                        report(f"{role}-rank-{'fixed' if old_shape is None else 'freed'}")
+                elif len(old_shape) != len(new_shape):
+                    report("rank-changed")
+                else:
+                    pairs = enumerate(zip(old_shape, new_shape, strict=True))
+                    self._axes[role] += [Axis(path, number, *dims) for number, dims in pairs] * copies
+            case OpaqueInfo(), OpaqueInfo() if old == new:
+                pass
+            case _:
+                report("kind-changed")
+
+    def compare_sizes(self) -> None:
+        inputs, outputs = self._axes["input"], self._axes["output"]
+        narrowed_inputs, widened_outputs = unmet(inputs, outputs)
+        widened_inputs, narrowed_outputs = (
+            [axis.reversed() for axis in axes]
+            for axes in unmet([axis.reversed() for axis in inputs], [axis.reversed() for axis in outputs])
+        )
+        self._report_axes("input", narrowed_inputs, narrows=True)
+        self._report_axes("output", widened_outputs, narrows=False)
+        self._report_axes("input", _without(widened_inputs, narrowed_inputs), narrows=False)
+        self._report_axes("output", _without(narrowed_outputs, widened_outputs), narrows=True)
+
+    def _report_axes(self, role: _Role, axes: list[Axis], *, narrows: bool) -> None:
+        for axis in axes:
+            what = f"axis {axis.number} was {_dim_text(axis.old)}, and is now {_dim_text(axis.new)}"
+            if None not in (fixed_size(axis.old), fixed_size(axis.new)):
+                rule = "size-changed"
+            elif fixed_size(axis.new if narrows else axis.old) is not None:
+                rule = f"{role}-size-{'fixed' if narrows else 'freed'}"
+            elif narrows:
+                rule, what = f"{role}-dims-tied", f"{what}, newly tied to {self._partner(axis, 'new')}"
+            else:
+                rule, what = f"{role}-dims-untied", f"{what}, no longer tied to {self._partner(axis, 'old')}"
+            self._report(rule, role, axis.path, what)
+
+    def _partner(self, axis: Axis, side: str) -> str:
+        for role, axes in self._axes.items():
+            for other in axes:
+                if other != axis and getattr(other, side) == getattr(axis, side):
+                    return f"axis {other.number} of {role} {other.path!r}"
+        return "other sizes"
+
+
+def _without(axes: list[Axis], others: list[Axis]) -> list[Axis]:
+    excluded = set(others)
+    return [axis for axis in axes if axis not in excluded]
+
+
+def _renamings(old: _Types, new: _Types, taken: set[str]) -> dict[str, str]:
+    """Pair a removed name with an added one that is alike, and has its position or has no rival."""
+    removed = {name: _likeness(info) for name, info in old.items() if name not in taken}
+    added = {name: _likeness(info) for name, info in new.items() if name not in taken}
+    pairs = {}
+    for before, after in zip(old, new, strict=False):
+        if before in removed and removed[before] == added.get(after):
+            pairs[before] = after
+            del removed[before], added[after]
+    groups: dict[str, tuple[list[str], list[str]]] = {}
+    for side, names in enumerate((removed, added)):
+        for name, likeness in names.items():
+            groups.setdefault(likeness, ([], []))[side].append(name)
+    return pairs | {gone[0]: come[0] for gone, come in groups.values() if len(gone) == len(come) == 1}
+
+
+def _likeness(info: TypeInfo | None) -> str:
+    """A type without its sizes."""
+    match info:
+        case TensorInfo(element_type, shape) | SparseTensorInfo(element_type, shape):
+            return f"{type(info).__name__} {element_type} {None if shape is None else len(shape)}"
+        case SequenceInfo(element) | OptionalInfo(element) | MapInfo(_, element):
+            return f"{type(info).__name__} {_likeness(element)}"
+        case _:
+            return str(info)
+
+
+def _text(info: TypeInfo | None) -> str:
+    return "of no declared type" if info is None else str(info)
+
+
+def _dim_text(dim: Dim) -> str:
+    return "free" if is_anonymous(dim) else repr(dim)

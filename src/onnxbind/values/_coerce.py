@@ -1,0 +1,241 @@
+"""Whatever a caller has, as the canonical value of a declared type."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, TypeAlias, assert_never
+
+import numpy as np
+
+from onnxbind.errors import Problem, ValidationError
+from onnxbind.typeinfo import (
+    ElementType,
+    MapInfo,
+    OpaqueInfo,
+    OptionalInfo,
+    SequenceInfo,
+    SparseTensorInfo,
+    TensorInfo,
+    TypeInfo,
+)
+from onnxbind.typeinfo._dims import fixed_size
+from onnxbind.typeinfo._types import concrete
+from onnxbind.values._coerce_foreign import column_items, is_from, is_missing, table_columns, to_sparse
+from onnxbind.values._coerce_numbers import Array, Refusal, integer_range, shown
+from onnxbind.values._coerce_tensor import is_list_type, to_tensor, to_text
+from onnxbind.values._infer import describe
+from onnxbind.values._sparse import SparseTensor
+from onnxbind.values._validate_shapes import Bindings, key_path
+
+Coercer: TypeAlias = Callable[[Any], Any]
+
+
+def coerce(obj: object, info: TypeInfo, *, strict: bool = False) -> Any:
+    """The canonical value of type `info` that `obj` stands for, or a `ValidationError`.
+
+    A float may be rounded to a narrower float; every other conversion is exact or refused. A value that is
+    already canonical is returned as it is. With `strict`, a value that carries a dtype must have the
+    declared one. Rank and fixed sizes are enforced. Dimension names, and the shapes of a sequence's
+    elements, are left to `validate`.
+
+    >>> coerce([[1, 2]], parse("float[batch,2]"))
+    array([[1., 2.]], dtype=float32)
+    """
+    value = coercer(info, strict=strict)(obj)
+    bindings = Bindings(names=False)
+    bindings.check(info, value)
+    if bindings.problems:
+        raise ValidationError(bindings.problems)
+    return value
+
+
+@lru_cache(maxsize=512)
+def coercer(info: TypeInfo | None, *, strict: bool = False) -> Coercer:
+    """A function that gives the canonical value of type `info`. It does not look at declared sizes."""
+    match known := None if info is None else concrete(info):
+        case TensorInfo():
+            return _tensor_coercer(known, strict)
+        case SparseTensorInfo():
+            return _sparse_coercer(known, strict)
+        case SequenceInfo():
+            return _sequence_coercer(known, strict)
+        case MapInfo():
+            return _map_coercer(known, strict)
+        case OptionalInfo():
+            present = coercer(known.element, strict=strict)
+            return lambda obj: None if is_missing(obj) else present(obj)
+        case OpaqueInfo() | None:
+            return lambda obj: obj
+        case _:
+            assert_never(known)
+
+
+def _refused(info: TypeInfo, obj: object, note: str = "") -> ValidationError:
+    return ValidationError(Problem("", str(info), describe(obj), note))
+
+
+def _tensor_coercer(info: TensorInfo, strict: bool) -> Coercer:
+    target = info.element_type
+    dtype = None if target is ElementType.STRING else target.dtype
+    ndarray = np.ndarray
+
+    def coerce_tensor(obj: Any) -> Array:
+        if type(obj) is ndarray and obj.dtype is dtype:
+            return obj
+        try:
+            if (columns := table_columns(obj)) is not None:
+                return matrix_of(columns, len(obj), target, strict)
+            array = to_tensor(obj, target, strict)
+        except Refusal as refusal:
+            raise _refused(info, obj, refusal.note) from None
+        if not array.size and info.shape and is_list_type(type(obj)) and not array.shape[-1]:
+            # An empty list cannot spell the sizes inside it.
+            inner = [size for dim in info.shape[array.ndim :] if (size := fixed_size(dim)) is not None]
+            if array.ndim + len(inner) == len(info.shape):
+                with suppress(ValueError):  # The sizes may be past what numpy can describe.
+                    return array.reshape(*array.shape, *inner)
+        return array
+
+    return coerce_tensor
+
+
+def matrix_of(columns: list[tuple[str, Any]], rows: int, target: ElementType, strict: bool) -> Array:
+    """Columns side by side. Each is converted alone, as a common type could round some of them."""
+    matrix = np.empty((rows, len(columns)), target.dtype)
+    faults = []
+    for index, (name, column) in enumerate(columns):
+        try:
+            values = to_tensor(column, target, strict)
+            if values.ndim != 1:
+                raise Refusal("a cell holds more than one item")
+            matrix[:, index] = values
+        except Refusal as refusal:
+            faults.append(f"column {name!r}: {refusal.note}")
+    if faults:
+        raise Refusal("; ".join(faults))
+    return matrix
+
+
+def _sparse_coercer(info: SparseTensorInfo, strict: bool) -> Coercer:
+    def coerce_sparse(obj: Any) -> SparseTensor:
+        if (sparse := to_sparse(obj)) is None:
+            raise _refused(info, obj, "give a SparseTensor, or a sparse value of scipy or torch")
+        try:
+            values = to_tensor(sparse.values, info.element_type, strict)
+        except Refusal as refusal:
+            raise _refused(info, obj, f"in its stored values: {refusal.note}") from None
+        return sparse if values is sparse.values else SparseTensor(values, sparse.indices, sparse.shape)
+
+    return coerce_sparse
+
+
+def _sequence_coercer(info: SequenceInfo, strict: bool) -> Coercer:
+    coerce_item = coercer(info.element, strict=strict)
+
+    def coerce_sequence(obj: Any) -> list[Any]:
+        if (items := obj if is_list_type(type(obj)) else _rows(obj, info)) is None:
+            hint = "list(array) makes a sequence of its rows" if isinstance(obj, np.ndarray) else ""
+            raise _refused(info, obj, hint)
+        values, problems = [], []
+        for index, item in enumerate(items):
+            try:
+                values.append(coerce_item(item))
+            except ValidationError as error:
+                problems += error.under(f"[{index}]").problems
+        if problems:
+            raise ValidationError(problems)
+        return obj if type(obj) is list and all(map(operator.is_, values, obj)) else values
+
+    return coerce_sequence
+
+
+def _rows(obj: Any, info: SequenceInfo) -> list[Any] | None:
+    """The items of a column, or the records of a table for a sequence of maps."""
+    columns = table_columns(obj)
+    if columns is None or not isinstance(info.element, MapInfo):
+        return column_items(obj)
+    try:
+        return records_of(columns, len(obj))
+    except Refusal as refusal:
+        raise _refused(info, obj, refusal.note) from None
+
+
+def records_of(columns: list[tuple[str, Any]], rows: int) -> list[dict[str, Any]]:
+    """Each row of a table, as a dict."""
+    cells = {name: column_items(column) or list(column) for name, column in columns}
+    if len(cells) < len(columns):
+        raise Refusal("two columns have the same name")
+    return [{name: column[row] for name, column in cells.items()} for row in range(rows)]
+
+
+def _map_coercer(info: MapInfo, strict: bool) -> Coercer:
+    coerce_key = _key_coercer(info.key_type, strict)
+    coerce_value = coercer(info.value, strict=strict)
+    scalars = _scalars_coercer(info.value)
+
+    def coerce_map(obj: Any) -> dict[Any, Any]:
+        if not (isinstance(obj, Mapping) or is_from(obj, "pandas", "Series")):
+            raise _refused(info, obj)
+        entries = list(obj.items())
+        ready = scalars([item for _, item in entries])
+        result, problems = {}, []
+        for index, (given, item) in enumerate(entries):
+            try:
+                key = coerce_key(given)
+                if key in result:
+                    raise ValidationError(Problem("", "each key once", f"the key {shown(key)} again"))
+                result[key] = ready[index] if ready else _unwrapped(coerce_value(item))
+            except ValidationError as error:
+                problems += error.under(key_path(given)).problems
+        if problems:
+            raise ValidationError(problems)
+        if type(obj) is dict and _same_items(result, obj) and _same_items(result.values(), obj.values()):
+            return obj
+        return result
+
+    return coerce_map
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.item() if type(value) is np.ndarray and not value.ndim else value
+
+
+def _same_items(ours: Iterable[Any], theirs: Iterable[Any]) -> bool:
+    return all(
+        new is old or (type(new) is type(old) in (int, float, complex) and (new == old or new != new))
+        for new, old in zip(ours, theirs, strict=True)
+    )
+
+
+def _scalars_coercer(info: TypeInfo | None) -> Callable[[list[Any]], list[Any] | None]:
+    """Converts a map's values in one go, when all are plain numbers that fit."""
+
+    def coerce_scalars(items: list[Any]) -> list[Any] | None:
+        if not (isinstance(info, TensorInfo) and set(map(type, items)) <= {int, float}):
+            return None
+        try:
+            return list(to_tensor(items, info.element_type, strict=False).tolist())
+        except Refusal:
+            return None  # One at a time, each fault gets its key.
+
+    return coerce_scalars
+
+
+def _key_coercer(key_type: ElementType, strict: bool) -> Coercer:
+    low, high = (0, -1) if key_type is ElementType.STRING else integer_range(key_type)
+
+    def coerce_key(key: Any) -> Any:
+        if type(key) is int and low <= key <= high:
+            return key
+        try:
+            if key_type is ElementType.STRING:
+                return to_text(key)
+            if (number := to_tensor(key, key_type, strict)).ndim:
+                raise Refusal
+        except Refusal as refusal:
+            expected = f"a key of type {key_type}"
+            raise ValidationError(Problem("", expected, describe(key), refusal.note)) from None
+        return number.item()
+
+    return coerce_key

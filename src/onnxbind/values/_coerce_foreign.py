@@ -1,0 +1,189 @@
+"""Values of other libraries as numpy arrays, with no missing item read as data.
+
+No library is imported here: whoever holds one of its values has loaded it already.
+"""
+
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from onnxbind import limits
+from onnxbind.errors import OnnxBindError
+from onnxbind.values._coerce_dlpack import from_dlpack
+from onnxbind.values._coerce_numbers import Array, Refusal
+from onnxbind.values._sparse import SparseTensor
+
+
+def is_from(obj: object, module: str, *classes: str) -> bool:
+    """Whether `obj` is an instance of one of the `classes` of a `module` that may not be loaded."""
+    library = sys.modules.get(module)
+    return library is not None and isinstance(obj, tuple(getattr(library, name, ()) for name in classes))
+
+
+def is_missing(item: object) -> bool:
+    """Whether `item` is some library's marker for "no value". NaN is a number, and is not one."""
+    return item is None or item is np.ma.masked or type(item).__name__ in ("NAType", "NaTType")
+
+
+def table_columns(obj: Any) -> list[tuple[str, Any]] | None:
+    """The name and the values of each column, if `obj` is a table."""
+    if is_from(obj, "pandas", "DataFrame"):
+        return [(str(name), column) for name, column in obj.items()]
+    if is_from(obj, "pyarrow", "Table", "RecordBatch"):
+        return list(zip(obj.column_names, obj.columns, strict=True))
+    if is_from(obj, "polars", "DataFrame"):
+        return [(column.name, column) for column in obj.get_columns()]
+    if isinstance(obj, np.ndarray) and obj.dtype.names and obj.ndim == 1:
+        return [(name, obj[name]) for name in obj.dtype.names]
+    return None
+
+
+def column_items(obj: Any) -> list[Any] | None:
+    """The items of a column of Python objects, missing ones included, if `obj` is such a column."""
+    if is_from(obj, "pyarrow", "Array", "ChunkedArray"):
+        return list(obj.to_pylist())
+    if is_from(obj, "pandas", "Series") or is_from(obj, "polars", "Series"):
+        return list(obj.to_list())
+    if isinstance(obj, np.ndarray) and obj.dtype.kind == "O" and obj.ndim == 1:
+        return list(obj)
+    return None
+
+
+def to_numpy(obj: Any) -> Array:
+    """The array that `obj` stands for, as a view where its library gives one."""
+    try:
+        return _to_numpy(obj)
+    except OnnxBindError:
+        raise
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:  # What the libraries raise.
+        raise Refusal(f"it cannot be read as an array: {error}") from None
+
+
+def _to_numpy(obj: Any) -> Array:
+    if is_missing(obj):
+        raise Refusal(f"{obj!r} is a missing value")
+    if isinstance(obj, np.ndarray):
+        if isinstance(obj, np.ma.MaskedArray) and not obj.dtype.names:
+            _refuse_missing(np.ma.getmaskarray(obj))
+        return np.asarray(obj)
+    if (sparse := to_sparse(obj)) is not None:
+        return sparse.to_dense()
+    if is_from(obj, "torch", "Tensor"):
+        return _from_torch(obj)
+    if type(obj).__module__.startswith("pandas") and hasattr(obj, "to_numpy"):
+        return _from_pandas(obj)
+    if is_from(obj, "pyarrow", "Array", "ChunkedArray"):
+        return _from_arrow(obj)
+    if is_from(obj, "pyarrow", "Scalar"):
+        return _from_arrow(sys.modules["pyarrow"].repeat(obj, 1))[0, ...]
+    if is_from(obj, "polars", "Series"):
+        if obj.dtype.is_nested():
+            return _objects(obj.to_list())
+        _refuse_missing(obj.is_null().to_numpy())
+        return np.asarray(obj.to_numpy())
+    return _from_protocols(obj)
+
+
+def _from_protocols(obj: Any) -> Array:
+    has_array = hasattr(obj, "__array__") or hasattr(obj, "__array_interface__")
+    if hasattr(obj, "__dlpack__"):
+        try:
+            return from_dlpack(obj)
+        except (TypeError, ValueError, RuntimeError, BufferError):
+            if not has_array:
+                raise
+    if has_array:
+        array = np.asanyarray(obj)
+        return array if type(array) is np.ndarray else _to_numpy(array)
+    if isinstance(obj, Mapping):
+        raise Refusal
+    try:
+        return np.asarray(memoryview(obj))
+    except TypeError:
+        raise Refusal from None
+
+
+def _refuse_missing(missing: Array) -> None:
+    if count := np.count_nonzero(missing):
+        others = f" (and {count - 1} more)" if count > 1 else ""
+        note = f"a value is missing{others}; fill it in, with NaN if that is what the model expects"
+        raise Refusal(note, int(np.argmax(missing))).located(missing.shape)
+
+
+def _objects(items: list[Any]) -> Array:
+    return np.fromiter(items, object, len(items))
+
+
+def _from_torch(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    if is_from(tensor, "torch.masked", "MaskedTensor"):
+        _refuse_missing(~_from_torch(tensor.get_mask()))
+        tensor = tensor.get_data()
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name == "bfloat16" or name.startswith("float8"):
+        bits = tensor.view(torch.int16 if name == "bfloat16" else torch.uint8)
+        return np.asarray(bits.numpy()).view(getattr(ml_dtypes, name))
+    return np.asarray(tensor.numpy())
+
+
+def _from_pandas(column: Any) -> Array:
+    dtype = column.dtype
+    if isinstance(dtype, np.dtype):  # In a column of plain floats, NaN is data.
+        return np.asarray(column.to_numpy())
+    if hasattr(dtype, "subtype") and hasattr(dtype, "fill_value"):  # A sparse column.
+        return np.asarray(column)
+    _refuse_missing(np.asarray(column.isna()))
+    if hasattr(dtype, "categories"):
+        codes = getattr(column, "array", column).codes
+        return np.asarray(_from_pandas(dtype.categories)[codes])
+    if hasattr(dtype, "pyarrow_dtype"):
+        return _from_arrow(sys.modules["pyarrow"].array(column))
+    return np.asarray(column.to_numpy(dtype=getattr(dtype, "numpy_dtype", object)))
+
+
+def _from_arrow(column: Any) -> Array:
+    arrow = sys.modules["pyarrow"]
+    if isinstance(column, arrow.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if arrow.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if column.null_count:
+        _refuse_missing(column.is_null().to_numpy(zero_copy_only=False))
+    if hasattr(column, "to_numpy_ndarray"):  # A column of tensors, whose own method does not see nulls.
+        _from_arrow(column.storage)
+        return np.asarray(column.to_numpy_ndarray())
+    if hasattr(column, "value_lengths") and not arrow.types.is_map(column.type):
+        lengths = np.unique(column.value_lengths().to_numpy())
+        if len(lengths) == 1:
+            items = _from_arrow(column.flatten())
+            return items.reshape(len(column), lengths[0], *items.shape[1:])
+    if arrow.types.is_nested(column.type) or isinstance(column, arrow.ExtensionArray):
+        return _objects(column.to_pylist())
+    if column.type.num_buffers < 2:  # The null type has no values to view.
+        return _objects([])
+    return np.asarray(column.to_numpy(zero_copy_only=False))
+
+
+def to_sparse(obj: Any) -> SparseTensor | None:
+    """`obj` as a `SparseTensor`, if it is one or is sparse in scipy or torch. Repeated entries add up."""
+    if isinstance(obj, SparseTensor):
+        return obj
+    if is_from(obj, "scipy.sparse", "sparray", "spmatrix"):
+        entries = obj.tocoo(copy=True)
+        entries.sum_duplicates()
+        return SparseTensor(entries.data, np.stack(entries.coords, axis=1), entries.shape)
+    if is_from(obj, "torch", "Tensor") and "sparse" in str(obj.layout):
+        entries = obj.detach().cpu().to_sparse_coo().coalesce()
+        values, leading = _from_torch(entries.values()), entries.indices().numpy().T
+        # A hybrid tensor stores a dense block at each index.
+        block = math.prod(values.shape[1:])
+        limits.check("dense_bytes", values.size * 8 * entries.ndim, "the size of a sparse tensor's indices")
+        trailing = np.indices(values.shape[1:]).reshape(values.ndim - 1, block).T
+        indices = np.hstack([leading.repeat(block, axis=0), np.tile(trailing, (len(leading), 1))])
+        return SparseTensor(values.ravel(), indices, tuple(entries.shape))
+    return None

@@ -1,0 +1,157 @@
+"""Made-up values that fit a type or a signature."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, assert_never
+
+import numpy as np
+
+from onnxbind import limits
+from onnxbind.errors import FormatError, UnsupportedError
+from onnxbind.typeinfo import (
+    ElementType,
+    MapInfo,
+    OpaqueInfo,
+    OptionalInfo,
+    SequenceInfo,
+    Signature,
+    SparseTensorInfo,
+    TensorInfo,
+    TypeInfo,
+)
+from onnxbind.typeinfo._dims import fixed_size, is_anonymous, parse_expression
+from onnxbind.typeinfo._types import Dim, concrete
+from onnxbind.values._coerce_numbers import Array, integer_range
+from onnxbind.values._named import NamedValues
+from onnxbind.values._sparse import SparseTensor
+
+_WORDS = ("alpha", "bravo", "charlie", "delta", "écho", "fox trot", "golf", "東京")
+_BRANCHING_LEVELS = 3  # Deeper containers hold one item, or the value would grow exponentially.
+
+
+def sample(info: TypeInfo | Signature, *, seed: int = 0, dims: Mapping[str, int] | None = None) -> Any:
+    """A small canonical value of a type, or `NamedValues` for all inputs of a signature.
+
+    The same `seed` gives the same value. `dims` sets the sizes of dimension names; the others are chosen,
+    and arithmetic follows from them. All anonymous dimensions get one size, as they are mostly the batch.
+    Floats lie in [-1, 1]. A signature's integers are 0 or 1, which suits masks and indices alike.
+
+    >>> sample(parse("float[batch,3]"), dims={"batch": 2}).shape
+    (2, 3)
+    """
+    rng = np.random.default_rng(seed)
+    infos = info.inputs if isinstance(info, Signature) else {"": info}
+    sizes = choose_sizes(infos.values(), dims or {}, lambda least: least + int(rng.integers(2, 5)))
+    sampler = _Sampler(rng, sizes, largest_integer=1 if isinstance(info, Signature) else 99)
+    values = {name: sampler.value(declared(each, name), 0) for name, each in infos.items()}
+    return NamedValues(values) if isinstance(info, Signature) else values[""]
+
+
+def declared(info: TypeInfo | None, name: str) -> TypeInfo:
+    """`info`, which a value can only be made for if the model declares it."""
+    if info is None:
+        raise UnsupportedError(f"input {name!r} has no declared type to make a value of")
+    return info
+
+
+def choose_sizes(
+    infos: Iterable[TypeInfo | None], dims: Mapping[str, int], pick: Callable[[int], int]
+) -> dict[str, int]:
+    """A size for every named or arithmetic dimension in `infos`. `pick(least)` chooses a free one."""
+    for name, size in dims.items():
+        if not isinstance(size, int | np.integer) or size < 0:
+            raise ValueError(f"the size of {name!r} must be a whole number from 0, not {size!r}")
+    texts = dict.fromkeys(dim for info in infos for dim in _named_dims(info) if dim not in dims)
+    arithmetic = {text: expression for text in texts if (expression := parse_expression(text))}
+    names = dict.fromkeys(
+        name for text in texts for name in (arithmetic[text].names if text in arithmetic else [text])
+    )
+    # Sizes such as `height - 6` or `n/8` need larger or rounder names than small ones.
+    for least in (0, 0, 0, 8, 8, 32, 32, 256, 2048):
+        sizes = {name: pick(least) for name in names} | {name: int(size) for name, size in dims.items()}
+        results = {text: expression.evaluate(sizes) for text, expression in arithmetic.items()}
+        usable = {text: math.floor(size) for text, size in results.items() if size is not None and size >= 0}
+        if len(usable) == len(results):
+            return sizes | usable
+    unmet = next(text for text in results if text not in usable)
+    raise FormatError(f"found no sizes for which the dimension {unmet!r} is a size; give some in dims")
+
+
+def _named_dims(info: TypeInfo | None) -> Iterator[str]:
+    match info:
+        case TensorInfo(_, shape) | SparseTensorInfo(_, shape):
+            yield from (dim for dim in shape or () if isinstance(dim, str) and not is_anonymous(dim))
+        case SequenceInfo(element) | OptionalInfo(element) | MapInfo(_, element):
+            yield from _named_dims(element)
+
+
+def size_of(dim: Dim, sizes: Mapping[str, int]) -> int | None:
+    """The size of a dimension, or None if it is anonymous."""
+    return sizes[dim] if isinstance(dim, str) and not is_anonymous(dim) else fixed_size(dim)
+
+
+def check_room(shape: tuple[int, ...], element_type: ElementType) -> None:
+    """Refuse a shape from a file before memory is taken for it."""
+    limits.check("rank", len(shape), "the rank of a made-up tensor")
+    size = math.prod(size or 1 for size in shape) * element_type.dtype.itemsize
+    limits.check("dense_bytes", size, f"the size of a made-up {TensorInfo(element_type, shape)}")
+
+
+def no_value(info: OpaqueInfo) -> UnsupportedError:
+    return UnsupportedError(f"{info} has no Python value")
+
+
+class _Sampler:
+    def __init__(self, rng: np.random.Generator, sizes: Mapping[str, int], largest_integer: int) -> None:
+        self._rng, self._sizes, self._largest_integer = rng, sizes, largest_integer
+        self._anonymous = int(rng.integers(2, 5))
+
+    def value(self, info: TypeInfo, level: int, in_map: bool = False) -> Any:
+        match known := concrete(info):
+            case TensorInfo(element_type):
+                array = self._items(self._shape(known, in_map), element_type)
+                return array.item() if in_map and not array.ndim else array
+            case SparseTensorInfo(element_type):
+                shape = self._shape(known, in_map=False)
+                total = min(math.prod(shape), 1 << 62)
+                indices = np.sort(self._rng.choice(total, min((total + 1) // 2, 8), replace=False))
+                return SparseTensor(self._items(indices.shape, element_type), indices, shape)
+            case SequenceInfo(element):
+                return [self.value(element, level + 1) for _ in range(self._length(level))]
+            case MapInfo(key_type, value):
+                picks = sorted(self._rng.choice(len(_WORDS), self._length(level), replace=False).tolist())
+                keys = [_WORDS[pick] for pick in picks] if key_type is ElementType.STRING else picks
+                return {key: self.value(value, level + 1, in_map=True) for key in keys}
+            case OptionalInfo(element):
+                return self.value(element, level, in_map) if self._rng.random() < 0.75 else None
+            case OpaqueInfo():
+                raise no_value(known)
+            case _:
+                assert_never(known)
+
+    def _length(self, level: int) -> int:
+        return int(self._rng.integers(1, 4)) if level < _BRANCHING_LEVELS else 1
+
+    def _shape(self, info: TensorInfo | SparseTensorInfo, in_map: bool) -> tuple[int, ...]:
+        if info.shape is None:  # Exporters leave out the shape of a map's scalars.
+            return () if in_map else (self._anonymous,)
+        sizes = (size_of(dim, self._sizes) for dim in info.shape)
+        return tuple(self._anonymous if size is None else size for size in sizes)
+
+    def _items(self, shape: tuple[int, ...], element_type: ElementType) -> Array:
+        check_room(shape, element_type)
+        rng, count = self._rng, math.prod(shape)
+        items: Array
+        if element_type is ElementType.STRING:
+            items = np.array(_WORDS, object)[rng.integers(len(_WORDS), size=count, dtype=np.uint8)]
+        elif element_type is ElementType.FLOAT8E8M0:  # It has neither zero nor a sign.
+            items = np.exp2(rng.integers(-4, 1, count, np.int8))
+        elif element_type.is_complex:
+            items = (rng.random(2 * count, np.float32) * 2 - 1).view(np.complex64)
+        elif element_type.is_floating:
+            items = rng.random(count, np.float32) * 2 - 1
+        else:
+            items = rng.integers(
+                0, min(integer_range(element_type)[1], self._largest_integer) + 1, count, np.int8
+            )
+        return items.astype(element_type.dtype, copy=False).reshape(shape)

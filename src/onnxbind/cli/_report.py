@@ -1,0 +1,168 @@
+"""`onnxbind report`: merge the JSON reports of shards, and compare runs and backends."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from onnxbind._text import printable, shortened
+
+if TYPE_CHECKING:
+    from onnxbind.conformance._report import CaseResult, Report
+    from onnxbind.conformance._runs import Run
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_LONGEST_LIST = 20
+
+
+@click.command("report")
+@click.argument("reports", metavar="REPORT...", nargs=-1, required=True, type=_FILE)
+@click.option(
+    "--baseline",
+    multiple=True,
+    type=_FILE,
+    help="An earlier run to compare with. Repeat it for each of that run's shards.",
+)
+@click.option("--json", "json_path", type=_FILE, help="Write the merged report as JSON.")
+@click.option("--junit", type=_FILE, help="Write the merged report as JUnit XML.")
+@click.option("--html", type=_FILE, help="Write one page that shows every run side by side.")
+@click.pass_context
+def command(
+    ctx: click.Context,
+    reports: tuple[Path, ...],
+    baseline: tuple[Path, ...],
+    json_path: Path | None,
+    junit: Path | None,
+    html: Path | None,
+) -> None:
+    """Merge and compare reports that 'onnxbind test --json' wrote.
+
+    Shards of one run are merged. Two runs of one backend, the older first, are compared, as is any run
+    with --baseline: the exit status is then 1 if a case regressed or a new one fails. Otherwise it is 1
+    if a run has a failure that is not known, passed nothing, or lacks a shard.
+
+    \b
+    Example:
+      onnxbind report shard-*.json --json all.json --junit all.xml
+      onnxbind report today.json --baseline yesterday.json
+      onnxbind report onnxruntime.json openvino.json --html scoreboard.html
+    """
+    from onnxbind.conformance._html import write_html
+    from onnxbind.conformance._junit import write_junit
+    from onnxbind.conformance._runs import is_rerun
+
+    _refuse_overwriting([*reports, *baseline], {"--junit": junit, "--html": html})
+    runs = _load(reports)
+    if baseline or json_path or junit:
+        _require_one(runs, "--baseline" if baseline else "--json" if json_path else "--junit")
+    if baseline:
+        runs = [_require_one(_load(baseline), "--baseline"), *runs]
+    merged = [run.report for run in runs]
+    compare = bool(baseline) or is_rerun(merged)
+    if json_path:
+        merged[-1].save(json_path)
+    if junit:
+        write_junit(merged[-1], junit)
+    if html:
+        write_html(merged, html, compare=compare)
+    _show_summaries(runs)
+    if compare:
+        ok = _show_changes(*merged)
+    else:
+        ok = all(report.ok for report in merged)
+        if len(merged) == 1:
+            _show_cases(
+                "Failures that are not known", [(None, case) for case in merged[0].findings], full=True
+            )
+    ctx.exit(0 if ok else 1)
+
+
+def _load(paths: Iterable[Path]) -> list[Run]:
+    from onnxbind.conformance._report import Report
+    from onnxbind.conformance._runs import merge
+
+    return merge((str(path), Report.load(path)) for path in paths)
+
+
+def _refuse_overwriting(inputs: list[Path], outputs: dict[str, Path | None]) -> None:
+    """A forgotten file name in `--html *.json` must not cost a report."""
+    read = {os.path.realpath(path) for path in inputs}
+    for flag, path in outputs.items():
+        if path and (path.suffix == ".json" or os.path.realpath(path) in read):
+            raise click.UsageError(f"{flag} would write over {path}, which seems to be a JSON report.")
+
+
+def _require_one(runs: list[Run], flag: str) -> Run:
+    if len(runs) > 1:
+        raise click.UsageError(
+            f"{flag} needs the reports of one run, but {runs[0].sources[0]} and {runs[1].sources[0]} differ "
+            "in backend or versions, or hold the same cases."
+        )
+    return runs[0]
+
+
+def _say(text: str, colour: str | None = None) -> None:
+    click.secho(printable(text), fg=colour)
+
+
+def _show_summaries(runs: list[Run]) -> None:
+    from onnxbind.conformance._runs import pass_rate, run_labels
+
+    for run, label in zip(runs, run_labels([run.report for run in runs]), strict=True):
+        counts, total = run.report.summary, len(run.report.cases)
+        passed = counts.pop("passed")
+        others = "".join(f", {count} {outcome}" for outcome, count in counts.items() if count)
+        _say(f"{label}: {passed} of {total} passed ({pass_rate(passed, total)}){others}")
+        _say(f"  from {shortened(', '.join(run.sources), 200)}")
+        if run.missing:
+            _say(f"  incomplete: no report of shard {', '.join(run.missing)}", "red")
+        elif run.report.interrupted:
+            _say("  incomplete: the run was interrupted", "red")
+        if len(runs) > 1 and run.report.findings:
+            _say(f"  failures that are not known: {len(run.report.findings)}")
+
+
+def _show_changes(before: Report, after: Report) -> bool:
+    """Print what changed, and tell whether the later run is whole and no worse."""
+    from onnxbind.conformance._runs import CHANGES, change, line_up
+
+    for package, version in after.versions.items():
+        if before.versions.get(package, version) != version:
+            _say(f"{package} went from {before.versions[package]} to {version}")
+    changes: dict[str, list[tuple[CaseResult | None, CaseResult | None]]] = {kind: [] for kind in CHANGES}
+    for old, new in line_up([before, after]):
+        if kind := change(old, new):
+            changes[kind].append((old, new))
+    failing = [(old, new) for old, new in changes["added"] if new and new.is_finding]
+    for kind, pairs in changes.items():
+        _show_cases(kind.capitalize(), pairs, full=kind == "regressed")
+    _show_cases("Added and failing", failing, full=True)
+    _say("")
+    _say(", ".join(f"{len(pairs)} {kind}" for kind, pairs in changes.items()))
+    return not (changes["regressed"] or failing or after.interrupted) and after.summary["passed"] > 0
+
+
+def _show_cases(
+    title: str, pairs: Sequence[tuple[CaseResult | None, CaseResult | None]], *, full: bool
+) -> None:
+    """A list of cases, before and after. In `full` it is not cut, and has details and commands."""
+    if not pairs:
+        return
+    _say("")
+    _say(f"{title} ({len(pairs)})", "red" if full else None)
+    for pair in pairs if full else pairs[:_LONGEST_LIST]:
+        cases = [case for case in pair if case]
+        latest = cases[-1]
+        place = f" ({latest.location})" if latest.location not in ("", latest.name) else ""
+        _say(f"  {latest.name}{place}: {' -> '.join(case.outcome for case in cases)}")
+        if full:
+            for line in latest.detail.splitlines():
+                _say(f"    {line}")
+            if latest.repeat:
+                _say(f"    repeat: {latest.repeat}")
+    if not full and len(pairs) > _LONGEST_LIST:
+        _say(f"  and {len(pairs) - _LONGEST_LIST} more, which --html lists")

@@ -7,11 +7,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from onnxbind.conformance._export import export
     from onnxbind.conformance._report import CaseResult, Outcome, Report
+    from onnxbind.conformance._runner import run
+    from onnxbind.conformance._selection import Selection
+    from onnxbind.conformance._settings import Settings
+    from onnxbind.conformance._suites import suite_names
 
-__all__ = ["CaseResult", "Outcome", "Report"]
+__all__ = ["CaseResult", "Outcome", "Report", "Selection", "Settings", "export", "run", "suite_names"]
 
-_MODULES = {"CaseResult": "_report", "Outcome": "_report", "Report": "_report"}
+_MODULES = {
+    "CaseResult": "_report",
+    "Outcome": "_report",
+    "Report": "_report",
+    "Selection": "_selection",
+    "Settings": "_settings",
+    "export": "_export",
+    "run": "_runner",
+    "suite_names": "_suites",
+}
 
 if not TYPE_CHECKING:
 

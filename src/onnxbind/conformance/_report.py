@@ -111,7 +111,7 @@ class Report:
 
     @classmethod
     def from_json(cls, data: object) -> "Report":
-        """The inverse of `to_json`. Only `format`, `backend` and each case's name and outcome must be there."""
+        """The inverse of `to_json`. It needs only `format`, `backend`, and each case's name and outcome."""
         if not isinstance(data, dict) or "format" not in data:
             raise FormatError("not a report of 'onnxbind test': it has no 'format'")
         if (version := _field(data, "format", int)) != FORMAT:

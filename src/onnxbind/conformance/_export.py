@@ -1,0 +1,48 @@
+"""Writing cases to disk in the standard layout."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from onnxbind._files import StrPath, atomic_directory, naming, resolve_inside
+from onnxbind.conformance._entry import Entry
+from onnxbind.conformance._selection import Selection, chosen_entries
+from onnxbind.errors import FormatError
+
+
+def export(directory: StrPath, selection: Selection | None = None) -> int:
+    """Write the chosen cases, by default the `node` suite, and give their number.
+
+    Each case gets a folder in `directory`, or in `directory/SUITE` when several suites are chosen.
+    A new `directory` appears whole or not at all. In one that exists, each case does, in place of an
+    earlier export of it; nothing else there is touched.
+    """
+    selection = selection or Selection(suites="node")
+    entries = list(chosen_entries(selection))
+    if not entries:
+        raise FormatError("no case matches, so there is nothing to export")
+    several = len({entry.suite for entry in entries}) > 1 or len(selection.suites) > 1
+    places = {_place(entry, several): entry for entry in entries}
+    if len(places) < len(entries):
+        raise FormatError("two cases would be written to one folder; export them apart")
+    if os.path.lexists(directory):
+        _write(Path(directory), places.items())
+    else:
+        with atomic_directory(directory) as unfinished:
+            _write(unfinished, places.items())
+    return len(entries)
+
+
+def _place(entry: Entry, by_suite: bool) -> str:
+    return f"{entry.suite}/{entry.name}" if by_suite and entry.suite else entry.name
+
+
+def _write(directory: Path, places: Iterable[tuple[str, Entry]]) -> None:
+    from onnxbind.testdata_loader import save_case
+
+    for place, entry in places:
+        with naming(entry.name):
+            case = entry.open()
+            rtol = case.rtol if case.states_rtol else None
+            folder = resolve_inside(directory, place)
+            save_case(folder, case.model_path or case.model, case.data_sets, rtol=rtol, atol=case.atol)

@@ -1,0 +1,76 @@
+"""Building the suites that exist only as code. This runs in a process of its own."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TensorProto
+
+from onnxbind import values
+from onnxbind.conformance._cache import EncodedCase, write_suite
+from onnxbind.conformance._entry import Facts
+from onnxbind.typeinfo import Signature, TypeInfo
+
+_ONNX_DEFAULT_RTOL = 1e-3
+
+
+def generate(suite: str, folder: Path) -> None:
+    write_suite(folder, _node_cases() if suite == "node" else _container_cases())
+
+
+def _node_cases() -> Iterator[EncodedCase]:
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Many cases overflow or divide by zero on purpose.
+        cases = collect_testcases()
+    for case in sorted(cases, key=lambda case: case.name):
+        assert case.model is not None
+        rtol = None if case.rtol == _ONNX_DEFAULT_RTOL else case.rtol
+        yield _encoded(case.name, case.model, case.data_sets or (), rtol, case.atol)
+
+
+def _container_cases() -> Iterator[EncodedCase]:
+    from onnxbind.conformance._containers import container_cases
+
+    for case in container_cases():
+        signature = case.signature
+        data_sets = [
+            (
+                [each.inputs[name] for name in signature.inputs],
+                [each.outputs[name] for name in signature.outputs],
+            )
+            for each in case.data_sets
+        ]
+        yield _encoded(case.name, case.model, data_sets, case.rtol if case.states_rtol else None, case.atol)
+
+
+def _encoded(
+    name: str,
+    model: ModelProto,
+    data_sets: Iterable[tuple[Iterable[Any], Iterable[Any]]],
+    rtol: float | None,
+    atol: float,
+) -> EncodedCase:
+    signature = Signature.from_model(model)
+    encoded = [
+        (_messages(signature.inputs, inputs), _messages(signature.outputs, outputs))
+        for inputs, outputs in data_sets
+    ]
+    return EncodedCase(name, Facts.of(model), rtol, atol, model.SerializeToString(), encoded)
+
+
+def _messages(infos: Mapping[str, TypeInfo | None], items: Iterable[Any]) -> list[bytes]:
+    return [
+        item.SerializeToString() if isinstance(item, TensorProto) else values.dumps(_canonical(item), info)
+        for info, item in zip(infos.values(), items, strict=True)
+    ]
+
+
+def _canonical(item: Any) -> Any:
+    """ONNX's cases also hold numpy scalars, which stand for rank-0 tensors."""
+    if isinstance(item, np.generic):
+        return np.asarray(item)
+    return [_canonical(each) for each in item] if isinstance(item, list) else item

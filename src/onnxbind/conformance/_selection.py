@@ -1,0 +1,121 @@
+"""Which cases a run or an export takes."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import attrs
+
+from onnxbind._files import StrPath
+from onnxbind.conformance._entry import Entry
+from onnxbind.conformance._suites import check_suite_name, list_suite, onnx_suite_names
+from onnxbind.errors import FormatError
+
+if TYPE_CHECKING:
+    from onnxbind.testdata_loader import Case
+
+T = TypeVar("T")
+
+
+def texts(items: StrPath | Iterable[StrPath]) -> tuple[str, ...]:
+    """One text or path, or several, as a tuple without repeats."""
+    return tuple(dict.fromkeys(map(os.fspath, [items] if isinstance(items, str | os.PathLike) else items)))
+
+
+def is_glob(pattern: str) -> bool:
+    return any(char in pattern for char in "*?[")
+
+
+@attrs.frozen(kw_only=True)
+class Selection:
+    """Cases from `paths` (folders or archives) and `suites`; with neither, the installed onnx's suites.
+
+    A case is kept if it passes every filter that is given. `patterns` are substrings or globs of its name,
+    `names` are whole names, `operators` may be anywhere in its model, and `opset` is an inclusive range
+    for the default domain. `shard=(i, n)` then keeps every n-th case, starting at the i-th.
+    `mapping` is a JSON file that says which input or output each data file holds.
+    """
+
+    paths: tuple[str, ...] = attrs.field(default=(), converter=texts)
+    suites: tuple[str, ...] = attrs.field(default=(), converter=texts)
+    patterns: tuple[str, ...] = attrs.field(default=(), converter=texts)
+    names: tuple[str, ...] = attrs.field(default=(), converter=texts)
+    operators: tuple[str, ...] = attrs.field(default=(), converter=texts)
+    opset: tuple[int, int] | None = None
+    shard: tuple[int, int] | None = None
+    mapping: StrPath | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.shard is not None and not 1 <= self.shard[0] <= self.shard[1]:
+            raise FormatError(f"there is no shard {self.shard[0]}/{self.shard[1]}: shards count from 1 to N")
+        for suite in self.suites:
+            check_suite_name(suite)
+        for path in self.paths:
+            os.stat(path)  # Fail now, and not after the paths before it have run.
+
+    def cases(self) -> Iterator["Case"]:
+        """The chosen cases, each read when it is reached."""
+        return (entry.open() for entry in chosen_entries(self))
+
+
+def chosen_suites(selection: Selection) -> tuple[str, ...]:
+    return selection.suites if selection.suites or selection.paths else tuple(onnx_suite_names())
+
+
+def chosen_entries(selection: Selection, listed: Callable[[Entry], None] | None = None) -> Iterator[Entry]:
+    """The chosen cases, in a fixed order. `listed` also sees those that the filters leave out."""
+
+    def kept() -> Iterator[Entry]:
+        for entry in chain(
+            chain.from_iterable(map(list_suite, chosen_suites(selection))),
+            chain.from_iterable(_list_path(path, selection) for path in selection.paths),
+        ):
+            if listed is not None:
+                listed(entry)
+            if _has_name(selection, entry.name) and _has_facts(selection, entry):
+                yield entry
+
+    index, count = selection.shard or (1, 1)
+    return islice(kept(), index - 1, None, count)
+
+
+def _list_path(root: str, selection: Selection) -> Iterator[Entry]:
+    from onnxbind.testdata_loader import discover
+
+    empty = True
+    for case in discover(root, mapping=selection.mapping):
+        empty = False
+        folder = os.path.join(root, case.location)
+        location = Path(folder).as_posix() if len(selection.paths) > 1 else case.location
+        path = folder if case.location and os.path.exists(folder) else root
+        yield Entry(case.name, partial(_itself, case), path=path, location=location)
+    if empty:
+        raise FormatError(f"{root}: no test case here; a case is a folder that holds an .onnx file")
+
+
+def _itself(value: T) -> T:
+    return value
+
+
+def _has_name(selection: Selection, name: str) -> bool:
+    if selection.names and name not in selection.names:
+        return False
+    return not selection.patterns or any(
+        pattern in name or (is_glob(pattern) and fnmatchcase(name, pattern)) for pattern in selection.patterns
+    )
+
+
+def _has_facts(selection: Selection, entry: Entry) -> bool:
+    if not selection.operators and selection.opset is None:
+        return True
+    facts = entry.read_facts()
+    if selection.opset is not None:
+        lowest, highest = selection.opset
+        if facts.opset is None or not lowest <= facts.opset <= highest:
+            return False
+    present = {name.lower() for full in facts.operators for name in (full, full.rpartition(".")[2])}
+    return not selection.operators or any(operator.lower() in present for operator in selection.operators)

@@ -1,0 +1,99 @@
+"""How cases are run, and the command-line flags that say the same."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import attrs
+from attrs.validators import ge, gt, in_, optional
+
+from onnxbind.errors import FormatError
+
+OPTIMIZATION_LEVELS = ("disable", "basic", "extended", "all")
+SESSIONS = ("inference", "training")
+DEFAULT_TIMEOUT = 300.0
+# Each worker holds a runtime, and starting one takes about as long as a thousand small cases.
+_MOST_DEFAULT_JOBS = 8
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """How to run cases. Each field is the flag of the same name of `onnxbind test`.
+
+    A provider is `"NAME"` or `"NAME:key=value,key=value"`. `jobs` defaults to the number of cores, up to 8,
+    and `threads` to the cores that this leaves for each. A `timeout` of `None` waits for ever.
+    """
+
+    backend: str | None = None
+    session: Literal["inference", "training"] = attrs.field(default="inference", validator=in_(SESSIONS))
+    jobs: int | None = attrs.field(default=None, validator=optional(ge(1)))
+    timeout: float | None = attrs.field(default=DEFAULT_TIMEOUT, validator=optional(gt(0)))
+    rtol: float | None = attrs.field(default=None, validator=optional(ge(0)))
+    atol: float | None = attrs.field(default=None, validator=optional(ge(0)))
+    repeat: int = attrs.field(default=1, validator=ge(1))
+    concurrent: int = attrs.field(default=1, validator=ge(1))
+    providers: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...])
+    threads: int | None = attrs.field(default=None, validator=optional(ge(1)))
+    optimization: str | None = attrs.field(default=None, validator=optional(in_(OPTIMIZATION_LEVELS)))
+    parallel_executor: bool = False
+    against: str | None = None
+    samples: int = attrs.field(default=3, validator=ge(1))
+    seed: int = attrs.field(default=0, validator=ge(0))
+    dims: Mapping[str, int] = attrs.field(factory=dict)
+    show_output: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        self.provider_choices()
+        if self.session == "training":
+            plain = Settings()
+            for name in ("against", "repeat", "concurrent", "optimization", "parallel_executor"):
+                if getattr(self, name) != getattr(plain, name):
+                    raise FormatError(f"{_flag(name)} does not apply to --session training")
+
+    def worker_count(self) -> int:
+        return self.jobs or min(cores(), _MOST_DEFAULT_JOBS)
+
+    def thread_count(self) -> int:
+        return self.threads or max(1, cores() // self.worker_count())
+
+    def provider_choices(self) -> list[str | tuple[str, dict[str, str]]] | None:
+        """The providers as `Session` takes them."""
+        return [_provider_choice(text) for text in self.providers] or None
+
+    def flags(self) -> Iterator[str]:
+        """The command-line words for every setting that can change an outcome and is not at its default."""
+        plain = Settings()
+        for name in attrs.fields_dict(Settings):
+            value = getattr(self, name)
+            if name not in ("jobs", "show_output") and value != getattr(plain, name):
+                yield from _words(name, value)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _words(name: str, value: Any) -> list[str]:
+    match name:
+        case "providers":
+            return [word for provider in value for word in ("--provider", provider)]
+        case "dims":
+            return [word for dim, size in value.items() for word in ("--dim", f"{dim}={size}")]
+        case "parallel_executor":
+            return [_flag(name)]
+        case _:
+            return [_flag(name), "0" if value is None else str(value)]
+
+
+def _provider_choice(text: str) -> str | tuple[str, dict[str, str]]:
+    name, _, options = text.partition(":")
+    if not options:
+        return name
+    pairs = [option.partition("=") for option in options.split(",")]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise FormatError(f"provider {text!r} is not NAME or NAME:key=value,key=value")
+    return name, {key: value for key, _, value in pairs}

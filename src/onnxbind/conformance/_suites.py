@@ -1,0 +1,99 @@
+"""The named suites: those that the installed onnx carries, and `containers`."""
+
+import json
+import os
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxbind.conformance._cache import cached_suite
+from onnxbind.conformance._entry import Entry
+from onnxbind.conformance._pool import Pool
+from onnxbind.errors import ExecutionError, FormatError
+
+if TYPE_CHECKING:
+    from onnxbind.testdata_loader import Case
+
+
+def suite_names() -> list[str]:
+    """The suites that can be run: those of the installed onnx, then `containers`."""
+    return [*onnx_suite_names(), "containers"]
+
+
+def onnx_suite_names() -> list[str]:
+    # `real` holds only tolerances and addresses: of the light models or, in old wheels, of downloads.
+    on_disk = {folder.name for folder in _subfolders(_onnx_tests() / "data")} - {"real", "node"}
+    return ["node", *sorted(on_disk)]
+
+
+def check_suite_name(suite: str) -> None:
+    if suite not in suite_names():
+        raise FormatError(f"there is no suite {suite!r}; the installed ones are {', '.join(suite_names())}")
+
+
+def list_suite(suite: str) -> list[Entry]:
+    """The cases of a suite, in a fixed order."""
+    check_suite_name(suite)
+    if suite == "containers":
+        return cached_suite(suite, Path(__file__).parent.glob("_containers*.py"), partial(_fill, suite))
+    if suite == "light":
+        return list(_light_entries())
+    folders = _subfolders(_onnx_tests() / "data" / suite)
+    if suite == "node" and not folders:
+        return cached_suite(suite, (_onnx_tests() / "case").rglob("*.py"), partial(_fill, suite))
+    return [Entry(folder.name, partial(_load, str(folder)), suite) for folder in folders]
+
+
+def _onnx_tests() -> Path:
+    spec = find_spec("onnx")  # Importing onnx takes a second, which only the workers need to spend.
+    assert spec is not None
+    assert spec.origin is not None
+    return Path(spec.origin).parent / "backend" / "test"
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        return []
+    with os.scandir(folder) as children:
+        names = [
+            child.name for child in children if child.is_dir() and not child.name.startswith((".", "__"))
+        ]
+    return [folder / name for name in sorted(names)]
+
+
+def _fill(suite: str, folder: Path) -> None:
+    # onnx gathers its cases in a global list, which other code in this process may have filtered or changed.
+    with Pool(os.getpid) as pool:
+        ending = pool.call(partial(_generate, suite, folder), timeout=None)
+    if ending.fault:
+        last_line = ending.output.rpartition("\n")[2]
+        raise ExecutionError(f"cannot generate the {suite} suite: {last_line or ending.fault}")
+
+
+def _generate(suite: str, folder: Path) -> None:
+    from onnxbind.conformance._generate import generate
+
+    generate(suite, folder)
+
+
+def _load(path: str) -> "Case":
+    from onnxbind.testdata_loader import load_case
+
+    return load_case(path)
+
+
+def _light_entries() -> Iterator[Entry]:
+    data = _onnx_tests() / "data"
+    for model in sorted((data / "light").glob("light_*.onnx")):
+        name = "test_" + model.stem.removeprefix("light_")
+        yield Entry(name, partial(_load_light, name, model, data / "real" / name / "data.json"), "light")
+
+
+def _load_light(name: str, model: Path, settings: Path) -> "Case":
+    from onnxbind.testdata_loader import Case
+
+    case = _load(str(model))
+    stated = json.loads(settings.read_bytes()) if settings.exists() else {}
+    return Case.in_memory(name, case.model, case.data_sets, rtol=stated.get("rtol"), atol=stated.get("atol"))

@@ -7,13 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 from google.protobuf.message import DecodeError, EncodeError
+from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto
 
-from onnxbind._files import StrPath, atomic_write, naming, resolve_inside, write_atomically
+from onnxbind._files import StrPath, atomic_write, naming, write_atomically
 from onnxbind.errors import FormatError
 from onnxbind.graphs._walk import stored_tensors
-from onnxbind.typeinfo import ElementType
+from onnxbind.typeinfo._elements import BY_CODE
+from onnxbind.values._packing import payload_size
+from onnxbind.values._payloads import Payloads
 
 ModelSource: TypeAlias = StrPath | bytes | bytearray | memoryview | ModelProto
 
@@ -67,28 +71,23 @@ def external_tensors(model: ModelProto) -> list[TensorProto]:
 def read_external_data(model: ModelProto, folder: StrPath | None) -> None:
     """Move the data of each external tensor from its file in `folder` into `model`."""
     for tensor in external_tensors(model):
-        path, offset, size = locate_external_data(tensor, folder)
-        with open(path, "rb") as file:
-            file.seek(offset)
-            tensor.raw_data = file.read(size)
+        tensor.raw_data = external_bytes(tensor, folder).tobytes()
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
 
 
-def locate_external_data(tensor: TensorProto, folder: StrPath | None) -> tuple[Path, int, int]:
-    """The file, offset and size of an external tensor's data, all checked."""
-    with naming(f"external data of {tensor.name!r}"):
+def external_bytes(tensor: TensorProto, folder: StrPath | None) -> NDArray[np.uint8]:
+    """A view of an external tensor's data, whose place and size are checked before any is read."""
+    try:
         if folder is None:
-            raise FormatError("it is found beside the model's file, so give the model by its path")
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        path = resolve_inside(folder, entries.get("location", ""))
-        if not path.is_file():
-            raise FormatError(f"{entries['location']!r} is missing")
-        offset = int(entries.get("offset") or 0)
-        size = (math.prod(tensor.dims) * (ElementType(tensor.data_type).bits or 0) + 7) // 8
-        if offset < 0 or size < 0 or offset + size > path.stat().st_size:
-            raise FormatError(f"{size} bytes at offset {offset} are not inside {entries['location']!r}")
-    return path, offset, size
+            raise FormatError("its data is in a file beside the model's, so give the model by its path")
+        element_type = BY_CODE.get(tensor.data_type)
+        if element_type is None or element_type.bits is None or any(dim < 0 for dim in tensor.dims):
+            raise FormatError("its element type and dims give no size for its external data")
+        size = payload_size(element_type, math.prod(tensor.dims))
+        return Payloads(base_dir=folder, views=True).external(tensor.external_data, size)
+    except FormatError as error:
+        raise type(error)(f"tensor {tensor.name!r}: {error}") from None
 
 
 def serialize(model: ModelProto) -> bytes | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs._walk import defined_names, nested_nodes, used_names
+from onnxbind.graphs._walk import defined_names, every_name, fresh_name, nested_nodes, used_names
 
 
 def prune(model: ModelProto, outputs: Sequence[str]) -> ModelProto:
@@ -66,6 +66,8 @@ def extract(
     graph = result.graph
     graph.name = source.name
     graph.node.extend(nodes)
+    if given:
+        _rename_outputs(graph, given, every_name(source))
     graph.input.extend(inputs)
     graph.input.extend(value for value in source.input if value.name in needed)
     graph.output.extend(outputs)
@@ -75,6 +77,14 @@ def extract(
     graph.value_info.extend(value for value in source.value_info if value.name in inner)
     _add_called_functions(model, result)
     return result
+
+
+def _rename_outputs(graph: GraphProto, names: set[str], taken: set[str]) -> None:
+    """A node that is kept for one output must not define another that has become an input."""
+    for node in graph.node:
+        for index, name in enumerate(node.output):
+            if name in names:
+                node.output[index] = fresh_name(f"{name}_unused", taken)
 
 
 def without_graph(model: ModelProto) -> ModelProto:

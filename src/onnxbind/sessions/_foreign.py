@@ -1,0 +1,169 @@
+"""What a runtime that we do not control returns and raises, as our values and errors.
+
+Only the representation is changed. A wrong dtype or shape stays as it came, for the caller to see.
+"""
+
+import threading
+import unittest
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import SparseTensorProto, TensorProto
+
+from onnxbind._text import printable
+from onnxbind.errors import (
+    Cancelled,
+    ExecutionError,
+    FormatError,
+    Problem,
+    UnsupportedError,
+    ValidationError,
+)
+from onnxbind.sessions import _ort_errors
+from onnxbind.sessions._errors import MalformedOutputs
+from onnxbind.sessions._stop import Stop
+from onnxbind.typeinfo import (
+    ElementType,
+    MapInfo,
+    OptionalInfo,
+    SequenceInfo,
+    SparseTensorInfo,
+    TensorInfo,
+    TypeInfo,
+)
+from onnxbind.values import SparseTensor, clone, coerce, from_proto
+
+T = TypeVar("T")
+
+_REFUSALS = (UnsupportedError, unittest.SkipTest, NotImplementedError)
+
+
+@contextmanager
+def translating(
+    backend: str, is_refusal: Callable[[Exception], bool] = lambda error: False
+) -> Iterator[None]:
+    """Raise what the backend raises in the block as `UnsupportedError` or `ExecutionError`."""
+    try:
+        yield
+    except (Cancelled, ExecutionError, UnsupportedError):
+        raise
+    except Exception as error:
+        if type(error).__module__.startswith("onnxruntime.capi."):
+            raise _ort_errors.translated(error) from error
+        reason = printable(str(error).strip(), keep_lines=True)
+        if isinstance(error, _REFUSALS) or is_refusal(error):
+            raise UnsupportedError(f"{backend}: {reason or 'it declined the model'}") from error
+        raise ExecutionError(f"{backend}: {type(error).__name__}: {reason}") from error
+
+
+def abandonable(work: Callable[[], T], stop: Stop | None) -> T:
+    """Do `work`, which cannot be interrupted; if the call has to end first, leave it to a daemon thread."""
+    if stop is None:
+        return work()
+    finished = threading.Event()
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def attempt() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+        finished.set()
+
+    threading.Thread(target=attempt, name="onnxbind-call", daemon=True).start()
+    stop.wait_for(finished)
+    stop.check()
+    if errors:
+        raise errors[0]
+    return results[0]
+
+
+def canonical_outputs(
+    answer: object, names: Sequence[str], types: Mapping[str, TypeInfo | None], backend: str
+) -> dict[str, Any]:
+    """Copies of the values in `answer`, which is a list in the order of `names` or a mapping of them."""
+    if isinstance(answer, Mapping) and answer.keys() >= set(names):
+        answer = [answer[name] for name in names]
+    if not isinstance(answer, list | tuple) or len(answer) != len(names):
+        found = f"{len(answer)}" if isinstance(answer, list | tuple) else _kind(answer)
+        raise MalformedOutputs(f"{backend}: expected a list of {len(names)} outputs, got {found}")
+    outputs = {}
+    for name, value in zip(names, answer, strict=True):
+        try:
+            outputs[name] = _canonical(value, types[name])
+        except (ValidationError, FormatError) as error:
+            found = str(error.under(name)) if isinstance(error, ValidationError) else f"{name}: {error}"
+            raise MalformedOutputs(f"{backend}: output {printable(found, keep_lines=True)}") from None
+    return outputs
+
+
+def _canonical(value: Any, info: TypeInfo | None) -> Any:
+    if isinstance(value, TensorProto | SparseTensorProto):
+        value = from_proto(value)
+    match info:
+        case OptionalInfo():
+            return None if value is None else _canonical(value, info.element)
+        case SequenceInfo() | None if isinstance(value, list | tuple):
+            element = info.element if info else None
+            return [_item(index, item, element) for index, item in enumerate(value)]
+        case MapInfo() | None if isinstance(value, Mapping):
+            element = info.value if info else None
+            return {_key(key): _map_value(key, item, element) for key, item in value.items()}
+        case SparseTensorInfo() | None if isinstance(value, SparseTensor):
+            return clone(value)
+        case SparseTensorInfo() if hasattr(value, "tocoo"):
+            return clone(coerce(value, SparseTensorInfo(ElementType.from_dtype(value.dtype), None)))
+        case TensorInfo() | None if hasattr(value, "__array__"):
+            return _tensor(np.asarray(value))
+        case TensorInfo() | SequenceInfo() | MapInfo() | SparseTensorInfo():
+            raise ValidationError(Problem("", str(info), _kind(value)))
+    return value
+
+
+def _item(place: object, value: object, info: TypeInfo | None) -> Any:
+    try:
+        return _canonical(value, info)
+    except ValidationError as error:
+        raise error.under(f"[{place!r}]") from None
+
+
+def _key(key: object) -> object:
+    return as_text(key.item() if isinstance(key, np.generic) else key)
+
+
+def _map_value(key: object, value: Any, info: TypeInfo | None) -> Any:
+    if isinstance(info, TensorInfo | None) and type(value) in (bool, int, float, complex, str, bytes):
+        return as_text(value)
+    value = _item(key, value, info)
+    # As a Python scalar, a value of the wrong dtype could no longer be told from a right one.
+    is_scalar = isinstance(info, TensorInfo) and value.ndim == 0 and value.dtype == info.element_type.dtype
+    return value.item() if is_scalar else value
+
+
+def _tensor(array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.kind not in "OUST":
+        return np.array(array, array.dtype.newbyteorder("=") if not array.dtype.isnative else None, order="C")
+    strings = np.empty(array.size, object)
+    for index, item in enumerate(array.flat):
+        if not isinstance(item, str | bytes):
+            raise ValidationError(Problem("", "a tensor", f"an array that holds {_kind(item)}"))
+        strings[index] = as_text(item.item() if isinstance(item, np.generic) else item)
+    return strings.reshape(array.shape)
+
+
+def as_text(item: object) -> object:
+    """Bytes as `str` where they are UTF-8; anything else as it is."""
+    if isinstance(item, bytes):
+        try:
+            return item.decode()
+        except UnicodeDecodeError:
+            pass
+    return item
+
+
+def _kind(value: object) -> str:
+    return "None" if value is None else f"a value of type {type(value).__name__}"

@@ -1,0 +1,39 @@
+"""onnxruntime's exceptions, as ours."""
+
+import re
+
+from onnxbind._text import printable
+from onnxbind.errors import ExecutionError, FormatError, OnnxBindError, UnsupportedError
+
+# Only a missing kernel has a status of its own; these refusals come as generic failures.
+_DECLINED = re.compile(
+    "official released onnx opset versions"
+    "|Unsupported model IR version"
+    "|No Op registered for"
+    "|is not a registered function/op"
+    "|is not currently registered or supported"
+    "|[Tt]ensor type \\w+ is not supported"
+    "|Invalid tensor data type"
+    "|layout == 1\\) are not supported"
+)
+_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
+# Its source file, line and C++ signature, which come before the reason.
+_SOURCE = re.compile(
+    r"(?:[A-Za-z]:)?[/\\]\S+\.(?:cc|h|cpp):\d+ (?:.*?\w\(.*?\)(?: const)?(?: \[with .*?\])? )?"
+)
+
+
+def translated(error: Exception) -> OnnxBindError:
+    """Our error for one that onnxruntime raised while loading or running a model."""
+    if isinstance(error, OnnxBindError):
+        return error
+    return from_status(type(error).__name__, str(error))
+
+
+def from_status(status: str, message: str) -> OnnxBindError:
+    """Our error for a status, named as the Python package names its exceptions."""
+    reason = _SOURCE.sub("", _STATUS.sub("", message)).strip()
+    text = f"onnxruntime: {printable(reason, keep_lines=True)}"
+    if status == "NotImplemented" or _DECLINED.search(message):
+        return UnsupportedError(text)
+    return FormatError(text) if status == "InvalidProtobuf" else ExecutionError(text)

@@ -1,0 +1,109 @@
+"""Choosing, by type, how values cross onnxruntime's Python binding.
+
+`run` converts native tensors, strings, their sequences and maps of floats, but cannot return the element
+types that numpy lacks. `run_with_ort_values` returns anything, but takes only `OrtValue`s.
+A converter raises `UnsupportedError` for a value that the binding would refuse or corrupt.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnxbind.errors import UnsupportedError
+from onnxbind.sessions._buffers import arrays_in
+from onnxbind.typeinfo import (
+    ElementType,
+    MapInfo,
+    OptionalInfo,
+    SequenceInfo,
+    SparseTensorInfo,
+    TensorInfo,
+    TypeInfo,
+)
+from onnxbind.values._ort import wrap_value
+from onnxbind.values._ort_carriers import is_float_map
+from onnxbind.values._ort_tensors import is_exotic, unwrap_sparse
+
+Converter: TypeAlias = Callable[[Any], Any]
+
+
+def content(info: TypeInfo | None) -> TypeInfo | None:
+    """The type of a present value."""
+    return info.element if isinstance(info, OptionalInfo) else info
+
+
+def is_exotic_tensor(info: TypeInfo | None) -> bool:
+    info = content(info)
+    return isinstance(info, TensorInfo) and is_exotic(info.element_type)
+
+
+def is_exotic_sequence(info: TypeInfo | None) -> bool:
+    info = content(info)
+    return isinstance(info, SequenceInfo) and is_exotic_tensor(info.element)
+
+
+def holds_tensors(info: TypeInfo | None) -> bool:
+    """Whether this is a container into which onnxruntime may put an input without copying it."""
+    return isinstance(info, OptionalInfo) or (
+        isinstance(info, SequenceInfo) and isinstance(info.element, TensorInfo)
+    )
+
+
+def feeder(info: TypeInfo | None) -> Converter | None:
+    """What makes a present value fit for `run`, or None if it is as it stands."""
+    match info := content(info):
+        case TensorInfo(element_type=ElementType.STRING):
+            return _text
+        case SequenceInfo(element=TensorInfo(element_type=ElementType.STRING)):
+            return lambda items: [_text(item) for item in items]
+        case TensorInfo(element_type=element) | SequenceInfo(element=TensorInfo(element_type=element)):
+            if not is_exotic(element):
+                return None
+        case MapInfo():
+            return partial(_float_map, info)
+        case None:
+            return None
+    return partial(wrap_value, info=info)
+
+
+def reader(info: TypeInfo | None) -> Converter | None:
+    """What makes a present result of `run` canonical, or None if it is as it stands."""
+    info = content(info)
+    if isinstance(info, SparseTensorInfo):
+        return partial(unwrap_sparse, element_type=info.element_type)
+    return None
+
+
+def _text(array: Any) -> Any:
+    if bytes in set(map(type, array.flat)):  # It would arrive as its repr.
+        raise UnsupportedError("onnxruntime's Python package cannot take a string that is not UTF-8")
+    return array
+
+
+def _float_map(info: MapInfo, value: dict[Any, Any]) -> dict[Any, Any]:
+    if not is_float_map(value, info):
+        raise UnsupportedError(
+            f"onnxruntime's Python package takes only non-empty maps of floats, not {info}"
+        )
+    return value
+
+
+def detached(results: list[Any], feeds: Iterable[Any]) -> list[Any]:
+    """`results`, with a copy for each tensor that onnxruntime passed through from `feeds`."""
+    taken = {_address(array) for array in arrays_in(feeds)}
+
+    def detach(value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+            return [detach(item) for item in value]
+        if isinstance(value, np.ndarray) and _address(value) in taken:
+            return value.copy()
+        return value
+
+    return [detach(result) for result in results]
+
+
+def _address(array: Any) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address

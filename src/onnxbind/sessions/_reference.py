@@ -1,0 +1,89 @@
+"""ONNX's reference evaluator, as a backend."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import RuntimeImplementationError
+
+from onnxbind.sessions._engine import Backend, Engine, Route, Settings
+from onnxbind.sessions._foreign import canonical_outputs, translating
+from onnxbind.sessions._model import StoredModel
+from onnxbind.sessions._stop import Stop
+from onnxbind.typeinfo import OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
+
+_NAME = "reference"
+_stop: ContextVar[Stop | None] = ContextVar("stop", default=None)
+
+
+def backend() -> Backend:
+    return Backend(_NAME, onnx.__version__, ReferenceEngine)
+
+
+class _Evaluator(ReferenceEvaluator):
+    """Can be stopped before any node. The evaluators of bodies and functions are made of this class too."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        for node in self.rt_nodes_:
+            node.run = _stoppable(node.run)
+
+
+def _stoppable(run: Callable[..., Any]) -> Callable[..., Any]:
+    def run_unless_stopped(*arguments: Any, **keywords: Any) -> Any:
+        if (stop := _stop.get()) is not None:
+            stop.check()
+        return run(*arguments, **keywords)
+
+    return run_unless_stopped
+
+
+class ReferenceEngine(Engine):
+    def __init__(self, model: StoredModel, settings: Settings) -> None:
+        super().__init__(model)
+        settings.require_cpu("the reference evaluator")
+        proto, keywords = model.parse(external_data=True), settings.keywords("the reference evaluator")
+        with translating(_NAME, _is_refusal):
+            self._evaluator = _Evaluator(proto, **keywords)
+
+    def route(self, inputs: Sequence[str], outputs: Sequence[str]) -> Route:
+        names, types = list(outputs), self.signature.outputs
+        absent = dict.fromkeys(self.signature.inputs)
+
+        def run(feeds: dict[str, Any], stop: Stop | None) -> list[Any]:
+            token = _stop.set(stop)
+            try:
+                # Overflow and NaN are results in ONNX, not faults to warn about.
+                with translating(_NAME, _is_refusal), np.errstate(all="ignore"):
+                    answer = self._evaluator.run(names, absent | feeds)
+            except Exception:
+                if stop is not None:
+                    stop.check()  # The evaluator may have wrapped our exception in one of its own.
+                raise
+            finally:
+                _stop.reset(token)
+            answer = [_unboxed(value, types[name]) for name, value in zip(names, answer, strict=True)]
+            return list(canonical_outputs(answer, names, types, _NAME).values())
+
+        return run
+
+    def overrides(self, initializer: str) -> bool:
+        return initializer in self.signature.overridable
+
+
+def _is_refusal(error: Exception) -> bool:
+    # An operator such as ImageDecoder imports the package that it needs only when it runs.
+    return isinstance(error, RuntimeImplementationError | ImportError)
+
+
+def _unboxed(value: Any, info: TypeInfo | None) -> Any:
+    """The evaluator's Optional operator holds its value, or None, in a list of one."""
+    if not (isinstance(info, OptionalInfo) and isinstance(value, list) and len(value) == 1):
+        return value
+    if isinstance(info.element, TensorInfo):
+        return value[0]
+    holds_tensors = isinstance(info.element, SequenceInfo) and isinstance(info.element.element, TensorInfo)
+    return value[0] if holds_tensors and isinstance(value[0], list | None) else value

@@ -1,0 +1,55 @@
+"""The engine for a runtime that can neither be interrupted nor be trusted with two calls at once."""
+
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from onnxbind.errors import Cancelled
+from onnxbind.sessions._engine import Engine, Route
+from onnxbind.sessions._foreign import abandonable, canonical_outputs, translating
+from onnxbind.sessions._model import StoredModel
+from onnxbind.sessions._stop import Stop, holding
+
+Prepared: TypeAlias = Callable[[dict[str, Any]], object]
+"""Takes every input by name, in graph order, and gives the runtime's answer."""
+
+
+class SerialEngine(Engine):
+    """Calls take turns. One that is cancelled keeps its prepared model, and the next call prepares another."""
+
+    def __init__(self, model: StoredModel, backend: str) -> None:
+        super().__init__(model)
+        self.model, self.backend = model, backend
+        self.answer_names = list(self.signature.outputs)
+        self._turn = threading.Lock()
+        with translating(backend, self.is_refusal):
+            self._prepared: Prepared | None = self.prepare()
+
+    @abstractmethod
+    def prepare(self) -> Prepared:
+        """Load the model in the runtime."""
+
+    def is_refusal(self, error: Exception) -> bool:
+        """Whether `error` is the runtime's way to say that it lacks an operator or a type."""
+        return False
+
+    def route(self, inputs: Sequence[str], outputs: Sequence[str]) -> Route:
+        def run(feeds: dict[str, Any], stop: Stop | None) -> list[Any]:
+            ordered = {name: feeds.get(name) for name in self.signature.inputs}
+            with holding(self._turn, stop):
+                with translating(self.backend, self.is_refusal):
+                    answer = self._answer(ordered, stop)
+                results = canonical_outputs(answer, self.answer_names, self.signature.outputs, self.backend)
+            return [results[name] for name in outputs]
+
+        return run
+
+    def _answer(self, feeds: dict[str, Any], stop: Stop | None) -> object:
+        prepared = self._prepared = self._prepared or abandonable(self.prepare, stop)
+        try:
+            return abandonable(partial(prepared, feeds), stop)
+        except Cancelled:
+            self._prepared = None
+            raise

@@ -1,0 +1,154 @@
+"""Adding If, Loop and Scan, whose subgraphs are typed from the values that they are given."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from onnx import TypeProto, helper
+
+from onnxbind.autodiff import _dims
+from onnxbind.autodiff._builder import Builder
+from onnxbind.autodiff._node import Node
+from onnxbind.autodiff._value import BOOL, INT64, Size, Type, Value
+
+Build = Callable[..., Sequence[Value]]
+
+
+def add_control_flow(
+    op: Builder, node: Node, builds: Mapping[str, Build], declared: Mapping[str, Sequence[Type]]
+) -> Sequence[Value | None]:
+    """Add `node` with the subgraphs that `builds` make. `declared` has the types their inputs declare."""
+    match node.domain, node.op_type:
+        case "", "If":
+            return _add_if(op, node, builds["then_branch"], builds["else_branch"])
+        case "", "Scan":
+            return _add_scan(op, node, builds["body"])
+        case "", "Loop":
+            return _add_loop(op, node, builds["body"], declared["body"])
+        case _:
+            node.bodies = {name: op.body(build, declared[name]) for name, build in builds.items()}
+            return op.add(node)
+
+
+def branch(op: Builder, condition: Value, then: Build, otherwise: Build, outputs: int) -> list[Value]:
+    """The outputs of `then()` or of `otherwise()`."""
+    return _present(_add_if(op, op.new_node("If", [condition], outputs), then, otherwise))
+
+
+def scan(
+    op: Builder, step: Build, states: Sequence[Value], inputs: Sequence[Value], stacked: int
+) -> list[Value]:
+    """The last states, then `stacked` more outputs, of `step(*states, *slices)` along the first axis."""
+    node = op.new_node("Scan", [*states, *inputs], len(states) + stacked)
+    node.attributes["num_scan_inputs"] = helper.make_attribute("num_scan_inputs", len(inputs))
+    return _present(_add_scan(op, node, step))
+
+
+def repeat(op: Builder, count: Size, step: Build, states: Sequence[Value]) -> list[Value]:
+    """The states after `step(iteration, *states)` has run `count` times."""
+    node = op.new_node("Loop", [op.ints([count]).squeeze(0), op.constant(True), *states], len(states))
+    return _present(_add_loop(op, node, lambda at, going, *values: [going, *step(at, *values)], ()))
+
+
+def _present(values: Sequence[Value | None]) -> list[Value]:
+    return [value for value in values if value is not None]
+
+
+def _either(first: Type, second: Type) -> Type:
+    """What is known of a value that has one of two types."""
+    if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+        return Type(first.dtype or second.dtype, None, _without_shapes(first, second))
+    pairs = zip(first.shape, second.shape, strict=True)
+    return Type(first.dtype, tuple(one if one == other else _dims.unknown() for one, other in pairs))
+
+
+def _without_shapes(first: Type, second: Type) -> TypeProto | None:
+    if first.container is None or second.container is None:
+        return first.container or second.container
+    container = TypeProto()
+    container.CopyFrom(first.container)
+    inner = container
+    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, kind).elem_type
+    if kind == "tensor_type" and first.container != second.container:
+        inner.tensor_type.ClearField("shape")
+    return container
+
+
+def _add_if(op: Builder, node: Node, then: Build, otherwise: Build) -> Sequence[Value | None]:
+    if (condition := node[0].number) is not None:
+        return then() if condition else otherwise()
+    node.bodies = {"then_branch": op.body(then), "else_branch": op.body(otherwise)}
+    pairs = zip(*(body.outputs for body in node.bodies.values()), strict=True)
+    return op.add(node, [_either(one.type, other.type) for one, other in pairs])
+
+
+def _with_axis(kind: Type, axis: int, length: _dims.Dim) -> Type:
+    if kind.shape is None:
+        return kind
+    axis %= len(kind.shape) + 1
+    return Type(kind.dtype, (*kind.shape[:axis], length, *kind.shape[axis:]))
+
+
+def _add_scan(op: Builder, node: Node, build: Build) -> Sequence[Value | None]:
+    count = node.attr("num_scan_inputs")
+    states, inputs = node.operands[:-count], node.operands[-count:]
+    slices, length = [], _dims.unknown()
+    for value, axis in zip(inputs, node.attr("scan_input_axes") or [0] * count, strict=True):
+        shape = None if value.shape is None else list(value.shape)
+        length = shape.pop(axis) if shape else length  # type: ignore[assignment]
+        slices.append(Type(value.dtype, None if shape is None else tuple(shape)))
+    state_types = [value.type for value in states]
+    body = node.bodies["body"] = op.body(build, [*state_types, *slices], active=True)
+    stacked = body.outputs[len(states) :]
+    axes = node.attr("scan_output_axes") or [0] * len(stacked)
+    types = [_with_axis(value.type, axis, length) for value, axis in zip(stacked, axes, strict=True)]
+    return op.add(node, [*state_types, *types])
+
+
+def _add_loop(op: Builder, node: Node, build: Build, declared: Sequence[Type]) -> Sequence[Value | None]:
+    counters = [Type(INT64, ()), Type(BOOL, ())]
+    counters[: len(declared[:2])] = [
+        kind if kind.shape else plain for kind, plain in zip(declared[:2], counters, strict=False)
+    ]
+    states = [value.type for value in node.inputs[2:] if value is not None]
+    states = [
+        stated
+        if stated.container is not None and kind.container is None
+        else kind  # An optional, given its content.
+        for kind, stated in zip(states, [*declared[2:], *states], strict=False)
+    ]
+    loosened: set[tuple[int, int]] = set()
+    while (
+        True
+    ):  # A carried value may change its shape. Forget each size that one more iteration does not keep.
+        body = op.body(build, [*counters, *states], active=True)
+        changed = False
+        for index, (before, after) in enumerate(
+            zip(states, (value.type for value in body.outputs[1:]), strict=False)
+        ):
+            if before.shape is not None and after.shape is not None and len(before.shape) == len(after.shape):
+                differing = {
+                    (index, axis) for axis, dim in enumerate(before.shape) if dim != after.shape[axis]
+                }
+                if differing <= loosened:
+                    continue
+                loosened |= differing
+            merged = _either(before, after)
+            changed |= merged != before
+            states[index] = merged
+        if not changed:
+            break
+    node.bodies["body"] = body
+    finals = [
+        Type(
+            kind.dtype,
+            tuple(
+                _dims.unknown() if (index, axis) in loosened else dim for axis, dim in enumerate(kind.shape)
+            ),
+        )
+        if kind.shape
+        else kind
+        for index, kind in enumerate(states)
+    ]
+    length = _dims.unknown()
+    stacked = [_with_axis(value.type, 0, length) for value in body.outputs[1 + len(states) :]]
+    return op.add(node, [*finals, *stacked])

@@ -1,0 +1,133 @@
+"""Sizes that are known only at run time, and what can be proved about them before that.
+
+Two equal dims are the same size in every run. Unequal ones may or may not be, and the graph must then
+find out for itself, which costs time; so this module only ever makes graphs faster.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import zip_longest
+from typing import TYPE_CHECKING, TypeAlias
+
+import attrs
+
+if TYPE_CHECKING:
+    from onnxbind.autodiff._value import Value
+
+
+@attrs.frozen(cache_hash=True)
+class Atom:
+    """One unknown size. `key` is a declared name, a recipe, or a unique object.
+
+    `source` is a tensor and axis that have this size. It plays no part in equality, so that two inputs
+    that declare the same name are each still measured on their own.
+    """
+
+    key: Hashable
+    source: "tuple[Value, int] | None" = attrs.field(default=None, eq=False, repr=False)
+
+
+@attrs.frozen(cache_hash=True)
+class Symbol:
+    """A positive factor times a product of unknown sizes."""
+
+    factor: int
+    powers: frozenset[tuple[Atom, int]]
+
+    @property
+    def atoms(self) -> list[Atom]:
+        return [atom for atom, power in self.powers for _ in range(power)]
+
+    @property
+    def atom(self) -> Atom | None:
+        """The unknown size that this is, unless it is a product."""
+        atoms = self.atoms
+        return atoms[0] if self.factor == 1 and len(atoms) == 1 else None
+
+
+Dim: TypeAlias = int | Symbol
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def named(key: Hashable, source: "tuple[Value, int] | None" = None) -> Symbol:
+    """The size that `key` stands for."""
+    return Symbol(1, frozenset({(Atom(key, source), 1)}))
+
+
+def unknown() -> Symbol:
+    """A size equal to no other."""
+    return named(object())
+
+
+def _parts(dim: Dim) -> tuple[int, Counter[Atom]]:
+    return (dim, Counter()) if isinstance(dim, int) else (dim.factor, Counter(dict(dim.powers)))
+
+
+def _join(factor: int, atoms: Counter[Atom]) -> Dim:
+    return Symbol(factor, frozenset(atoms.items())) if atoms and factor else factor
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    factor, atoms = _parts(1)
+    for other_factor, other_atoms in map(_parts, dims):
+        factor, atoms = factor * other_factor, atoms + other_atoms
+    return _join(factor, atoms)
+
+
+def quotient(dividend: Dim, divisor: Dim) -> Dim:
+    """The quotient, rounded down."""
+    (factor, atoms), (by_factor, by_atoms) = _parts(dividend), _parts(divisor)
+    if by_factor and by_atoms <= atoms and (factor % by_factor == 0 or atoms == by_atoms):
+        return _join(factor // by_factor, atoms - by_atoms)
+    return named(("quotient", dividend, divisor))
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    """The sum, where a negative number stands for a subtraction."""
+    dims = list(dims)
+    number = sum(dim for dim in dims if isinstance(dim, int))
+    symbols = Counter(dim for dim in dims if isinstance(dim, Symbol))
+    if not symbols:
+        return number
+    if len(symbols) == 1 and not number:
+        return product(*symbols.items())
+    return named(("total", number, frozenset(symbols.items())))
+
+
+def clamped(dim: Dim, most: Dim) -> Dim:
+    """The smaller of two sizes."""
+    if isinstance(dim, int) and isinstance(most, int):
+        return min(dim, most)
+    return dim if dim == most else named(("clamped", dim, most))
+
+
+def _recipe(dim: Symbol, kind: str) -> tuple[Hashable, ...] | None:
+    key = dim.atom and dim.atom.key
+    return key[1:] if isinstance(key, tuple) and key[0] == kind else None
+
+
+def _broadcast_members(dim: Symbol) -> frozenset[Symbol]:
+    recipe = _recipe(dim, "broadcast")
+    return recipe[0] if recipe else frozenset({dim})  # type: ignore[return-value]
+
+
+def _broadcast_dim(left: Dim, right: Dim) -> Dim:
+    if left == 1 or right == 1:
+        return right if left == 1 else left
+    if isinstance(left, int) or isinstance(right, int):
+        return left if isinstance(left, int) else right
+    members = _broadcast_members(left) | _broadcast_members(right)
+    # min(n, limit) broadcasts against n only by being n or 1. Position embeddings are cut this way.
+    members -= {dim for dim in members if (recipe := _recipe(dim, "clamped")) and recipe[0] in members}
+    for dim in (left, right):
+        if members == _broadcast_members(dim):
+            return dim
+    return named(("broadcast", members))
+
+
+def broadcast(*shapes: Sequence[Dim]) -> Shape:
+    """The shape that numpy's broadcasting gives."""
+    result: list[Dim] = []
+    for shape in shapes:
+        result = [_broadcast_dim(*pair) for pair in zip_longest(result, reversed(shape), fillvalue=1)]
+    return tuple(reversed(result))

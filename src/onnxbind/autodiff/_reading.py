@@ -1,0 +1,187 @@
+"""Reading a model into a builder, at one opset, with calls and expansions put in place."""
+
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
+
+from onnxbind import limits
+from onnxbind._text import printable
+from onnxbind.autodiff import _dims
+from onnxbind.autodiff._builder import OPSET, Builder
+from onnxbind.autodiff._control_flow import add_control_flow
+from onnxbind.autodiff._inference import read_type, type_proto
+from onnxbind.autodiff._node import Node
+from onnxbind.autodiff._patterns import recognise
+from onnxbind.autodiff._registry import EXPANSIONS, Expansion, blocks_gradient, rule_for
+from onnxbind.autodiff._value import Type, Value
+from onnxbind.errors import FormatError
+from onnxbind.graphs._inline import (
+    call_key,
+    describe_node,
+    instantiate,
+    local_functions,
+    operator_function,
+    opsets,
+    standard_domain,
+)
+from onnxbind.graphs._opset import combined_opsets, default_opset, from_oldest_opsets
+from onnxbind.graphs._prune import declarations
+from onnxbind.graphs._upgrades import upgrade_node
+from onnxbind.graphs._walk import every_name
+
+Names = MutableMapping[str, Value]
+
+_ANONYMOUS = ("", "?", "None")
+
+
+class Reader:
+    """Holds `op`, a builder with the model's nodes, and `values`, the main graph's values by name.
+
+    `variables` are the inputs and initializers that gradients will be wanted for. `replacements` gives, by
+    domain and operator, expansions that apply to every such node. Call `read_graph` to read the nodes.
+    """
+
+    def __init__(
+        self,
+        model: ModelProto,
+        variables: Collection[str] = (),
+        replacements: Mapping[tuple[str, str], Expansion] | None = None,
+    ) -> None:
+        self.model = model = from_oldest_opsets(model)
+        self.op = Builder(combined_opsets(model, OPSET))
+        self.version = default_opset(model) or OPSET
+        self.values: Names = {}
+        self.inputs: list[Value] = []
+        self._replacements = replacements or {}
+        self._functions = local_functions(model)
+        self._declared = declarations(model.graph)
+        self._taken = every_name(model.graph)
+        self._depth = 0
+        self._declare(model.graph, set(variables))
+
+    def read_graph(self) -> "Reader":
+        self.read(self.model.graph.node, self.values, self.version)
+        return self
+
+    def _declare(self, graph: GraphProto, variables: set[str]) -> None:
+        # Until IR 4 every initializer had to be listed as an input, and none could be overridden.
+        overridable = {value.name for value in graph.input} if self.model.ir_version >= 4 else set()
+        self._store(graph, self.values, variables | overridable)
+        for declared in graph.input:
+            default = self.values.get(declared.name)
+            if default is None or declared.name in overridable:
+                kind = read_type(
+                    declared.type, lambda name: None if name in _ANONYMOUS else _dims.named(name)
+                )
+                value = self.values[declared.name] = self.op.input(declared.name, kind)
+                if default is not None:
+                    value.stored = default.stored
+                    value.type = default.type if kind.shape is None else value.type
+                self.inputs.append(value)
+        for name in variables:
+            self.values[name].active = True
+
+    def _store(self, graph: GraphProto, names: Names, varying: Collection[str] = ()) -> None:
+        for tensor in graph.initializer:
+            names[tensor.name] = self.op.stored(tensor.name, tensor, fixed=tensor.name not in varying)
+        for sparse in graph.sparse_initializer:
+            names[sparse.values.name] = self.op.stored(sparse.values.name, sparse)
+
+    def read(self, nodes: Iterable[NodeProto], names: Names, version: int) -> None:
+        """Add `nodes`, written for the default opset `version`, and enter their outputs in `names`."""
+        for node in nodes:
+            if function := self._functions.get(call_key(node)):
+                self._call(function, node, names)
+                continue
+            for proto in upgrade_node(node, version, self.op.versions[""], _types_in(names), self._taken):
+                self._read_node(proto, names, version)
+
+    def _call(self, function: FunctionProto, node: NodeProto, names: Names) -> None:
+        self._depth += 1
+        limits.check("depth", self._depth, "the nesting of function calls")
+        version = opsets(function).get("", self.op.versions[""])
+        self.read(instantiate(function, node, self._taken), names, version)
+        self._depth -= 1
+
+    def _read_node(self, proto: NodeProto, names: Names, version: int) -> None:
+        op, domain = self.op, standard_domain(proto.domain)
+        node = Node(
+            proto.op_type,
+            [_look_up(name, names, proto) if name else None for name in proto.input],
+            {item.name: item for item in proto.attribute if item.type != AttributeProto.GRAPH},
+            domain=domain,
+            name=proto.name,
+            output_names=list(proto.output),
+            schema=op.schema(proto.op_type, domain),
+        )
+        graphs = {item.name: item.g for item in proto.attribute if item.type == AttributeProto.GRAPH}
+        needs_gradient = any(value.active for value in node.operands) and not blocks_gradient(node)
+        outputs = self._expand(node, needs_gradient)
+        lacks_rule = outputs is None and needs_gradient and rule_for(node) is None
+        if lacks_rule and (function := operator_function(proto, op.versions, _types_in(names))):
+            self._call(function, proto, names)
+            return
+        if outputs is None and graphs:
+            builds = {name: self._subgraph(graph, names, version) for name, graph in graphs.items()}
+            declared = {
+                name: [read_type(item.type) for item in graph.input] for name, graph in graphs.items()
+            }
+            outputs = add_control_flow(op, node, builds, declared)
+        if outputs is None:
+            outputs = [self._constant(node)] if (domain, node.op_type) == ("", "Constant") else op.add(node)
+        for name, value in zip(proto.output, outputs, strict=False):
+            if name and value is not None:
+                self._fill_in_declared(name, value)
+                names[name] = recognise(op, value) if value.active and value.producer is node else value
+
+    def _expand(self, node: Node, needs_gradient: bool) -> Sequence[Value | None] | None:
+        expand = self._replacements.get((node.domain, node.op_type))
+        if expand is None and needs_gradient and not node.domain:
+            expand = EXPANSIONS.get(node.op_type)
+        if expand is None:
+            return None
+        with self.op.working_on(node, "expanded"):
+            outputs = expand(self.op, node)
+        return [outputs] if isinstance(outputs, Value) else outputs
+
+    def _subgraph(self, graph: GraphProto, outer: Names, version: int) -> Callable[..., list[Value]]:
+        def build(*inputs: Value) -> list[Value]:
+            names = ChainMap({}, outer)
+            self._store(graph, names)
+            names.update(zip((item.name for item in graph.input), inputs, strict=False))
+            self.read(graph.node, names, version)
+            return [_look_up(item.name, names, None) for item in graph.output]
+
+        self._declared = declarations(graph) | self._declared
+        return build
+
+    def _constant(self, node: Node) -> Value:
+        name, attribute = next(iter(node.attributes.items()))
+        value = helper.get_attribute_value(attribute)
+        if name in ("value", "sparse_value"):
+            return self.op.stored(node.output_names[0], value)
+        if name.startswith("value_string"):
+            return self.op.add(node)[0] or node.result
+        return self.op.constant(np.array(value, np.int64 if name.startswith("value_int") else np.float32))
+
+    def _fill_in_declared(self, name: str, value: Value) -> None:
+        """Exporters declare untrue sizes, so a declaration only gives a missing type or rank."""
+        if value.shape is None and value.type.container is None and value.producer and name in self._declared:
+            declared = read_type(self._declared[name].type)
+            if value.dtype and declared.shape is not None:
+                declared = Type(value.dtype, tuple(_dims.unknown() for _ in declared.shape))
+            if not value.dtype or declared.shape is not None:
+                self.op.retype(value, declared)
+
+
+def _types_in(names: Names) -> Callable[[str], TypeProto | None]:
+    return lambda name: type_proto(names[name].type) if name in names else None
+
+
+def _look_up(name: str, names: Names, user: NodeProto | None) -> Value:
+    if name not in names:
+        where = describe_node(user.op_type, user.domain, user.name, user.output) if user else "a graph"
+        raise FormatError(printable(f"{where} uses {name!r}, which nothing before it defines"))
+    return names[name]

@@ -1,0 +1,130 @@
+"""Element-wise arithmetic, selection and elementary functions."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from operator import add
+
+from onnxbind.autodiff._builder import Builder
+from onnxbind.autodiff._node import Node
+from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._rules._broadcasting import unbroadcast
+from onnxbind.autodiff._value import Value
+
+
+@rule("Identity", widened=False)
+def identity(op: Builder, node: Node, dy: Value) -> Gradients:
+    return dy
+
+
+@rule("Cast", "CastLike")
+def cast(op: Builder, node: Node, dy: Value) -> Gradients:
+    return dy.cast_like(node[0])
+
+
+@rule("Add", "Sum")
+def addition(op: Builder, node: Node, dy: Value) -> Gradients:
+    return [unbroadcast(dy, term) for term in node.operands]
+
+
+@rule("Mean")
+def mean(op: Builder, node: Node, dy: Value) -> Gradients:
+    return addition(op, node, dy / len(node.operands))
+
+
+@rule("Sub")
+def sub(op: Builder, node: Node, dy: Value) -> Gradients:
+    return unbroadcast(dy, node[0]), -unbroadcast(dy, node[1])
+
+
+@rule("Mul")
+def mul(op: Builder, node: Node, dy: Value) -> Gradients:
+    a, b = node.operands
+    return unbroadcast(dy * b, a), unbroadcast(dy * a, b)
+
+
+@rule("Div")
+def div(op: Builder, node: Node, dy: Value) -> Gradients:
+    a, b = node.operands
+    da = dy / b
+    return unbroadcast(da, a), -unbroadcast(
+        da * node.result, b
+    )  # Reusing a/b avoids b*b, which can overflow.
+
+
+@rule("Mod")
+def mod(op: Builder, node: Node, dy: Value) -> Gradients:
+    a, b = node.operands
+    times = op.Round((a - node.result) / b)  # floor(a / b) can be one off from what the remainder implies.
+    return unbroadcast(dy, a), -unbroadcast(dy * times, b)
+
+
+@rule("Pow")
+def power(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, given = node.operands
+    if not x.may_be_floating:
+        return ()
+    exponent = given.cast_like(x)
+    if exponent.number == 2:
+        slope = x * 2
+    else:  # x**0 is flat, also at 0, where the formula would give 0 * inf.
+        slope = exponent * op.Pow(x, exponent - op.Not(op.Equal(exponent, 0)).cast_like(x))
+    by_exponent = node.result * op.Log(x + op.Equal(x, 0).cast_like(x))  # 0**e is flat in e.
+    return unbroadcast(dy * slope, x), unbroadcast(dy * by_exponent, given).cast_like(given)
+
+
+@rule("Max", "Min")
+def extremum(op: Builder, node: Node, dy: Value) -> Gradients:
+    """Equal winners share the gradient."""
+    winners = [op.Equal(value, node.result).cast_like(dy) for value in node.operands]
+    share = dy / reduce(add, winners)
+    return [unbroadcast(share * won, value) for won, value in zip(winners, node.operands, strict=True)]
+
+
+@rule("Where")
+def where(op: Builder, node: Node, dy: Value) -> Gradients:
+    condition, a, b = node.operands
+    return None, unbroadcast(op.Where(condition, dy, 0), a), unbroadcast(op.Where(condition, 0, dy), b)
+
+
+@rule("Clip")
+def clip(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, low, high = node[0], node.get(1), node.get(2)
+    kept = op.Equal(x, node.result)
+    d_low = d_high = None
+    if low is not None:
+        raised = op.Less(x, low) if high is None else op.And(op.Less(x, low), op.LessOrEqual(low, high))
+        d_low = unbroadcast(dy.masked(raised), low)
+    if high is not None:
+        d_high = unbroadcast(dy.masked(op.Greater(x if low is None else op.Max(x, low), high)), high)
+    return dy.masked(kept), d_low, d_high
+
+
+# The gradient of each function of one argument, from the builder, x, y and dy.
+_ELEMENTARY: dict[str, Callable[[Builder, Value, Value, Value], Value]] = {
+    "Abs": lambda op, x, y, dy: dy * op.Sign(x),
+    "Acos": lambda op, x, y, dy: -dy / op.Sqrt((1 - x) * (1 + x)),
+    "Acosh": lambda op, x, y, dy: dy / (op.Sqrt(x - 1) * op.Sqrt(x + 1)),
+    "Asin": lambda op, x, y, dy: dy / op.Sqrt((1 - x) * (1 + x)),
+    "Asinh": lambda op, x, y, dy: dy / op.Sqrt(x * x + 1),
+    "Atan": lambda op, x, y, dy: dy / (x * x + 1),
+    "Atanh": lambda op, x, y, dy: dy / ((1 - x) * (1 + x)),
+    "Cos": lambda op, x, y, dy: -dy * op.Sin(x),
+    "Cosh": lambda op, x, y, dy: dy * op.Sinh(x),
+    "Erf": lambda op, x, y, dy: dy * op.Exp(-(x * x)) * (2 / math.sqrt(math.pi)),
+    "Exp": lambda op, x, y, dy: dy * y,
+    "Expm1": lambda op, x, y, dy: dy * op.Exp(x),
+    "Log": lambda op, x, y, dy: dy / x,
+    "Log1p": lambda op, x, y, dy: dy / (x + 1),
+    "Neg": lambda op, x, y, dy: -dy,
+    "Reciprocal": lambda op, x, y, dy: -dy * y * y,
+    "Sin": lambda op, x, y, dy: dy * op.Cos(x),
+    "Sinh": lambda op, x, y, dy: dy * op.Cosh(x),
+    "Sqrt": lambda op, x, y, dy: dy / (y * 2),
+    "Tan": lambda op, x, y, dy: dy * (y * y + 1),
+}
+
+
+@rule(*_ELEMENTARY)
+def elementary(op: Builder, node: Node, dy: Value) -> Gradients:
+    return _ELEMENTARY[node.op_type](op, node[0], node.result, dy)

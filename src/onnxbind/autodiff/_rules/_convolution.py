@@ -1,0 +1,112 @@
+"""Convolution and its transpose."""
+
+import math
+
+import attrs
+
+from onnxbind.autodiff._builder import Builder
+from onnxbind.autodiff._node import Node
+from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._rules._windows import Window
+from onnxbind.autodiff._value import Value, items, product
+from onnxbind.errors import UnsupportedError
+
+_MOST_SLICES = 64  # Past this many kernel positions, one Conv beats a Slice for each.
+
+
+def conv_gradients(node: Node, dy: Value, x: Value, weights: Value) -> tuple[Value, Value, Value]:
+    """Of the input, the weights and the bias of a Conv with the attributes of `node`."""
+    window, group = Window.of(node, x, weights), node.attr("group", 1)
+    return (
+        window.spread(dy, weights, x, group),
+        weight_gradient(window, dy, x, weights, group),
+        bias_gradient(dy),
+    )
+
+
+def conv_transpose_gradients(node: Node, dy: Value, x: Value, weights: Value) -> tuple[Value, Value, Value]:
+    """The same for a ConvTranspose, which is a Conv with the roles of `x` and `dy` exchanged."""
+    window, group = Window.of(node, dy, weights), node.attr("group", 1)
+    mode = node.attr("auto_pad", "NOTSET")
+    if node.attr("output_shape") or mode.startswith("SAME"):
+        extras = node.attr("output_padding") or [0] * len(window.kernel)
+        totals = [
+            reach + extra - dy.size(axis)
+            for axis, reach, extra in zip(window.axes, window.reach(x), extras, strict=True)
+        ]
+        totals = [max(total, 0) if isinstance(total, int) else dy.op.Max(total, 0) for total in totals]
+        window = window.padded_by(totals, extra_first=mode != "SAME_UPPER").fitted(dy, x)
+    elif any(node.attr("output_padding") or ()):
+        after = [pad - extra for pad, extra in zip(window.after, node.attr("output_padding"), strict=True)]
+        window = attrs.evolve(window, after=after)
+    return (
+        window.convolve(dy, weights, group),
+        weight_gradient(window, x, dy, weights, group),
+        bias_gradient(dy),
+    )
+
+
+def bias_gradient(dy: Value) -> Value:
+    return dy.sum([0, *range(2, dy.rank)])
+
+
+def weight_gradient(window: Window, dy: Value, x: Value, weights: Value, group: int) -> Value:
+    """Each weight's gradient is the sum of `dy` times the input that the weight met."""
+    taps = math.prod(window.kernel)
+    if taps > _MOST_SLICES:
+        return _correlated(window, dy, x, weights, group)
+    op = dy.op
+    batch, filters, channels = dy.size(0), weights.size(0) // group, weights.size(1)
+    positions = product(dy.sizes()[2:])
+    if isinstance(positions, int) and isinstance(filters, int) and positions >= filters:
+        # A product for each sample leaves the data where it is, but holds one whole gradient for each.
+        lead, length = [batch, group], positions
+    else:
+        x, dy = x.swap(0, 1), dy.swap(0, 1)
+        lead, length = [group], batch * positions
+    slices = [tap.reshape([*lead, channels, length]) for tap in window.taps(window.pad(x), dy)]
+    patches = op.Concat(*slices, axis=-2)
+    found = (dy.reshape([*lead, filters, length]) @ patches.swap()).sum(range(len(lead) - 1))
+    return found.reshape([group * filters, taps, channels]).swap().reshape_like(weights)
+
+
+def _correlated(window: Window, dy: Value, x: Value, weights: Value, group: int) -> Value:
+    """The weight gradient as a Conv that has `dy` for its kernel and the samples for its channels."""
+    batch, channels, *sizes = x.size(0), weights.size(1), *x.sizes()[2:]
+    by_channel = (
+        x.reshape([batch, group, channels, *sizes]).swap(0, 2).reshape([channels, group * batch, *sizes])
+    )
+    padded = window.fitted(x, dy).pad(by_channel)
+    found = x.op.Conv(padded, dy.swap(0, 1), group=group, strides=window.dilations, dilations=window.strides)
+    return found.swap(0, 1)
+
+
+@rule("Conv")
+def conv(op: Builder, node: Node, dy: Value) -> Gradients:
+    return conv_gradients(node, dy, node[0], node[1])
+
+
+@rule("ConvTranspose")
+def conv_transpose(op: Builder, node: Node, dy: Value) -> Gradients:
+    return conv_transpose_gradients(node, dy, node[0], node[1])
+
+
+@rule("Col2Im")
+def col2im(op: Builder, node: Node, dy: Value) -> Gradients:
+    """Each block is read back from where it was added."""
+    count = len(items(node[2]) or ())
+    if not count:
+        raise UnsupportedError("the number of spatial axes is unknown")
+    ones, pads = [1] * count, node.attr("pads") or [0] * 2 * count
+    strides, dilations = node.attr("strides") or ones, node.attr("dilations") or ones
+    patches = dy.pad(range(2, 2 + count), pads[:count], pads[count:])
+    for at in reversed(range(count)):  # Each axis becomes two: the place in the block, and the block.
+        taps = node[2].slice(0, at, at + 1)
+        blocks = (dy.size(2 + at) + pads[at] + pads[count + at] - 1 - (taps - 1) * dilations[at]) // strides[
+            at
+        ] + 1
+        places = (op.arange(taps) * dilations[at]).unsqueeze(1) + op.arange(blocks) * strides[at]
+        patches = op.Gather(patches, places, axis=2 + at)
+    return patches.transpose(0, 1, *range(2, 2 + 2 * count, 2), *range(3, 3 + 2 * count, 2)).reshape_like(
+        node[0]
+    )

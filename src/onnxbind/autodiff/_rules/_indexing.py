@@ -1,0 +1,118 @@
+"""Operators that pick elements. The gradient adds each back where it came from."""
+
+from collections.abc import Callable
+
+from onnxbind.autodiff._builder import Builder
+from onnxbind.autodiff._inference import slice_range
+from onnxbind.autodiff._node import Node
+from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._rules._broadcasting import unbroadcast
+from onnxbind.autodiff._value import END, INT64, Size, Value, items
+
+
+def scatter_flat(dy: Value, positions: Value, like: Value) -> Value:
+    """Zeros shaped as `like`, plus each element of `dy` at its row-major position."""
+    op = dy.op
+    zeros = op.full(op.ReduceProd(like.shape_tensor()), 0, dy)
+    return op.ScatterElements(zeros, positions.reshape([-1]), dy.reshape([-1]), reduction="add").reshape_like(
+        like
+    )
+
+
+def gather_gradient(dy: Value, indices: Value, like: Value, axis: int) -> Value:
+    """Of `Gather(like, indices, axis)`. Only the shape of `like` is used."""
+    op = dy.op
+    axis %= like.rank
+    if indices.shape == () and indices.integers:
+        index, last = indices.integers[0], like.size(axis) - 1
+        before = index if index >= 0 else last + index + 1
+        return dy.unsqueeze(axis).pad([axis], [before], [last - before])
+    # Not ScatterND: onnxruntime shares its rows among threads, which lose updates to a repeated index.
+    indices = indices.cast(INT64).reshape([-1])
+    sizes = like.sizes()
+    updates = dy.reshape([*sizes[:axis], indices.size(0), *sizes[axis + 1 :]])
+    spread = indices.along(axis, like.rank).expand_like(updates)
+    return op.ScatterElements(op.full(sizes, 0, dy), spread, updates, axis=axis, reduction="add")
+
+
+def slice_gradient(
+    dy: Value, like: Value, starts: Value, ends: Value, axes: Value | None, steps: Value | None
+) -> Value:
+    """Of `Slice(like, starts, ends, axes, steps)`. Only the shape of `like` is used."""
+    op = dy.op
+    count = len(items(starts) or ())
+    listed = list(range(count)) if axes is None else axes.integers
+    strides = [1] * count if steps is None else steps.integers
+    if like.shape is None or not listed or strides is None:
+        return by_position(dy, like, lambda positions: op.Slice(positions, starts, ends, axes, steps))
+    starts, ends = starts.cast(INT64), ends.cast(INT64)
+    padded, before = [], []
+    for at, (axis, step) in enumerate(zip(listed, strides, strict=True)):
+        start, size = starts.slice(0, at, at + 1), like.size(axis)
+        if step == 1:
+            padded.append(axis)
+            before.append(_clamped_start(start, size))
+        else:
+            taken = op.Slice(op.arange(size), start, ends.slice(0, at, at + 1), [0], [step])
+            sizes = dy.sizes()
+            sizes[axis] = size
+            dy = gather_gradient(dy, taken, op.full(sizes, 0, dy), axis)
+    after = [like.size(axis) - dy.size(axis) - start for axis, start in zip(padded, before, strict=True)]
+    return dy.pad(padded, before, after)
+
+
+def _clamped_start(start: Value, size: Size) -> Size:
+    op = start.op
+    if start.number == 0:
+        return 0
+    if start.integers and isinstance(size, int):
+        return slice_range(size, start.integers[0], END, 1).start
+    return op.Min(op.Max(start + op.Less(start, 0).cast(INT64) * size, 0), op.ints([size]))
+
+
+def by_position(dy: Value, x: Value, pick: Callable[[Value], Value]) -> Value:
+    """The gradient of any `pick` that only copies elements of `x`: it is shown their positions."""
+    return scatter_flat(dy, pick(positions_of(x)), x)
+
+
+def positions_of(x: Value) -> Value:
+    return x.op.arange(x.op.ReduceProd(x.shape_tensor())).reshape_like(x)
+
+
+@rule("Gather")
+def gather(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, indices = node.operands
+    if x.shape is None:
+        return by_position(dy, x, lambda positions: op.Gather(positions, indices, **node.attributes))
+    return gather_gradient(dy, indices, x, node.attr("axis"))
+
+
+@rule("GatherElements")
+def gather_elements(op: Builder, node: Node, dy: Value) -> Gradients:
+    return op.ScatterElements(node[0].full_like(0), node[1], dy, axis=node.attr("axis"), reduction="add")
+
+
+@rule("GatherND", "Compress")
+def picked(op: Builder, node: Node, dy: Value) -> Gradients:
+    return by_position(
+        dy, node[0], lambda positions: op.call(node.op_type, positions, node[1], **node.attributes)[0]
+    )
+
+
+@rule("Slice")
+def slice_(op: Builder, node: Node, dy: Value) -> Gradients:
+    return slice_gradient(dy, node[0], node[1], node[2], node.get(3), node.get(4))
+
+
+@rule("TopK")
+def top_k(op: Builder, node: Node, dy: Value) -> Gradients:
+    return op.ScatterElements(node[0].full_like(0), op.output(node, 1), dy, axis=node.attr("axis"))
+
+
+@rule("Pad")
+def pad(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, pads, value, axes = node[0], node[1], node.get(2), node.get(3)
+    if node.attr("mode") != "constant":
+        return by_position(dy, x, lambda positions: op.Pad(positions, pads, None, axes, **node.attributes))
+    border = op.Pad(x.full_like(0), pads, op.scalar(1, x), axes)
+    return op.Pad(dy, -pads, None, axes), None, value and unbroadcast(dy * border, value)

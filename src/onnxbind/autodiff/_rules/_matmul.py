@@ -1,0 +1,57 @@
+"""Matrix products."""
+
+from onnxbind.autodiff._backward import pull_back
+from onnxbind.autodiff._builder import Builder
+from onnxbind.autodiff._node import Node
+from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._rules._broadcasting import unbroadcast
+from onnxbind.autodiff._value import Type, Value
+
+
+def matmul_gradients(dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    """Of `a @ b`, with numpy's rules for vectors and batches."""
+    op = dy.op
+    if b.rank == 1:
+        da, db = matmul_gradients(dy.unsqueeze(-1), a, b.unsqueeze(1))
+        return da, db.squeeze(1)
+    if b.rank == 2:
+        # One product over all rows is faster than a batch of them, and needs no sum afterwards.
+        rows = dy.as_rows()
+        return op.Gemm(rows, b, transB=1).reshape_like(a), op.Gemm(a.as_rows(), rows, transA=1)
+    if a.rank == 1:
+        da, db = matmul_gradients(dy.unsqueeze(-2), a.unsqueeze(0), b)
+        return da.squeeze(0), db
+    return _over_batches(dy @ b.swap(), a), _over_batches(a.swap() @ dy, b)
+
+
+def _over_batches(gradient: Value, like: Value) -> Value:
+    known = Type(gradient.dtype, (*gradient.dims[:-2], *like.dims[-2:]))
+    return unbroadcast(like.op.alias(gradient, known), like)
+
+
+@rule("MatMul")
+def matmul(op: Builder, node: Node, dy: Value) -> Gradients:
+    return matmul_gradients(dy, *node.operands)
+
+
+@rule("Gemm")
+def gemm(op: Builder, node: Node, dy: Value) -> Gradients:
+    a, b, c = node[0], node[1], node.get(2)
+    alpha, flip_a, flip_b = node.attr("alpha"), node.attr("transA"), node.attr("transB")
+    dc = None if c is None else unbroadcast(dy, c) * node.attr("beta")
+    if a.shape is not None and a.rank != 2:  # From opset 29 on.
+
+        def as_matmul(a: Value, b: Value) -> Value:
+            return ((a.swap() if flip_a and a.rank > 1 else a) @ (b.swap() if flip_b else b)) * alpha
+
+        return *pull_back(op, as_matmul, [a, b], dy), dc
+    scale = None if alpha == 1 else alpha
+    if flip_a:
+        da = op.Gemm(b, dy, transA=flip_b, transB=1, alpha=scale)
+    else:
+        da = op.Gemm(dy, b, transB=1 - bool(flip_b), alpha=scale)
+    if flip_b:
+        db = op.Gemm(dy, a, transA=1, transB=flip_a, alpha=scale)
+    else:
+        db = op.Gemm(a, dy, transA=1 - bool(flip_a), alpha=scale)
+    return da, db, dc

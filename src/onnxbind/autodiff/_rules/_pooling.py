@@ -1,0 +1,93 @@
+"""Pooling."""
+
+import math
+
+import numpy as np
+
+from onnxbind.autodiff._builder import Builder
+from onnxbind.autodiff._node import Node
+from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._rules._indexing import scatter_flat
+from onnxbind.autodiff._rules._reductions import norm_slope, share_among_winners
+from onnxbind.autodiff._rules._windows import Window
+from onnxbind.autodiff._value import FLOAT, Value, product
+
+
+def max_pool_gradient(dy: Value, indices: Value, x: Value) -> Value:
+    """`indices` are MaxPool's second output, in row-major order. Only the shape of `x` is used."""
+    return scatter_flat(dy, indices, x)
+
+
+def average_pool_gradient(node: Node, dy: Value, x: Value) -> Value:
+    """Of an AveragePool with the attributes of `node`. Only the shape of `x` is used."""
+    op = dy.op
+    window = Window.of(node, x)
+    overhangs = node.attr("ceil_mode")
+    if not overhangs and (node.attr("count_include_pad") or not any(window.fixed_pads or [1])):
+        return _spread(window, dy, x, 1 / math.prod(window.kernel))
+    # Windows at the edges have divisors of their own, which pooling ones reveals.
+    ones = op.full([1, 1, *x.sizes()[2:]], 1, dy)
+    inside = window.fitted(x, dy).convolve(ones, op.full([1, 1, *window.kernel], 1, dy))
+    return _spread(window, dy * (op.AveragePool(ones, **node.attributes) / op.Max(inside, 1)), x, 1)
+
+
+def _spread(window: Window, dy: Value, x: Value, weight: float) -> Value:
+    """Add each element of `dy`, times `weight`, to all of its window."""
+    op = dy.op
+    if list(window.kernel) == list(window.strides) == window.spans:  # The windows tile the input.
+        tiled = op.Resize(
+            (dy * weight).cast(FLOAT),
+            None,
+            np.float32([1, 1, *window.kernel]),
+            coordinate_transformation_mode="asymmetric",
+            nearest_mode="floor",
+        )
+        exact = window.fitted(x, dy)
+        return tiled.cast_like(dy).pad(
+            window.axes, [-pad for pad in exact.before], [-pad for pad in exact.after]
+        )
+    planes = dy.reshape([dy.size(0) * dy.size(1), 1, *dy.sizes()[2:]])
+    return window.spread(planes, op.full([1, 1, *window.kernel], weight, dy), x).reshape_like(x)
+
+
+@rule("MaxPool")
+def max_pool(op: Builder, node: Node, dy: Value) -> Gradients:
+    if node.attr("storage_order"):
+        attributes = {name: value for name, value in node.attributes.items() if name != "storage_order"}
+        return max_pool_gradient(dy, op.call("MaxPool", node[0], outputs=2, **attributes)[1], node[0])
+    return max_pool_gradient(dy, op.output(node, 1), node[0])
+
+
+@rule("MaxUnpool")
+def max_unpool(op: Builder, node: Node, dy: Value) -> Gradients:
+    return op.Gather(dy.reshape([-1]), node[1])
+
+
+@rule("AveragePool")
+def average_pool(op: Builder, node: Node, dy: Value) -> Gradients:
+    return average_pool_gradient(node, dy, node[0])
+
+
+@rule("LpPool")
+def lp_pool(op: Builder, node: Node, dy: Value) -> Gradients:
+    x, p = node[0], node.attr("p")
+    by_window, by_element = norm_slope(x, node.result, p)
+    return _spread(Window.of(node, x), dy * by_window, x, 1) * by_element
+
+
+@rule("GlobalAveragePool")
+def global_average_pool(op: Builder, node: Node, dy: Value) -> Gradients:
+    x = node[0]
+    return (dy / op.count(product(x.sizes()[2:]), dy)).expand_like(x)
+
+
+@rule("GlobalMaxPool")
+def global_max_pool(op: Builder, node: Node, dy: Value) -> Gradients:
+    x = node[0]
+    return share_among_winners(dy, x, node.result, lambda value: value.sum(range(2, x.rank), keep=True))
+
+
+@rule("GlobalLpPool")
+def global_lp_pool(op: Builder, node: Node, dy: Value) -> Gradients:
+    by_window, by_element = norm_slope(node[0], node.result, node.attr("p"))
+    return dy * by_window * by_element

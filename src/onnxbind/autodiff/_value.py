@@ -1,0 +1,245 @@
+"""A value in a graph under construction, with the arithmetic and reshaping that formulas are written in."""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import mul
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+from onnx import SparseTensorProto, TensorProto, TypeProto
+
+from onnxbind._text import printable
+from onnxbind.autodiff._dims import Dim, Shape
+from onnxbind.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from onnxbind.autodiff._builder import Builder, Scope
+    from onnxbind.autodiff._node import Node
+
+BOOL, INT64, FLOAT, DOUBLE = TensorProto.BOOL, TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOUBLE
+FLOATING = frozenset(
+    code for name, code in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE"
+)
+END = 2**63 - 1
+"""The end of any axis, for `slice`."""
+
+Size: TypeAlias = "int | Value"
+"""A size for use in a graph: a number, or an int64[1] value. The same arithmetic works on both."""
+Operand: TypeAlias = "Value | float"
+
+
+@attrs.frozen
+class Type:
+    """What is known of a value before running. `container` is the whole type of anything but a tensor."""
+
+    dtype: int = 0
+    shape: Shape | None = None
+    container: TypeProto | None = None
+
+
+@attrs.define(eq=False, repr=False)
+class Value:
+    """Operators and methods add nodes to the builder; Python numbers take the element type of the value."""
+
+    op: "Builder"
+    name: str  # A suggestion: names are made unique when the graph is written.
+    type: Type
+    scope: "Scope"
+    producer: "Node | None" = None
+    contents: NDArray[Any] | None = None  # Of a small constant; or of a shape, as objects: Dim or None.
+    stored: TensorProto | SparseTensorProto | None = None
+    same_as: "Value | None" = None  # Set on an alias, which the written graph does not have.
+    active: bool = False  # Whether it may depend on something that a gradient is wanted for.
+
+    def __repr__(self) -> str:
+        return f"Value({self.name!r})"
+
+    @property
+    def dtype(self) -> int:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape | None:
+        return self.type.shape
+
+    @property
+    def dims(self) -> Shape:
+        """The shape, for formulas that cannot do without the rank."""
+        if self.shape is None:
+            raise UnsupportedError(printable(f"the rank of {self.name!r} is unknown; declare its shape"))
+        return self.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def root(self) -> "Value":
+        return self if self.same_as is None else self.same_as.root
+
+    @property
+    def may_be_floating(self) -> bool:
+        """False for integers, bools and strings, which have no gradient."""
+        return self.dtype in FLOATING or not self.dtype
+
+    @property
+    def constant(self) -> NDArray[Any] | None:
+        """The value itself, if it is small and the same in every run."""
+        return None if self.contents is None or self.contents.dtype == object else self.contents
+
+    @property
+    def number(self) -> float | None:
+        """The one element of a constant."""
+        return None if self.constant is None or self.constant.size != 1 else self.constant.item()
+
+    @property
+    def integers(self) -> list[int] | None:
+        """The elements of a constant such as a list of axes."""
+        return None if self.constant is None else [int(item) for item in self.constant.flat]
+
+    def __add__(self, other: Operand) -> "Value":
+        return self if other == 0 else self.op.Add(self, other)
+
+    def __sub__(self, other: Operand) -> "Value":
+        return self if other == 0 else self.op.Sub(self, other)
+
+    def __rsub__(self, other: float) -> "Value":
+        return self.op.Sub(other, self)
+
+    def __mul__(self, other: Operand) -> "Value":
+        return self if other == 1 else self.op.Mul(self, other)
+
+    def __truediv__(self, other: Operand) -> "Value":
+        return self if other == 1 else self.op.Div(self, other)
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return self.op.Div(other, self)
+
+    def __neg__(self) -> "Value":
+        return self.op.Neg(self)
+
+    def __matmul__(self, other: "Value") -> "Value":
+        return self.op.MatMul(self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+    __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__  # For sizes, which are never negative.
+
+    def cast(self, dtype: int) -> "Value":
+        return self.op.Cast(self, to=dtype)
+
+    def cast_like(self, other: "Value") -> "Value":
+        return self.op.CastLike(self, other)
+
+    def masked(self, condition: "Value") -> "Value":
+        """Zero where `condition` is false. A product is faster than Where, but keeps a NaN."""
+        return self * condition.cast_like(self)
+
+    def size(self, axis: int) -> Size:
+        """The length of an axis.
+
+        It is read from the earliest tensor known to have it, so that this one need not stay in memory.
+        """
+        dim = None if self.shape is None else self.shape[axis]
+        if isinstance(dim, int):
+            return dim
+        if dim is not None:
+            sources = [atom.source for atom in dim.atoms if atom.source and atom.source[0].scope.is_open]
+            if len(sources) == len(dim.atoms):
+                sources.sort(key=lambda source: (source[0].name, source[1]))
+                return product([*(value._measure(at) for value, at in sources), dim.factor])
+        return self._measure(axis)
+
+    def _measure(self, axis: int) -> "Value":
+        return self.op.Shape(self, start=axis, end=axis + 1 or None)
+
+    def sizes(self) -> list[Size]:
+        return [self.size(axis) for axis in range(self.rank)]
+
+    def shape_tensor(self) -> "Value":
+        return self.op.Shape(self) if self.shape is None else self.op.ints(self.sizes())
+
+    def reshape(self, sizes: "Sequence[Size] | Value") -> "Value":
+        """Sizes are taken as they are, 0 too; one may be -1."""
+        inferred = not isinstance(sizes, Value) and -1 in sizes
+        return self.op.Reshape(self, sizes, allowzero=None if inferred else 1)
+
+    def reshape_like(self, other: "Value") -> "Value":
+        if other.shape is not None:
+            fixed = [dim if isinstance(dim, int) else -1 for dim in other.shape]
+            if fixed.count(-1) <= 1 and 0 not in fixed:
+                return self.reshape(fixed)
+        return self.reshape(other.shape_tensor())
+
+    def expand_like(self, other: "Value") -> "Value":
+        return self.op.Expand(self, other.shape_tensor())
+
+    def full_like(self, number: float = 0) -> "Value":
+        return self.op.full(self.shape_tensor(), number, self)
+
+    def as_rows(self) -> "Value":
+        """A matrix of the vectors along the last axis."""
+        return self if self.shape is not None and self.rank == 2 else self.op.Flatten(self, axis=-1)
+
+    def transpose(self, *permutation: int) -> "Value":
+        return self.op.Transpose(self, perm=permutation)
+
+    def swap(self, first: int = -2, second: int = -1) -> "Value":
+        order = list(range(self.rank))
+        order[first], order[second] = order[second], order[first]
+        return self.transpose(*order)
+
+    def move(self, source: int, destination: int) -> "Value":
+        order = list(range(self.rank))
+        order.insert(destination % self.rank, order.pop(source))
+        return self.transpose(*order)
+
+    def unsqueeze(self, *axes: int) -> "Value":
+        return self.op.Unsqueeze(self, axes) if axes else self
+
+    def squeeze(self, *axes: int) -> "Value":
+        return self.op.Squeeze(self, axes) if axes else self
+
+    def sum(self, axes: Iterable[int], *, keep: bool = False) -> "Value":
+        axes = list(axes)
+        return self.op.ReduceSum(self, axes, keepdims=int(keep)) if axes else self
+
+    def mean(self, axes: Iterable[int]) -> "Value":
+        """The mean, with the reduced axes kept."""
+        axes = list(axes)
+        return self.op.ReduceMean(self, axes) if axes else self
+
+    def slice(self, axis: Size, start: Size, end: Size = END, step: int = 1) -> "Value":
+        return self.op.Slice(self, [start], [end], [axis], None if step == 1 else [step])
+
+    def flip(self, axis: Size) -> "Value":
+        return self.slice(axis, -1, -END, -1)
+
+    def pad(self, axes: Iterable[int], before: Sequence[Size], after: Sequence[Size]) -> "Value":
+        """Zeros added around `axes`; a negative amount cuts instead."""
+        if all(amount == 0 for amount in [*before, *after]):
+            return self
+        pads: list[Size] = [0] * 2 * self.rank
+        for axis, start, end in zip(axes, before, after, strict=True):
+            pads[axis % self.rank], pads[axis % self.rank + self.rank] = start, end
+        return self.op.Pad(self, pads)
+
+    def along(self, axis: int, rank: int) -> "Value":
+        """This vector, shaped to broadcast along `axis` of a tensor of `rank`."""
+        return self.unsqueeze(*(other for other in range(rank) if other != axis % rank))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    sizes = list(sizes)
+    numbers: Size = int(np.prod([size for size in sizes if isinstance(size, int)], dtype=np.int64))
+    return reduce(mul, [size for size in sizes if not isinstance(size, int)], numbers)
+
+
+def items(value: Value) -> list[Dim | None] | None:
+    """The elements of an integer vector as far as they are known, or None if even their number is not."""
+    if value.contents is not None:
+        return list(value.contents.reshape(-1).tolist())
+    if value.shape is not None and len(value.shape) == 1 and isinstance(value.shape[0], int):
+        return [None] * value.shape[0] if value.shape[0] <= 1024 else None
+    return [None] if value.shape == () else None

@@ -1,0 +1,172 @@
+"""Whether a node means the same in an earlier opset, and earlier spellings of some that do not."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from onnx import FunctionProto, NodeProto, TensorProto, TypeProto, defs, helper, parser
+
+from onnxbind.graphs._inline import TypeOf, find_schema
+from onnxbind.graphs._upgrades import changes_between
+
+
+def downgrade_node(node: NodeProto, newer: int, older: int, type_of: TypeOf) -> NodeProto | None:
+    """`node` as opset `older` spells it, or None if it uses something that came later."""
+    new, old = find_schema(node.op_type, "", newer), find_schema(node.op_type, "", older)
+    if new is None or old is None:
+        return None
+    if new.since_version == old.since_version:
+        return node
+    if old.deprecated or changes_between(node.op_type, older, newer):
+        return None
+    version, is_new_use = _NEW_USES.get(node.op_type, (0, None))
+    if is_new_use and older < version <= newer and is_new_use(node, type_of):
+        return None
+    result = NodeProto()
+    result.CopyFrom(node)
+    del result.attribute[:]
+    for attribute in node.attribute:
+        if attribute.name in old.attributes:
+            result.attribute.append(attribute)
+        elif not _is_default(node, attribute.name, new):
+            return None
+    for names, most in ((result.input, old.max_input), (result.output, old.max_output)):
+        if any(names[most:]):
+            return None
+        del names[most:]
+    fits = _types_fit(result.input, old.inputs, type_of) and _types_fit(result.output, old.outputs, type_of)
+    return result if fits else None
+
+
+def _attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)
+
+
+def _is_default(node: NodeProto, name: str, schema: defs.OpSchema) -> bool:
+    default = schema.attributes[name].default_value if name in schema.attributes else None
+    return bool(default and default.type and helper.get_attribute_value(default) == _attribute(node, name))
+
+
+def _types_fit(names: Any, formals: list[defs.OpSchema.FormalParameter], type_of: TypeOf) -> bool:
+    for index, name in enumerate(names):
+        text = _type_text(type_of(name)) if name else None
+        if text and text not in formals[min(index, len(formals) - 1)].types:
+            return False
+    return True
+
+
+def _type_text(proto: TypeProto | None) -> str | None:
+    """A type as schemas write it, or None if it is not known."""
+    if proto is None:
+        return None
+    if proto.tensor_type.elem_type:
+        return f"tensor({TensorProto.DataType.Name(proto.tensor_type.elem_type).lower()})"
+    for kind, field in (("seq", "sequence_type"), ("optional", "optional_type")):
+        if proto.WhichOneof("value") == field and (inner := _type_text(getattr(proto, field).elem_type)):
+            return f"{kind}({inner})"
+    return None
+
+
+def _element_type(name: str, type_of: TypeOf) -> int:
+    return (type_of(name) or TypeProto()).tensor_type.elem_type
+
+
+def _is_general_gemm(node: NodeProto, type_of: TypeOf) -> bool:
+    is_matrix = len((type_of(node.input[0]) or TypeProto()).tensor_type.shape.dim) == 2
+    return not is_matrix or (_attribute(node, "beta") == 0 and any(node.input[2:]))
+
+
+def _is_floored_float_mod(node: NodeProto, type_of: TypeOf) -> bool:
+    return not _attribute(node, "fmod") and "int" not in (_type_text(type_of(node.input[0])) or "")
+
+
+def _has(name: str, value: bytes) -> Callable[[NodeProto, TypeOf], bool]:
+    return lambda node, _: bool(_attribute(node, name) == value)
+
+
+# What a later opset allowed without any change that the schemas show.
+_NEW_USES: dict[str, tuple[int, Callable[[NodeProto, TypeOf], bool] | None]] = {
+    "Gemm": (29, _is_general_gemm),
+    "Mod": (28, _is_floored_float_mod),
+    "Pad": (19, _has("mode", b"wrap")),
+    "Resize": (19, _has("coordinate_transformation_mode", b"half_pixel_symmetric")),
+    "ScatterElements": (29, _has("reduction", b"mean")),
+    "ScatterND": (29, _has("reduction", b"mean")),
+}
+
+# Kahan's forms: the rounding error of `u` cancels between the two factors, so small results stay accurate.
+_LOG1P = """(input) => (output) {
+    x = Cast <to = WIDE> (input)
+    one = Constant <value = TYPE {1}> ()
+    u = Add (x, one)
+    rounded = Sub (u, one)
+    log = Log (u)
+    ratio = Div (x, rounded)
+    product = Mul (log, ratio)
+    tiny = Equal (u, one)
+    endless = IsInf <detect_negative = 0> (u)
+    finite = Where (endless, x, product)
+    y = Where (tiny, x, finite)
+    output = CastLike (y, input)
+}"""
+_EXPM1 = """(input) => (output) {
+    x = Cast <to = WIDE> (input)
+    one = Constant <value = TYPE {1}> ()
+    u = Exp (x)
+    rough = Sub (u, one)
+    log = Log (u)
+    ratio = Div (x, log)
+    product = Mul (rough, ratio)
+    tiny = Equal (u, one)
+    size = Abs (x)
+    small = Less (size, one)
+    finite = Where (small, product, rough)
+    y = Where (tiny, x, finite)
+    output = CastLike (y, input)
+}"""
+_SCATTER_MEAN = """<axis> (data, indices, updates) => (output) {
+    wide = Cast <to = 7> (indices)
+    total = OPERATOR <AXIS reduction = "add"> (data, wide, updates)
+    data_shape = Shape (data)
+    updates_shape = Shape (updates)
+    own = ConstantOfShape <value = float[1] {1}> (data_shape)
+    others = ConstantOfShape <value = float[1] {1}> (updates_shape)
+    count = OPERATOR <AXIS reduction = "add"> (own, wide, others)
+    divisor = CastLike (count, data)
+    output = Div (total, divisor)
+}"""
+_GATHER_ND = """<batch_dims> (data, indices) => (output) {
+    wide = Cast <to = 7> (indices)
+    output = GatherND <batch_dims: int = @batch_dims> (data, wide)
+}"""
+_SCATTER_ND = """<reduction> (data, indices, updates) => (output) {
+    wide = Cast <to = 7> (indices)
+    output = ScatterND <reduction: string = @reduction> (data, wide, updates)
+}"""
+
+
+def earlier_spelling(node: NodeProto, type_of: TypeOf) -> FunctionProto | None:
+    """A function of older operators for a node that ONNX itself defines no function for."""
+    element_type = _element_type(node.input[0], type_of) if node.input else 0
+    if node.op_type in ("Log1p", "Expm1") and element_type:
+        wide = TensorProto.DOUBLE if element_type == TensorProto.DOUBLE else TensorProto.FLOAT
+        text = _LOG1P if node.op_type == "Log1p" else _EXPM1
+        return _parse(
+            text.replace("WIDE", str(wide)).replace("TYPE", TensorProto.DataType.Name(wide).lower())
+        )
+    if node.op_type in ("ScatterElements", "ScatterND") and _attribute(node, "reduction") == b"mean":
+        if element_type not in (TensorProto.FLOAT, TensorProto.DOUBLE):  # Narrower sums could overflow.
+            return None
+        axis = "axis: int = @axis," if node.op_type == "ScatterElements" else ""
+        return _parse(_SCATTER_MEAN.replace("OPERATOR", node.op_type).replace("AXIS", axis))
+    if (
+        node.op_type in ("GatherND", "ScatterND")
+        and _element_type(node.input[1], type_of) == TensorProto.INT32
+    ):
+        return _parse(_GATHER_ND if node.op_type == "GatherND" else _SCATTER_ND)
+    return None
+
+
+@cache
+def _parse(text: str) -> FunctionProto:
+    return parser.parse_function(f'<domain: "local", opset_import: ["" : 18]> spelling {text}')

@@ -1,0 +1,229 @@
+"""Moving a model to another version of the default opset without changing what it computes."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TypeProto,
+    checker,
+    helper,
+    shape_inference,
+    version_converter,
+)
+
+from onnxbind import limits
+from onnxbind._text import printable
+from onnxbind.errors import UnsupportedError
+from onnxbind.graphs._downgrades import downgrade_node, earlier_spelling
+from onnxbind.graphs._inline import (
+    TypeOf,
+    call_key,
+    describe_node,
+    instantiate,
+    local_functions,
+    operator_function,
+    opsets,
+    standard_domain,
+)
+from onnxbind.graphs._prune import without_graph
+from onnxbind.graphs._upgrades import OLDEST, upgrade_node
+from onnxbind.graphs._walk import every_name, nested_graphs, nested_nodes, subgraphs
+
+_SHAPE_SIZED = 128  # Elements. Inference reads shapes, axes and scales from initializers, but no weights.
+
+_Rewrite = Callable[[NodeProto], list[NodeProto]]
+
+
+def default_opset(model: ModelProto) -> int | None:
+    """The version of the default domain that `model` imports."""
+    return opsets(model).get("")
+
+
+def combined_opsets(model: ModelProto, at_least: int) -> dict[str, int]:
+    """The versions that the graph needs once its local functions are inlined."""
+    versions = {"": at_least}
+    for imports in map(opsets, [model, *model.functions]):
+        versions |= {domain: max(version, versions.get(domain, 0)) for domain, version in imports.items()}
+    return versions
+
+
+def raise_opset(model: ModelProto, at_least: int) -> ModelProto:
+    """A copy of `model` without local functions, at opset `at_least` (15 or more) or its own if later."""
+    model = from_oldest_opsets(model)
+    result = ModelProto()
+    result.CopyFrom(model)
+    versions = combined_opsets(model, at_least)
+    inliner = _Inliner(model, versions[""], _Types(model).get)
+    nodes = inliner.expand(result.graph.node, default_opset(model) or versions[""])
+    _set_nodes(result.graph, nodes)
+    del result.functions[:]
+    called = {standard_domain(node.domain) for node in nested_nodes(result.graph.node)} | {""}
+    set_opsets(result, {domain: version for domain, version in versions.items() if domain in called})
+    return result
+
+
+def lower_opset(model: ModelProto, at_most: int) -> ModelProto:
+    """`model` itself if its opset is `at_most` or older, else a copy at `at_most` that means the same.
+
+    An operator that came later is replaced by its definition. Raises UnsupportedError where there is none.
+    """
+    newer = combined_opsets(model, 0)[""]
+    if newer <= at_most:
+        return model
+    result = raise_opset(model, newer)
+    # A definition may depend on its input types, which are known only once the one around it is in place.
+    while True:
+        step = _Lowering(result, newer, at_most)
+        _rewrite(result.graph, step.expand)
+        if not step.changed:
+            break
+    _rewrite(result.graph, step.respell)
+    result.ir_version = 0
+    set_opsets(result, opsets(result) | {"": at_most})
+    return result
+
+
+def from_oldest_opsets(model: ModelProto) -> ModelProto:
+    """`model` at an opset that `upgrade_node` reads; onnx's converter brings older ones that far."""
+    version = default_opset(model)
+    if version is None or version >= OLDEST:
+        return model
+    try:
+        return version_converter.convert_version(model, OLDEST)
+    except (RuntimeError, version_converter.ConvertError, shape_inference.InferenceError) as error:
+        raise UnsupportedError(
+            printable(f"cannot convert this model from opset {version}: {error}")
+        ) from None
+
+
+def set_opsets(model: ModelProto, versions: Mapping[str, int]) -> None:
+    """Make `model` import `versions`, and raise its IR version to one that has them."""
+    del model.opset_import[:]
+    model.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in versions.items())
+    if 0 < model.ir_version < 4:  # Until IR 4 every initializer had to be listed as an input too.
+        stored = {tensor.name for tensor in model.graph.initializer}
+        for index in reversed(range(len(model.graph.input))):
+            if model.graph.input[index].name in stored:
+                del model.graph.input[index]
+    needed = helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True)
+    model.ir_version = max(model.ir_version, needed)
+
+
+class _Types:
+    """The types of a model's values, inferred when the first is asked for."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self._model = model
+        self._types: dict[str, TypeProto] | None = None
+
+    def get(self, name: str) -> TypeProto | None:
+        if self._types is None:
+            self._types = self._infer()
+        return self._types.get(name)
+
+    def _infer(self) -> dict[str, TypeProto]:
+        source = self._model.graph
+        light = without_graph(self._model)
+        light.functions.extend(self._model.functions)
+        light.graph.CopyFrom(
+            GraphProto(
+                node=source.node, input=source.input, output=source.output, value_info=source.value_info
+            )
+        )
+        declared = {value.name for value in source.input}
+        for tensor in source.initializer:
+            if math.prod(tensor.dims) <= _SHAPE_SIZED and not tensor.external_data:
+                light.graph.initializer.append(tensor)
+            elif tensor.name not in declared:
+                light.graph.input.append(
+                    helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+                )
+        # On a fault the declared types still serve, and the runtime will name it better.
+        with suppress(shape_inference.InferenceError, checker.ValidationError):
+            light = shape_inference.infer_shapes(light, data_prop=True)
+        types = {}
+        for graph in nested_graphs(light.graph):
+            types |= {
+                item.name: helper.make_tensor_type_proto(item.data_type, item.dims)
+                for item in graph.initializer
+            }
+            types |= {item.name: item.type for item in [*graph.output, *graph.value_info, *graph.input]}
+        return types
+
+
+class _Inliner:
+    """Replaces calls by their bodies, and brings every node to one opset."""
+
+    def __init__(self, model: ModelProto, target: int, type_of: TypeOf) -> None:
+        self._functions = local_functions(model)
+        self._target = target
+        self._type_of = type_of
+        self._taken = every_name(model.graph)
+
+    def expand(self, nodes: Iterable[NodeProto], version: int, depth: int = 0) -> list[NodeProto]:
+        result = []
+        for node in nodes:
+            for graph in subgraphs(node):
+                _set_nodes(graph, self.expand(graph.node, version, depth))
+            if function := self._functions.get(call_key(node)):
+                result += self.body(function, node, depth)
+            else:
+                result += upgrade_node(node, version, self._target, self._type_of, self._taken)
+        return result
+
+    def body(self, function: FunctionProto, call: NodeProto, depth: int = 0) -> list[NodeProto]:
+        limits.check("depth", depth + 1, "the nesting of function calls")
+        version = opsets(function).get("", self._target)
+        return self.expand(instantiate(function, call, self._taken), version, depth + 1)
+
+
+class _Lowering:
+    """One round of lowering, with the types of the model as it stands."""
+
+    def __init__(self, model: ModelProto, newer: int, older: int) -> None:
+        self.changed = False
+        self._versions = opsets(model)
+        self._newer, self._older = newer, older
+        self._type_of = _Types(model).get
+        self._inliner = _Inliner(model, newer, self._type_of)
+
+    def _downgrade(self, node: NodeProto) -> NodeProto | None:
+        return (
+            node
+            if standard_domain(node.domain)
+            else downgrade_node(node, self._newer, self._older, self._type_of)
+        )
+
+    def expand(self, node: NodeProto) -> list[NodeProto]:
+        if self._downgrade(node) is None:
+            function = earlier_spelling(node, self._type_of)
+            if function := function or operator_function(node, self._versions, self._type_of):
+                self.changed = True
+                return self._inliner.body(function, node)
+        return [node]
+
+    def respell(self, node: NodeProto) -> list[NodeProto]:
+        if (result := self._downgrade(node)) is None:
+            label = describe_node(node.op_type, node.domain, node.name, node.output)
+            raise UnsupportedError(f"opset {self._older} cannot express {label} of opset {self._newer}")
+        return [result]
+
+
+def _rewrite(graph: GraphProto, rewrite: _Rewrite) -> None:
+    nodes = []
+    for node in graph.node:
+        for inner in subgraphs(node):
+            _rewrite(inner, rewrite)
+        nodes += rewrite(node)
+    _set_nodes(graph, nodes)
+
+
+def _set_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
+    copies = GraphProto(node=nodes).node  # `nodes` may be the graph's own, which the next line removes.
+    del graph.node[:]
+    graph.node.extend(copies)

@@ -1,0 +1,213 @@
+"""How a node is rewritten when its operator's meaning or signature changes in a later opset.
+
+onnx's own converter is not used from opset 7 on: it needs the whole model serialised, cannot convert one
+node of a function body, and gives Resize-10 the sampling grid of Resize-11.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, helper, numpy_helper
+
+from onnxbind.errors import UnsupportedError
+from onnxbind.graphs._inline import TypeOf, describe_node, standard_domain
+from onnxbind.graphs._walk import fresh_name
+
+OLDEST = 7
+"""The first opset with numpy's broadcasting, and the oldest that `upgrade_node` reads."""
+
+
+class _Edit:
+    """A copy of a node being changed, with the nodes added around it."""
+
+    def __init__(self, node: NodeProto, type_of: TypeOf, taken: set[str]) -> None:
+        self.node = NodeProto()
+        self.node.CopyFrom(node)
+        self.before: list[NodeProto] = []
+        self.after: list[NodeProto] = []
+        self.input_type = type_of(node.input[0]) if node.input else None
+        self._taken = taken
+
+    def take(self, name: str, default: Any = None) -> Any:
+        """Remove an attribute and give its value."""
+        for index, attribute in enumerate(self.node.attribute):
+            if attribute.name == name:
+                value = helper.get_attribute_value(attribute)
+                del self.node.attribute[index]
+                return value
+        return default
+
+    def put(self, **attributes: Any) -> None:
+        self.node.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
+
+    def fresh(self, role: str) -> str:
+        return fresh_name(f"{self.node.output[0]}/{role}", self._taken)
+
+    def prepend(self, op_type: str, inputs: Sequence[str], **attributes: Any) -> str:
+        self.before.append(helper.make_node(op_type, inputs, [self.fresh(op_type)], **attributes))
+        return self.before[-1].output[0]
+
+    def constant(self, value: Any, dtype: type) -> str:
+        return self.prepend("Constant", [], value=numpy_helper.from_array(np.asarray(value, dtype)))
+
+    def set_input(self, index: int, name: str) -> None:
+        self.node.input.extend([""] * (index + 1 - len(self.node.input)))
+        self.node.input[index] = name
+
+    def move(self, attribute: str, index: int, dtype: type = np.int64, *, like_data: bool = False) -> None:
+        """Turn an attribute, if the node has it, into input `index`."""
+        if (value := self.take(attribute)) is None:
+            return
+        name = self.constant(value, dtype)
+        if like_data and self.input_type is not None and self.input_type.tensor_type.elem_type:
+            name = self.prepend("Cast", [name], to=self.input_type.tensor_type.elem_type)
+        elif like_data:
+            name = self.prepend("CastLike", [name, self.node.input[0]])
+        self.set_input(index, name)
+
+    def refuse(self, reason: str) -> UnsupportedError:
+        node = self.node
+        label = describe_node(node.op_type, node.domain, node.name, node.output)
+        return UnsupportedError(f"{label} has no equal in later opsets: {reason}")
+
+
+def _axes_to_input(edit: _Edit) -> None:
+    edit.move("axes", 1)
+
+
+def _batch_normalization_9(edit: _Edit) -> None:
+    if not edit.take("spatial", 1):
+        raise edit.refuse("spatial=0")
+
+
+def _batch_normalization_14(edit: _Edit) -> None:
+    if any(edit.node.output[1:]):
+        outputs = [*edit.node.output, ""][:3]
+        edit.node.output[:] = [name or edit.fresh("statistic") for name in outputs]
+        edit.put(training_mode=1)
+    else:
+        del edit.node.output[1:]
+
+
+def _scan_9(edit: _Edit) -> None:
+    raise edit.refuse("Scan-8 has a batch axis")
+
+
+def _slice_10(edit: _Edit) -> None:
+    for index, name in enumerate(("starts", "ends", "axes"), 1):
+        edit.move(name, index)
+
+
+def _top_k_10(edit: _Edit) -> None:
+    edit.set_input(1, edit.constant([edit.take("k")], np.int64))
+
+
+def _upsample_10(edit: _Edit) -> None:
+    edit.node.op_type = "Resize"
+
+
+def _resize_11(edit: _Edit) -> None:
+    data, scales = edit.node.input
+    edit.node.input[:] = [data, edit.constant([], np.float32), scales]
+    edit.put(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
+def _clip_11(edit: _Edit) -> None:
+    edit.move("min", 1, np.float32, like_data=True)
+    edit.move("max", 2, np.float32, like_data=True)
+
+
+def _pad_11(edit: _Edit) -> None:
+    edit.move("pads", 1)
+    edit.move("value", 2, np.float32, like_data=True)
+
+
+def _scatter_11(edit: _Edit) -> None:
+    edit.node.op_type = "ScatterElements"
+
+
+def _softmax_13(edit: _Edit) -> None:
+    """Before opset 13 these operators act on all axes from `axis` on, as if they were one."""
+    axis = edit.take("axis", 1)
+    edit.put(axis=-1)
+    known = edit.input_type is not None and edit.input_type.tensor_type.HasField("shape")
+    if axis == -1 or (edit.input_type and known and axis == len(edit.input_type.tensor_type.shape.dim) - 1):
+        return
+    shape = edit.prepend("Shape", edit.node.input[:1])
+    edit.node.input[0] = edit.prepend("Flatten", edit.node.input[:1], axis=axis)
+    flat = edit.fresh("flat")
+    edit.after.append(helper.make_node("Reshape", [flat, shape], edit.node.output[:1]))
+    edit.node.output[0] = flat
+
+
+def _roi_align_16(edit: _Edit) -> None:
+    edit.put(coordinate_transformation_mode="output_half_pixel")
+
+
+def _split_18(edit: _Edit) -> None:
+    if not any(edit.node.input[1:]):
+        del edit.node.input[1:]
+        edit.put(num_outputs=len(edit.node.output))
+
+
+def _dft_20(edit: _Edit) -> None:
+    edit.set_input(2, edit.constant(edit.take("axis", 1), np.int64))
+
+
+def _grid_sample_20(edit: _Edit) -> None:
+    edit.put(mode=edit.take("mode", b"bilinear").removeprefix(b"bi"))
+
+
+def _group_normalization_21(edit: _Edit) -> None:
+    """Scale and bias had one entry for each group, and now have one for each channel."""
+    groups = edit.take("num_groups")
+    edit.put(num_groups=groups)
+    channels = edit.prepend("Shape", edit.node.input[:1], start=1, end=2)
+    width = edit.prepend("Div", [channels, edit.constant([groups], np.int64)])
+    for index in (1, 2):
+        column = edit.prepend("Reshape", [edit.node.input[index], edit.constant([-1, 1], np.int64)])
+        edit.node.input[index] = edit.prepend("Reshape", [edit.prepend("Expand", [column, width]), channels])
+
+
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+
+# By operator, in order: the opset that made a change, and the rewrite that keeps the node's meaning.
+_STEPS: dict[str, dict[int, Callable[[_Edit], None]]] = {
+    "BatchNormalization": {9: _batch_normalization_9, 14: _batch_normalization_14},
+    "Clip": {11: _clip_11},
+    "DFT": {20: _dft_20},
+    "Dropout": {12: lambda edit: edit.move("ratio", 1, np.float32)},
+    "GridSample": {20: _grid_sample_20},
+    "GroupNormalization": {21: _group_normalization_21},
+    "Pad": {11: _pad_11},
+    "Resize": {11: _resize_11},
+    "RoiAlign": {16: _roi_align_16},
+    "Scan": {9: _scan_9},
+    "Scatter": {11: _scatter_11},
+    "Slice": {10: _slice_10},
+    "Split": {13: lambda edit: edit.move("split", 1), 18: _split_18},
+    "TopK": {10: _top_k_10},
+    "Upsample": {9: lambda edit: edit.move("scales", 1, np.float32), 10: _upsample_10, 11: _resize_11},
+    **{name: {13: _softmax_13} for name in ("Hardmax", "LogSoftmax", "Softmax")},
+    **{name: {13: _axes_to_input} for name in ("ReduceSum", "Squeeze", "Unsqueeze")},
+    **{f"Reduce{name}": {18: _axes_to_input} for name in _REDUCTIONS},
+}
+
+
+def changes_between(op_type: str, older: int, newer: int) -> list[Callable[[_Edit], None]]:
+    """The rewrites that take a node of the default domain from opset `older` to `newer`."""
+    return [step for version, step in _STEPS.get(op_type, {}).items() if older < version <= newer]
+
+
+def upgrade_node(
+    node: NodeProto, older: int, newer: int, type_of: TypeOf, taken: set[str]
+) -> list[NodeProto]:
+    """Nodes that mean at opset `newer` what `node` means at `older`. Its subgraphs are left as they are."""
+    steps = [] if standard_domain(node.domain) else changes_between(node.op_type, older, newer)
+    if not steps:
+        return [node]
+    edit = _Edit(node, type_of, taken)
+    for step in steps:
+        step(edit)
+    return [*edit.before, edit.node, *edit.after]

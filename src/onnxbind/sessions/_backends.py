@@ -24,7 +24,7 @@ def backend_identity(spec: object = None) -> tuple[str, str]:
 
 
 def resolve(spec: object) -> Backend:
-    """The backend for a name, `module[:attribute]`, `exec:COMMAND` or Backend API object; None is the default."""
+    """The backend for a name, `module[:attribute]`, `exec:COMMAND`, a Backend API object, or None."""
     if spec is None:
         has_onnxruntime = sys.modules.get("onnxruntime") or importlib.util.find_spec("onnxruntime")
         spec = "onnxruntime" if has_onnxruntime else "reference"

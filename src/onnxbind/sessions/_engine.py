@@ -117,6 +117,9 @@ class Engine(ABC):
         """Where the runtime keeps an input or output."""
         return "cpu"
 
+    def let_calls_overlap(self) -> None:  # noqa: B027
+        """Stop shielding a runtime from concurrent calls, so that a test can find its races."""
+
     def close(self) -> None:  # noqa: B027
         """Release what garbage collection would not."""
 

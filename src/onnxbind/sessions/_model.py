@@ -4,6 +4,8 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from onnx import ModelProto
@@ -77,6 +79,18 @@ class StoredModel:
         """The path if the model is a file, and else its bytes."""
         source = self.path or self._source()
         return source if isinstance(source, bytes) else str(source)
+
+    @contextmanager
+    def as_file(self) -> Iterator[Path]:
+        """A temporary copy of the model, or for a large one and one with external data the file itself."""
+        model = self.standalone()
+        if model.path is not None and (model.folder is not None or model._data is None):
+            yield model.path
+            return
+        with tempfile.TemporaryDirectory(prefix="onnxbind-", ignore_cleanup_errors=True) as folder:
+            path = Path(folder, "model.onnx")
+            path.write_bytes(model._data or b"")
+            yield path
 
     def _open(self, path: Path) -> None:
         self.signature = Signature.from_model(path)

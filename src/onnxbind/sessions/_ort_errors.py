@@ -7,8 +7,7 @@ from onnxbind.errors import ExecutionError, FormatError, OnnxBindError, Unsuppor
 
 # Only a missing kernel has a status of its own; these refusals come as generic failures.
 _DECLINED = re.compile(
-    "official released onnx opset versions"
-    "|Unsupported model IR version"
+    "Unsupported model IR version"
     "|No Op registered for"
     "|is not a registered function/op"
     "|is not currently registered or supported"
@@ -16,6 +15,7 @@ _DECLINED = re.compile(
     "|Invalid tensor data type"
     "|layout == 1\\) are not supported"
 )
+_NEWER_OPSET = re.compile(r"Opset (\d+) is under development.*domain (\S*) is till opset (\d+)", re.DOTALL)
 _STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
 # Its source file, line and C++ signature, which come before the reason.
 _SOURCE = re.compile(
@@ -32,6 +32,11 @@ def translated(error: Exception) -> OnnxBindError:
 
 def from_status(status: str, message: str) -> OnnxBindError:
     """Our error for a status, named as the Python package names its exceptions."""
+    if newer := _NEWER_OPSET.search(message):
+        asked, domain, newest = newer.groups()
+        return UnsupportedError(
+            f"onnxruntime: opset {asked} of {printable(domain)} is newer than it supports (up to {newest})"
+        )
     reason = _SOURCE.sub("", _STATUS.sub("", message)).strip()
     text = f"onnxruntime: {printable(reason, keep_lines=True)}"
     if status == "NotImplemented" or _DECLINED.search(message):

@@ -28,6 +28,7 @@ from onnxbind.values._ort_carriers import empty_sequence_model
 from onnxbind.values._ort_tensors import fill, read
 
 _SEQUENCE, _MAP = 2, 3
+_LAST_SHARED_CODE = ElementType.FLOAT4E2M1.code  # The C API numbers later types in an order of its own.
 
 
 class LibraryEngine(Engine):
@@ -113,6 +114,8 @@ def _combine(parts: list[Handle], kind: int, info: TypeInfo) -> Handle:
 
 
 def _make_tensor(array: NDArray[Any], element_type: ElementType) -> Handle:
+    if element_type.code > _LAST_SHARED_CODE:
+        raise UnsupportedError(f"onnxruntime has no way to take {element_type} tensors in this call")
     library = api()
     shape = (c_int64 * array.ndim)(*array.shape)
     tensor = library.make(

@@ -131,8 +131,8 @@ class Plan:
             named = dict(zip(self.outputs, results, strict=True))
             fill_buffers(out, named)
             results = [named[name] for name in self.outputs]
-        fits = self._check_results(results, checked.sizes)
-        if key is not None and fits and not checked.findings:
+        # Findings have had their warning, and leave no sizes that the outputs could be held to.
+        if not checked.findings and self._check_results(results, checked.sizes) and key is not None:
             self._remember(key, feeds, checked, target, results)
         return results
 

@@ -1,5 +1,6 @@
 """ONNX's reference evaluator, as a backend."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -13,7 +14,7 @@ from onnxbind.sessions._engine import Backend, Engine, Route, Settings
 from onnxbind.sessions._foreign import canonical_outputs, translating
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._stop import Stop
-from onnxbind.typeinfo import OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
+from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
 
 _NAME = "reference"
 _stop: ContextVar[Stop | None] = ContextVar("stop", default=None)
@@ -47,18 +48,29 @@ class ReferenceEngine(Engine):
         settings.require_cpu("the reference evaluator")
         proto, keywords = model.parse(external_data=True), settings.keywords("the reference evaluator")
         with translating(_NAME, _is_refusal):
-            self._evaluator = _Evaluator(proto, **keywords)
+            try:
+                self._evaluator = _Evaluator(proto, **keywords)
+            except (NotImplementedError, RuntimeImplementationError) as error:
+                # The rest of its message lists every operator that it does have.
+                missing = re.match(
+                    r"No registered implementation for operator '.*?' and domain '.*?'", str(error)
+                )
+                if missing is None:
+                    raise
+                raise NotImplementedError(missing[0]) from error
 
     def route(self, inputs: Sequence[str], outputs: Sequence[str]) -> Route:
         names, types = list(outputs), self.signature.outputs
-        absent = dict.fromkeys(self.signature.inputs)
+        declared = self.signature.inputs
+        absent = dict.fromkeys(declared)
 
         def run(feeds: dict[str, Any], stop: Stop | None) -> list[Any]:
+            typed = {name: _with_dtypes(value, declared.get(name)) for name, value in feeds.items()}
             token = _stop.set(stop)
             try:
                 # Overflow and NaN are results in ONNX, not faults to warn about.
                 with translating(_NAME, _is_refusal), np.errstate(all="ignore"):
-                    answer = self._evaluator.run(names, absent | feeds)
+                    answer = self._evaluator.run(names, absent | typed)
             except Exception:
                 if stop is not None:
                     stop.check()  # The evaluator may have wrapped our exception in one of its own.
@@ -77,6 +89,14 @@ class ReferenceEngine(Engine):
 def _is_refusal(error: Exception) -> bool:
     # An operator such as ImageDecoder imports the package that it needs only when it runs.
     return isinstance(error, RuntimeImplementationError | ImportError)
+
+
+def _with_dtypes(value: Any, info: TypeInfo | None) -> Any:
+    """The evaluator takes the type of a map from its values, so a Python float would count as a double."""
+    if isinstance(info, MapInfo) and isinstance(info.value, TensorInfo) and info.value.element_type.bits:
+        dtype = info.value.element_type.dtype
+        return {key: np.asarray(item, dtype)[()] for key, item in value.items()}
+    return value
 
 
 def _unboxed(value: Any, info: TypeInfo | None) -> Any:

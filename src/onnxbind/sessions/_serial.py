@@ -3,27 +3,46 @@
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
-from onnxbind.errors import Cancelled
+from onnxbind.errors import Cancelled, UnsupportedError
 from onnxbind.sessions._engine import Engine, Route
 from onnxbind.sessions._foreign import abandonable, canonical_outputs, translating
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._stop import Stop, holding
+from onnxbind.typeinfo import ElementType, OptionalInfo, Signature, TensorInfo
 
 Prepared: TypeAlias = Callable[[dict[str, Any]], object]
 """Takes every input by name, in graph order, and gives the runtime's answer."""
 
 
+def require_tensors(signature: Signature, backend: str, has: Callable[[ElementType], bool]) -> None:
+    """Refuse a model with an input or output that is not a tensor of an element type that `backend` has."""
+    for info in (*signature.inputs.values(), *signature.outputs.values()):
+        tensor = info.element if isinstance(info, OptionalInfo) else info
+        if isinstance(tensor, TensorInfo) and not has(tensor.element_type):
+            raise UnsupportedError(f"{backend}: it has no {tensor.element_type} inputs or outputs")
+        if not isinstance(tensor, TensorInfo | None):
+            raise UnsupportedError(f"{backend}: its inputs and outputs are dense tensors only")
+
+
+def present(value: Any, backend: str) -> Any:
+    """`value`, for a backend that takes an optional input as a plain tensor."""
+    if value is None:
+        raise UnsupportedError(f"{backend}: it cannot take an absent optional")
+    return value
+
+
 class SerialEngine(Engine):
-    """Calls take turns. One that is cancelled keeps its prepared model, and the next call prepares another."""
+    """Calls take turns. A cancelled one keeps its prepared model, and the next call prepares another."""
 
     def __init__(self, model: StoredModel, backend: str) -> None:
         super().__init__(model)
         self.model, self.backend = model, backend
         self.answer_names = list(self.signature.outputs)
-        self._turn = threading.Lock()
+        self._turn: threading.Lock | None = threading.Lock()
         with translating(backend, self.is_refusal):
             self._prepared: Prepared | None = self.prepare()
 
@@ -35,10 +54,13 @@ class SerialEngine(Engine):
         """Whether `error` is the runtime's way to say that it lacks an operator or a type."""
         return False
 
+    def let_calls_overlap(self) -> None:
+        self._turn = None
+
     def route(self, inputs: Sequence[str], outputs: Sequence[str]) -> Route:
         def run(feeds: dict[str, Any], stop: Stop | None) -> list[Any]:
             ordered = {name: feeds.get(name) for name in self.signature.inputs}
-            with holding(self._turn, stop):
+            with holding(self._turn, stop) if self._turn else nullcontext():
                 with translating(self.backend, self.is_refusal):
                     answer = self._answer(ordered, stop)
                 results = canonical_outputs(answer, self.answer_names, self.signature.outputs, self.backend)

@@ -122,7 +122,7 @@ class Session:
         outputs: Sequence[str] | None = None,
         on_device: Collection[str] = (),
     ) -> Plan:
-        """A callable that takes `inputs` by position and returns `outputs` as a tuple; by default all of each.
+        """A callable that takes `inputs` by position and returns `outputs` as a tuple; by default, all.
 
         Names, checks and routes are resolved here, once. `inputs` may name overridable initializers, and
         may leave out optional inputs and those that `outputs` do not depend on.
@@ -194,6 +194,9 @@ class Session:
     def __repr__(self) -> str:
         names = f"inputs={list(self.signature.inputs)}, outputs={list(self.signature.outputs)}"
         return f"Session({names}, backend={self.backend!r}{', closed' if self._engines.closed else ''})"
+
+    def _let_calls_overlap(self) -> None:
+        self._engines.loaded()[1].let_calls_overlap()
 
     def _by_name(self, feeds: object, outputs: Sequence[str] | None) -> dict[str, Any]:
         inputs = self.signature.inputs

@@ -16,7 +16,7 @@ from onnxbind.typeinfo import (
 )
 from onnxbind.values import _ort_carriers as carriers
 from onnxbind.values import _ort_tensors as tensors
-from onnxbind.values._coerce import coerce
+from onnxbind.values._coerce import coercer
 from onnxbind.values._infer import describe, infer
 from onnxbind.values._ort_import import onnxruntime
 
@@ -32,7 +32,7 @@ def to_ort(value: object, info: TypeInfo | None = None) -> Any:
     onnxruntime()
     if info is None:
         info = infer(value)
-    return wrap_value(coerce(value, info), info)
+    return wrap_value(coercer(info)(value), info)
 
 
 def from_ort(ort_value: Any, info: TypeInfo | None = None) -> Any:

@@ -1,0 +1,172 @@
+"""The running program behind an `exec:` backend: one JSON request a line, and one answer a line."""
+
+import atexit
+import json
+import os
+import shlex
+import subprocess
+import threading
+from collections import deque
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import IO, Any
+
+from onnxbind._text import printable, shortened
+from onnxbind.errors import Cancelled, ExecutionError, UnsupportedError
+from onnxbind.sessions._errors import BackendDied
+from onnxbind.sessions._stop import Stop, holding
+
+PROTOCOL = 1
+_HELLO_SECONDS = 60
+_EXIT_SECONDS = 2
+_LINES_KEPT = 12
+_LONGEST_LINE = 1 << 20
+
+
+class Program:
+    """Starts the command when it is first needed, and again after it died or was stopped."""
+
+    def __init__(self, command: str) -> None:
+        try:
+            words = shlex.split(command, posix=os.name != "nt")
+        except ValueError as error:
+            raise UnsupportedError(f"the command {command!r} cannot be split into words: {error}") from None
+        if not words:
+            raise UnsupportedError("'exec:' needs a command after it")
+        self.label = printable(f"exec:{command}")
+        self._words = [word.strip('"') for word in words] if os.name == "nt" else words
+        self._folder = os.getcwd()
+        self._process: _Process | None = None
+        self._turn = threading.Lock()
+        atexit.register(self.stop)
+        self.greeting = self._start(None)
+
+    def ask(self, request: dict[str, Any], stop: Stop | None) -> None:
+        """Send `request`; raise unless the answer is `ok`."""
+        with holding(self._turn, stop):
+            if self._process is None or self._process.has_ended():
+                self._start(stop)
+            self._exchange(request, stop)
+
+    def stop(self) -> None:
+        """Let the program end by closing its input; kill it if it does not."""
+        process, self._process = self._process, None
+        if process is not None:
+            process.end(_EXIT_SECONDS)
+
+    def _start(self, stop: Stop | None) -> dict[str, Any]:
+        self.stop()
+        try:
+            self._process = _Process(self._words, self._folder)
+        except OSError as error:
+            raise UnsupportedError(f"{self.label}: it cannot be started: {error.strerror}") from None
+        try:
+            greeting = self._exchange(
+                {"request": "hello", "protocol": PROTOCOL}, stop or Stop(_HELLO_SECONDS, None)
+            )
+            if greeting.get("protocol", PROTOCOL) != PROTOCOL:
+                spoken = shortened(repr(greeting["protocol"]))
+                raise UnsupportedError(f"{self.label}: it speaks protocol {spoken}, and onnxbind {PROTOCOL}")
+        except BaseException as error:
+            self.stop()
+            if stop is None and isinstance(error, Cancelled):
+                reason = f"no answer to 'hello' in {_HELLO_SECONDS} s; does it flush its output?"
+                raise ExecutionError(f"{self.label}: {reason}") from None
+            raise
+        return greeting
+
+    def _exchange(self, request: dict[str, Any], stop: Stop | None) -> dict[str, Any]:
+        process = self._process
+        assert process is not None
+        try:
+            answer = process.exchange(request, stop)
+        except BaseException:  # Its answer would be taken for that of the next request.
+            self._process = None
+            process.end(0)
+            raise
+        if answer is None:
+            self.stop()
+            raise BackendDied(f"{self.label}: {process.obituary()}")
+        message = printable(str(answer.get("message", "no reason given")), keep_lines=True)
+        match answer["status"]:
+            case "ok":
+                return answer
+            case "unsupported":
+                raise UnsupportedError(message)
+            case "error":
+                raise ExecutionError(f"{self.label}: {message}")
+        raise ExecutionError(f"{self.label}: the status {shortened(repr(answer['status']))} is not known")
+
+
+class _Process:
+    """One run of the command. Threads move its pipes, so that neither a flood nor silence can block a call."""
+
+    def __init__(self, words: list[str], folder: str) -> None:
+        pipe = subprocess.PIPE
+        self._child = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder)
+        self._answers: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
+        self._log: deque[str] = deque(maxlen=_LINES_KEPT)
+        self._readers = [
+            threading.Thread(target=self._read, args=(stream,), name="onnxbind-exec", daemon=True)
+            for stream in (self._child.stdout, self._child.stderr)
+        ]
+        for reader in self._readers:
+            reader.start()
+
+    def exchange(self, request: dict[str, Any], stop: Stop | None) -> dict[str, Any] | None:
+        """The answer, or None if the program ended without one."""
+        assert self._child.stdin is not None
+        self._log.clear()
+        with suppress(OSError):  # If it has died, the end of its output says so.
+            self._child.stdin.write(f"{json.dumps(request)}\n".encode())
+            self._child.stdin.flush()
+        while True:
+            ended = self.has_ended()  # A process that it started can keep the pipe open.
+            try:
+                return self._answers.get(timeout=min(0.5, stop.patience()) if stop else 0.5)
+            except Empty:
+                if stop is not None:
+                    stop.check()
+                if ended:
+                    return None
+
+    def has_ended(self) -> bool:
+        return self._child.poll() is not None
+
+    def end(self, grace_seconds: float) -> None:
+        assert self._child.stdin is not None
+        with suppress(OSError):
+            self._child.stdin.close()
+        try:
+            self._child.wait(grace_seconds)
+        except subprocess.TimeoutExpired:
+            self._child.kill()
+            self._child.wait()
+
+    def obituary(self) -> str:
+        """How the ended program went, and what it said last."""
+        for reader in self._readers:
+            reader.join(_EXIT_SECONDS)
+        status = self._child.returncode
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return "\n  ".join([f"it {how} before it answered", *self._log])
+
+    def _read(self, stream: IO[bytes]) -> None:
+        carries_answers = stream is self._child.stdout
+        with stream:
+            while line := stream.readline(_LONGEST_LINE):
+                if carries_answers and (answer := _as_answer(line)) is not None:
+                    self._answers.put(answer)
+                elif text := line.decode(errors="replace").rstrip():
+                    self._log.append(printable(shortened(text, 300)))
+        if carries_answers:
+            self._answers.put(None)
+
+
+def _as_answer(line: bytes) -> dict[str, Any] | None:
+    """Runtimes log to standard output, so only a JSON object with a status counts."""
+    try:
+        answer = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return answer if isinstance(answer, dict) and "status" in answer else None

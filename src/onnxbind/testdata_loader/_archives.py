@@ -18,9 +18,10 @@ from typing import IO, Any
 
 from onnxbind._files import naming, resolve_inside
 from onnxbind._text import shortened
+from onnxbind._wire import Source
 from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._layout import UNFINISHED_MARK, is_ignored
-from onnxbind.testdata_loader._zip import check_expansion, check_members, open_zip, refuse_lfs_pointer
+from onnxbind.testdata_loader._zip import check_expansion, check_members, open_zip
 
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
@@ -152,7 +153,7 @@ def _folders_above(place: str) -> list[str]:
 
 def _unpack(archive: Path, writer: _Writer) -> None:
     start = _start(archive)
-    refuse_lfs_pointer(start)
+    Source(start).refuse_lfs_pointer()
     decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")) or (
         not decompress and archive.suffix.lower() == ".zip"

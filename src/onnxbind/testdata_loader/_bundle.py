@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from onnxbind._files import naming
+from onnxbind._wire import Source
 from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._stored_values import Member, StoredValue
 
@@ -31,8 +32,7 @@ def read_bundle(path: Path) -> list[StoredValue]:
     stream = io.BytesIO(data)
     members: list[StoredValue] = []
     with naming(path):
-        if data.startswith(b"version https://git-lfs"):
-            raise FormatError("this is a Git LFS pointer, not the data; fetch it with 'git lfs pull'")
+        Source(data).refuse_lfs_pointer()
         while stream.tell() < len(data):
             index = len(members)
             try:

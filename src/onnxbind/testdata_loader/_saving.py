@@ -7,8 +7,8 @@ import filecmp
 import os
 import re
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from onnxbind.graphs._models import ModelSource
 
 _OUR_SET = re.compile(r"test_data_set_[0-9]+")
+_TEMPORARY = re.compile(r"[0-9a-f]{12}\.tmp")
 
 
 def save_case(
@@ -46,26 +47,35 @@ def save_case(
 
     settings = Settings(rtol=rtol, atol=atol)
     target = Path(directory)
-    if not target.exists():
-        with atomic_directory(target) as staging:
-            write_case(staging, model, data_sets, settings)
-        return
-    if not target.is_dir():
-        raise NotADirectoryError(
-            errno.ENOTDIR, "a case is saved into a folder, and this is a file", str(target)
-        )
-    # Inside the folder, not beside it: it may be the working directory, a mount point or all that is ours.
+    if target.exists() and not target.is_dir():
+        raise NotADirectoryError(errno.ENOTDIR, "a case needs a folder, and this is a file", str(target))
+    stage = _staging_inside if target.exists() else atomic_directory
+    with _blamed_on(target), stage(target) as staging:
+        write_case(staging, model, data_sets, settings)
+
+
+@contextmanager
+def _staging_inside(target: Path) -> Iterator[Path]:
+    """Not beside `target`, which may be the working directory, a mount point or all that we may write to."""
     staging = target / f".onnxbind-{os.urandom(6).hex()}.tmp"
     try:
         staging.mkdir()
-        write_case(staging, model, data_sets, settings)
+        yield staging
         _replace_case(target, staging)
-    except OSError as error:
-        if error.errno is None or not str(error.filename or staging).startswith(str(staging)):
-            raise
-        raise OSError(error.errno, error.strerror, str(target)) from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def _blamed_on(target: Path) -> Iterator[None]:
+    """Make an OSError that names a temporary file, or none, name `target`."""
+    try:
+        yield
+    except OSError as error:
+        temporary = error.filename is None or _TEMPORARY.search(f"{error.filename} {error.filename2}")
+        if error.errno is None or not temporary:
+            raise
+        raise OSError(error.errno, error.strerror, str(target)) from None
 
 
 def _replace_case(target: Path, staging: Path) -> None:
@@ -80,22 +90,23 @@ def _replace_case(target: Path, staging: Path) -> None:
     # The model leaves first and comes last, so that other runners see no mixed case either.
     moves = [(target / name, aside / name) for name in sorted(old - unchanged, key=_is_model, reverse=True)]
     moves += [(staging / name, target / name) for name in sorted(set(new) - unchanged, key=_is_model)]
-    done = []
+    moves.append((mark, staging / UNFINISHED_MARK))  # This one step makes the new case whole.
+    begun = []
     try:
         mark.mkdir(exist_ok=True)
         for source, destination in moves:
             destination.parent.mkdir(parents=True, exist_ok=True)
+            begun.append((source, destination))
             os.replace(source, destination)
-            done.append((source, destination))
     except BaseException:
-        for source, destination in reversed(done):
-            os.replace(destination, source)
+        for source, destination in reversed(begun):
+            if not os.path.lexists(source):
+                os.replace(destination, source)
         _remove_empty_folders(target, new)
-        if not was_unfinished and mark.exists():
-            os.replace(mark, staging / UNFINISHED_MARK)
+        if not was_unfinished:
+            shutil.rmtree(mark, ignore_errors=True)
         raise
     _remove_empty_folders(target, old)
-    os.replace(mark, staging / UNFINISHED_MARK)  # One step makes the case whole; the rest is tidying.
 
 
 def _is_model(name: Path) -> bool:

@@ -10,6 +10,7 @@ from onnxbind import values
 from onnxbind._files import naming
 from onnxbind.errors import FormatError, ValidationError
 from onnxbind.typeinfo import TypeInfo
+from onnxbind.values._coerce import coercer
 from onnxbind.values._io import stored_name
 
 
@@ -41,10 +42,7 @@ class ValueFile(StoredValue):
             return ""
 
     def read(self, info: TypeInfo | None) -> Any:
-        try:
-            return values.load(self.path, info)
-        except ValidationError as error:
-            raise FormatError(f"{self.path}: {error}") from None
+        return values.load(self.path, info)
 
 
 @attrs.frozen(eq=False)
@@ -62,6 +60,6 @@ class Member(StoredValue):
             try:
                 if hasattr(self.content, "DESCRIPTOR"):
                     return values.from_proto(self.content, info, base_dir=self.path.parent)
-                return values.coerce(self.content, info or values.infer(self.content))
+                return coercer(info or values.infer(self.content))(self.content)
             except ValidationError as error:
                 raise FormatError(str(error)) from None

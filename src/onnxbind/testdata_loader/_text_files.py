@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from onnxbind._files import StrPath, naming
+from onnxbind._wire import Source
 from onnxbind.errors import FormatError
 
 _LARGEST = 16 << 20
@@ -23,14 +24,14 @@ def read_text(path: StrPath) -> str:
         data = file.read(_LARGEST + 1)
         if len(data) > _LARGEST:
             raise FormatError(f"it is over {_LARGEST >> 20} MiB, too large for a file of settings")
-        if data.startswith(b"version https://git-lfs"):
-            raise FormatError("this is a Git LFS pointer, not the file; fetch it with 'git lfs pull'")
-        text = _decode(data)
+        Source(data).refuse_lfs_pointer()
+        text = decode_text(data)
     # Ctrl-Z is the end-of-file mark that Windows' `copy` appends.
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decode(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
+    """Text by its byte-order mark or zero bytes; else UTF-8; else Windows-1252."""
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
     if encoding is None and b"\0" in data[:2]:
         encoding = "utf-16-le" if data[0] else "utf-16-be"

@@ -13,9 +13,9 @@ from onnxbind._files import StrPath, naming
 from onnxbind.errors import FormatError, ValidationError
 from onnxbind.graphs._models import (
     ModelSource,
+    external_bytes,
     external_tensors,
     load_model,
-    locate_external_data,
     save_model,
 )
 from onnxbind.testdata_loader._case import DataSet, GivenDataSet, named_data_set
@@ -25,6 +25,7 @@ from onnxbind.testdata_loader._matching import Slots
 from onnxbind.testdata_loader._settings import DATA_JSON, Settings
 from onnxbind.typeinfo import Signature
 from onnxbind.values import NamedValues
+from onnxbind.values._coerce import coercer
 
 
 def write_case(
@@ -33,7 +34,7 @@ def write_case(
     """Write the case into `folder`, which nobody else reads yet."""
     signature = _write_model(folder, model)
     for index, given in enumerate(data_sets):
-        _write_data_set(folder / f"test_data_set_{index}", named_data_set(given, index, signature), signature)
+        write_data_set(folder / f"test_data_set_{index}", named_data_set(given, index, signature), signature)
     if settings.rtol is not None or settings.atol is not None:
         stated = {"rtol": settings.rtol, "atol": settings.atol}
         text = json.dumps({key: value for key, value in stated.items() if value is not None})
@@ -46,12 +47,12 @@ def external_files(model_path: StrPath) -> dict[str, Path]:
 
 
 def _external_files(model: ModelProto, model_path: StrPath) -> dict[str, Path]:
-    files = {}
+    files, folder = {}, Path(model_path).parent
     with naming(model_path):
         for tensor in external_tensors(model):
-            path, _, _ = locate_external_data(tensor, Path(model_path).parent)
+            external_bytes(tensor, folder)  # Checks that it is inside the folder, and all there.
             entries = {entry.key: entry.value for entry in tensor.external_data}
-            files[os.path.normpath(entries["location"])] = path
+            files[os.path.normpath(entries["location"])] = folder / entries["location"]
     return files
 
 
@@ -70,7 +71,8 @@ def _write_model(folder: Path, source: ModelSource) -> Signature:
     return Signature.from_model(model)
 
 
-def _write_data_set(folder: Path, data_set: DataSet, signature: Signature) -> None:
+def write_data_set(folder: Path, data_set: DataSet, signature: Signature) -> None:
+    """Write one data set into `folder`, which is new or empty."""
     folder.mkdir(exist_ok=True)
     _write_values(folder, "input", data_set.inputs, {**signature.inputs, **signature.overridable})
     _write_values(folder, "output", data_set.outputs, signature.outputs)
@@ -83,6 +85,6 @@ def _write_values(folder: Path, direction: Direction, given: NamedValues, declar
     for number, (name, value) in enumerate(given.items()):
         try:
             info = declared[name] or values.infer(value)
-            values.save(folder / f"{direction}_{number}.pb", values.coerce(value, info), info, name=name)
+            values.save(folder / f"{direction}_{number}.pb", coercer(info)(value), info, name=name)
         except ValidationError as error:
             raise error.under(f"{folder.name}, {direction} {name!r}") from None

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from onnxbind import limits
 from onnxbind._files import StrPath
+from onnxbind._wire import Source
 from onnxbind.errors import FormatError
 
 # A tensor of zeros shrinks a thousandfold, so only what expands to more than this is held to the ratio.
@@ -30,17 +31,11 @@ def check_members(count: int) -> None:
     limits.check("archive_members", count, "the number of members in the archive")
 
 
-def refuse_lfs_pointer(start: bytes) -> None:
-    """Raise `FormatError` if `start`, the first bytes of an archive, are those of a stand-in for it."""
-    if start.startswith(b"version https://git-lfs"):
-        raise FormatError("this is a Git LFS pointer, not the archive; fetch it with 'git lfs pull'")
-
-
 @contextmanager
 def open_zip(path: StrPath) -> Iterator[zipfile.ZipFile]:
     """Open a zip file that is within the limits. Damage met in the block becomes a `FormatError`."""
     with open(path, "rb") as file:
-        refuse_lfs_pointer(file.read(32))
+        Source(file).refuse_lfs_pointer()
         size = file.seek(0, os.SEEK_END)
         check_members(_claimed_members(file, size))
         try:

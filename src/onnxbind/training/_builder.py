@@ -1,0 +1,76 @@
+"""Appending nodes to a model without clashing with the names that it already has."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+
+from onnxbind.graphs._walk import every_name, fresh_name, nested_graphs
+
+
+def graphs_of(graph: GraphProto) -> Iterator[GraphProto]:
+    """`graph` and those nested in it, innermost first, so that each may be rewritten as it comes."""
+    return reversed(list(nested_graphs(graph)))
+
+
+def is_op(node: NodeProto | None, *op_types: str) -> bool:
+    return node is not None and node.op_type in op_types and node.domain in ("", "ai.onnx")
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)
+
+
+def set_attribute(node: NodeProto, name: str, value: Any) -> None:
+    kept = [item for item in node.attribute if item.name != name]
+    replace_all(node.attribute, [*kept, helper.make_attribute(name, value)])
+
+
+def operand(node: NodeProto, index: int) -> str:
+    """The name of an optional input, which is empty when it is absent."""
+    return node.input[index] if index < len(node.input) else ""
+
+
+def replace_all(field: Any, items: Iterable[Any]) -> None:
+    """Set a repeated field to `items`, which may be drawn from it."""
+    kept = list(items)
+    del field[:]
+    field.extend(kept)
+
+
+def standard_opset(model: ModelProto) -> int:
+    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+
+
+class Builder:
+    """Collects new nodes for `model` in `nodes`; the caller puts them where they belong."""
+
+    def __init__(self, model: ModelProto, scope: str) -> None:
+        self.opset = standard_opset(model)
+        self.nodes: list[NodeProto] = []
+        self._scope = scope
+        self._count = 0
+        self._taken = every_name(model.graph)
+
+    def is_taken(self, name: str) -> bool:
+        return name in self._taken
+
+    def fresh(self, wanted: str) -> str:
+        """Reserve `wanted`, or the nearest name to it that is free."""
+        return fresh_name(wanted, self._taken)
+
+    def __call__(self, op_type: str, *inputs: str, out: str | None = None, **attributes: Any) -> str:
+        """Add a node with one output, and give that output's name."""
+        self._count += 1
+        out = out or self.fresh(f"{self._scope}/{op_type}_{self._count}")
+        self.nodes.append(helper.make_node(op_type, inputs, [out], **attributes))
+        return out
+
+    def constant(self, value: Any, dtype: DTypeLike = np.int64) -> str:
+        return self("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
+
+    def take(self) -> list[NodeProto]:
+        nodes, self.nodes = self.nodes, []
+        return nodes

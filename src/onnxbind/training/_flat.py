@@ -1,0 +1,61 @@
+"""Named arrays laid end to end, so that one call can update them all."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnxbind.training._checkpoint_format import Array
+
+DType: TypeAlias = np.dtype[Any]
+Specs: TypeAlias = Mapping[str, tuple[DType, tuple[int, ...]]]
+
+_ALIGNMENT = 64  # A cache line, and what onnxruntime's own tensors have.
+
+
+def aligned_zeros(size: int, dtype: DType) -> Array:
+    """Zeros that take up no memory until they are written."""
+    raw = np.zeros(size * dtype.itemsize + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size * dtype.itemsize].view(dtype)
+
+
+def working_dtype(dtype: DType) -> DType:
+    """The type in which a parameter's optimizer works: a squared gradient underflows in half precision."""
+    return dtype if dtype == np.float64 else np.dtype(np.float32)
+
+
+class FlatArrays:
+    """Zeroed arrays by name in `views`, held in one of `buffers` for each element type of `specs`.
+
+    Those made from the same `specs` have the same `spans`. With `working`, the arrays have the
+    `working_dtype` of their element type.
+    """
+
+    def __init__(self, specs: Specs, *, working: bool = False) -> None:
+        sizes: dict[DType, int] = {}
+        self.spans: dict[str, slice] = {}
+        for name, (dtype, shape) in specs.items():
+            start = sizes.get(dtype, 0)
+            self.spans[name] = slice(start, start + math.prod(shape))
+            sizes[dtype] = self.spans[name].stop + -self.spans[name].stop % (_ALIGNMENT // dtype.itemsize)
+        self._item_sizes = {name: dtype.itemsize for name, (dtype, _) in specs.items()}
+        self.buffers = {
+            dtype: aligned_zeros(size, working_dtype(dtype) if working else dtype)
+            for dtype, size in sizes.items()
+        }
+        self.views = {
+            name: self.buffers[dtype][self.spans[name]].reshape(shape)
+            for name, (dtype, shape) in specs.items()
+        }
+
+    def runs(self, names: Iterable[str]) -> list[slice]:
+        """The spans of `names`, which have one element type, with neighbours joined across their padding."""
+        runs: list[slice] = []
+        for name in sorted(names, key=lambda name: (self.spans[name].start, self.spans[name].stop)):
+            span = self.spans[name]
+            if runs and (span.start - runs[-1].stop) * self._item_sizes[name] < _ALIGNMENT:
+                span = slice(runs.pop().start, span.stop)
+            runs.append(span)
+        return runs

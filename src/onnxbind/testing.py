@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any, assert_never
 
 import numpy as np
@@ -162,10 +163,16 @@ def _draw_shape(draw: DrawFn, shape: Shape, sizes: Mapping[str, int], least_rank
 
 
 def _draw_array(draw: DrawFn, element_type: ElementType, shape: tuple[int, ...]) -> Array:
+    check_room(shape, element_type)
+    items = draw(_items(element_type, min(math.prod(shape), _DRAWN_ITEMS)))
+    return np.resize(np.array(items, element_type.dtype), shape).reshape(shape)
+
+
+@cache
+def _items(element_type: ElementType, count: int) -> SearchStrategy[list[Any]]:
     from hypothesis import strategies as st
 
-    check_room(shape, element_type)
-    count, dtype = min(math.prod(shape), _DRAWN_ITEMS), element_type.dtype
+    dtype = element_type.dtype
     item: SearchStrategy[Any]
     if element_type is ElementType.STRING:
         item = st.text(max_size=6) | st.binary(max_size=4).map(to_text)
@@ -174,9 +181,8 @@ def _draw_array(draw: DrawFn, element_type: ElementType, shape: tuple[int, ...])
     elif not element_type.is_floating:
         item = st.integers(*integer_range(element_type))
     elif element_type.is_native:
-        item = st.floats(width={2: 16, 4: 32, 8: 64}[dtype.itemsize])  # type: ignore[arg-type]
+        item = st.floats(width=16 if dtype.itemsize == 2 else 32 if dtype.itemsize == 4 else 64)
     else:  # Any bit pattern. Passing through a float makes each NaN the usual one.
-        bits, unsigned = element_type.bits or 0, f"u{dtype.itemsize}"
-        item = st.integers(0, (1 << bits) - 1).map(lambda code: float(np.array(code, unsigned).view(dtype)))
-    items = np.array(draw(st.lists(item, min_size=count, max_size=count)), dtype)
-    return np.resize(items, shape).reshape(shape)
+        codes = st.integers(0, (1 << (element_type.bits or 0)) - 1)
+        item = codes.map(lambda code: float(np.array(code, f"u{dtype.itemsize}").view(dtype)))
+    return st.lists(item, min_size=count, max_size=count)

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import attrs
 
 from onnxbind._text import printable
-from onnxbind.typeinfo._diff_sizes import Axis, unmet
+from onnxbind.typeinfo._diff_sizes import Axis, unmet, without
 from onnxbind.typeinfo._dims import fixed_size, is_anonymous
 from onnxbind.typeinfo._signature import Signature
 from onnxbind.typeinfo._types import (
@@ -201,15 +201,14 @@ class _Comparison:
 
     def compare_sizes(self) -> None:
         inputs, outputs = self._axes["input"], self._axes["output"]
-        narrowed_inputs, widened_outputs = unmet(inputs, outputs)
-        widened_inputs, narrowed_outputs = (
-            [axis.reversed() for axis in axes]
-            for axes in unmet([axis.reversed() for axis in inputs], [axis.reversed() for axis in outputs])
-        )
-        self._report_axes("input", narrowed_inputs, narrows=True)
-        self._report_axes("output", widened_outputs, narrows=False)
-        self._report_axes("input", _without(widened_inputs, narrowed_inputs), narrows=False)
-        self._report_axes("output", _without(narrowed_outputs, widened_outputs), narrows=True)
+        breaking = unmet(inputs, outputs)
+        # What would break on the way back is what the new signature gains.
+        gained = unmet(_reversed(inputs), _reversed(outputs))
+        self._report_axes("input", breaking.inputs, narrows=True)
+        self._report_axes("output", breaking.outputs, narrows=False)
+        self._report_axes("input", without(_reversed(gained.inputs), breaking.inputs), narrows=False)
+        narrowed = without(_reversed(gained.outputs), breaking.outputs + breaking.echoes)
+        self._report_axes("output", narrowed, narrows=True)
 
     def _report_axes(self, role: _Role, axes: list[Axis], *, narrows: bool) -> None:
         for axis in axes:
@@ -232,9 +231,8 @@ class _Comparison:
         return "other sizes"
 
 
-def _without(axes: list[Axis], others: list[Axis]) -> list[Axis]:
-    excluded = set(others)
-    return [axis for axis in axes if axis not in excluded]
+def _reversed(axes: list[Axis]) -> list[Axis]:
+    return [axis._replace(old=axis.new, new=axis.old) for axis in axes]
 
 
 def _renamings(old: _Types, new: _Types, taken: set[str]) -> dict[str, str]:

@@ -26,23 +26,33 @@ class Axis(NamedTuple):
     old: Dim
     new: Dim
 
-    def reversed(self) -> "Axis":
-        return self._replace(old=self.new, new=self.old)
+
+class Unmet(NamedTuple):
+    """For calls that fit the old inputs: the input axes on which the new signature may refuse them, and the
+    output axes on which it may not give what the old one promised. `echoes` are output axes that fail only
+    along with a refused input."""
+
+    inputs: list[Axis]
+    outputs: list[Axis]
+    echoes: list[Axis]
 
 
-def unmet(inputs: Sequence[Axis], outputs: Sequence[Axis]) -> tuple[list[Axis], list[Axis]]:
-    """For calls that fit the old inputs: the input axes on which the new signature may refuse them, and
-    the output axes on which it may not give what the old one promised."""
+def unmet(inputs: Sequence[Axis], outputs: Sequence[Axis]) -> Unmet:
     trials = random.Random(0)
     old, new = _Names(trials), _Names(trials)
     fed = old.choose([axis.old for axis in inputs])
     faults = dict(new.disagreements([axis.new for axis in inputs], fed))
     refused = [axis for index, axis in enumerate(inputs) if index in faults or _newly_strided(axis, inputs)]
-    # An output that follows a narrowed input would only repeat that finding.
     narrowed = {name for pair in faults.items() for index in pair for name in _names_in(inputs[index].old)}
     given = new.choose([axis.new for axis in outputs])
     broken = [outputs[index] for index, _ in old.disagreements([axis.old for axis in outputs], given)]
-    return refused, [axis for axis in broken if narrowed.isdisjoint(_names_in(axis.old))]
+    own = [axis for axis in broken if narrowed.isdisjoint(_names_in(axis.old))]
+    return Unmet(refused, own, without(broken, own))
+
+
+def without(axes: list[Axis], others: list[Axis]) -> list[Axis]:
+    excluded = set(others)
+    return [axis for axis in axes if axis not in excluded]
 
 
 def _names_in(dim: Dim) -> tuple[str, ...]:

@@ -48,7 +48,7 @@ class _Operation(NamedTuple):
 
 
 def _power(base: Number, exponent: Number) -> Number:
-    if exponent.denominator != 1 or abs(exponent) > _MAX_BITS:
+    if exponent.denominator != 1 or abs(exponent.numerator) > _MAX_BITS:
         raise OverflowError
     return Fraction(base) ** int(exponent)
 

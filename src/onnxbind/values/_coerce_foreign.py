@@ -127,7 +127,7 @@ def _from_torch(tensor: Any) -> Array:
     name = str(tensor.dtype).removeprefix("torch.")
     if name == "bfloat16" or name.startswith("float8"):
         bits = tensor.view(torch.int16 if name == "bfloat16" else torch.uint8)
-        return np.asarray(bits.numpy()).view(getattr(ml_dtypes, name))
+        return np.asarray(bits.numpy().view(getattr(ml_dtypes, name)))
     return np.asarray(tensor.numpy())
 
 

@@ -83,7 +83,7 @@ def cast_exact_numbers(items: list[Any], target: ElementType) -> Array:
         return np.array(plain, target.dtype)
     wide = np.array(plain, np.float64)
     result = cast(wide, target)
-    integers = np.array([isinstance(item, int) for item in items])
+    integers = np.array([isinstance(item, int) for item in items], bool)
     _refuse_any(integers & (result.real.astype(np.float64) != wide), items, f"is not exactly a {target}")
     return result
 
@@ -116,7 +116,7 @@ def integer_range(element_type: ElementType) -> tuple[int, int]:
     """The least and the greatest value of an integer type, or of bool."""
     if element_type is ElementType.BOOL:
         return 0, 1
-    bounds = ml_dtypes.iinfo(element_type.dtype)
+    bounds = ml_dtypes.iinfo(element_type.dtype)  # type: ignore[no-untyped-call]
     return int(bounds.min), int(bounds.max)
 
 
@@ -169,7 +169,7 @@ def _round_floats(source: Array, target: ElementType) -> Array:
     back = result if target.is_native else result.astype(np.float32)
     finite = np.isfinite(source)
     # The narrowest types saturate and have no infinity, so overflow may not show in the result.
-    lost = ~np.isfinite(back) | (np.abs(source) >= _overflow_threshold(target))
+    lost = ~np.isfinite(back) | (np.abs(source) >= overflow_threshold(target))
     _refuse_any(finite & lost, source, f"is outside the range of {target}")
     kept = (back == source) | (np.isnan(back) & np.isnan(source))
     _refuse_any(~finite & ~kept, source, f"has no counterpart in {target}")
@@ -177,9 +177,9 @@ def _round_floats(source: Array, target: ElementType) -> Array:
 
 
 @cache
-def _overflow_threshold(element_type: ElementType) -> np.float64:
+def overflow_threshold(element_type: ElementType) -> np.float64:
     """The least magnitude that is past halfway from the largest finite value to the next step."""
-    facts = ml_dtypes.finfo(element_type.dtype)
+    facts = ml_dtypes.finfo(element_type.dtype)  # type: ignore[no-untyped-call]
     largest = float(facts.max)
     half_step = 2.0 ** (math.frexp(largest)[1] - facts.nmant - 2)
     return np.float64(math.nextafter(largest + half_step, math.inf))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxbind.errors import FormatError, Problem
+from onnxbind.errors import Problem
 from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo
 from onnxbind.values._coerce_numbers import Array, Refusal, cast_exact_numbers, shown
 from onnxbind.values._tables import feeds_by_layout, lay_out, record_type, required
@@ -41,7 +41,7 @@ def feeds_from_csv(
     reader = _CellReader(grid)
     columns: list[tuple[str, Any]] = [(title, None) for title in grid.header]
     problems = []
-    for index, name in owners.items():
+    for index, name in sorted(owners.items()):
         title, element_type = grid.header[index], types[index]
         try:
             if element_type is None:
@@ -79,12 +79,6 @@ class _CellReader:
             self.notes.append(f"column {title!r} is empty in {where}; read as {read_as}")
 
     def texts(self, title: str, cells: Sequence[str]) -> Array:
-        for line, cell in zip(self._lines, cells, strict=True):
-            if not cell.isascii() and any("\udc80" <= char <= "\udcff" for char in cell):
-                raise FormatError(
-                    f"line {line} is not UTF-8; save the file as UTF-8, or name its encoding,"
-                    " as in --encoding cp1252"
-                )
         self._note_blanks(title, cells, "empty text")
         return np.array(cells, object)
 

@@ -69,7 +69,7 @@ def find_grid(text: str, signature: Signature, has_header: bool | None) -> Grid:
 
 def _rows(text: str, delimiter: str, *, strict: bool) -> Iterator[Row]:
     # With a space after each delimiter, quotes would not be seen.
-    spaced = f'{delimiter} "' in text and f'{delimiter}"' not in text
+    spaced = f"{delimiter} " in text[:4096].lstrip().partition("\n")[0] and f'{delimiter} "' in text
     stream = io.StringIO(text, newline="")
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=spaced, strict=strict)
     line = 1

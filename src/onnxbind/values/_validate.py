@@ -84,8 +84,11 @@ class FeedChecker:
         return tuple.__new__(CheckedFeeds, (values, verdict[0], verdict[1]))  # Skips a Python-level call.
 
     def _check_fully(self, feeds: object) -> CheckedFeeds:
-        given, problems = self._by_name(feeds)
-        reported = {problem.path for problem in problems}
+        return self.check_table(*self._by_name(feeds))
+
+    def check_table(self, given: Mapping[str, Any], table_problems: list[Problem]) -> CheckedFeeds:
+        """Check the feeds that a table gave. `table_problems` account for the inputs that it did not give."""
+        problems = list(table_problems)
         strangers = [name for name in given if name not in self._infos]
         bindings = Bindings()
         values: dict[str, Any] = {}
@@ -99,7 +102,7 @@ class FeedChecker:
                         bindings.check(info, given[name], name)  # Its shape may be wrong as well.
                 else:
                     bindings.check(info, values[name], name)
-            elif name in self._signature.overridable or name in reported:
+            elif name in self._signature.overridable or table_problems:
                 continue
             elif isinstance(info, OptionalInfo):
                 values[name] = None

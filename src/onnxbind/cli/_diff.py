@@ -1,0 +1,56 @@
+"""`onnxbind diff`."""
+
+import json
+from pathlib import Path
+
+import click
+
+
+@click.command("diff", short_help="Report the changes between two signatures.")
+@click.argument("old", type=click.Path(path_type=Path))
+@click.argument("new", type=click.Path(path_type=Path))
+@click.option(
+    "--ignore", multiple=True, metavar="RULE", help="Leave out the changes of this rule; repeatable."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the changes as JSON.")
+@click.pass_context
+def command(ctx: click.Context, old: Path, new: Path, ignore: tuple[str, ...], as_json: bool) -> None:
+    """Report how the signature of NEW differs from that of OLD. Exits with 1 if a caller would break.
+
+    Each is a model, or a signature that `onnxbind inspect --json` wrote. Inputs may only widen, and outputs
+    only narrow. Each change ends with the id of its rule.
+
+    \b
+    Example:
+      onnxbind diff signature.json model.onnx --ignore outputs-reordered
+    """
+    import attrs
+
+    from onnxbind.cli._feeds_text import read_signature
+    from onnxbind.typeinfo._diff import RULES
+    from onnxbind.values._validate_names import suggestion
+
+    ignored = [rule.strip() for given in ignore for rule in given.split(",")]
+    for rule in ignored:
+        if rule not in RULES:
+            hint = suggestion(rule, RULES) or f"the rules are {', '.join(RULES)}."
+            raise click.BadParameter(f"{rule!r} is not a rule; {hint}", ctx, param_hint="--ignore")
+    found = read_signature(old).diff(read_signature(new))
+    changes = [change for change in found if change.rule not in ignored]
+    breaking = sum(change.breaking for change in changes)
+
+    if as_json:
+        entries = [attrs.asdict(change) for change in changes]
+        click.echo(json.dumps({"format": 1, "breaking": bool(breaking), "changes": entries}, indent=2))
+    else:
+        for change in changes:
+            label = click.style("breaking  ", fg="red") if change.breaking else "compatible"
+            click.echo(f"{label}  {change}")
+        counts = {
+            "breaking": breaking,
+            "compatible": len(changes) - breaking,
+            "ignored": len(found) - len(changes),
+        }
+        click.echo(", ".join(f"{count} {kind}" for kind, count in counts.items() if count) or "no changes")
+    if breaking:
+        ctx.exit(1)

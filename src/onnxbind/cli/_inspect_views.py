@@ -1,0 +1,185 @@
+"""What `inspect` shows of each kind of file, as lines and as JSON."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any, Protocol
+
+import attrs
+import numpy as np
+
+from onnxbind._text import printable, shortened
+from onnxbind.cli._feeds_text import read_signature
+from onnxbind.errors import FormatError
+from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo, parse
+from onnxbind.values import SparseTensor, coerce, infer, load, to_json
+from onnxbind.values._infer import describe
+from onnxbind.values._io import load_guessing, stored_name
+
+_SHOWN_ITEMS = 20
+_NAME_COLUMN = 48
+
+
+class View(Protocol):
+    def lines(self) -> Iterator[str]: ...
+    def to_json(self) -> dict[str, Any]: ...
+
+
+def view_of(path: Path, declared: str | None) -> View:
+    """The view of a file. Its content says what it is; its name only says what to try first."""
+    if declared is not None:
+        info = parse(declared)
+        return _ValueView(stored_name(path, info), load(path, info), info)
+    if _is_checkpoint(path):
+        return _CheckpointView(path)
+    readers: list[Callable[[], View]] = [
+        lambda: _SignatureView(read_signature(path)),
+        lambda: _ValueView(*load_guessing(path)),
+    ]
+    suffix = path.suffix.lower()
+    first, second = reversed(readers) if suffix == ".pb" else readers
+    try:
+        return first()
+    except FormatError as error:
+        if suffix in (".onnx", ".json") or not path.is_file():
+            raise
+        try:
+            return second()
+        except FormatError:
+            raise error from None
+
+
+def _is_checkpoint(path: Path) -> bool:
+    if path.is_dir():
+        if any(path.glob("*.pbseq")):
+            return True  # Its reader explains this older format.
+        raise FormatError(f"{path}: this is a folder; name a model, a .pb value or a checkpoint")
+    if path.suffix.lower() == ".ckpt" or path.name == "checkpoint":
+        return True
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return file.read(8)[4:] == b"ODTC"  # The identifier of its FlatBuffers schema.
+
+
+def _section(title: str, rows: Mapping[str, object]) -> Iterator[str]:
+    if rows:
+        yield title
+        width = min(max(len(printable(name)) for name in rows), _NAME_COLUMN)
+        yield from (f"  {printable(name):{width}}  {text}" for name, text in rows.items())
+
+
+@attrs.frozen
+class _SignatureView:
+    signature: Signature
+
+    def to_json(self) -> dict[str, Any]:
+        return self.signature.to_json()
+
+    def lines(self) -> Iterator[str]:
+        for title in ("inputs", "overridable", "outputs"):
+            types = getattr(self.signature, title)
+            yield from _section(title, {name: info or "(no declared type)" for name, info in types.items()})
+        about = self.signature.metadata
+        facts = {
+            "graph": about.graph_name,
+            "producer": f"{about.producer_name} {about.producer_version}".strip(),
+            "IR version": about.ir_version,
+            "opsets": ", ".join(f"{domain or 'ai.onnx'} {number}" for domain, number in about.opsets.items()),
+            "domain": about.domain,
+            "version": about.model_version,
+            "doc": shortened(about.doc_string, 200),
+        }
+        yield from _section("model", {name: fact for name, fact in facts.items() if fact})
+        yield from _section(
+            "metadata", {key: shortened(str(text), 200) for key, text in about.properties.items()}
+        )
+
+
+@attrs.frozen
+class _ValueView:
+    name: str
+    value: Any
+    info: TypeInfo | None
+
+    def to_json(self) -> dict[str, Any]:
+        data = _untyped_json(self.value) if self.info is None else to_json(self.value, self.info)
+        return {"format": 1, "name": self.name, "type": self.info and str(self.info), "value": data}
+
+    def lines(self) -> Iterator[str]:
+        yield f"{self.name or '(unnamed)'}: {self.info or 'a type that the file does not settle'}"
+        yield from _value_lines(self.value, "  ")
+
+
+def _untyped_json(value: Any) -> Any:
+    """Empty containers do not show their type, but have a JSON form all the same."""
+    if isinstance(value, list):
+        return [_untyped_json(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _untyped_json(item) for key, item in value.items()}
+    return None if value is None else to_json(coerce(value, infer(value)))
+
+
+def _value_lines(value: Any, indent: str) -> Iterator[str]:
+    if isinstance(value, np.ndarray):
+        items = value if value.dtype != object else np.frompyfunc(lambda item: item[:80], 1, 1)(value)
+        # The corners that numpy shows of a large array still number six to the power of its rank.
+        shown = np.asarray(items, value.dtype) if value.ndim <= 4 or value.size <= 200 else items.ravel()
+        text = np.array2string(shown, max_line_width=100, threshold=200, separator=", ")
+        yield from (indent + line for line in text.split("\n"))
+    elif isinstance(value, SparseTensor):
+        entries = zip(map(tuple, value.coordinates()[:_SHOWN_ITEMS].tolist()), value.values, strict=False)
+        yield from (f"{indent}{list(position)}: {item}" for position, item in entries)
+        yield f"{indent}({len(value.values)} stored)"
+    elif isinstance(value, list | dict) and value:
+        for key, item in islice(value.items() if isinstance(value, dict) else enumerate(value), _SHOWN_ITEMS):
+            if isinstance(item, np.ndarray | SparseTensor | list | dict):
+                yield f"{indent}[{key!r}]: {describe(item)}"
+                yield from _value_lines(item, indent + "  ")
+            else:
+                yield f"{indent}[{key!r}]: {shortened(repr(item))}"
+        if len(value) > _SHOWN_ITEMS:
+            yield f"{indent}and {len(value) - _SHOWN_ITEMS} more"
+    else:
+        yield indent + ("absent" if value is None else repr(value))
+
+
+class _CheckpointView:
+    def __init__(self, path: Path) -> None:
+        from onnxbind.training import Checkpoint
+
+        self._checkpoint = checkpoint = Checkpoint.load(path)
+        # A nominal checkpoint has element types, but neither shapes nor values.
+        self._types = {
+            name: TensorInfo(
+                ElementType.from_dtype(array.dtype), None if checkpoint.is_nominal else array.shape
+            )
+            for name, array in checkpoint.parameters._arrays.items()
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        checkpoint = self._checkpoint
+        trainable = set(checkpoint.trainable)
+        return {
+            "format": 1,
+            "parameters": [
+                {"name": name, "type": str(info), "trainable": name in trainable}
+                for name, info in self._types.items()
+            ],
+            "nominal": checkpoint.is_nominal,
+            "optimizer_steps": checkpoint.optimizer_steps,
+            "properties": {name: _untyped_json(value) for name, value in checkpoint.properties.items()},
+        }
+
+    def lines(self) -> Iterator[str]:
+        checkpoint = self._checkpoint
+        steps = checkpoint.optimizer_steps
+        state = "no optimizer state" if steps is None else f"optimizer state after {steps} steps"
+        yield f"{'nominal ' if checkpoint.is_nominal else ''}checkpoint, with {state}"
+        for title, names in (("trainable", checkpoint.trainable), ("frozen", checkpoint.frozen)):
+            count = sum(math.prod(checkpoint.parameters._arrays[name].shape) for name in names)
+            heading = title if checkpoint.is_nominal else f"{title} ({count:,} elements)"
+            yield from _section(heading, {name: self._types[name] for name in names})
+        properties = {name: shortened(repr(value), 200) for name, value in checkpoint.properties.items()}
+        yield from _section("properties", properties)

@@ -18,10 +18,6 @@ _MOST_NAMED = 5
 Seeds = Iterable[tuple[Value | None, Value | None]]
 
 
-class SettingHasNoGradient(UnsupportedError):
-    """A gradient was asked for through an input that configures its operator, such as Resize's scales."""
-
-
 def backward(
     op: Builder, nodes: Sequence[Node], seeds: Seeds, targets: Sequence[Value]
 ) -> list[Value | None]:
@@ -75,6 +71,12 @@ def pull_back(
     return backward(op, op.scope.nodes[start:], seeds, handles)
 
 
+def reaching(nodes: Sequence[Node], targets: Sequence[Value], ends: Sequence[Value]) -> set[Value]:
+    """Those of `targets` that any of `ends` varies with."""
+    path = _leading_to(nodes, set(ends), _varying_with(nodes, targets))
+    return {*ends, *(value for node in path for value in node.dependencies())}.intersection(targets)
+
+
 def _varying_with(nodes: Sequence[Node], targets: Sequence[Value]) -> set[Value]:
     active = {target for target in targets if target.may_be_floating}
     for node in nodes:
@@ -108,7 +110,7 @@ def _refuse_settings(node: Node, rule: Rule, wanted: Sequence[bool]) -> None:
     for index in rule.settings:
         if index < len(wanted) and wanted[index]:
             name = node.schema.inputs[index].name if node.schema else index
-            raise SettingHasNoGradient(f"no gradient rule for input {name!r} of {node.label}")
+            raise UnsupportedError(f"no gradient rule for input {name!r} of {node.label}")
 
 
 def _view(op: Builder, node: Node, rule: Rule, wanted: Sequence[bool]) -> Node:

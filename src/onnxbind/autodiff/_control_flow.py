@@ -152,3 +152,43 @@ def _add_loop(op: Builder, node: Node, build: Build, declared: Sequence[Type]) -
     length = _dims.unknown()
     stacked = [_with_axis(value.type, 0, length) for value in body.outputs[1 + len(states) :]]
     return op.add(node, [*finals, *stacked])
+
+
+def record_scan(op: Builder, node: Node) -> list[Value]:
+    """Make a Scan also output the states that each of its steps began with, stacked."""
+    body, count = node.bodies["body"], len(node.inputs) - node.attr("num_scan_inputs")
+    build = body.build
+    body.build = lambda *inputs: [*build(*inputs), *inputs[:count]]
+    body.outputs += body.inputs[:count]
+    for name in ("scan_output_axes", "scan_output_directions"):
+        if name in node.attributes:
+            node.attributes[name] = helper.make_attribute(name, [*node.attr(name), *[0] * count])
+    types = [_with_axis(value.type, 0, _dims.unknown()) for value in body.inputs[:count]]
+    return _insert_outputs(op, node, len(node.outputs), types)
+
+
+def record_loop(op: Builder, node: Node) -> list[Value]:
+    """Make a Loop also output a sequence of each of its body's inputs, whose shapes may vary."""
+    body = node.bodies["body"]
+    build, count = body.build, len(body.inputs)
+
+    def recording(*inputs: Value) -> list[Value]:
+        outputs = build(*inputs[:count])
+        saved = [
+            op.SequenceInsert(past, value) for value, past in zip(inputs[:count], inputs[count:], strict=True)
+        ]
+        return [*outputs[: count - 1], *saved, *outputs[count - 1 :]]
+
+    empty = [op.SequenceEmpty(dtype=value.dtype) for value in body.inputs]
+    op.scope.nodes.sort(key=lambda other: other.op_type != "SequenceEmpty")  # They must precede the loop.
+    node.bodies["body"] = op.body(recording, [value.type for value in [*body.inputs, *empty]], active=True)
+    node.inputs += [None] * (count - len(node.inputs)) + empty
+    return _insert_outputs(op, node, count - 2, [value.type for value in empty])
+
+
+def _insert_outputs(op: Builder, node: Node, at: int, types: Sequence[Type]) -> list[Value]:
+    values = [op.input(f"{node.result.name}/history", kind) for kind in types]
+    for value in values:
+        value.producer = node
+    node.outputs[at:at], node.output_names[at:at] = values, [value.name for value in values]
+    return values

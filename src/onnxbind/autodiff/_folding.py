@@ -140,6 +140,12 @@ def _reduce_product(node: Node, shape: Any, data: Array, axes: Array | None = No
     return np.full(shape, None if None in sizes else _of_sizes(lambda *dims: _dims.product(dims))(*sizes))
 
 
+def _running_sum(node: Node, shape: Any, data: Array, axis: Array) -> Array:
+    if data.dtype == object or node.attr("exclusive") or node.attr("reverse"):
+        raise ValueError("only plain sums of numbers are folded")
+    return np.cumsum(data, axis.item())
+
+
 def _mod(node: Node, shape: Any, a: Array, b: Array) -> Any:
     return _elementwise(np.fmod if node.attr("fmod") else np.mod)(node, shape, a, b)
 
@@ -155,6 +161,7 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Cast": _cast,
     "Concat": lambda node, shape, *arrays: np.concatenate(arrays, node.attr("axis")),
     "ConstantOfShape": _fill,
+    "CumSum": _running_sum,
     "Div": _elementwise(_divide, _of_sizes(_dims.quotient)),
     "Equal": _elementwise(np.equal, _equal),
     "Expand": lambda node, shape, data, _: np.broadcast_to(data, shape),

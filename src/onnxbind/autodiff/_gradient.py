@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from onnx import ModelProto
 
-import onnxbind.autodiff._rules  # noqa: F401  (registers the rules)
 from onnxbind.autodiff._backward import backward
 from onnxbind.autodiff._inference import type_proto
 from onnxbind.autodiff._reading import Reader

@@ -2,7 +2,9 @@
 
 from onnxbind.autodiff._rules import (  # noqa: F401
     _activations,
+    _algebra,
     _arithmetic,
+    _control_flow,
     _convolution,
     _indexing,
     _layout,
@@ -10,5 +12,10 @@ from onnxbind.autodiff._rules import (  # noqa: F401
     _matmul,
     _normalization,
     _pooling,
+    _recurrent,
     _reductions,
+    _resize,
+    _sampling,
+    _scatter,
+    _sequences,
 )

@@ -1,0 +1,61 @@
+"""Einsum and the determinant."""
+
+import string
+from collections import Counter
+from collections.abc import Sequence
+
+from onnxbind.autodiff._builder import Builder
+from onnxbind.autodiff._node import Node
+from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._rules._broadcasting import unbroadcast
+from onnxbind.autodiff._value import Value
+from onnxbind.errors import UnsupportedError
+
+
+def _subscripts(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:
+    """The letters of each operand and of the result, with the ellipsis and an implicit result spelt out."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not arrow:
+        counts = Counter(letter for letter in left if letter.isalpha())
+        result = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
+    spans = [
+        value.rank - len(term) + 3 if "..." in term else 0
+        for term, value in zip(terms, operands, strict=True)
+    ]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(spans)]
+    if len(spare) < max(spans):
+        raise UnsupportedError("the equation has too many axes")
+    terms = [term.replace("...", spare[len(spare) - span :]) for term, span in zip(terms, spans, strict=True)]
+    return terms, result.replace("...", spare)
+
+
+@rule("Einsum")
+def einsum(op: Builder, node: Node, dy: Value) -> Gradients:
+    terms, result = _subscripts(node.attr("equation"), node.operands)
+    gradients = []
+    for index, (term, x) in enumerate(zip(terms, node.operands, strict=True)):
+        others = [pair for at, pair in enumerate(zip(terms, node.operands, strict=True)) if at != index]
+        sources = [result, *(letters for letters, _ in others)]
+        kept = "".join(letter for letter in dict.fromkeys(term) if any(letter in item for item in sources))
+        found = dy
+        if others or kept != result:
+            found = op.Einsum(dy, *(value for _, value in others), equation=f"{','.join(sources)}->{kept}")
+        absent = [axis for axis, letter in enumerate(term) if letter not in kept or term.index(letter) < axis]
+        found = found.unsqueeze(*absent)
+        for axis, letter in enumerate(term):
+            if (first := term.index(letter)) < axis:  # A repeated letter reads only a diagonal.
+                places = op.arange(x.size(axis))
+                found = found.masked(op.Equal(places.along(axis, x.rank), places.along(first, x.rank)))
+        gradients.append(unbroadcast(found, x).expand_like(x))
+    return gradients
+
+
+@rule("Det")
+def determinant(op: Builder, node: Node, dy: Value) -> Gradients:
+    """Cofactor (i, j) is the determinant with row i replaced by unit vector j, also for a singular matrix."""
+    x = node[0]
+    places = op.arange(x.size(-1))
+    diagonal = op.Equal(places.unsqueeze(1), places)
+    replaced = op.Where(diagonal.unsqueeze(1, 3), diagonal.cast_like(x).unsqueeze(1), x.unsqueeze(-4, -3))
+    return op.Det(replaced) * dy.unsqueeze(-2, -1)

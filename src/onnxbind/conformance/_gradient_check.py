@@ -1,0 +1,193 @@
+"""Running a case through the training session, and checking its outputs and its gradients."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from onnxbind.autodiff._preview import DOMAIN, lower_training_operators
+from onnxbind.conformance import _gradient_models as models
+from onnxbind.conformance._gradient_differences import Array, Differences, Point, Verdict
+from onnxbind.conformance._gradient_oracle import Oracle, Runtime, find_oracle, flattened
+from onnxbind.conformance._judge import disagreements
+from onnxbind.conformance._report import Outcome
+from onnxbind.errors import ExecutionError, OnnxBindError, UnsupportedError
+from onnxbind.graphs._models import load_model
+from onnxbind.graphs._opset import raise_opset
+from onnxbind.graphs._walk import model_nodes
+from onnxbind.sessions._errors import BackendDied, MalformedOutputs
+from onnxbind.testdata_loader import Case, DataSet
+from onnxbind.training import TrainingSession
+from onnxbind.training._artifacts import Artifacts, build_artifacts
+from onnxbind.typeinfo import TensorInfo
+from onnxbind.values import NamedValues
+
+GRADIENTS_AGREE = "the gradients agree with finite differences"
+WRONG_GRADIENT = "the gradient of"
+
+_OPSET = 17
+_PRECISION = 1e-4
+_WORST_FIRST = (Outcome.WRONG, Outcome.PASSED, Outcome.SKIPPED)
+
+
+def run_training_case(
+    case: Case,
+    *,
+    backend: str | None,
+    providers: Sequence[Any] | None,
+    threads: int | None,
+    rtol: float,
+    atol: float,
+) -> tuple[Outcome, str]:
+    """The outcome and its detail. Raises UnsupportedError for a missing rule, or a missing kernel."""
+    model = load_model(case.model_path or case.model, external_data=True)
+    if not models.trainable_names(model.graph.output):
+        return Outcome.SKIPPED, "nothing to differentiate: no output is a tensor of 16-bit or wider floats"
+    if any(node.domain == DOMAIN for node in model_nodes(model)):
+        model = lower_training_operators(model)
+    runtime = Runtime(backend, providers, threads)
+    with np.errstate(all="ignore"):
+        results = [_Check(case, model, data_set, runtime).run(rtol, atol) for data_set in case.data_sets]
+    outcome = min((outcome for outcome, _ in results), key=_WORST_FIRST.index)
+    return outcome, "\n".join(dict.fromkeys(detail for found, detail in results if found is outcome))
+
+
+class _Check:
+    """One data set, with its floating inputs as parameters and a weighted sum of its outputs as the loss."""
+
+    def __init__(self, case: Case, model: ModelProto, data_set: DataSet, runtime: Runtime) -> None:
+        self._case, self._model, self._data_set, self._runtime = case, model, data_set, runtime
+        inputs = data_set.inputs
+        self._parameters = {
+            name: inputs[name] for name in models.trainable_names(model.graph.input) if name in inputs
+        }
+        self._summed = [
+            name for name in models.trainable_names(model.graph.output) if name in data_set.outputs
+        ]
+        self._weight_names: dict[str, str] = {}
+        self._random = np.random.default_rng(0)
+
+    def run(self, rtol: float, atol: float) -> tuple[Outcome, str]:
+        artifacts = self._artifacts()
+        if artifacts is None:
+            return Outcome.SKIPPED, "nothing to differentiate: no input is a differentiable tensor of floats"
+        runtime, expected = self._runtime, self._data_set.outputs
+        try:
+            with TrainingSession(
+                artifacts.checkpoint,
+                artifacts.training_model,
+                backend=runtime.backend,
+                providers=runtime.providers,
+                threads=runtime.threads,
+                dims="ignore",
+            ) as session:
+                outputs = self._step(
+                    session, self._parameters, [np.ones([1] * expected[name].ndim) for name in self._summed]
+                )
+                faults = disagreements(
+                    outputs, expected, self._case.signature, rtol=rtol, atol=atol, bfloat16_rtol=2**-6
+                )
+                verdict = self._judge(session, {name: outputs[name] for name in self._summed})
+        except (BackendDied, MalformedOutputs):
+            raise
+        except OnnxBindError as error:
+            raise self._blamed(error) from error
+        if faults or verdict.fault:
+            lines = [*faults, verdict.fault or (GRADIENTS_AGREE if verdict.settled else "")]
+            return Outcome.WRONG, "\n".join(f"{self._data_set.name}: {line}" for line in lines if line)
+        if not verdict.settled:
+            return (
+                Outcome.SKIPPED,
+                "finite differences settle nothing: the model is random, empty or nowhere smooth",
+            )
+        return Outcome.PASSED, ""
+
+    def _artifacts(self) -> Artifacts | None:
+        """Inputs that ONNX marks as not differentiable are trained too, where there is a rule for them."""
+        model = raise_opset(self._model, _OPSET)
+        ranks = {name: self._data_set.outputs[name].ndim for name in self._summed}
+        while self._parameters and ranks:
+            forward, self._weight_names = models.with_loss(model, self._parameters, ranks)
+            try:
+                return build_artifacts(
+                    forward, requires_grad=list(self._parameters), loss=None, optimizer=None, keep_modes=True
+                )
+            except UnsupportedError:
+                settings = models.settings(model)
+                if settings.isdisjoint(self._parameters):
+                    raise
+                self._parameters = {
+                    name: array for name, array in self._parameters.items() if name not in settings
+                }
+        return None
+
+    def _blamed(self, error: OnnxBindError) -> OnnxBindError:
+        """The backend's own error if it cannot run the model as given; else the fault is in our graph."""
+        try:
+            with self._runtime.open(self._model) as session:
+                session.run(self._data_set.inputs)
+        except OnnxBindError as own:
+            return own
+        return ExecutionError(f"the backend runs the model, but not its training graph: {error}")
+
+    def _step(self, session: TrainingSession, point: Point, weights: Sequence[Array]) -> NamedValues:
+        for name, array in point.items():
+            session.checkpoint.parameters[name] = array
+        feeds = {name: value for name, value in self._data_set.inputs.items() if name not in point}
+        for name, array in zip(self._weight_names.values(), weights, strict=True):
+            info = session.train_signature.inputs[name]
+            feeds[name] = array.astype(info.element_type.dtype) if isinstance(info, TensorInfo) else array
+        session.lazy_reset_grad()
+        return session.train_step(feeds)
+
+    def _judge(self, session: TrainingSession, answers: Mapping[str, Array]) -> Verdict:
+        oracle = find_oracle(self._model, self._data_set.inputs, answers, self._runtime)
+        unsettled = {name for name, array in self._parameters.items() if array.size}
+        if oracle is None or not unsettled:
+            return Verdict(False)
+        with closing(oracle.session):
+            for required, where, point in self._points():
+                if not (required or unsettled):
+                    break
+                differences = self._differentiate(session, oracle, point, answers)
+                for name in point:
+                    verdict = differences.judge(name, session.gradients[name], self._random)
+                    if verdict.fault:
+                        return Verdict(True, f"{WRONG_GRADIENT} {name!r}, {where}, {verdict.fault}")
+                    unsettled -= {name} if verdict.settled else set()
+        return Verdict(not unsettled)
+
+    def _points(self) -> Iterator[tuple[bool, str, Point]]:
+        """Cases favour round numbers, which sit on kinks and hide terms; so others are tried too."""
+        random, given = self._random, self._parameters
+
+        def nudged(x: Array) -> Array:
+            x = x.astype(np.float64)
+            size = abs(abs(x) + 0.05 * random.standard_normal(x.shape) * np.clip(abs(x), 0.2, 1))
+            return np.where(x < 0, -size, size)  # Keeping the sign keeps roots and logarithms defined.
+
+        yield True, "at the case's inputs", given
+        yield True, "near the case's inputs", {name: nudged(x).astype(x.dtype) for name, x in given.items()}
+        moderate = {
+            name: np.asarray(random.uniform(0.25, 0.75, x.shape)).astype(x.dtype) for name, x in given.items()
+        }
+        yield False, "at random inputs", moderate
+
+    def _differentiate(
+        self, session: TrainingSession, oracle: Oracle, point: Point, answers: Mapping[str, Array]
+    ) -> Differences:
+        """Take a train step at `point`, with random weights for the outputs that are finite there."""
+        centre = oracle.arrays(point)
+        weights = [
+            np.where(
+                np.isfinite(array.astype(answer.dtype)),
+                self._random.standard_normal(array.shape, np.float32),
+                0,
+            )
+            for array, answer in zip(centre, answers.values(), strict=True)
+        ]
+        self._step(session, point, weights)
+        precision = max(_PRECISION, 8 * models.coarsest_epsilon(self._model))
+        return Differences(oracle, oracle.dtype, point, flattened(centre), flattened(weights), precision)

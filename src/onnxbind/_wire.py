@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from onnxbind.errors import FormatError
 
@@ -19,6 +21,8 @@ VARINT, FIXED64, DELIMITED, GROUP_START, GROUP_END, FIXED32 = range(6)
 _LONGEST_HEAD = 20  # A tag and a length, each padded to ten bytes.
 _GROUP_DEPTH = 100  # As in protobuf.
 _FIRST_WINDOW, _LARGEST_WINDOW = 512, 1 << 18
+_FIRST_FIELD_TAG = 1 << 3 | DELIMITED
+_GUESS_SPAN = 1024
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -111,7 +115,8 @@ class Source:
             window, offset = self._look_at(position)
             if window[offset] in short_tags:
                 stop = min(len(window), offset + end - position) - 2
-                passed = _pass_short_fields(window, offset, stop, short_tags) - offset
+                known = offset or _pass_first_fields(window, stop)
+                passed = _pass_short_fields(window, known, stop, short_tags) - offset
                 position += passed
                 if position > end:
                     raise FormatError("cut short or damaged: a field runs past the end of its message")
@@ -197,8 +202,26 @@ def _read_varint(window: bytes, offset: int) -> tuple[int, int]:
     raise FormatError("cut short or damaged: a number does not end")
 
 
+def _pass_first_fields(window: bytes, stop: int) -> int:
+    """How far a run of fields numbered 1, such as a graph's nodes, is known to reach from the window's start.
+
+    A Python loop takes longer over small nodes than protobuf's whole parse. So we guess where a field starts
+    near `stop`, and protobuf proves it: the bytes before it parse, with that field alone, only if it does.
+    """
+    if stop < 4 * _GUESS_SPAN or window[0] != _FIRST_FIELD_TAG:
+        return 0
+    guess = stop - _GUESS_SPAN
+    while (guess := window.find(_FIRST_FIELD_TAG, guess + 1, stop - _GUESS_SPAN // 2)) > 0:
+        if stop <= _pass_short_fields(window, guess, stop, {_FIRST_FIELD_TAG}) < stop + _GUESS_SPAN // 2:
+            try:
+                return 0 if len(UnknownFieldSet(parse(BytesValue, memoryview(window)[:guess]))) else guess
+            except FormatError:
+                break
+    return 0
+
+
 def _pass_short_fields(window: bytes, offset: int, stop: int, tags: set[int]) -> int:
-    """Step over fields of under 16 kB. This loop is what a graph's nodes cost, so it calls nothing."""
+    """Step over fields of under 16 kB, in a loop that calls nothing."""
     while offset < stop and window[offset] in tags:
         length = window[offset + 1]
         if length < 0x80:

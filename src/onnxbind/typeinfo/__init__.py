@@ -1,5 +1,6 @@
 """ONNX's types: element types, the type hierarchy and model signatures."""
 
+from onnxbind.typeinfo._diff import Change
 from onnxbind.typeinfo._elements import ElementType
 from onnxbind.typeinfo._proto import from_proto
 from onnxbind.typeinfo._signature import ModelMetadata, Signature
@@ -15,6 +16,7 @@ from onnxbind.typeinfo._types import (
 )
 
 __all__ = [
+    "Change",
     "ElementType",
     "MapInfo",
     "ModelMetadata",

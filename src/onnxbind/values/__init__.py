@@ -66,4 +66,5 @@ if not TYPE_CHECKING:
             "_tables": ["feeds_from_table"],
             "_validate": ["validate"],
         },
+        submodules=["open_inference"],
     )

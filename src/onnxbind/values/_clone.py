@@ -23,4 +23,6 @@ def clone(value: Any) -> Any:
         case None | str() | bytes() | int() | float() | complex() | np.generic():
             return value
         case _:
-            raise TypeError(f"cannot clone a {type(value).__name__}: it is not an ONNX value; coerce it first")
+            raise TypeError(
+                f"cannot clone a {type(value).__name__}: it is not an ONNX value; coerce it first"
+            )

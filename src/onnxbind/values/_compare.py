@@ -53,7 +53,9 @@ def _kind(value: Any) -> str:
         case None:
             return "absent"
         case np.ndarray() | np.generic():
-            return "a masked array" if type(value) is not np.ndarray and np.ma.is_masked(value) else "a tensor"
+            return (
+                "a masked array" if type(value) is not np.ndarray and np.ma.is_masked(value) else "a tensor"
+            )
         case SparseTensor():
             return "a sparse tensor"
         case list():

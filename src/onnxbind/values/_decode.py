@@ -200,7 +200,9 @@ def _read_keys(message: MapProto, key_type: ElementType) -> Sequence[Any]:
     return keys
 
 
-def _read_sparse(declared: ElementType | None, message: SparseTensorProto, payloads: Payloads) -> SparseTensor:
+def _read_sparse(
+    declared: ElementType | None, message: SparseTensorProto, payloads: Payloads
+) -> SparseTensor:
     _refuse_foreign_fields(message, "a sparse tensor")
     if not message.HasField("values"):
         raise FormatError("not a sparse tensor: it has no values")

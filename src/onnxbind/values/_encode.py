@@ -1,6 +1,6 @@
 """Values as serialized messages, in chunks that point into their arrays. An encoder is built once per type."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from typing import Any, NoReturn, TypeAlias, assert_never
 
@@ -33,6 +33,8 @@ Spill: TypeAlias = Callable[[memoryview], bytes | None] | None
 Encoder: TypeAlias = Callable[[Any, str, Spill], Chunks]
 
 _COERCE = "use coerce to convert it"
+_STRING_BATCH = 8192  # Small enough for the processor's cache.
+_BLANK_STRING_HEAD = field_head(TensorProto.STRING_DATA_FIELD_NUMBER, 0).decode()
 
 
 @lru_cache(maxsize=1024)
@@ -72,7 +74,10 @@ def refuse(info: TypeInfo, value: Any, note: str = "") -> NoReturn:
 
 def checked_array(info: TensorInfo | SparseTensorInfo, value: Any) -> NDArray[Any]:
     """`value` as a plain array of the declared element type, in any layout; nothing is converted."""
-    if not isinstance(value, np.ndarray | np.generic) or element_type_of(value.dtype) is not info.element_type:
+    if (
+        not isinstance(value, np.ndarray | np.generic)
+        or element_type_of(value.dtype) is not info.element_type
+    ):
         refuse(info, value, _COERCE)
     if type(value) is not np.ndarray and np.ma.is_masked(value):
         refuse(info, value, "it has masked items")
@@ -88,11 +93,11 @@ def map_value_as_array(info: TypeInfo, item: Any) -> Any:
     return item
 
 
-def encoded_strings(items: list[Any]) -> list[bytes]:
+def encoded_strings(items: list[Any], first_index: int = 0) -> list[bytes]:
     try:
         return list(map(str.encode, items))
     except (TypeError, UnicodeEncodeError):
-        return [_encoded_string(item, index) for index, item in enumerate(items)]
+        return [_encoded_string(item, index) for index, item in enumerate(items, first_index)]
 
 
 def checked_keys(info: MapInfo, value: Any) -> list[Any]:
@@ -121,24 +126,47 @@ def _encoded_string(item: Any, index: int) -> bytes:
     try:
         return str.encode(item)
     except (TypeError, UnicodeEncodeError):
-        raise ValidationError(Problem("", "Unicode text or bytes", describe(item), f"at item {index}")) from None
+        raise ValidationError(
+            Problem("", "Unicode text or bytes", describe(item), f"at item {index}")
+        ) from None
 
 
-def _tensor_fields(shape: tuple[int, ...], element_type: ElementType, name: str, **more: Any) -> bytes:
-    message = TensorProto(dims=shape, data_type=element_type.code, name=name or None, **more)
-    return message.SerializeToString()
+def _tensor_fields(shape: tuple[int, ...], element_type: ElementType, name: str) -> bytes:
+    return TensorProto(dims=shape, data_type=element_type.code, name=name or None).SerializeToString()
 
 
 def _write_tensor(info: TensorInfo | SparseTensorInfo, value: Any, name: str, spill: Spill) -> Chunks:
     array = checked_array(info, value)
     element_type = info.element_type
     if element_type is ElementType.STRING:
-        strings = encoded_strings(array.ravel().tolist())
-        return [_tensor_fields(array.shape, element_type, name, string_data=strings)]
+        tail = TensorProto(name=name or None).SerializeToString()
+        return [_tensor_fields(array.shape, element_type, ""), *_string_data(array.ravel()), tail]
     payload = _raw_data(array, element_type).data
     if spill is not None and (whereabouts := spill(payload)) is not None:
         return [_tensor_fields(array.shape, element_type, name), whereabouts]
     return [tensor_head(array.shape, element_type, name), payload]
+
+
+def _string_data(strings: NDArray[Any]) -> Iterator[bytes | memoryview]:
+    for start in range(0, len(strings), _STRING_BATCH):
+        items = strings[start : start + _STRING_BATCH].tolist()
+        fields = _short_string_fields(items) if len(items) > 128 else None
+        yield fields or TensorProto(string_data=encoded_strings(items, start)).SerializeToString()
+
+
+def _short_string_fields(items: list[Any]) -> memoryview | None:
+    """Text of under 128 bytes an item and without NUL, encoded in one call: each length starts as a NUL."""
+    try:
+        text = _BLANK_STRING_HEAD + _BLANK_STRING_HEAD.join(items)
+        fields = np.frombuffer(bytearray(text, "utf-8"), np.uint8)
+    except (TypeError, UnicodeEncodeError):
+        return None
+    blanks = np.flatnonzero(fields == 0)
+    lengths = np.diff(blanks, append=len(fields) + 1) - len(_BLANK_STRING_HEAD)
+    if len(blanks) != len(items) or lengths.max() >= 128:
+        return None
+    fields[blanks] = lengths
+    return fields.data
 
 
 def _raw_data(array: NDArray[Any], element_type: ElementType) -> NDArray[np.uint8]:

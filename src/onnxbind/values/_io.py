@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from onnx import StringStringEntryProto, TensorProto
+from onnx import MapProto, SequenceProto, StringStringEntryProto, TensorProto
 
 from onnxbind._files import StrPath, atomic_write, naming
 from onnxbind._wire import MESSAGE_LIMIT, Buffer, Source, open_source, parse
@@ -43,7 +43,9 @@ def dumps(value: Any, info: TypeInfo | None = None, *, name: str = "") -> bytes:
     """The bytes of `to_proto(value, info)`. Past protobuf's 2 GiB limit, it raises `FormatError`: use `save`."""
     if type(value) is np.ndarray and value.nbytes < LARGE:
         element_type = _PLAIN_TYPES.get(value.dtype)
-        if element_type and (info is None or (type(info) is TensorInfo and info.element_type is element_type)):
+        if element_type and (
+            info is None or (type(info) is TensorInfo and info.element_type is element_type)
+        ):
             return tensor_head(value.shape, element_type, name) + value.tobytes()
     chunks = encoder(infer(value) if info is None else info)(value, name, None)
     _check_size(chunks, "; save() can write it, with external data")
@@ -59,7 +61,7 @@ def save(
     beside it, named `<file name>.<random>.data`.
     """
     encode = encoder(infer(value) if info is None else info)
-    target = Path(os.path.realpath(path))
+    target = Path(path)
     stale = _own_data_files(target)
     chunks = [] if external_data else encode(value, name, None)
     if chunks and size_of(chunks) <= MESSAGE_LIMIT:
@@ -105,7 +107,7 @@ def load(path: StrPath, info: TypeInfo | None = None, *, mmap: bool = False) -> 
     """
     with naming(path), open_source(path) as opened:
         source = Source(mapped(opened.file)) if mmap and opened.file else opened
-        return _read(source, info, Payloads(source, _folder_of(path), views=mmap))
+        return _read(source, info, Payloads(source, Path(path).parent, views=mmap))
 
 
 def stored_name(path: StrPath, info: TypeInfo | None = None) -> str:
@@ -120,26 +122,26 @@ def stored_name(path: StrPath, info: TypeInfo | None = None) -> str:
 def load_guessing(path: StrPath) -> tuple[str, Any, TypeInfo | None]:
     """The name, value and type in a file, as the first kind of message that it can be."""
     with naming(path), open_source(path) as source:
-        kind, message, value = next(_readings(source, Payloads(source, _folder_of(path))))
-    return _name_in(message), value, _stored_type(kind, message, value)
+        _, message, value = next(_readings(source, Payloads(source, Path(path).parent)))
+    return _name_in(message), value, _stored_type(message, value)
 
 
-def _stored_type(kind: Kind, message: Any, value: Any) -> TypeInfo | None:
+def _stored_type(message: Any, value: Any) -> TypeInfo | None:
     try:
-        info = infer(value)
+        return _with_stored_widths(infer(value), message)
     except ValidationError:
         return None
-    return OptionalInfo(info) if kind is KINDS[OptionalInfo] else _refined(info, message)
 
 
-def _refined(info: TypeInfo, message: Any) -> TypeInfo:
-    """A map's keys and scalars are plain Python, so their widths are taken from the message."""
+def _with_stored_widths(info: TypeInfo, message: Any) -> TypeInfo:
+    """A map's keys and scalars are plain Python, so their element types are taken from the message."""
+    items = [content for field, content in message.ListFields() if field.message_type]
     match info:
-        case MapInfo(_, value) if hasattr(message, "key_type"):
-            return MapInfo(message.key_type, _refined(SequenceInfo(value), message.values).element)  # type: ignore[attr-defined]
-        case SequenceInfo(element):
-            items = [content for field, content in message.ListFields() if field.message_type]
-            return SequenceInfo(_refined(element, items[0][0])) if items else info
+        case MapInfo(_, value) if isinstance(message, MapProto):
+            first = next((held[0] for field, held in message.values.ListFields() if field.message_type), None)
+            return MapInfo(message.key_type, value if first is None else _with_stored_widths(value, first))
+        case SequenceInfo(element) if isinstance(message, SequenceProto) and items:
+            return SequenceInfo(_with_stored_widths(element, items[0][0]))
         case TensorInfo(_, shape) if isinstance(message, TensorProto):
             return TensorInfo(message.data_type, shape)
         case _:
@@ -149,10 +151,6 @@ def _refined(info: TypeInfo, message: Any) -> TypeInfo:
 def _name_in(message: Any) -> str:
     name = message.name if hasattr(message, "name") else message.values.name
     return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
-
-
-def _folder_of(path: StrPath) -> Path:
-    return Path(path).parent
 
 
 def _read(source: Source, info: TypeInfo | None, payloads: Payloads) -> Any:

@@ -39,25 +39,26 @@ class Payloads:
     ) -> None:
         self.views = views
         self.has_tickets = False
-        self._source = source
+        self._source = source or Source(b"")
         self._base_dir = base_dir
-        self._spans: dict[bytes, tuple[int, int]] = {}
+        self._held: dict[bytes, range | NDArray[np.uint8]] = {}
         self._mappings: dict[Path, memoryview] = {}
 
-    def ticket_for(self, start: int, end: int) -> bytes:
-        """What stands in `raw_data` for the bytes at `start:end` of the source."""
-        ticket = _TICKET_PREFIX + len(self._spans).to_bytes(8)
-        self._spans[ticket] = (start, end)
+    def ticket_for(self, payload: range | NDArray[np.uint8]) -> bytes:
+        """What stands in `raw_data` for a span of the source, or for bytes that are already decoded."""
+        ticket = _TICKET_PREFIX + len(self._held).to_bytes(8)
+        self._held[ticket] = payload
         self.has_tickets = True
         return ticket
 
     def raw(self, raw_data: bytes, size: int) -> NDArray[np.uint8]:
         """The `size` bytes that `raw_data` is, or is the ticket for."""
-        span = self._spans.get(raw_data) if len(raw_data) == TICKET_SIZE else None
-        start, end = span or (0, len(raw_data))
-        if end - start != size:
-            raise FormatError(f"the dims require {size} bytes of data, but the payload has {end - start}")
-        return self._read(self._source if span and self._source else Source(raw_data), start, size)
+        payload = self._held.get(raw_data, raw_data) if len(raw_data) == TICKET_SIZE else raw_data
+        if len(payload) != size:
+            raise FormatError(f"the dims require {size} bytes of data, but the payload has {len(payload)}")
+        if isinstance(payload, range):
+            return self._read(self._source, payload.start, size)
+        return np.frombuffer(bytearray(payload), np.uint8) if isinstance(payload, bytes) else payload
 
     def external(self, entries: Iterable[Any], size: int) -> NDArray[np.uint8]:
         """The `size` bytes that a tensor's `external_data` points to."""

@@ -6,22 +6,28 @@ so the message is what protobuf's own parse gives.
 
 from typing import Any, TypeVar
 
+import numpy as np
 from google.protobuf.message import Message
+from numpy.typing import NDArray
 from onnx import OptionalProto, TensorProto
 
 from onnxbind import limits
 from onnxbind._wire import DELIMITED, Buffer, Field, Source, field_head, parse
 from onnxbind.errors import FormatError
-from onnxbind.values._payloads import Payloads
+from onnxbind.values._payloads import TICKET_SIZE, Payloads
+from onnxbind.values._tensor_reader import numbers_in
 
 _MessageT = TypeVar("_MessageT", bound=Message)
 
 LARGE = 1 << 15  # Below this, protobuf's copy costs less than our look at the fields.
 _MANY_FIELDS = 256  # More mean a long list of strings or unpacked numbers, which protobuf reads faster.
 _RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
-_FIXED_WIDTH_FIELDS = {
+_TICKET_HEAD = field_head(_RAW_DATA, TICKET_SIZE)
+_VARINT_BATCH = 1 << 17
+_FULL_WIDTH_FIELDS = {
     TensorProto.FLOAT_DATA_FIELD_NUMBER: ("float_data", (TensorProto.FLOAT, TensorProto.COMPLEX64)),
     TensorProto.DOUBLE_DATA_FIELD_NUMBER: ("double_data", (TensorProto.DOUBLE, TensorProto.COMPLEX128)),
+    TensorProto.INT64_DATA_FIELD_NUMBER: ("int64_data", (TensorProto.INT64,)),
 }
 
 
@@ -64,31 +70,45 @@ class _Skimmer:
 
     def _tensor(self, start: int, end: int, *, whole: bool) -> bytes:
         parts: list[Buffer] = []
-        numbers: dict[int, Field] = {}  # Large packed fields of floats, by their place in `parts`.
+        numbers: dict[int, Field] = {}  # The first large packed field, by its place in `parts`.
         for count, field in enumerate(self._source.fields(start, end)):
             if count > _MANY_FIELDS:
                 parts.append(self._source.read(field.start, end))
                 break
             large = field.wire_type == DELIMITED and field.end - field.payload >= self._large
             if large and field.number == _RAW_DATA:
-                parts.append(self._ticket(field))
-            elif large and whole and not numbers and field.number in _FIXED_WIDTH_FIELDS:
+                parts.append(self._ticket(range(field.payload, field.end)))
+            elif large and whole and not numbers and field.number in _FULL_WIDTH_FIELDS:
                 numbers[len(parts)] = field
                 parts.append(b"")
             else:
                 parts.append(self._source.read(field.start, field.end))
         for place, field in numbers.items():
-            if _is_whole_payload(field, parse(TensorProto, b"".join(parts))):
-                parts[place] = self._ticket(field)  # Packed floats are laid out as `raw_data` is.
-            else:
-                parts[place] = self._source.read(field.start, field.end)
+            parts[place] = self._as_raw_data(field, parse(TensorProto, b"".join(parts)))
         return b"".join(parts)
 
-    def _ticket(self, field: Field) -> bytes:
-        ticket = self._payloads.ticket_for(field.payload, field.end)
-        return field_head(_RAW_DATA, len(ticket)) + ticket
+    def _as_raw_data(self, field: Field, rest: TensorProto) -> Buffer:
+        """A ticket for a typed field that is all of the tensor's payload; else the field as it is."""
+        name, data_types = _FULL_WIDTH_FIELDS[field.number]
+        if rest.data_type not in data_types or rest.HasField("raw_data") or getattr(rest, name):
+            return self._source.read(field.start, field.end)
+        if name != "int64_data":  # Packed floats are laid out as `raw_data` is.
+            return self._ticket(range(field.payload, field.end))
+        return self._ticket(_integers(memoryview(self._source.read(field.payload, field.end))).view(np.uint8))
+
+    def _ticket(self, payload: range | NDArray[np.uint8]) -> bytes:
+        return _TICKET_HEAD + self._payloads.ticket_for(payload)
 
 
-def _is_whole_payload(field: Field, rest: TensorProto) -> bool:
-    name, data_types = _FIXED_WIDTH_FIELDS[field.number]
-    return rest.data_type in data_types and not rest.HasField("raw_data") and not getattr(rest, name)
+def _integers(varints: memoryview) -> NDArray[np.int64]:
+    """Packed varints, through protobuf in batches: it regrows its array as it parses, which is slow when large."""
+    batches, start = [], 0
+    while start < len(varints):
+        end = min(start + _VARINT_BATCH, len(varints))
+        last = min(end + 10, len(varints))
+        while end < last and varints[end - 1] >= 0x80:
+            end += 1
+        head = field_head(TensorProto.INT64_DATA_FIELD_NUMBER, end - start)
+        batches.append(numbers_in(parse(TensorProto, head + varints[start:end]).int64_data, "int64_data"))
+        start = end
+    return np.concatenate(batches)

@@ -71,12 +71,16 @@ class SparseTensor:
         what = f"the size in bytes of a dense {list(self.shape)} tensor"
         limits.check("dense_bytes", size, what)
         try:
-            dense = np.full(self.shape, "", object) if self.dtype == object else np.zeros(self.shape, self.dtype)
+            dense = (
+                np.full(self.shape, "", object) if self.dtype == object else np.zeros(self.shape, self.dtype)
+            )
         except (MemoryError, ValueError) as error:
             raise FormatError(f"{what} is {size}, and it cannot be made: {error}") from None
         if len(self.values):
             strides = np.array(dense.strides, np.int64) // dense.itemsize
-            dense.reshape(-1)[self.indices if self.indices.ndim == 1 else self.indices @ strides] = self.values
+            dense.reshape(-1)[self.indices if self.indices.ndim == 1 else self.indices @ strides] = (
+                self.values
+            )
         return dense
 
 
@@ -90,7 +94,9 @@ def _checked_indices(indices: NDArray[Any], count: int, shape: tuple[int, ...]) 
         for column, bound in zip(_columns(indices).T, bounds, strict=True):
             for extreme in (column.argmin(), column.argmax()):
                 if not 0 <= int(column[extreme]) < bound:
-                    _refuse(f"sparse indices within {list(shape)}", f"{indices[extreme].tolist()}, out of range")
+                    _refuse(
+                        f"sparse indices within {list(shape)}", f"{indices[extreme].tolist()}, out of range"
+                    )
     return indices.astype(np.int64, copy=False)
 
 

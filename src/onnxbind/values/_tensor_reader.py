@@ -145,7 +145,7 @@ def _from_items(items: Any, field: str, element_type: ElementType, shape: tuple[
         raise FormatError(f"the dims require {needed} items in {field}, but it has {len(items)}")
     if element_type is ElementType.STRING:
         return _strings(items).reshape(shape)
-    numbers = _numbers(items, _FIELD_DTYPES[field])
+    numbers = numbers_in(items, field)
     if numbers.dtype.kind != "f" and numbers.itemsize != element_type.dtype.itemsize:
         low, high = _item_range(element_type)
         for extreme in (numbers.min(initial=0), numbers.max(initial=0)):
@@ -157,7 +157,9 @@ def _from_items(items: Any, field: str, element_type: ElementType, shape: tuple[
     return _from_bytes(numbers.view(np.uint8), element_type, shape)
 
 
-def _numbers(items: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+def numbers_in(items: Any, field: str) -> NDArray[Any]:
+    """The items of one of the typed fields, as a new array."""
+    dtype = _FIELD_DTYPES[field]
     if hasattr(items, "__array__"):  # Recent protobuf hands over the whole field at once.
         return np.require(np.asarray(items), dtype, ["WRITEABLE", "C"])
     return np.array(items[:], dtype)
@@ -182,8 +184,7 @@ def text_or_bytes(item: bytes) -> str | bytes:
 
 
 def _strings(items: Sequence[bytes]) -> NDArray[np.object_]:
-    encoded = items[:]
     try:
-        return np.fromiter(map(bytes.decode, encoded), object, len(encoded))
+        return np.fromiter(map(bytes.decode, items), object, len(items))
     except UnicodeDecodeError:
-        return np.fromiter(map(text_or_bytes, encoded), object, len(encoded))
+        return np.fromiter(map(text_or_bytes, items), object, len(items))

@@ -1,0 +1,27 @@
+"""`onnxbind bind`."""
+
+import click
+
+
+@click.command("bind")
+@click.argument("model", type=click.Path())
+@click.option("-o", "--output", type=click.Path(dir_okay=False), help="Write the module to this file.")
+def command(model: str, output: str | None) -> None:
+    """Print a typed Python module for a model.
+
+    The module has the classes Inputs, Outputs and Model, passes mypy --strict, and checks that the file it
+    loads still fits.
+
+    \b
+    Example:
+      onnxbind bind model.onnx > classifier.py
+    """
+    from onnxbind._files import write_atomically
+    from onnxbind.cli._bind_source import module_source
+    from onnxbind.typeinfo import Signature
+
+    source = module_source(Signature.from_model(model)).encode()  # Python source is UTF-8 in any locale.
+    if output is None:
+        click.echo(source, nl=False)
+    else:
+        write_atomically(output, source)

@@ -1,0 +1,262 @@
+"""Values as plain JSON data, without loss."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias, assert_never
+
+from numpy.typing import NDArray
+
+from onnxbind import limits
+from onnxbind.errors import Problem, UnsupportedError, ValidationError
+from onnxbind.typeinfo import (
+    ElementType,
+    MapInfo,
+    OpaqueInfo,
+    OptionalInfo,
+    SequenceInfo,
+    Signature,
+    SparseTensorInfo,
+    TensorInfo,
+    TypeInfo,
+)
+from onnxbind.typeinfo._types import concrete
+from onnxbind.values._coerce import coercer
+from onnxbind.values._encode import checked_array, checked_keys, map_value_as_array, refuse
+from onnxbind.values._infer import SCALAR_TYPES, describe, infer
+from onnxbind.values._json_items import from_items, text_item, to_items
+from onnxbind.values._named import NamedValues
+from onnxbind.values._sparse import SparseTensor
+from onnxbind.values._validate import CheckedFeeds, FeedChecker
+from onnxbind.values._validate_shapes import key_path
+
+Types: TypeAlias = Mapping[str, TypeInfo | None]
+
+INTEGER_KEY = r"0|-?[1-9][0-9]{0,19}"
+
+
+def to_json(value: Any, info: TypeInfo | Signature | Types | None = None) -> Any:
+    """A canonical value as data that `json.dumps(..., allow_nan=False)` takes; the inverse of `from_json`.
+
+    Tensors are nested lists. With a mapping of names to types, such as `signature.outputs`, or a `Signature`
+    (its inputs), `value` is a mapping of those names. Without `info`, the type is inferred.
+    """
+    if isinstance(info, Signature):
+        info = info.inputs | info.overridable
+    if isinstance(info, Mapping):
+        if not isinstance(value, Mapping):
+            raise ValidationError(Problem("", "a mapping of names to values", describe(value)))
+        named = ((str(name), (name, item)) for name, item in value.items())
+        return dict(
+            zip(value, _each(named, lambda pair: to_json(pair[1], _type_of(pair[0], info))), strict=True)
+        )
+    if info is None and value is None:
+        return None
+    return _write(value, infer(value) if info is None else info)
+
+
+def from_json(data: Any, info: TypeInfo | Signature | Types | None = None) -> Any:
+    """The canonical value that JSON data stands for, by the rules of `coerce`. Raises `ValidationError`.
+
+    With a type, the declared shape is not checked. With a `Signature` (its inputs) or a mapping of names to
+    types, `data` is an object of those names, ranks and fixed sizes are checked, one error lists every
+    problem, and the result is a `NamedValues`. Without `info`, only a tensor of plain items can be read.
+    """
+    if isinstance(info, Mapping):
+        info = Signature(info, {})
+    if isinstance(info, Signature):
+        return NamedValues(check_json_feeds(data, info, FeedChecker(info, dims="ignore")).values)
+    info = _plain_tensor_type(data) if info is None else info
+    return coercer(info)(_read(data, info))
+
+
+def check_json_feeds(data: Any, signature: Signature, checker: FeedChecker) -> CheckedFeeds:
+    """What `checker` makes of a JSON object of feeds, with the faults of spelling among its problems."""
+    if not isinstance(data, dict):
+        raise ValidationError(Problem("", "a JSON object of names and values", describe(data)))
+    return check_read_feeds(data, signature, checker, _read_any)
+
+
+def check_read_feeds(
+    data: dict[str, Any], signature: Signature, checker: FeedChecker, read: Callable[[Any, Any], Any]
+) -> CheckedFeeds:
+    """Check the feeds that `read(item, info)` gives; what it refuses is listed with the other problems."""
+    types = signature.inputs | signature.overridable
+    feeds, problems, unread = {}, [], set()
+    for name, item in data.items():
+        try:
+            feeds[name] = read(item, types[name]) if name in types else item
+        except ValidationError as error:
+            problems += error.under(name).problems
+            unread.add(name)
+    try:
+        checked = checker.check(feeds)
+    except ValidationError as error:
+        problems += [problem for problem in error.problems if problem.path not in unread]
+    if problems:
+        raise ValidationError(problems)
+    return checked
+
+
+def shaped(items: Any, shape: Any, info: TensorInfo) -> NDArray[Any]:
+    """The tensor of `shape` whose elements, flat or nested, are `items`."""
+    sizes = _sizes(shape)
+    array: NDArray[Any] = coercer(TensorInfo(info.element_type))(from_items(items, info.element_type))
+    if array.size != math.prod(sizes) or (array.size and array.ndim > 1 and array.shape != sizes):
+        actual = f"data of shape {list(array.shape)}"
+        raise ValidationError(Problem("", f"the {math.prod(sizes)} items of shape {list(sizes)}", actual))
+    try:
+        return array.reshape(sizes)
+    except ValueError:
+        raise ValidationError(Problem("", "a shape that numpy can hold", str(list(sizes)))) from None
+
+
+def no_json_form(info: TypeInfo) -> UnsupportedError:
+    return UnsupportedError(f"a value of the type {info} has no JSON form")
+
+
+def _type_of(name: str, types: Types) -> TypeInfo | None:
+    if name not in types:
+        raise ValidationError(Problem("", f"one of the names {list(types)}", "an unknown name"))
+    return types[name]
+
+
+def _each(labelled: Iterable[tuple[str, Any]], convert: Callable[[Any], Any]) -> list[Any]:
+    results, problems = [], []
+    for label, item in labelled:
+        try:
+            results.append(convert(item))
+        except ValidationError as error:
+            problems += error.under(label).problems
+    if problems:
+        raise ValidationError(problems)
+    return results
+
+
+def _numbered(items: Iterable[Any]) -> Iterable[tuple[str, Any]]:
+    return ((f"[{index}]", item) for index, item in enumerate(items))
+
+
+def _write(value: Any, info: TypeInfo) -> Any:
+    match known := concrete(info):
+        case TensorInfo(element_type, shape):
+            array = checked_array(known, value)
+            if not array.size and (array.ndim > 1 or (shape is not None and len(shape) != 1)):
+                return {"shape": list(array.shape), "data": []}  # `[]` cannot spell the other sizes.
+            return to_items(array, element_type)
+        case SparseTensorInfo(element_type):
+            if not isinstance(value, SparseTensor):
+                refuse(info, value)
+            return {
+                "shape": list(value.shape),
+                "indices": _write(value.indices, TensorInfo(ElementType.INT64)),
+                "values": to_items(checked_array(known, value.values), element_type),
+            }
+        case SequenceInfo(element):
+            if not isinstance(value, list | tuple):
+                refuse(info, value)
+            return _each(_numbered(value), lambda item: _write(item, element))
+        case MapInfo():
+            return _write_map(value, known)
+        case OptionalInfo(element):
+            return None if value is None else _write(value, element)
+        case OpaqueInfo():
+            raise no_json_form(info)
+        case _:
+            assert_never(known)
+
+
+def _write_map(value: Any, info: MapInfo) -> Any:
+    keys = [text_item(key) if isinstance(key, bytes) else str(key) for key in checked_keys(info, value)]
+    items = _each(
+        ((key_path(key), item) for key, item in value.items()),
+        lambda item: _write(map_value_as_array(info.value, item), info.value),
+    )
+    if all(isinstance(key, str) for key in keys):
+        return dict(zip(keys, items, strict=True))
+    return [list(pair) for pair in zip(keys, items, strict=True)]  # An object's keys cannot be bytes.
+
+
+def _read_any(data: Any, info: TypeInfo | None) -> Any:
+    return from_json(data) if info is None else _read(data, info)
+
+
+def _read(data: Any, info: TypeInfo) -> Any:
+    """Python objects for `coerce`, which refuses whatever is passed through here unrecognised."""
+    match known := concrete(info):
+        case TensorInfo(element_type):
+            if isinstance(data, dict) and data.keys() == {"shape", "data"}:
+                return shaped(data["data"], data["shape"], known)
+            return from_items(data, element_type)
+        case SparseTensorInfo():
+            return _read_sparse(data, known)
+        case SequenceInfo(element):
+            return (
+                _each(_numbered(data), lambda item: _read(item, element)) if isinstance(data, list) else data
+            )
+        case MapInfo():
+            return _read_map(data, known)
+        case OptionalInfo(element):
+            return None if data is None else _read(data, element)
+        case OpaqueInfo():
+            raise no_json_form(info)
+        case _:
+            assert_never(known)
+
+
+def _read_sparse(data: Any, info: SparseTensorInfo) -> SparseTensor:
+    if not (isinstance(data, dict) and data.keys() == {"shape", "indices", "values"}):
+        refuse(info, data, "write it as an object with 'shape', 'indices' and 'values'")
+    values = from_json(data["values"], TensorInfo(info.element_type))
+    return SparseTensor(
+        values, from_json(data["indices"], TensorInfo(ElementType.INT64)), _sizes(data["shape"])
+    )
+
+
+def _read_map(data: Any, info: MapInfo) -> Any:
+    if isinstance(data, dict):
+        pairs: list[Any] = list(data.items())
+    elif isinstance(data, list) and data and all(isinstance(pair, list) and len(pair) == 2 for pair in data):
+        pairs = data
+    else:
+        return data
+    keys = [_read_key(key, info.key_type) for key, _ in pairs]
+    if len(set(keys)) < len(keys):
+        raise ValidationError(Problem("", "each key once", "a repeated key"))
+    labelled = ((key_path(key), item) for key, (_, item) in zip(keys, pairs, strict=True))
+    return dict(zip(keys, _each(labelled, lambda item: _read(item, info.value)), strict=True))
+
+
+def _read_key(key: Any, key_type: ElementType) -> Any:
+    if key_type is ElementType.STRING:
+        key = from_items(key, key_type)
+    elif isinstance(key, str) and re.fullmatch(INTEGER_KEY, key):
+        key = int(key)
+    if isinstance(key, list | dict):
+        raise ValidationError(Problem("", f"a key of type {key_type}", describe(key)))
+    return key
+
+
+def _sizes(shape: Any) -> tuple[int, ...]:
+    if not (isinstance(shape, list) and all(type(size) is int and 0 <= size < 2**63 for size in shape)):
+        raise ValidationError(Problem("", "a shape that is a list of sizes, each 0 or more", describe(shape)))
+    limits.check("rank", len(shape), "the rank of a tensor")
+    return tuple(shape)
+
+
+def _plain_tensor_type(data: Any) -> TensorInfo:
+    items = [data]
+    for _ in range(limits.current().rank):
+        if not (items and all(isinstance(item, list) for item in items)):
+            break
+        items = [inner for item in items for inner in item]
+    kinds = set(map(type, items))
+    if kinds == {int, float}:
+        return TensorInfo(ElementType.DOUBLE)
+    if len(kinds) == 1 and kinds <= {bool, int, float, str}:
+        return TensorInfo(SCALAR_TYPES[kinds.pop()])
+    raise ValidationError(
+        Problem(
+            "", "a tensor of numbers, bools or text", describe(data), "it is ambiguous, so declare the type"
+        )
+    )

@@ -1,0 +1,108 @@
+"""A tensor's elements as JSON items. What JSON has no spelling for gets one here."""
+
+import base64
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxbind.errors import Problem, ValidationError
+from onnxbind.typeinfo import ElementType
+from onnxbind.values._encode import encoded_strings
+from onnxbind.values._infer import describe
+from onnxbind.values._tensor_reader import text_or_bytes
+
+SAFE_INTEGER = 2**53 - 1  # Past this, readers that hold every number as a double would round.
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+LONG_INTEGER = r"-?[1-9][0-9]{15,19}"
+
+
+def to_items(array: NDArray[Any], element_type: ElementType, *, quote_long_integers: bool = True) -> Any:
+    """Nested lists of JSON items, or one item for rank 0."""
+    if element_type is ElementType.STRING:
+        items = [text_item(item) for item in encoded_strings(array.ravel().tolist())]
+    elif element_type.is_complex:
+        items = [{"re": _float_item(z.real), "im": _float_item(z.imag)} for z in array.ravel().tolist()]
+    elif element_type.is_floating:
+        with np.errstate(invalid="ignore"):  # Widening a signalling NaN would warn.
+            wide = array.astype(np.float64)
+        if np.isfinite(wide).all():
+            return wide.tolist()
+        items = list(map(_float_item, wide.ravel().tolist()))
+    elif element_type.bits == 64 and quote_long_integers and _has_long_integers(array):
+        items = [item if abs(item) <= SAFE_INTEGER else str(item) for item in array.ravel().tolist()]
+    else:
+        return array.tolist()
+    return np.fromiter(items, object, len(items)).reshape(array.shape).tolist()
+
+
+def text_item(encoded: bytes) -> Any:
+    text = text_or_bytes(encoded)
+    return text if isinstance(text, str) else {"base64": base64.b64encode(text).decode()}
+
+
+def from_items(data: Any, element_type: ElementType) -> Any:
+    """`data` with each special spelling as its Python value. All else is left for `coerce` to judge."""
+    if element_type is ElementType.STRING:
+        return _mapped(data, _bytes_value, 0)
+    if element_type.is_complex:
+        return _mapped(data, _complex_value, 0)
+    if element_type.is_floating:
+        return _mapped(data, _float_value, 0)
+    return _mapped(data, _integer_value, 0) if element_type.bits == 64 else data
+
+
+def _has_long_integers(array: NDArray[Any]) -> bool:
+    return int(array.max(initial=0)) > SAFE_INTEGER or int(array.min(initial=0)) < -SAFE_INTEGER
+
+
+def _float_item(number: float) -> Any:
+    if math.isfinite(number):
+        return number
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def _mapped(data: Any, convert: Callable[[Any], Any], depth: int) -> Any:
+    if not isinstance(data, list):
+        return convert(data)
+    # numpy has at most 64 dimensions, and `coerce` refuses what is deeper.
+    if depth > 64 or set(map(type, data)) <= {int, float}:
+        return data
+    return [_mapped(item, convert, depth + 1) for item in data]
+
+
+def _float_value(item: Any) -> Any:
+    return NON_FINITE.get(item, item) if isinstance(item, str) else item
+
+
+def _integer_value(item: Any) -> Any:
+    if isinstance(item, str) and re.fullmatch(LONG_INTEGER, item):
+        return int(item)
+    return item
+
+
+def _complex_value(item: Any) -> Any:
+    if not isinstance(item, dict):
+        return _float_value(item)
+    parts = [_float_value(item.get(key)) for key in ("re", "im")]
+    if len(item) == 2 and all(type(part) is float or _is_safe_integer(part) for part in parts):
+        return complex(*parts)
+    raise ValidationError(Problem("", 'a complex number as {"re": number, "im": number}', describe(item)))
+
+
+def _is_safe_integer(item: Any) -> bool:
+    return type(item) is int and abs(item) <= SAFE_INTEGER
+
+
+def _bytes_value(item: Any) -> Any:
+    if not isinstance(item, dict):
+        return item
+    try:
+        if len(item) == 1 and isinstance(item.get("base64"), str):
+            return base64.b64decode(item["base64"], validate=True)
+    except ValueError:
+        pass
+    raise ValidationError(Problem("", 'text, or bytes as {"base64": text}', describe(item)))

@@ -1,0 +1,166 @@
+import importlib.util
+import json
+import keyword
+import os
+import subprocess
+import sys
+import warnings
+
+import attrs
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jsonschema import validate
+from onnx import helper, numpy_helper
+
+from onnxbind import Signature, ValidationError, testing
+from onnxbind.cli._bind_source import module_source
+from onnxbind.testdata_loader import load_case
+from onnxbind.typeinfo import parse
+from onnxbind.values import to_json
+from tests.paths import EXPORTED_MODELS, ROOT
+
+FOLDERS = sorted(path.parent for path in EXPORTED_MODELS.glob("*/model.onnx"))
+AWKWARD = [
+    "class",
+    "class_",
+    "past.0.key",
+    "past_0_key",
+    '"""\nimport os #',
+    "'\\",
+    "self",
+    "np",
+    "_x",
+    "0",
+    "ﬁ",
+    "fi",
+    "größe",
+    "$x",
+]
+
+
+def imported(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def adder(path, names, text="float[n]", weights=()):
+    inputs = [helper.make_value_info(name, parse(text).to_proto()) for name in names]
+    output = helper.make_value_info("sum total", parse(text).to_proto())
+    initializers = [numpy_helper.from_array(np.float32([100]), name) for name in weights]
+    graph = helper.make_graph(
+        [helper.make_node("Sum", names, [output.name])], "g", inputs, [output], initializers
+    )
+    onnx.save(helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)]), path)
+    return path
+
+
+def bound(cli, model, path):
+    result = cli("bind", model)
+    assert result.exit_code == 0
+    path.write_bytes(result.stdout_bytes)
+    return imported(path)
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_exported_models_bind_and_fit_their_schemas(cli, tmp_path, folder):
+    pytest.importorskip("onnxruntime")
+    case = load_case(folder)
+    inputs, expected = case.data_sets[0].inputs, case.data_sets[0].outputs
+    validate(to_json(inputs, case.signature), json.loads(cli("schema", case.model_path).stdout))
+    module = bound(cli, case.model_path, tmp_path / "bound.py")
+    with warnings.catch_warnings(action="ignore"), module.Model(case.model_path) as model:
+        outputs = model(**dict(zip(attrs.fields_dict(module.Inputs), inputs.values(), strict=True)))
+    testing.assert_close(list(attrs.astuple(outputs, recurse=False)), list(expected.values()))
+
+
+def test_awkward_names_each_reach_their_own_input(cli, tmp_path):
+    path = adder(tmp_path / "model.onnx", AWKWARD)
+    module = bound(cli, path, tmp_path / "bound.py")
+    fields = list(attrs.fields_dict(module.Inputs))
+    assert fields[:4] == ["class_2", "class_", "past_0_key_2", "past_0_key"]
+    outputs = module.Model(path)(**{field: [2**index] for index, field in enumerate(fields)})
+    assert outputs.sum_total.tolist() == [2 ** len(AWKWARD) - 1]
+
+
+@given(
+    st.dictionaries(st.text(max_size=5) | st.sampled_from(keyword.kwlist), testing.type_infos() | st.none())
+)
+def test_any_signature_gives_a_module_that_holds_it(types):
+    namespace = {"__name__": "bound"}
+    exec(module_source(Signature(types, types)), namespace)
+    assert namespace["SIGNATURE"] == Signature(types, types)
+    assert len(attrs.fields(namespace["Inputs"])) == len(types)
+
+
+def test_an_initializer_is_overridden_only_when_given(cli, tmp_path):
+    path = adder(tmp_path / "model.onnx", ["x", "w"], "float[1]", weights=["w"])
+    model = bound(cli, path, tmp_path / "bound.py").Model(path)
+    assert (model(x=[1]).sum_total.tolist(), model(x=[1], w=[2]).sum_total.tolist()) == ([101], [3])
+
+
+def test_loading_checks_that_the_model_still_fits(cli, tmp_path):
+    module = bound(cli, adder(tmp_path / "old.onnx", ["a", "b"]), tmp_path / "bound.py")
+    assert module.Model(adder(tmp_path / "new.onnx", ["b", "a"], "float[m]"))(a=[1], b=[2]).sum_total == 3
+    with pytest.raises(ValidationError, match="element-type-changed"):
+        module.Model(adder(tmp_path / "new.onnx", ["a", "b"], "double[n]"))
+
+
+USAGE = """\
+import numpy as np
+from torchscript_optional_to_list import Model
+model = Model("model.onnx")
+x = np.zeros((2, 3), np.float32)
+print(model(x=x, n=2).ys[0].sum())
+model(x=x, m=2, n=2)
+model(x=x)
+model(x=x, n=2).yss
+model(x=np.zeros(3, np.int8), n=2)
+"""
+
+
+def test_mypy_passes_the_modules_and_catches_misuse(cli, tmp_path):
+    pytest.importorskip("mypy")
+    for folder in FOLDERS:
+        assert cli("bind", folder / "model.onnx", "-o", tmp_path / f"{folder.name}.py").exit_code == 0
+    kinds = [
+        "sparse_tensor(float[2])",
+        "map(int64, seq(optional(string)))",
+        "optional(complex64[])",
+        "opaque(a)",
+    ]
+    types = {
+        name: parse(kinds[index % 4]) for index, name in enumerate([*AWKWARD, "list", "Any", "Sequence"])
+    }
+    (tmp_path / "awkward.py").write_bytes(module_source(Signature(types, types, {"w": None})).encode())
+    (tmp_path / "usage.py").write_text(USAGE)
+    result = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "mypy",
+            "--strict",
+            "--follow-imports=silent",
+            "--config-file",
+            ROOT / "pyproject.toml",
+            ".",
+        ],
+        cwd=tmp_path,
+        env=os.environ | {"MYPYPATH": str(ROOT / "src")},
+        capture_output=True,
+        text=True,
+    )
+    errors = {tuple(line.split(":")[:2]) for line in result.stdout.splitlines() if ": error:" in line}
+    assert errors == {("usage.py", str(line)) for line in (6, 7, 8, 9)}, result.stdout + result.stderr
+
+
+def test_an_unreadable_model_is_one_line_and_status_2(cli, tmp_path):
+    (tmp_path / "bad.onnx").write_text("not a model")
+    for command in ("bind", "schema"):
+        result = cli(command, tmp_path / "bad.onnx")
+        assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1)
+        assert "bad.onnx" in result.stderr

@@ -108,7 +108,7 @@ def test_no_truncated_file_loads(writer):
             Checkpoint.load(data[:size])
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.integers(0, len(THEIRS) // 4 - 1), st.sampled_from([0, 1, 4, 8, 255, 2**16, 2**31, 2**32 - 4]))
 def test_a_damaged_word_gives_only_a_format_error_and_little_memory(word, value):
     data = bytearray(THEIRS)

@@ -254,5 +254,5 @@ class Checkpoint:
 def _own(value: Array) -> Array:
     """`value` as a canonical array that can be written in place."""
     array = np.asarray(value)
-    canonical = coerce(array, TensorInfo(ElementType.from_dtype(array.dtype), None))
-    return np.require(canonical, requirements="CAW")
+    canonical: Array = coerce(array, TensorInfo(ElementType.from_dtype(array.dtype), None))
+    return np.require(canonical, requirements=("C", "A", "W"))

@@ -1,0 +1,162 @@
+"""The batches of an epoch, from arrays, a collection or a callback."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from onnxbind.errors import Problem, ValidationError
+from onnxbind.training._checkpoint_format import Array
+from onnxbind.typeinfo import Signature, TensorInfo
+from onnxbind.values import coerce
+
+Feeds: TypeAlias = Mapping[str, Any]
+
+_DEFAULT_SIZE = 32
+
+
+@attrs.frozen
+class BatchRequest:
+    """What a `Trainer` asks of a batch callback: one pass over the data, in batches of `batch_size`.
+
+    `epoch` counts from 0. `rng` depends only on the seed and the epoch: shuffle and augment with it, and a
+    resumed run sees the same batches as an unbroken one.
+    """
+
+    epoch: int
+    batch_size: int
+    shuffle: bool
+    rng: np.random.Generator
+
+
+Batches: TypeAlias = (
+    Feeds | Iterable[Feeds] | Callable[[BatchRequest], Iterable[Feeds]] | Callable[[], Iterable[Feeds]]
+)
+
+
+def _fixed_batch_size(signature: Signature) -> int | None:
+    """The size of the first axis, if every input that has one fixes it alike."""
+    sizes = {
+        info.shape[0] for info in signature.inputs.values() if isinstance(info, TensorInfo) and info.shape
+    }
+    size = sizes.pop() if len(sizes) == 1 else None
+    return size if isinstance(size, int) and size > 0 else None
+
+
+def sample_count(feeds: Feeds) -> int:
+    """The length of the batch's last value with an axis, which is the label when there is one."""
+    shapes = [value.shape for value in feeds.values() if isinstance(value, np.ndarray) and value.ndim]
+    return int(shapes[-1][0]) if shapes else 1
+
+
+class BatchSource:
+    """Any accepted form of `Batches`, as one epoch after another. `role` names it in errors."""
+
+    def __init__(
+        self, role: str, batches: Batches, signature: Signature, *, size: int | None, shuffle: bool, seed: int
+    ) -> None:
+        self._role, self._shuffle, self._seed = role, shuffle, seed
+        fixed = _fixed_batch_size(signature)
+        self.size = int(size or fixed or _DEFAULT_SIZE)
+        self._known_count: int | None = None
+        self._supply: Callable[[BatchRequest], Any]
+        if isinstance(batches, Mapping):
+            try:
+                table = _Table(batches, signature, self.size, fixed)
+            except ValidationError as error:
+                raise error.under(f"{role}: ") from None
+            self._supply, self._known_count = table.batches, table.batch_count
+        elif callable(batches):
+            callback: Callable[..., Any] = batches
+            self._supply = callback if _takes_request(callback) else lambda _: callback()
+        elif isinstance(batches, Iterable) and not isinstance(batches, Iterator | str | bytes | np.ndarray):
+            self._supply = lambda _: batches
+            self._known_count = _length(batches)
+        else:
+            expected = "arrays by name, a collection of batches, or a function that gives batches"
+            note = "an iterator lasts for only one epoch" if isinstance(batches, Iterator) else ""
+            raise ValidationError(Problem(role, expected, type(batches).__name__, note))
+
+    def count(self, *, by_reading: bool) -> int | None:
+        """The batches in an epoch. A callback must run through one to tell, which `by_reading` allows."""
+        if self._known_count is None and by_reading:
+            self._known_count = sum(1 for _ in self.epoch(0))
+        return self._known_count
+
+    def epoch(self, epoch: int) -> Iterator[Feeds]:
+        rng = np.random.default_rng([self._seed % 2**64, epoch])
+        batches = self._supply(BatchRequest(epoch, self.size, self._shuffle, rng))
+        if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
+            note = "yield each batch of the epoch"
+            raise ValidationError(Problem(self._role, "an iterable of batches", type(batches).__name__, note))
+        empty = True
+        for batch in batches:
+            empty = False
+            yield batch
+        if empty:
+            raise ValidationError(Problem(self._role, "at least one batch", f"none in epoch {epoch}"))
+
+
+def _takes_request(callback: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(callback).bind(None)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _length(batches: object) -> int | None:
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:  # A DataLoader over a stream has the method, but no length.
+        return None
+
+
+class _Table:
+    """A whole data set: for each input an array with a row for each sample, or a scalar."""
+
+    def __init__(self, data: Feeds, signature: Signature, size: int, fixed: int | None) -> None:
+        self._arrays = _columns(data, signature)
+        lengths = {name: len(array) for name, array in self._arrays.items() if array.ndim}
+        if len(set(lengths.values())) != 1:
+            raise ValidationError(Problem("arrays", "the same number of rows in each", str(lengths)))
+        self._rows = next(iter(lengths.values()))
+        if fixed not in (None, size):
+            raise ValidationError(Problem("batch size", str(fixed), str(size), "the model fixes it"))
+        # A model with a fixed batch size cannot take the rows that are left over.
+        self.batch_count = self._rows // size if fixed else -(-self._rows // size)
+        if not self.batch_count:
+            raise ValidationError(Problem("arrays", f"{fixed or 1} or more rows", str(self._rows)))
+
+    def batches(self, request: BatchRequest) -> Iterator[Feeds]:
+        order = request.rng.permutation(self._rows) if request.shuffle else None
+        for index in range(self.batch_count):
+            span = slice(index * request.batch_size, (index + 1) * request.batch_size)
+            rows = span if order is None else order[span]
+            yield {name: array[rows] if array.ndim else array for name, array in self._arrays.items()}
+
+
+def _columns(data: Feeds, signature: Signature) -> dict[str, Array]:
+    """Each input's array, converted once so that no batch has to be."""
+    names = f"the model takes {', '.join(map(repr, signature.inputs))}"
+    problems = [
+        Problem(repr(name), "an input's name", "an unknown name", names)
+        for name in data
+        if name not in signature.inputs
+    ]
+    arrays = {}
+    for name, info in signature.inputs.items():
+        if not isinstance(info, TensorInfo):
+            problems.append(Problem(repr(name), "a tensor input", str(info), "supply batches, not arrays"))
+        elif name not in data:
+            problems.append(Problem(repr(name), str(info), "nothing"))
+        else:
+            try:
+                arrays[name] = coerce(data[name], TensorInfo(info.element_type, None))
+            except ValidationError as error:
+                problems += error.under(repr(name)).problems
+    if problems:
+        raise ValidationError(problems)
+    return arrays

@@ -83,7 +83,7 @@ def _reencoded_fields(random, descriptor, data):
 
 
 def reencoded(random, message):
-    """Fields shuffled, split, overwritten, packed or not, with padded numbers and unknown fields among them."""
+    """Fields shuffled, split, overwritten, packed or not, with padded numbers and unknown fields."""
     return b"".join(_reencoded_fields(random, message.DESCRIPTOR, message.SerializeToString()))
 
 

@@ -16,7 +16,7 @@ __all__ = ["Limits", "current", "override"]
 _POSITIVE = [attrs.validators.instance_of(int), attrs.validators.gt(0)]
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, cache_hash=True)
 class Limits:
     """The bounds in force.
 

@@ -114,12 +114,12 @@ USAGE = """\
 import numpy as np
 from torchscript_optional_to_list import Model
 model = Model("model.onnx")
-x = np.zeros((2, 3), np.float32)
+x, small = np.zeros((2, 3), np.float32), np.zeros(3, np.int8)
 print(model(x=x, n=2).ys[0].sum())
 model(x=x, m=2, n=2)
 model(x=x)
 model(x=x, n=2).yss
-model(x=np.zeros(3, np.int8), n=2)
+model(x=small, n=2)
 """
 
 

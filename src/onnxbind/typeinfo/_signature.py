@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import attrs
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, TypeProto, ValueInfoProto
 
+from onnxbind import limits
 from onnxbind._files import naming
 from onnxbind._wire import Source, open_source, text
+from onnxbind._wire import parse as parse_message
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo._outline import read_outline
 from onnxbind.typeinfo._proto import IncompleteType, from_proto
@@ -54,7 +57,7 @@ class Signature:
     """The names and types of a model's inputs and outputs, in graph order.
 
     An input that has an initializer is in `overridable`, not in `inputs`. A value whose type the model
-    leaves out maps to `None`. Signatures are equal when names, order and types are; `metadata` does not count.
+    leaves out maps to `None`. Equality is that of names, order and types; `metadata` does not count.
     """
 
     inputs: dict[str, TypeInfo | None] = attrs.field(converter=_types, eq=_in_order)
@@ -66,7 +69,7 @@ class Signature:
     def from_model(
         cls, model: str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
     ) -> "Signature":
-        """Read the signature of a model file, its bytes or a `ModelProto`, without reading nodes or weights."""
+        """The signature of a model file, its bytes or a `ModelProto`. Nodes and weights are not read."""
         if isinstance(model, ModelProto):
             return _from_proto(model)
         if isinstance(model, bytes | bytearray | memoryview):
@@ -135,12 +138,18 @@ def _declared(values: Iterable[ValueInfoProto], role: str) -> dict[str, TypeInfo
         if name in types and role == "input":  # An output may be listed twice; it is still one value.
             raise FormatError(f"the graph has two inputs named {name!r}")
         try:
-            types[name] = from_proto(value.type)
+            types[name] = _remembered_type(value.type.SerializeToString(), limits.current())
         except IncompleteType:
             types.setdefault(name, None)
         except FormatError as error:
             raise FormatError(f"{role} {name!r}: {error}") from None
     return types
+
+
+@lru_cache(maxsize=2048)
+def _remembered_type(serialized: bytes, _in_force: limits.Limits) -> TypeInfo:
+    """Models repeat a few types, and building one costs far more than serializing it."""
+    return from_proto(parse_message(TypeProto, serialized))
 
 
 def _section_from_json(entries: object, section: str) -> dict[str, TypeInfo | None]:

@@ -112,7 +112,8 @@ def decoder(info: TypeInfo | None, kind: Kind, depth: int = 0) -> Decoder:
 
 def _refuse_foreign_fields(message: Message, what: str) -> None:
     """Protobuf parses one kind of message as another, and sets the fields that do not fit aside."""
-    if any(field.field_number <= _LAST_ONNX_FIELD for field in UnknownFieldSet(message)):
+    unknown: Any = UnknownFieldSet(message)
+    if any(field.field_number <= _LAST_ONNX_FIELD for field in unknown):
         raise FormatError(f"not {what}: it has the fields of another kind of message")
 
 

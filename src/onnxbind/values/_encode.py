@@ -1,4 +1,4 @@
-"""Values as serialized messages, in chunks that point into their arrays. An encoder is built once per type."""
+"""Values as serialized messages, in chunks that point into their arrays. One encoder is built per type."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
@@ -22,8 +22,9 @@ from onnxbind.typeinfo import (
 )
 from onnxbind.typeinfo._elements import element_type_of
 from onnxbind.typeinfo._types import concrete
+from onnxbind.values._coerce import coercer
 from onnxbind.values._decode import kind_of
-from onnxbind.values._infer import describe, is_integer_key
+from onnxbind.values._infer import SCALAR_TYPES, describe, is_integer_key
 from onnxbind.values._packing import is_packed, pack, payload_size
 from onnxbind.values._sparse import SparseTensor
 
@@ -73,7 +74,12 @@ def refuse(info: TypeInfo, value: Any, note: str = "") -> NoReturn:
 
 
 def checked_array(info: TensorInfo | SparseTensorInfo, value: Any) -> NDArray[Any]:
-    """`value` as a plain array of the declared element type, in any layout; nothing is converted."""
+    """`value` as a plain array of the declared element type, in any layout.
+
+    Nothing that has a dtype is converted. A Python scalar has none, and is how a map holds a rank-0 tensor.
+    """
+    if type(value) in SCALAR_TYPES:
+        value = coercer(info)(value)
     if (
         not isinstance(value, np.ndarray | np.generic)
         or element_type_of(value.dtype) is not info.element_type
@@ -82,15 +88,6 @@ def checked_array(info: TensorInfo | SparseTensorInfo, value: Any) -> NDArray[An
     if type(value) is not np.ndarray and np.ma.is_masked(value):
         refuse(info, value, "it has masked items")
     return np.asarray(value)
-
-
-def map_value_as_array(info: TypeInfo, item: Any) -> Any:
-    """A map holds its rank-0 tensors as Python scalars."""
-    if isinstance(info, TensorInfo) and not isinstance(item, np.ndarray | np.generic | list | tuple):
-        from onnxbind.values._coerce import coerce
-
-        return coerce(item, TensorInfo(info.element_type, ()))
-    return item
 
 
 def encoded_strings(items: list[Any], first_index: int = 0) -> list[bytes]:
@@ -226,9 +223,5 @@ def _write_map(info: MapInfo, encode: Encoder, value: Any, name: str, spill: Spi
         head.string_keys.extend(keys)
     else:  # The field is signed, so the upper half of uint64 is stored wrapped.
         head.keys.extend(key - 2**64 if key >= 2**63 else key for key in keys)
-
-    def encode_value(item: Any, name: str, spill: Spill) -> Chunks:
-        return encode(map_value_as_array(info.value, item), name, spill)
-
-    items = _write_items(info.value, encode_value, value.items(), "", spill)
+    items = _write_items(info.value, encode, value.items(), "", spill)
     return [head.SerializeToString(), *_nested(MapProto.VALUES_FIELD_NUMBER, items)]

@@ -111,7 +111,7 @@ def _kind(item: Any, path: str) -> tuple[str, ElementType | None]:
         return "map", None
     for scalar, element_type in SCALAR_TYPES.items():
         if isinstance(item, scalar):
-            if scalar is int and not -(2**63) <= item < 2**63:
+            if isinstance(item, int) and not -(2**63) <= item < 2**63:
                 _refuse(path, "an int64", describe(item), _DECLARE)
             return "tensor", element_type
     _refuse(path, "an array, scalar, list, dict or SparseTensor", describe(item), f"{_DECLARE} and coerce it")

@@ -40,7 +40,7 @@ def to_proto(value: Any, info: TypeInfo | None = None, *, name: str = "") -> Any
 
 
 def dumps(value: Any, info: TypeInfo | None = None, *, name: str = "") -> bytes:
-    """The bytes of `to_proto(value, info)`. Past protobuf's 2 GiB limit, it raises `FormatError`: use `save`."""
+    """The bytes of `to_proto(value, info)`. Raises `FormatError` past protobuf's 2 GiB: use `save`."""
     if type(value) is np.ndarray and value.nbytes < LARGE:
         element_type = _PLAIN_TYPES.get(value.dtype)
         if element_type and (

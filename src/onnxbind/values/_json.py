@@ -22,7 +22,7 @@ from onnxbind.typeinfo import (
 )
 from onnxbind.typeinfo._types import concrete
 from onnxbind.values._coerce import coercer
-from onnxbind.values._encode import checked_array, checked_keys, map_value_as_array, refuse
+from onnxbind.values._encode import checked_array, checked_keys, refuse
 from onnxbind.values._infer import SCALAR_TYPES, describe, infer
 from onnxbind.values._json_items import from_items, text_item, to_items
 from onnxbind.values._named import NamedValues
@@ -170,7 +170,7 @@ def _write_map(value: Any, info: MapInfo) -> Any:
     keys = [text_item(key) if isinstance(key, bytes) else str(key) for key in checked_keys(info, value)]
     items = _each(
         ((key_path(key), item) for key, item in value.items()),
-        lambda item: _write(map_value_as_array(info.value, item), info.value),
+        lambda item: _write(item, info.value),
     )
     if all(isinstance(key, str) for key in keys):
         return dict(zip(keys, items, strict=True))

@@ -101,7 +101,7 @@ class _Skimmer:
 
 
 def _integers(varints: memoryview) -> NDArray[np.int64]:
-    """Packed varints, through protobuf in batches: it regrows its array as it parses, which is slow when large."""
+    """Packed varints, through protobuf in batches: it regrows its array, which is slow once large."""
     batches, start = [], 0
     while start < len(varints):
         end = min(start + _VARINT_BATCH, len(varints))

@@ -48,7 +48,7 @@ class SparseTensor:
             if not _ascends(positions):
                 repeated = (np.diff(_columns(positions), axis=0) == 0).all(axis=1).argmax()
                 _refuse("distinct sparse indices", f"{positions[repeated].tolist()} repeated")
-        self.__attrs_init__(items, positions, sizes)  # type: ignore[attr-defined]
+        self.__attrs_init__(items, positions, sizes)
 
     @property
     def dtype(self) -> np.dtype[Any]:

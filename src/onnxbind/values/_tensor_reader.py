@@ -18,7 +18,7 @@ from onnxbind.values._payloads import TICKET_SIZE, Payloads
 
 _FIELDS = TensorProto.DESCRIPTOR.fields_by_name
 _DIMS, _DATA_TYPE, _NAME, _RAW_DATA = (_FIELDS[name] for name in ("dims", "data_type", "name", "raw_data"))
-_FIELD_DTYPES = {
+_FIELD_DTYPES: dict[str, np.dtype[Any]] = {
     "float_data": np.dtype("<f4"),
     "double_data": np.dtype("<f8"),
     "int32_data": np.dtype("<i4"),

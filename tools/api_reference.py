@@ -1,0 +1,84 @@
+"""Write docs/api.md from the docstrings of the public names: `python -m tools.api_reference`."""
+
+import enum
+import inspect
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from onnxbind._files import write_atomically
+
+PAGE = Path(__file__).parent.parent / "docs" / "api.md"
+MODULES = (
+    *("errors", "limits", "typeinfo", "values", "values.open_inference", "sessions", "testdata_loader"),
+    *("conformance", "autodiff", "training", "backend", "compat", "testing"),
+)
+_INTRODUCTION = """\
+# API reference
+
+Generated from the docstrings by `make docs`. These names are the public API; everything else may change.
+`import onnxbind` also offers `Signature`, `Session`, the type classes and the errors.
+"""
+
+
+def call_form(name: str, function: Any) -> str:
+    """`name(a, *, b=1)`. Annotations are left out: editors show them, and their text varies with Python."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return name
+    bare = [item.replace(annotation=item.empty) for item in parameters if item.name not in ("self", "cls")]
+    return name + re.sub(r"<([\w.]+): [^>]*>", r"\1", str(inspect.Signature(bare))).replace("NOTHING", "...")
+
+
+def members(cls: type) -> Iterator[tuple[str, Any]]:
+    """The public methods and properties that our own classes give `cls`, as their call forms."""
+    ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("onnxbind")]
+    for name, member in {name: member for base in ours for name, member in vars(base).items()}.items():
+        if name.startswith("_") and name != "__call__":
+            continue
+        if isinstance(member, property | cached_property):
+            yield name, member
+        elif inspect.isfunction(member) or isinstance(member, classmethod | staticmethod):
+            yield call_form(name, getattr(cls, name)), getattr(cls, name)
+
+
+def public_names(module_name: str) -> Iterator[tuple[str, Any]]:
+    module = import_module(f"onnxbind.{module_name}")
+    for name in module.__all__:
+        item = getattr(module, name)
+        plain = not callable(item) or (isinstance(item, type) and issubclass(item, enum.Enum))
+        yield name if plain else call_form(name, item), item
+
+
+def prose(item: Any) -> str:
+    """The docstring, with its doctest and indented examples fenced."""
+    paragraphs = (inspect.getdoc(item) or "").split("\n\n")
+    return "\n\n".join(f"```pycon\n{part}\n```" if part.startswith(">>>") else part for part in paragraphs)
+
+
+def sections(module_name: str) -> Iterator[str]:
+    yield f"## onnxbind.{module_name}"
+    yield prose(import_module(f"onnxbind.{module_name}"))
+    for form, item in public_names(module_name):
+        yield f"### `{form}`"
+        yield prose(item)
+        if isinstance(item, type):
+            if issubclass(item, enum.Enum):
+                yield "Members: " + ", ".join(f"`{member.name}`" for member in item) + "."
+            for member_form, member in members(item):
+                yield f"#### `{item.__name__}.{member_form}`"
+                yield prose(member)
+
+
+def page() -> str:
+    contents = " · ".join(f"[{name}](#onnxbind{name.replace('.', '')})" for name in MODULES)
+    parts = [part for name in MODULES for part in sections(name) if part]
+    return "\n\n".join([_INTRODUCTION.rstrip(), contents, *parts]) + "\n"
+
+
+if __name__ == "__main__":
+    write_atomically(PAGE, page())

@@ -1,7 +1,7 @@
 """Feed damaged input to each of our own parsers: `python -m tools.fuzz [--inputs N] [--seed S] [TARGET...]`.
 
 Valid samples are mutated, and mutants that a parser accepts become samples in turn. A fault is an exception
-that is not ours, a warning, a result that protobuf or a round trip contradicts, or an input that takes a second.
+that is not ours, a warning, a result that protobuf or a round trip contradicts, or a second's work.
 """
 
 import argparse
@@ -250,8 +250,10 @@ TARGETS = {
     ),
     "jsonc": Target(
         lambda: alone(
-            '// why\n{"current_failing_tests": ["^test_a.*_cpu", ["^1[0-9]$", "test_b"]], /* and */ "failing_permanently": []}',
-            '{"rtol_default": 1e-3, "atol_default": 1e-7, "atol_overrides": {"test_a": 1e-3}, "rtol_overrides": {}}',
+            '// why\n{"current_failing_tests": ["^test_a.*_cpu", ["^1[0-9]$", "test_b"]],'
+            ' /* and */ "failing_permanently": []}',
+            '{"rtol_default": 1e-3, "atol_default": 1e-7,'
+            ' "atol_overrides": {"test_a": 1e-3}, "rtol_overrides": {}}',
         ),
         mutate_text,
         lambda text, _: parse_jsonc(text),

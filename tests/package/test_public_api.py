@@ -24,8 +24,8 @@ def surface():
                 yield from (f"onnxbind.{module}.{item.__name__}.{member}" for member, _ in members(item))
     for name, command in COMMANDS.items():
         for parameter in command.params:
-            spelled = parameter.opts + parameter.secondary_opts
-            yield f"onnxbind {name} {' '.join(spelled) if isinstance(parameter, click.Option) else spelled[0].upper()}"
+            spelled = " ".join(parameter.opts + parameter.secondary_opts)
+            yield f"onnxbind {name} {spelled if isinstance(parameter, click.Option) else spelled.upper()}"
 
 
 def test_the_public_api_is_the_pinned_one():

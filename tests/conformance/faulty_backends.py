@@ -134,5 +134,5 @@ class ByGraphName(Honest):
             case "raises":
                 raise RuntimeError("out of \x1b]0;luck\x07")
             case "chatters":
-                print("\x1b[31mloading...")
+                sys.stdout.write("\x1b[31mloading...")
         return Honest.answerer(model)

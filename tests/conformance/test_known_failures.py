@@ -43,6 +43,7 @@ def test_only_the_listed_outcome_is_known(known):
     assert marks(known, "test_dft_axis", "crashed") == (None, "listed as wrong: Noise of 1e-4, café.", True)
     assert marks(known, "test_dft_axis", "passed") == (None, "listed as wrong: Noise of 1e-4, café.", False)
     assert marks(known, "test_dft_axis", "wrong", suite="simple") == (None, None, True)
+    assert marks(known, "test_dft_axis", "wrong", suite="") == ("Noise of 1e-4, café.", None, False)
     assert marks(known, "test_stft_with_window", "wrong") == (None, None, True)
 
 
@@ -267,6 +268,13 @@ def test_an_update_from_part_of_a_suite_drops_nothing_else(tmp_path):
     path.write_text(BEFORE)
     update(path, [result("test_dft", "passed")], left_out=["test_dft_axis", "test_pool_b"], suites=())
     assert tomllib.loads(path.read_text())["failure"] == tomllib.loads(BEFORE)["failure"]
+
+
+def test_an_update_from_an_exported_part_keeps_the_globs_of_its_suite(tmp_path):
+    path = tmp_path / "known.toml"
+    path.write_text('[[failure]]\nsuite = "node"\ncases = ["test_dft*", "test_stft"]\noutcome = "wrong"\n')
+    update(path, [result(name, "passed", suite="") for name in ("test_dft", "test_stft")], suites=())
+    assert read_rules(path).failures[0].patterns == ("test_dft*",)
 
 
 def test_an_update_tells_namesakes_apart(tmp_path):

@@ -9,7 +9,6 @@ import numpy as np
 from onnx import parser
 
 from onnxbind.conformance import Settings
-from onnxbind.conformance._entry import Entry
 from onnxbind.conformance._judge import judge
 from onnxbind.testdata_loader import load_case, save_case
 
@@ -30,7 +29,7 @@ def save_negation(folder, *, graph_name="honest", expected=-X, **tolerances):
 
 def judged(folder, **settings):
     """The outcome and detail of the case in `folder`, found in this process."""
-    outcome, detail, _ = judge(Entry(folder.name, partial(load_case, folder)), Settings(**settings))
+    outcome, detail, _ = judge(partial(load_case, folder), Settings(**settings))
     return outcome, detail
 
 

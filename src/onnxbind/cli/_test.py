@@ -148,6 +148,8 @@ def command(
 
     selection = Selection(**{name: options.pop(name) for name in attrs.fields_dict(Selection)})
     given = {name: value for name, value in options.items() if value is not None}
+    if "against" not in given and (given["dims"] or given.keys() & {"samples", "seed"}):
+        raise click.UsageError("--samples, --seed and --dim need --against.")
     if given.get("timeout") == 0:
         given["timeout"] = None
     settings = Settings(**given)
@@ -173,12 +175,14 @@ def command(
             report = run.report(interrupted=True)
 
     change = None
-    if editor and not report.interrupted:
-        report, change = editor.update(known, report, chosen_suites(selection))
+    try:
+        if editor and not report.interrupted:
+            report, change = editor.update(known, report, chosen_suites(selection))
+    finally:
+        _write(report, json_path, junit, html)  # Before printing, which a closed pipe can cut short.
     show_report(report, known, verbose)
     if change:
         click.echo(change)
-    _write(report, json_path, junit, html)
     ctx.exit(_INTERRUPTED if report.interrupted else 0 if report.ok else 1)
 
 

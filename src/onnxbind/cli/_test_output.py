@@ -17,6 +17,8 @@ from onnxbind.conformance._versions import recorded_versions
 T = TypeVar("T")
 
 _MOST_ROWS = 12
+_MOST_SUBJECTS = 4
+_SUBJECT = re.compile(r'''[\w.:]+\(\S*\)|(?<!\w)'[^' ]+'|"[^" ]+"''')  # Add(14), seq(float) or 'Conv'
 
 
 def _say(text: str = "", *, indent: int = 0, colour: str | None = None) -> None:
@@ -73,7 +75,7 @@ def show_report(report: Report, known: KnownFailures, verbose: bool) -> None:
     )
     for outcome in (Outcome.UNSUPPORTED, Outcome.SKIPPED):
         cases = (case for case in report.cases if case.outcome is outcome)
-        _show_list(f"{outcome.capitalize()}, by reason", _grouped(cases), most)
+        _show_list(f"{outcome.capitalize()}, by reason", _grouped(cases, most), most)
     surprises = [case for case in report.cases if case.surprise is not None and not case.is_finding]
     _show_list(
         "Surprises: known failures that did not fail so",
@@ -113,14 +115,25 @@ def _show_list(heading: str, rows: list[str], most: int | None) -> None:
     _say()
 
 
-def _grouped(cases: Iterable[CaseResult]) -> list[str]:
-    """A row for each reason, the commonest first, with one of its cases."""
-    groups: dict[str, list[str]] = defaultdict(list)
+def _grouped(cases: Iterable[CaseResult], most: int | None) -> list[str]:
+    """A row for each reason, the commonest first. Reasons that differ only in a name or type are one."""
+    groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for case in cases:
-        reason = case.detail.partition("\n")[0].replace(case.name, "...")
-        groups[shortened(re.sub(r"'[^']{25,}'", "'...'", reason), 160)].append(case.name)
-    ranked = sorted(groups.items(), key=lambda group: -len(group[1]))
-    return [f"{len(names):>5}  {reason} ({names[0]}{', ...' * (len(names) > 1)})" for reason, names in ranked]
+        reason = shortened(case.detail.partition("\n")[0], 400)
+        groups[_SUBJECT.sub("...", reason)].append((reason, case.name))
+    rows = []
+    for pattern, members in sorted(groups.items(), key=lambda group: -len(group[1])):
+        subjects = Counter(" ".join(_SUBJECT.findall(reason)) for reason, _ in members)
+        if len(subjects) == 1:
+            text = f"{shortened(members[0][0], 160)} ({members[0][1]}{', ...' * (len(members) > 1)})"
+        else:
+            counts = [
+                f"{subject} x{count}" for subject, count in subjects.most_common(most and _MOST_SUBJECTS)
+            ]
+            rest = f", {len(subjects) - len(counts)} more" * (len(subjects) > len(counts))
+            text = f"{shortened(pattern, 160)} ({', '.join(counts)}{rest})"
+        rows.append(f"{len(members):>5}  {text}")
+    return rows
 
 
 def _show_version_changes(report: Report, known: KnownFailures) -> None:

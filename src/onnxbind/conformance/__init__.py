@@ -3,8 +3,9 @@
 Names are loaded on first use: pytest imports this package for its plugin in every project.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from onnxbind._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from onnxbind.conformance._export import export
@@ -16,20 +17,15 @@ if TYPE_CHECKING:
 
 __all__ = ["CaseResult", "Outcome", "Report", "Selection", "Settings", "export", "run", "suite_names"]
 
-_MODULES = {
-    "CaseResult": "_report",
-    "Outcome": "_report",
-    "Report": "_report",
-    "Selection": "_selection",
-    "Settings": "_settings",
-    "export": "_export",
-    "run": "_runner",
-    "suite_names": "_suites",
-}
-
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        if name not in _MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    __getattr__, __dir__ = lazy_exports(
+        globals(),
+        {
+            "_export": ["export"],
+            "_report": ["CaseResult", "Outcome", "Report"],
+            "_runner": ["run"],
+            "_selection": ["Selection"],
+            "_settings": ["Settings"],
+            "_suites": ["suite_names"],
+        },
+    )

@@ -17,7 +17,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +50,7 @@ class EncodedCase:
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("ONNXBIND_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
+        return Path(os.path.expanduser(chosen)).absolute()
     if sys.platform == "win32":
         base = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
     elif sys.platform == "darwin":
@@ -148,41 +148,17 @@ def _list(suite: str, folder: Path) -> list[Entry]:
         raise FormatError(f"{folder}: the cached suite is damaged")
     path = str(folder / _CASES)
     return [
-        Entry(name, _Stored(path, name, *stored), suite, facts=Facts(tuple(operators), tuple(types), opset))
+        Entry(
+            name,
+            partial(_open, name, path, *stored),
+            suite,
+            facts=Facts(tuple(operators), tuple(types), opset),
+        )
         for name, (operators, types, opset), stored in json.loads(listing)
     ]
 
 
-@attrs.frozen
-class _Stored:
-    """Reads one case, and no other, from `cases.bin`."""
+def _open(*stored: Any) -> "Case":
+    from onnxbind.conformance._cached_case import CachedCase
 
-    path: str
-    name: str
-    offset: int
-    model_size: int
-    value_sizes: list[list[list[int]]]
-    rtol: float | None
-    atol: float | None
-
-    def __call__(self) -> "Case":
-        from onnx import ModelProto
-
-        from onnxbind.testdata_loader import Case
-        from onnxbind.typeinfo import Signature
-        from onnxbind.values import loads
-
-        with open(self.path, "rb") as file:
-            file.seek(self.offset)
-            model = ModelProto.FromString(file.read(self.model_size))
-            signature = Signature.from_model(model)
-
-            def read(infos: Any, sizes: list[int]) -> dict[str, Any]:
-                named = zip(infos.items(), sizes, strict=False)
-                return {name: loads(file.read(size), info) for (name, info), size in named}
-
-            data_sets = [
-                (read(signature.inputs, inputs), read(signature.outputs, outputs))
-                for inputs, outputs in self.value_sizes
-            ]
-        return Case.in_memory(self.name, model, data_sets, rtol=self.rtol, atol=self.atol)
+    return CachedCase(*stored)

@@ -1,7 +1,7 @@
 """Writing cases to disk in the standard layout."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 
 from onnxbind._files import StrPath, atomic_directory, naming, resolve_inside
@@ -26,10 +26,10 @@ def export(directory: StrPath, selection: Selection | None = None) -> int:
     if len(places) < len(entries):
         raise FormatError("two cases would be written to one folder; export them apart")
     if os.path.lexists(directory):
-        _write(Path(directory), places.items())
+        _write(Path(directory), places, directory)
     else:
         with atomic_directory(directory) as unfinished:
-            _write(unfinished, places.items())
+            _write(unfinished, places, directory)
     return len(entries)
 
 
@@ -37,12 +37,20 @@ def _place(entry: Entry, by_suite: bool) -> str:
     return f"{entry.suite}/{entry.name}" if by_suite and entry.suite else entry.name
 
 
-def _write(directory: Path, places: Iterable[tuple[str, Entry]]) -> None:
+def _write(folder: Path, places: Mapping[str, Entry], shown_as: StrPath) -> None:
     from onnxbind.testdata_loader import save_case
+    from onnxbind.testdata_loader._case import DEFAULT_ATOL
 
-    for place, entry in places:
-        with naming(entry.name):
-            case = entry.open()
-            rtol = case.rtol if case.states_rtol else None
-            folder = resolve_inside(directory, place)
-            save_case(folder, case.model_path or case.model, case.data_sets, rtol=rtol, atol=case.atol)
+    for place, entry in places.items():
+        try:
+            with naming(entry.name):
+                case = entry.open()
+                save_case(
+                    resolve_inside(folder, place),
+                    case.model_path or case.model,
+                    case.data_sets,
+                    rtol=case.rtol if case.states_rtol else None,
+                    atol=None if case.atol == DEFAULT_ATOL else case.atol,
+                )
+        except OSError as error:
+            raise OSError(error.errno, error.strerror or str(error), os.path.join(shown_as, place)) from None

@@ -3,7 +3,7 @@
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 from onnx import ModelProto, parser
 
 from onnxbind._text import shortened
-from onnxbind.conformance._entry import Entry, Facts
+from onnxbind.conformance._entry import Facts
 from onnxbind.conformance._report import Outcome
 from onnxbind.conformance._settings import Settings
 from onnxbind.errors import FormatError, OnnxBindError, UnsupportedError, ValidationError
@@ -23,6 +23,7 @@ from onnxbind.sessions._errors import BackendDied, MalformedOutputs
 from onnxbind.testdata_loader import Case, DataSet
 from onnxbind.typeinfo import ElementType, Signature
 from onnxbind.values import NamedValues, compare, sample
+from onnxbind.values._ort_import import onnxruntime
 
 _BFLOAT16_RTOL = 2**-6  # ONNX's floor for a type whose neighbouring values are further apart than 1e-3.
 _SMALLEST_MODEL = '<ir_version: 8, opset_import: ["" : 13]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
@@ -46,12 +47,14 @@ def identify(settings: Settings) -> list[tuple[str, str]]:
     return identities
 
 
-def judge(entry: Entry, settings: Settings) -> tuple[Outcome, str, Facts | None]:
-    """The outcome and its detail, and the model's facts if the entry lacks them."""
+def judge(
+    open_case: Callable[[], Case], settings: Settings, *, describe: bool = False
+) -> tuple[Outcome, str, Facts | None]:
+    """The outcome and its detail, and with `describe` the facts of the model."""
     facts, notes = None, list[str]()
     try:
-        case = entry.open()
-        facts = None if entry.facts else Facts.of_case(case)
+        case = open_case()
+        facts = Facts.of_case(case) if describe else None
         notes += case.notes
         outcome, detail = _run(case, settings, notes)
     except (SystemExit, KeyboardInterrupt):
@@ -197,23 +200,28 @@ def _sampled(signature: Signature, settings: Settings) -> Iterator[DataSet]:
 
 
 def _session(model: Path | ModelProto, settings: Settings) -> Session:
-    options = None
-    if settings.optimization or settings.parallel_executor:
-        import onnxruntime
-
-        from onnxbind.sessions._ort_session import options_at_level
-
-        options = options_at_level(settings.optimization or "all")
-        if settings.parallel_executor:
-            options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
     return Session(
         model,
         backend=settings.backend,
         providers=settings.provider_choices(),
         threads=settings.thread_count(),
-        options=options,
+        options=_onnxruntime_options(settings),
         dims="ignore",
     )
+
+
+def _onnxruntime_options(settings: Settings) -> Any:
+    if not (settings.optimization or settings.parallel_executor):
+        return None
+    ort = onnxruntime()
+    options = ort.SessionOptions()
+    level = (
+        "DISABLE_ALL" if settings.optimization == "disable" else f"ENABLE_{settings.optimization or 'all'}"
+    )
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level.upper()}")
+    if settings.parallel_executor:
+        options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+    return options
 
 
 def _runs(session: Session, data_set: DataSet, settings: Settings) -> Iterator[NamedValues]:
@@ -223,6 +231,7 @@ def _runs(session: Session, data_set: DataSet, settings: Settings) -> Iterator[N
             for _ in range(settings.repeat):
                 yield session.run(data_set.inputs)
             return
+        session._let_calls_overlap()
         together = threading.Barrier(settings.concurrent)
 
         def run(_: int) -> NamedValues:

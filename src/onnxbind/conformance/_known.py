@@ -15,7 +15,10 @@ from onnxbind.conformance._selection import is_glob
 
 @attrs.frozen(kw_only=True, eq=False)
 class Rule:
-    """An entry of a file. Its `patterns` are names or globs, and it holds only in `suite`, if that is set."""
+    """An entry of a file. Its `patterns` are names or globs.
+
+    With a `suite`, it does not hold in other suites. It does for cases from paths, which may be an export.
+    """
 
     patterns: tuple[str, ...]
     reason: str = ""
@@ -77,7 +80,9 @@ class RuleIndex(Generic[R]):
             if glob.match(place if "/" in pattern else case.name)
         )
         named = [(self.rules[number], pattern) for number, pattern in sorted(found)]
-        return [(rule, pattern) for rule, pattern in named if rule.suite in ("", case.suite)]
+        return [
+            (rule, pattern) for rule, pattern in named if not case.suite or rule.suite in ("", case.suite)
+        ]
 
 
 class KnownFailures:

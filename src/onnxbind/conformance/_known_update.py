@@ -19,6 +19,7 @@ from onnxbind._text import printable, shortened
 from onnxbind.conformance._known import Failure, KnownFailures, Rule, RuleIndex
 from onnxbind.conformance._known_files import FORMAT, parse_toml
 from onnxbind.conformance._report import CaseResult, Outcome, Report
+from onnxbind.conformance._selection import is_glob
 from onnxbind.conformance._versions import recorded_versions
 from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._text_files import read_text
@@ -90,6 +91,8 @@ def _replacements(
     replacements: dict[int, dict[str, list[str]]] = defaultdict(dict)
     for rule in own:
         for pattern in rule.patterns:
+            if is_glob(pattern) and rule.suite and rule.suite not in suites:
+                continue  # It may cover cases of that suite which this run has not seen.
             results = ran[rule, pattern]
             still = [result for result in results if result.outcome in rule.outcomes]
             gone = rule.suite in suites and not known.listed[rule, pattern]

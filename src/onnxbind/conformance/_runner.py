@@ -95,18 +95,18 @@ class Run:
     def _calls(self, entries: Iterable[Entry]) -> Iterator[tuple[tuple[int, Entry], Call]]:
         for entry in entries:
             self._results.append(None)
-            reason = self._known.skip_reason(entry)
-            call = (
-                partial(_judge, entry, *self._tolerance(entry))
-                if reason is None
-                else partial(_skip, entry, reason)
-            )
+            if (reason := self._known.skip_reason(entry)) is not None:
+                call = partial(_skip, entry, reason)
+            else:
+                call = partial(_judge, entry.open, entry.facts is None, self._overrides(entry))
             yield (len(self._results) - 1, entry), call
 
-    def _tolerance(self, entry: Entry) -> tuple[float | None, float | None]:
-        """The overrides from files, where no flag comes before them."""
-        rtol, atol = self._known.tolerance(entry)
-        return rtol if self._settings.rtol is None else None, atol if self._settings.atol is None else None
+    def _overrides(self, entry: Entry) -> dict[str, float]:
+        """The tolerances from files, where no flag comes before them."""
+        bounds = zip(("rtol", "atol"), self._known.tolerance(entry), strict=True)
+        return {
+            key: bound for key, bound in bounds if bound is not None and getattr(self._settings, key) is None
+        }
 
     def _result(self, entry: Entry, ending: Ending) -> CaseResult:
         if ending.fault:
@@ -138,8 +138,8 @@ class Run:
         else:
             source = [os.path.join(os.curdir, entry.path) if entry.path.startswith("-") else entry.path]
         words = ["onnxbind", "test", *source, "--case", entry.name, *self._flags]
-        for flag, value in zip(("--rtol", "--atol"), self._tolerance(entry), strict=True):
-            words += [] if value is None else [flag, str(value)]
+        for key, bound in self._overrides(entry).items():
+            words += [f"--{key}", str(bound)]
         if self._selection.mapping is not None:
             words += ["--mapping", os.fspath(self._selection.mapping)]
         return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
@@ -158,13 +158,11 @@ def _set_up(settings: Settings) -> list[tuple[str, str]]:
     return identify(settings)
 
 
-def _judge(entry: Entry, rtol: float | None, atol: float | None) -> tuple[Outcome, str, Facts | None]:
+def _judge(open_case: Call, describe: bool, overrides: dict[str, Any]) -> tuple[Outcome, str, Facts | None]:
     from onnxbind.conformance._judge import judge
 
-    overrides: dict[str, Any] = {
-        key: bound for key, bound in (("rtol", rtol), ("atol", atol)) if bound is not None
-    }
-    return judge(entry, attrs.evolve(_worker_settings, **overrides) if overrides else _worker_settings)
+    settings = attrs.evolve(_worker_settings, **overrides) if overrides else _worker_settings
+    return judge(open_case, settings, describe=describe)
 
 
 def _skip(entry: Entry, reason: str) -> tuple[Outcome, str, Facts | None]:

@@ -23,7 +23,8 @@ T = TypeVar("T")
 
 def texts(items: StrPath | Iterable[StrPath]) -> tuple[str, ...]:
     """One text or path, or several, as a tuple without repeats."""
-    return tuple(dict.fromkeys(map(os.fspath, [items] if isinstance(items, str | os.PathLike) else items)))
+    several = [items] if isinstance(items, str | os.PathLike) else items
+    return tuple(dict.fromkeys(os.fspath(item) for item in several))
 
 
 def is_glob(pattern: str) -> bool:
@@ -54,8 +55,6 @@ class Selection:
             raise FormatError(f"there is no shard {self.shard[0]}/{self.shard[1]}: shards count from 1 to N")
         for suite in self.suites:
             check_suite_name(suite)
-        for path in self.paths:
-            os.stat(path)  # Fail now, and not after the paths before it have run.
 
     def cases(self) -> Iterator["Case"]:
         """The chosen cases, each read when it is reached."""
@@ -70,10 +69,9 @@ def chosen_entries(selection: Selection, listed: Callable[[Entry], None] | None 
     """The chosen cases, in a fixed order. `listed` also sees those that the filters leave out."""
 
     def kept() -> Iterator[Entry]:
-        for entry in chain(
-            chain.from_iterable(map(list_suite, chosen_suites(selection))),
-            chain.from_iterable(_list_path(path, selection) for path in selection.paths),
-        ):
+        # Each path is opened before any case runs, so that an unusable one does not waste a run.
+        trees = [_list_path(path, selection) for path in selection.paths]
+        for entry in chain(*map(list_suite, chosen_suites(selection)), *trees):
             if listed is not None:
                 listed(entry)
             if _has_name(selection, entry.name) and _has_facts(selection, entry):
@@ -86,15 +84,16 @@ def chosen_entries(selection: Selection, listed: Callable[[Entry], None] | None 
 def _list_path(root: str, selection: Selection) -> Iterator[Entry]:
     from onnxbind.testdata_loader import discover
 
-    empty = True
-    for case in discover(root, mapping=selection.mapping):
-        empty = False
+    def entry(case: "Case") -> Entry:
         folder = os.path.join(root, case.location)
         location = Path(folder).as_posix() if len(selection.paths) > 1 else case.location
         path = folder if case.location and os.path.exists(folder) else root
-        yield Entry(case.name, partial(_itself, case), path=path, location=location)
-    if empty:
+        return Entry(case.name, partial(_itself, case), path=path, location=location)
+
+    cases = discover(root, mapping=selection.mapping)
+    if (first := next(cases, None)) is None:
         raise FormatError(f"{root}: no test case here; a case is a folder that holds an .onnx file")
+    return map(entry, chain([first], cases))
 
 
 def _itself(value: T) -> T:

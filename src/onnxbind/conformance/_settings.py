@@ -11,7 +11,7 @@ from onnxbind.errors import FormatError
 
 OPTIMIZATION_LEVELS = ("disable", "basic", "extended", "all")
 SESSIONS = ("inference", "training")
-DEFAULT_TIMEOUT = 300.0
+_DEFAULT_TIMEOUT = 300.0
 # Each worker holds a runtime, and starting one takes about as long as a thousand small cases.
 _MOST_DEFAULT_JOBS = 8
 
@@ -31,7 +31,7 @@ class Settings:
     backend: str | None = None
     session: Literal["inference", "training"] = attrs.field(default="inference", validator=in_(SESSIONS))
     jobs: int | None = attrs.field(default=None, validator=optional(ge(1)))
-    timeout: float | None = attrs.field(default=DEFAULT_TIMEOUT, validator=optional(gt(0)))
+    timeout: float | None = attrs.field(default=_DEFAULT_TIMEOUT, validator=optional(gt(0.0)))
     rtol: float | None = attrs.field(default=None, validator=optional(ge(0)))
     atol: float | None = attrs.field(default=None, validator=optional(ge(0)))
     repeat: int = attrs.field(default=1, validator=ge(1))

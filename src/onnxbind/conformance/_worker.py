@@ -30,7 +30,7 @@ def serve(parent: int) -> None:
         except EOFError:
             return
         try:
-            answer = None, call()
+            answer: tuple[Exception | None, object] = None, call()
         except (OnnxBindError, OSError) as error:
             answer = error, None
         except BaseException as error:  # Leave at once: an orderly exit would lose the status.

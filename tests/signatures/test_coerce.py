@@ -196,6 +196,14 @@ def test_nulls_inside_arrow_and_pandas_containers_are_found():
             coerce(obj, parse("float[]"))
 
 
+def test_dates_and_classes_are_not_tensors_and_a_null_scalar_is_absent():
+    pa, pd = pytest.importorskip("pyarrow"), pytest.importorskip("pandas")
+    for obj in ([pd.Timestamp(0)], pd.Series([pd.Timestamp(0, tz="UTC")]), pd.Timedelta(1), np.float32):
+        with pytest.raises(ValidationError, match="expected int64"):
+            coerce(obj, parse("int64[]"))
+    assert coerce(pa.scalar(None, pa.int64()), parse("optional(int64)")) is None
+
+
 def test_slices_and_encodings_of_columns_give_their_own_values():
     pa, pd = pytest.importorskip("pyarrow"), pytest.importorskip("pandas")
     for obj, expected in (
@@ -228,7 +236,13 @@ class Producer:
     """Offers DLPack and nothing else."""
 
     def __init__(self, source):
-        self.__dlpack__, self.__dlpack_device__ = source.__dlpack__, source.__dlpack_device__
+        self.source = source
+
+    def __dlpack__(self, **options):
+        return self.source.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.source.__dlpack_device__()
 
 
 def test_dlpack_producers_and_buffers_are_viewed():

@@ -91,6 +91,7 @@ def test_every_form_of_input_gives_the_same_outputs(cli, runtime, tmp_path):
     np.savez(tmp_path / "named.npz", **PASSENGER)
     np.savez(tmp_path / "unnamed.npz", *PASSENGER.values())
     write(tmp_path / "records.json", [{name: value[0][0] for name, value in PASSENGER.items()}])
+    write(tmp_path / "fenced.csv", f"```csv\n{PASSENGER_CSV}```\n")
     for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"):
         write(tmp_path / f"{encoding}.CSV", PASSENGER_CSV.encode(encoding))
         write(tmp_path / f"{encoding}.txt", text.encode(encoding))

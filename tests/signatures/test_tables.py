@@ -139,9 +139,19 @@ def test_text_keeps_its_commas_quotes_spaces_and_lines():
     assert from_csv("text\ngood, not great\nbad", "text: string[?]") == {"text": ["good, not great", "bad"]}
 
 
+@pytest.mark.parametrize("text", [" Oslo", "New\xa0York", "Ko\u0308ln", "Oslo\0"])
+def test_text_that_only_looks_like_another_is_kept_and_pointed_out(text):
+    feeds, _, (note,) = feeds_from_csv(f"city\nRome\n{text}", signature("city: string[?]"))
+    assert (feeds["city"][1], note.startswith("column 'city', line 3: text with")) == (text, True)
+
+
+def test_a_cell_may_hold_a_long_document():
+    assert from_csv("text\n" + "a" * 200_000, "text: string[?]") == {"text": ["a" * 200_000]}
+
+
 def test_integers_are_read_exactly_and_words_as_numbers():
     feeds = from_csv(
-        "n,b,f\n9007199254740993,TRUE,-inf\n\u22121,0,NaN", "n: int64[?]; b: bool[?]; f: double[?]"
+        "n,b,f\n9007199254740993,TRUE,-inf\n\u2212\uff11,0,NaN", "n: int64[?]; b: bool[?]; f: double[?]"
     )
     np.testing.assert_equal(feeds, {"n": [2**53 + 1, -1], "b": [True, False], "f": [-math.inf, math.nan]})
 
@@ -151,8 +161,8 @@ def test_what_is_assumed_is_said():
     assert (np.isnan(feeds["fare__EUR_"]).all(), feeds["city"].tolist(), problems) == (True, [""], [])
     assert notes == [
         "line 1 above the table taken as a title",
-        "column 'fare (EUR)' is empty in line 3; read as NaN",
-        "column 'city' is empty in line 3; read as empty text",
+        "column 'fare (EUR)', line 3: an empty cell, read as NaN",
+        "column 'city', line 3: an empty cell, read as empty text",
     ]
 
 
@@ -161,6 +171,7 @@ def test_what_is_assumed_is_said():
     [
         ('a,b\n"1,500",2', "'1,500' in line 2 is ambiguous", {"decimal": "."}, [[1500, 2]]),
         ("a;b\n1.500;2", "'1.500' in line 2 is ambiguous", {"decimal": ","}, [[1500, 2]]),
+        ("a;b\n1,500;2", "'1,500' in line 2 is ambiguous", {"decimal": ","}, [[1.5, 2]]),
         ("0,1\n2,3", "line 1 may be a header or data", {"header": True}, [[2, 3]]),
         ("0,1\n2,3", "line 1 may be a header or data", {"header": False}, [[0, 1], [2, 3]]),
         ("size,2024\n2,3", "line 1 may be a header or data", {"header": True}, [[2, 3]]),
@@ -180,8 +191,9 @@ def test_an_ambiguous_file_asks_for_the_option_that_settles_it(text, message, op
         ("1,€2,x", ValidationError, "'€2' is not a number"),
         ("1_0,2,x", ValidationError, "'1_0' is not a number"),
         ("1,1e999,x", ValidationError, "too large for float"),
+        ("1,2,x\n1,1e39,x", ValidationError, "in line 3, .* outside the range of float"),
         ("1,2,5,x", FormatError, "line 2 has 4 cells under a header of 3"),
-        ("1,2", FormatError, "line 2 has 2 cells"),
+        ("1,2", FormatError, "line 2 ends after cell 2 of 3"),
         ('1,2,"x\n3,4,y', FormatError, "line 2 is not valid CSV"),
         ('1,"2,5",x\n1,2.5,x', FormatError, "mixes decimal points and commas"),
     ],

@@ -46,7 +46,7 @@ def read_feeds(
         if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
             raise FormatError(f"this is a workbook or an archive, not text; {_FORMATS}")
         text, notes = decode(data, encoding)
-        if suffix in (".pb", ".npy", ".onnx") or re.search("[\0-\b]", text[:4096]):
+        if suffix in (".pb", ".npy", ".onnx") or _looks_binary(text[:4096]):
             raise FormatError(f"it is not text; {_FORMATS}")
         for each in notes:
             note(each)
@@ -56,6 +56,10 @@ def read_feeds(
     for each in table.notes:
         note(each)
     return checker.check_table(table.feeds, table.problems)
+
+
+def _looks_binary(head: str) -> bool:
+    return len(re.findall("[\0-\b]", head)) > len(head) // 50 + 1
 
 
 def _by_position(arrays: dict[str, Any]) -> dict[str, Any] | list[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxbind._files import naming
 from onnxbind._text import shortened
+from onnxbind._wire import Source
 from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._text_files import decode_text
 from onnxbind.typeinfo import Signature
@@ -24,8 +25,7 @@ _JSON_HINTS = (
 
 def decode(data: bytes, encoding: str | None = None) -> tuple[str, list[str]]:
     """The text, with line feeds for line ends, and a note if its encoding was a guess."""
-    if data.startswith(b"version https://git-lfs"):
-        raise FormatError("this is a Git LFS pointer, not the file; fetch it with 'git lfs pull'")
+    Source(data).refuse_lfs_pointer()
     try:
         text = decode_text(data) if encoding is None else data.decode(encoding)
     except (LookupError, UnicodeError) as error:
@@ -34,7 +34,11 @@ def decode(data: bytes, encoding: str | None = None) -> tuple[str, list[str]]:
     if encoding is None and not text.isascii() and len(text) == len(data):
         notes.append("it is not UTF-8, and was read as Windows-1252; --encoding names another encoding")
     # Ctrl-Z is the end-of-file mark that Windows' `copy` appends.
-    return re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a\0")), notes
+    text = text.lstrip("\ufeff").rstrip("\x1a\0")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if text.startswith("```") and text.rstrip().endswith("\n```"):  # Copied from Markdown with its fence.
+        text = text[text.index("\n") :].rstrip().removesuffix("```")
+    return text, notes
 
 
 def parse_json(text: str) -> Any:

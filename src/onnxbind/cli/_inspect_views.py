@@ -13,7 +13,7 @@ from onnxbind._text import printable, shortened
 from onnxbind.cli._feeds_text import read_signature
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo, parse
-from onnxbind.values import SparseTensor, coerce, infer, load, to_json
+from onnxbind.values import SparseTensor, load, to_json
 from onnxbind.values._infer import describe
 from onnxbind.values._io import load_guessing, stored_name
 
@@ -118,7 +118,7 @@ def _untyped_json(value: Any) -> Any:
         return [_untyped_json(item) for item in value]
     if isinstance(value, dict):
         return {str(key): _untyped_json(item) for key, item in value.items()}
-    return None if value is None else to_json(coerce(value, infer(value)))
+    return to_json(value)
 
 
 def _value_lines(value: Any, indent: str) -> Iterator[str]:
@@ -169,7 +169,7 @@ class _CheckpointView:
             ],
             "nominal": checkpoint.is_nominal,
             "optimizer_steps": checkpoint.optimizer_steps,
-            "properties": {name: _untyped_json(value) for name, value in checkpoint.properties.items()},
+            "properties": {name: to_json(value) for name, value in checkpoint.properties.items()},
         }
 
     def lines(self) -> Iterator[str]:

@@ -63,7 +63,7 @@ RULES: dict[str, bool] = {
 
 @attrs.frozen
 class Change:
-    """One difference between two signatures.
+    """One difference between two signatures, as `Signature.diff` gives it.
 
     `rule` is a stable id, such as `input-size-fixed`. `path` is the name of the input or output, with
     `[*]` for each step into a sequence or map. `breaking` tells whether a caller of the old model may fail.
@@ -211,24 +211,28 @@ class _Comparison:
         self._report_axes("output", narrowed, narrows=True)
 
     def _report_axes(self, role: _Role, axes: list[Axis], *, narrows: bool) -> None:
+        holders = self._holders("new" if narrows else "old")
         for axis in axes:
             what = f"axis {axis.number} was {_dim_text(axis.old)}, and is now {_dim_text(axis.new)}"
             if None not in (fixed_size(axis.old), fixed_size(axis.new)):
                 rule = "size-changed"
             elif fixed_size(axis.new if narrows else axis.old) is not None:
                 rule = f"{role}-size-{'fixed' if narrows else 'freed'}"
-            elif narrows:
-                rule, what = f"{role}-dims-tied", f"{what}, newly tied to {self._partner(axis, 'new')}"
             else:
-                rule, what = f"{role}-dims-untied", f"{what}, no longer tied to {self._partner(axis, 'old')}"
+                others = holders[axis.new if narrows else axis.old]
+                partner = next((place for other, place in others if other != axis), "other sizes")
+                rule = f"{role}-dims-{'tied' if narrows else 'untied'}"
+                what += f", {'newly' if narrows else 'no longer'} tied to {partner}"
             self._report(rule, role, axis.path, what)
 
-    def _partner(self, axis: Axis, side: str) -> str:
+    def _holders(self, side: Literal["old", "new"]) -> dict[Dim, list[tuple[Axis, str]]]:
+        """The axes that have each dimension, and how a message calls them."""
+        holders: dict[Dim, list[tuple[Axis, str]]] = {}
         for role, axes in self._axes.items():
-            for other in axes:
-                if other != axis and getattr(other, side) == getattr(axis, side):
-                    return f"axis {other.number} of {role} {other.path!r}"
-        return "other sizes"
+            for axis in axes:
+                place = f"axis {axis.number} of {role} {axis.path!r}"
+                holders.setdefault(getattr(axis, side), []).append((axis, place))
+        return holders
 
 
 def _reversed(axes: list[Axis]) -> list[Axis]:

@@ -39,6 +39,7 @@ def coerce(obj: object, info: TypeInfo, *, strict: bool = False) -> Any:
     declared one. Rank and fixed sizes are enforced. Dimension names, and the shapes of a sequence's
     elements, are left to `validate`.
 
+    >>> from onnxbind.typeinfo import parse
     >>> coerce([[1, 2]], parse("float[batch,2]"))
     array([[1., 2.]], dtype=float32)
     """
@@ -84,7 +85,7 @@ def _tensor_coercer(info: TensorInfo, strict: bool) -> Coercer:
         if type(obj) is ndarray and obj.dtype is dtype:
             return obj
         try:
-            if (columns := table_columns(obj)) is not None:
+            if type(obj) is not list and (columns := table_columns(obj)) is not None:
                 return matrix_of(columns, len(obj), target, strict)
             array = to_tensor(obj, target, strict)
         except Refusal as refusal:

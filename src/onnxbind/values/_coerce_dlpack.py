@@ -64,4 +64,4 @@ def from_dlpack(producer: Any) -> Array:
         if (dtype := _EXOTIC.get((header.code, header.bits))) is None:
             raise
         header.code = _UNSIGNED  # The header belongs to this one export, so it can be relabelled.
-        return np.from_dlpack(_Exported(capsule)).view(np.dtype(dtype))
+        return np.asarray(np.from_dlpack(_Exported(capsule)).view(dtype))

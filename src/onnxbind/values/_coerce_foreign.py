@@ -24,9 +24,11 @@ def is_from(obj: object, module: str, *classes: str) -> bool:
     return library is not None and isinstance(obj, tuple(getattr(library, name, ()) for name in classes))
 
 
-def is_missing(item: object) -> bool:
+def is_missing(item: Any) -> bool:
     """Whether `item` is some library's marker for "no value". NaN is a number, and is not one."""
-    return item is None or item is np.ma.masked or type(item).__name__ in ("NAType", "NaTType")
+    if item is None or item is np.ma.masked or type(item).__name__ in ("NAType", "NaTType"):
+        return True
+    return type(item).__name__.endswith("Scalar") and is_from(item, "pyarrow", "Scalar") and not item.is_valid
 
 
 def table_columns(obj: Any) -> list[tuple[str, Any]] | None:
@@ -74,7 +76,7 @@ def _to_numpy(obj: Any) -> Array:
         return sparse.to_dense()
     if is_from(obj, "torch", "Tensor"):
         return _from_torch(obj)
-    if type(obj).__module__.startswith("pandas") and hasattr(obj, "to_numpy"):
+    if type(obj).__module__.startswith("pandas") and hasattr(obj, "to_numpy") and hasattr(obj, "dtype"):
         return _from_pandas(obj)
     if is_from(obj, "pyarrow", "Array", "ChunkedArray"):
         return _from_arrow(obj)
@@ -89,6 +91,8 @@ def _to_numpy(obj: Any) -> Array:
 
 
 def _from_protocols(obj: Any) -> Array:
+    if isinstance(obj, Mapping | type):
+        raise Refusal
     has_array = hasattr(obj, "__array__") or hasattr(obj, "__array_interface__")
     if hasattr(obj, "__dlpack__"):
         try:
@@ -99,8 +103,6 @@ def _from_protocols(obj: Any) -> Array:
     if has_array:
         array = np.asanyarray(obj)
         return array if type(array) is np.ndarray else _to_numpy(array)
-    if isinstance(obj, Mapping):
-        raise Refusal
     try:
         return np.asarray(memoryview(obj))
     except TypeError:

@@ -1,6 +1,7 @@
 """Arrays, scalars and nested lists as tensors of one element type."""
 
 import math
+from array import array as TypedBuffer
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
@@ -29,16 +30,14 @@ _RAGGED = "its rows differ in length or depth"
 
 def is_list_type(kind: type) -> bool:
     """Whether values of this type are lists of items: not text, and not typed buffers."""
-    return kind in (list, tuple) or (
-        issubclass(kind, Sequence)
-        and not issubclass(kind, (*_TEXT, memoryview))
-        and kind.__module__ != "array"
-    )
+    if kind in (list, tuple, float, int):  # Spares the common cases an abstract base class's lookup.
+        return kind in (list, tuple)
+    return issubclass(kind, Sequence) and not issubclass(kind, (*_TEXT, memoryview, TypedBuffer))
 
 
 def to_tensor(obj: object, target: ElementType, strict: bool, depth: int = 0) -> Array:
     """`obj` as an array of `target`, or a `Refusal`. `depth` counts the dimensions around `obj`."""
-    if isinstance(obj, _SCALARS) or is_list_type(type(obj)):
+    if type(obj) is not np.ndarray and (is_list_type(type(obj)) or isinstance(obj, _SCALARS)):
         return _from_items([obj], (), target, strict, depth)
     array = obj if type(obj) is np.ndarray else to_numpy(obj)
     if strict and element_type_of(array.dtype) is not target:
@@ -128,7 +127,7 @@ def _numbers_of_one_kind(items: list[Any], target: ElementType, strict: bool) ->
             raise Refusal(f"strict mode does not convert {first.dtype}")
         return cast(np.array(items, first.dtype), target)
     if isinstance(first, float | complex):
-        return cast(np.array(items), target)
+        return cast(np.array(items, np.float64 if isinstance(first, float) else np.complex128), target)
     if isinstance(first, int):
         with suppress(OverflowError):
             return cast(np.array(items, np.int64), target)

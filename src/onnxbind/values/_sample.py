@@ -36,6 +36,7 @@ def sample(info: TypeInfo | Signature, *, seed: int = 0, dims: Mapping[str, int]
     and arithmetic follows from them. All anonymous dimensions get one size, as they are mostly the batch.
     Floats lie in [-1, 1]. A signature's integers are 0 or 1, which suits masks and indices alike.
 
+    >>> from onnxbind.typeinfo import parse
     >>> sample(parse("float[batch,3]"), dims={"batch": 2}).shape
     (2, 3)
     """

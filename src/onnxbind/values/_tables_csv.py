@@ -1,6 +1,10 @@
 """CSV text as people save it, read as the feeds of a signature. The declared types say how cells are read."""
 
-from collections.abc import Sequence
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -8,12 +12,13 @@ import numpy as np
 
 from onnxbind.errors import Problem
 from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo
-from onnxbind.values._coerce_numbers import Array, Refusal, cast_exact_numbers, shown
+from onnxbind.values._coerce_numbers import Array, Refusal, cast, cast_exact_numbers, shown
 from onnxbind.values._tables import feeds_by_layout, lay_out, record_type, required
-from onnxbind.values._tables_csv_numbers import decimal_marks, read_number
-from onnxbind.values._tables_csv_rows import Grid, find_grid
+from onnxbind.values._tables_csv_numbers import decimal_marks, plain_floats, read_number
+from onnxbind.values._tables_csv_rows import find_grid
 
 _SHOWN_LINES = 5
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0\xad\u200b\u202f\ufeff]")
 
 
 class CsvFeeds(NamedTuple):
@@ -36,9 +41,10 @@ def feeds_from_csv(
     types = {index: _cell_type(signature.inputs[name]) for index, name in owners.items()}
     cells = {index: grid.column(index) for index in owners}
     numeric = {index: cells[index] for index in owners if types[index] not in (None, ElementType.STRING)}
-    marks = decimal_marks(numeric, grid, decimal)
+    lines = [row.line for row in grid.rows]
+    marks = dict.fromkeys(numeric, decimal) if decimal else decimal_marks(numeric, lines, grid.delimiter)
 
-    reader = _CellReader(grid)
+    reader = _CellReader(lines)
     columns: list[tuple[str, Any]] = [(title, None) for title in grid.header]
     problems = []
     for index, name in sorted(owners.items()):
@@ -67,22 +73,41 @@ def _cell_type(info: TypeInfo | None) -> ElementType | None:
     return cell.element_type if isinstance(cell, TensorInfo) and not cell.element_type.is_complex else None
 
 
+def _is_blank(cell: str) -> bool:
+    return not cell.strip()
+
+
+def _has_lookalike(cell: str) -> bool:
+    """Whether a model would take this text for another than the one that people see."""
+    is_padded = cell.strip() not in ("", cell)
+    return is_padded or bool(_INVISIBLE.search(cell)) or not unicodedata.is_normalized("NFC", cell)
+
+
 class _CellReader:
-    def __init__(self, grid: Grid) -> None:
-        self._lines = [row.line for row in grid.rows]
+    def __init__(self, lines: list[int]) -> None:
+        self._lines = lines
         self.notes: list[str] = []
 
-    def _note_blanks(self, title: str, cells: Sequence[str], read_as: str) -> None:
-        if lines := [str(line) for line, cell in zip(self._lines, cells, strict=True) if not cell.strip()]:
+    def _note(self, title: str, cells: Sequence[str], applies: Callable[[str], bool], what: str) -> None:
+        if lines := [str(line) for line, cell in zip(self._lines, cells, strict=True) if applies(cell)]:
             others = f" and {len(lines) - _SHOWN_LINES} more" if len(lines) > _SHOWN_LINES else ""
-            where = f"line {', '.join(lines[:_SHOWN_LINES])}{others}"
-            self.notes.append(f"column {title!r} is empty in {where}; read as {read_as}")
+            self.notes.append(f"column {title!r}, line {', '.join(lines[:_SHOWN_LINES])}{others}: {what}")
 
     def texts(self, title: str, cells: Sequence[str]) -> Array:
-        self._note_blanks(title, cells, "empty text")
+        self._note(title, cells, _is_blank, "an empty cell, read as empty text")
+        self._note(
+            title,
+            cells,
+            _has_lookalike,
+            "text with outer spaces, invisible characters or decomposed accents, kept as it is",
+        )
         return np.array(cells, object)
 
     def numbers(self, title: str, cells: Sequence[str], element_type: ElementType, mark: str) -> Array:
+        floats = plain_floats(cells) if element_type.is_floating and mark == "." else None
+        if floats is not None and all(map(math.isfinite, floats)):
+            with suppress(Refusal):  # It comes again below, with its line.
+                return cast(np.array(floats), element_type)
         blank = Decimal("NaN") if element_type.is_floating else None
         numbers = [read_number(cell, mark) if cell.strip() else blank for cell in cells]
         if faults := [index for index, number in enumerate(numbers) if number is None]:
@@ -94,5 +119,5 @@ class _CellReader:
             array = cast_exact_numbers(numbers, element_type)
         except Refusal as refusal:
             raise Refusal(f"in line {self._lines[refusal.index or 0]}, {refusal.note}") from None
-        self._note_blanks(title, cells, "NaN")
+        self._note(title, cells, _is_blank, "an empty cell, read as NaN")
         return array

@@ -2,13 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
-from typing import TYPE_CHECKING
 
 from onnxbind.errors import FormatError
-
-if TYPE_CHECKING:
-    from onnxbind.values._tables_csv_rows import Grid
 
 _MARKS = ".,"
 _SPACERS = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}'\N{RIGHT SINGLE QUOTATION MARK}"
@@ -26,16 +23,26 @@ def _pattern(mark: str, separator: str) -> re.Pattern[str]:
     return re.compile(rf"[-+]?(?:{mantissa})(?:e[-+]?[0-9]{{1,4}})?")
 
 
+_TO_ASCII = {0x2212: "-", **{code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}}  # Full-width forms.
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_PLAIN = re.compile(r"[-+.0-9eE]*")
 _TO_PLAIN = {".": str.maketrans("", "", "," + _SPACERS), ",": str.maketrans(",", ".", "." + _SPACERS)}
 
 
 def read_number(cell: str, mark: str) -> Decimal | None:
     """The number in a cell whose decimal mark is `mark`, if it holds one."""
-    text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
+    text = (cell if cell.isascii() else cell.translate(_TO_ASCII)).strip().lower()
     if _PATTERNS[mark].fullmatch(text):
         return Decimal(text.translate(_TO_PLAIN[mark]))
     return _WORDS.get(text)
+
+
+def plain_floats(cells: Sequence[str]) -> list[float] | None:
+    """A whole column at once, if each cell is a number as Python prints it."""
+    if _PLAIN.fullmatch("".join(cells)):
+        with suppress(ValueError):
+            return list(map(float, cells))
+    return None
 
 
 def is_number(cell: str) -> bool:
@@ -43,14 +50,17 @@ def is_number(cell: str) -> bool:
     return any(read_number(cell, mark) is not None for mark in _MARKS)
 
 
-def decimal_marks(columns: Mapping[int, Sequence[str]], grid: "Grid", given: str | None) -> dict[int, str]:
+def decimal_marks(
+    columns: Mapping[int, Sequence[str]], lines: Sequence[int], delimiter: str
+) -> dict[int, str]:
     """The decimal mark of each column. `1,5` shows it; `1,500` could be read either way."""
-    if given is not None:
-        return dict.fromkeys(columns, given)
     shown: dict[int, dict[str, int]] = {index: {} for index in columns}
     doubtful: dict[int, int] = {}
     for index, cells in columns.items():
+        has_commas = "," in "".join(cells)
         for row, cell in enumerate(cells):
+            if shown[index] and not has_commas:
+                break
             if "." in cell or "," in cell:
                 fitting = [mark for mark in _MARKS if read_number(cell, mark) is not None]
                 if len(fitting) == 1:
@@ -59,22 +69,21 @@ def decimal_marks(columns: Mapping[int, Sequence[str]], grid: "Grid", given: str
                     doubtful.setdefault(index, row)
 
     def quoted(index: int, row: int) -> str:
-        return f"{columns[index][row].strip()!r} in line {grid.rows[row].line}"
+        return f"{columns[index][row].strip()!r} in line {lines[row]}"
 
     in_file = {mark for marks in shown.values() for mark in marks}
     chosen = {}
     for index, own in shown.items():
         if len(own) > 1:
             both = " and ".join(quoted(index, row) for row in own.values())
-            raise FormatError(f"column {grid.header[index]!r} mixes decimal points and commas: {both}")
+            raise FormatError(f"a column mixes decimal points and commas: {both}")
         marks = set(own) or in_file
         if len(marks) == 1:
             chosen[index] = marks.pop()
             continue
-        chosen[index] = usual = "," if grid.delimiter == ";" else "."
-        if index in doubtful and any(
-            usual not in cell and set(cell) & set(_MARKS) for cell in columns[index]
-        ):
+        chosen[index] = "."
+        # Semicolons come from places that write 1.500 for 1500, but not only from those.
+        if index in doubtful and (delimiter == ";" or any("," in cell for cell in columns[index])):
             raise FormatError(
                 f"{quoted(index, doubtful[index])} is ambiguous: its mark may be a decimal one or separate"
                 " thousands; say which is decimal with --decimal . or --decimal ,"

@@ -41,6 +41,7 @@ class Grid(NamedTuple):
 
 def find_grid(text: str, signature: Signature, has_header: bool | None) -> Grid:
     """The table in `text`, without titles above it, blank rows, blank columns or a row index."""
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))  # A cell may be a document.
     if hint := _EXCEL_HINT.match(text):
         text, delimiter = text[hint.end() :], hint[1]
     else:
@@ -63,7 +64,8 @@ def find_grid(text: str, signature: Signature, has_header: bool | None) -> Grid:
         if len(titles) > 1:  # Files that were joined repeat their header.
             rows = [row for row in rows if row.cells != titles]
     if skipped:
-        notes.append(f"line {opening[0].line}{' and more' * (skipped > 1)} above the table taken as a title")
+        last = f" to {opening[skipped - 1].line}" if skipped > 1 else ""
+        notes.append(f"line {opening[0].line}{last} above the table taken as a title")
     return _squared(titles, rows, delimiter, notes)
 
 
@@ -170,9 +172,7 @@ def _squared(titles: list[str], rows: list[Row], delimiter: str, notes: list[str
         notes.append("the first column has no title; taken as the row index")
     for row in rows:
         if len(row.cells) <= kept[-1]:
-            raise FormatError(
-                f"line {row.line} has {len(row.cells)} cells, where the table has {kept[-1] + 1}"
-            )
+            raise FormatError(f"line {row.line} ends after cell {len(row.cells)} of {kept[-1] + 1}")
     # Spaces around text are part of it, unless they line the whole column up.
     padded = {
         index

@@ -18,6 +18,7 @@ from onnxbind.values._validate_shapes import Bindings
 DimsMode: TypeAlias = Literal["error", "warn", "ignore"]
 
 _REMEMBERED_SHAPES = 256
+_SUGGESTIONS = 10  # Each compares a name with every input's.
 
 
 class CheckedFeeds(NamedTuple):
@@ -37,6 +38,7 @@ def validate(
     `ValidationError` lists every problem. `dims` says what a fault is when an untrue signature could be
     its cause: sizes that disagree with a dimension's name, and the shapes of a sequence's elements.
 
+    >>> from onnxbind.typeinfo import parse
     >>> validate({"ids": [[1, 2, 3]]}, Signature({"ids": parse("int64[batch,seq]")}, {}))
     {'batch': 1, 'seq': 3}
     """
@@ -110,7 +112,7 @@ class FeedChecker:
                 bindings.problems.append(_missing(name, info))
         bindings.check_arithmetic()
         problems += bindings.problems
-        problems += [self._unknown(name, given) for name in strangers]
+        problems += [self._unknown(name, given, index < _SUGGESTIONS) for index, name in enumerate(strangers)]
         if self._dims == "error":
             problems += bindings.findings
         if problems:
@@ -131,11 +133,12 @@ class FeedChecker:
         expected = f"a mapping, a list or a table of the inputs ({listed(names)})"
         raise ValidationError(Problem("", expected, describe(feeds)))
 
-    def _unknown(self, name: object, given: Mapping[str, Any]) -> Problem:
-        unfed = [known for known in self._infos if known not in given]
+    def _unknown(self, name: object, given: Mapping[str, Any], suggest: bool) -> Problem:
+        note = ""
         if name in self._signature.outputs:
             note = "it is an output"
-        else:
+        elif suggest:
+            unfed = [known for known in self._infos if known not in given]
             note = suggestion(str(name), unfed) or suggestion(str(name), self._infos)
         return Problem(
             str(name), f"one of the inputs ({listed(self._signature.inputs)})", "an unknown name", note

@@ -6,6 +6,7 @@ from typing import Any
 
 from onnxbind.errors import UnsupportedError
 from onnxbind.sessions._engine import Backend, Settings
+from onnxbind.sessions._foreign import Dialect
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._serial import Prepared, SerialEngine
 
@@ -30,7 +31,7 @@ class BackendApiEngine(SerialEngine):
         self._keywords = settings.keywords(name)
         self._device = settings.device()
         self.providers = (self._device,)
-        super().__init__(model, name)
+        super().__init__(model, Dialect(name))
 
     def prepare(self) -> Prepared:
         api, device = self._implementation, self._device

@@ -48,7 +48,9 @@ class Settings:
         return cls(named, threads, options)
 
     def device(self) -> str:
-        """The first provider as ONNX's Backend API names devices: `CPU`, `CUDA:1`."""
+        """The one provider, as ONNX's Backend API names devices: `CPU`, `CUDA:1`."""
+        if len(self.providers) > 1:
+            raise UnsupportedError(f"only onnxruntime can combine providers: {', '.join(self.providers)}")
         name, options = next(iter(self.providers.items()), ("CPU", {}))
         device = name.removesuffix("ExecutionProvider").upper()
         return f"{device}:{options['device_id']}" if "device_id" in options else device

@@ -1,5 +1,6 @@
 """A program in any language, as a backend. Values travel as ONNX's protobuf files."""
 
+import json
 import os
 import tempfile
 import threading
@@ -10,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnxbind.errors import FormatError
+from onnxbind.errors import FormatError, Problem, ValidationError
 from onnxbind.sessions._engine import Backend, Engine, Route, Settings
 from onnxbind.sessions._errors import MalformedOutputs
 from onnxbind.sessions._exec_program import Program
@@ -19,13 +20,13 @@ from onnxbind.sessions._stop import Stop
 from onnxbind.typeinfo import TensorInfo, TypeInfo
 from onnxbind.values import load, save
 
-_programs: dict[tuple[str, str], Program] = {}
+_programs: dict[tuple[str, str, int], Program] = {}
 _starting = threading.Lock()
 
 
 def backend(command: str) -> Backend:
     """One process serves every session of the same command, started from the same folder."""
-    key = (command, os.getcwd())
+    key = (command, os.getcwd(), os.getpid())  # A forked child must not talk over its parent's pipes.
     with _starting:
         if key not in _programs:
             _programs[key] = Program(command)
@@ -40,11 +41,16 @@ class ExecEngine(Engine):
         self._program = program
         self.providers = (settings.device(),)
         options = settings.keywords(program.label)
+        try:
+            json.dumps(options)
+        except (TypeError, ValueError) as error:
+            raise ValidationError(Problem("options", "JSON data", "something else", str(error))) from None
         files = ExitStack()
         self._release = weakref.finalize(self, files.close)
         self._request = {
             "request": "run",
             "model": str(files.enter_context(model.as_file())),
+            "model_id": os.urandom(8).hex(),
             "device": settings.device(),
             "threads": settings.threads,
             "options": options,

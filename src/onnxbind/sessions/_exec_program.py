@@ -99,7 +99,7 @@ class Program:
 
 
 class _Process:
-    """One run of the command. Threads move its pipes, so that neither a flood nor silence can block a call."""
+    """One run of the command. Threads drain its pipes, so that neither a flood nor silence blocks it."""
 
     def __init__(self, words: list[str], folder: str) -> None:
         pipe = subprocess.PIPE

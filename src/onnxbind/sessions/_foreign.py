@@ -3,12 +3,14 @@
 Only the representation is changed. A wrong dtype or shape stays as it came, for the caller to see.
 """
 
+import re
 import threading
 import unittest
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 from onnx import SparseTensorProto, TensorProto
@@ -38,25 +40,35 @@ from onnxbind.values import SparseTensor, clone, coerce, from_proto
 
 T = TypeVar("T")
 
-_REFUSALS = (UnsupportedError, unittest.SkipTest, NotImplementedError)
+_REFUSALS = (unittest.SkipTest, NotImplementedError)
 
 
-@contextmanager
-def translating(
-    backend: str, is_refusal: Callable[[Exception], bool] = lambda error: False
-) -> Iterator[None]:
-    """Raise what the backend raises in the block as `UnsupportedError` or `ExecutionError`."""
-    try:
-        yield
-    except (Cancelled, ExecutionError, UnsupportedError):
-        raise
-    except Exception as error:
-        if type(error).__module__.startswith("onnxruntime.capi."):
-            raise _ort_errors.translated(error) from error
-        reason = printable(str(error).strip(), keep_lines=True)
-        if isinstance(error, _REFUSALS) or is_refusal(error):
-            raise UnsupportedError(f"{backend}: {reason or 'it declined the model'}") from error
-        raise ExecutionError(f"{backend}: {type(error).__name__}: {reason}") from error
+@attrs.frozen
+class Dialect:
+    """How a runtime reports failures.
+
+    `refusal` matches the messages that say that it lacks an operator, a type or an attribute's value.
+    `shorten` takes from a message what only the runtime's own developers need.
+    """
+
+    backend: str
+    refusal: re.Pattern[str] | None = None
+    shorten: Callable[[str], str] = str
+
+    @contextmanager
+    def translating(self, *refusals: type[Exception]) -> Iterator[None]:
+        """Raise what the backend raises in the block as `UnsupportedError` or `ExecutionError`."""
+        try:
+            yield
+        except (Cancelled, ExecutionError, UnsupportedError):
+            raise
+        except Exception as error:
+            if type(error).__module__.startswith("onnxruntime.capi."):
+                raise _ort_errors.translated(error) from error
+            reason = printable(self.shorten(str(error)).strip(), keep_lines=True)
+            if isinstance(error, _REFUSALS + refusals) or (self.refusal and self.refusal.search(reason)):
+                raise UnsupportedError(f"{self.backend}: {reason or 'it declined the model'}") from error
+            raise ExecutionError(f"{self.backend}: {type(error).__name__}: {reason}") from error
 
 
 def abandonable(work: Callable[[], T], stop: Stop | None) -> T:

@@ -32,13 +32,14 @@ class StoredModel:
     """A snapshot of a model: its bytes, or for a large file its path.
 
     `path` is set when the model is a file as it stands, and `folder` when it has external data.
+    `origin` is the model that this one is a part of.
     """
 
     def __init__(self, source: ModelSource, folder: Path | None = None) -> None:
         self.path: Path | None = None
         self.folder: Path | None = None
         self._data: bytes | None = None
-        self._origin: StoredModel | None = None
+        self.origin: StoredModel | None = None
         if isinstance(source, str | os.PathLike):
             self._open(Path(source))
             with naming(source):
@@ -66,7 +67,7 @@ class StoredModel:
     def derive(self, model: ModelProto) -> "StoredModel":
         """The snapshot of `model`, which was made from this one and shares its external data."""
         derived = StoredModel(model, self.folder)
-        derived._origin = self  # Its data may be in a temporary folder that lives as long as this one.
+        derived.origin = self  # Its data may be in a temporary folder that lives as long as this one.
         return derived
 
     def standalone(self) -> "StoredModel":

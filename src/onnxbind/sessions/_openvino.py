@@ -2,7 +2,7 @@
 
 import re
 import sys
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from onnxbind.errors import UnsupportedError
 from onnxbind.sessions._engine import Backend, Settings
+from onnxbind.sessions._foreign import Dialect
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._serial import Prepared, SerialEngine, present, require_tensors
 from onnxbind.typeinfo import ElementType
@@ -31,10 +32,15 @@ _TYPE_NAMES = {
     **{ElementType[f"UINT{bits}"]: f"u{bits}" for bits in (4, 8, 16, 32, 64)},
 }
 _ELEMENT_TYPES = {name: element_type for element_type, name in _TYPE_NAMES.items()}
-# It raises one exception class for everything.
-_DECLINED = re.compile(
-    "does not support the following ONNX operations|No conversion rule found|Unsupported operation of type"
-    "|Unsupported data type|[Nn]ot [Ii]mplemented|doesn't support|(is|are) not supported|is unsupported"
+_TRACE = re.compile(
+    r"Exception from \S+\n|Check '.*?' failed at \S+\n|FrontEnd API failed with \w+:\n"
+    r"|Model wasn't fully converted.*\n|Summary:\n|^-- ",
+    re.MULTILINE,
+)
+_DIALECT = Dialect(
+    _NAME,
+    re.compile("No conversion rule found|(?i:unsupported|not implemented)|doesn't support|not supported"),
+    partial(_TRACE.sub, ""),
 )
 
 
@@ -78,7 +84,7 @@ class OpenVinoEngine(SerialEngine):
         if settings.threads and self._device == "CPU":
             self._config["INFERENCE_NUM_THREADS"] = settings.threads
         self._config |= settings.keywords(_NAME)
-        super().__init__(model.standalone(), _NAME)
+        super().__init__(model.standalone(), _DIALECT)
 
     def prepare(self) -> Prepared:
         compiled = _core().compile_model(
@@ -95,9 +101,6 @@ class OpenVinoEngine(SerialEngine):
             return [_from_tensor(request.get_output_tensor(place)) for place in outputs.values()]
 
         return infer
-
-    def is_refusal(self, error: Exception) -> bool:
-        return _DECLINED.search(str(error)) is not None
 
 
 def _places(ports: list[Any], names: list[str]) -> dict[str, int]:

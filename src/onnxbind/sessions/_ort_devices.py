@@ -31,7 +31,7 @@ def adopt(value: object) -> Resident | None:
     ort_value = onnxruntime().OrtValue
     handle: Any = value
     if not isinstance(value, ort_value):
-        if not hasattr(handle, "__dlpack_device__") or handle.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES:
+        if not _is_on_a_device(value):
             return None
         try:
             handle = _from_dlpack(handle)
@@ -43,6 +43,15 @@ def adopt(value: object) -> Resident | None:
     if dtype == np.dtype(object):
         return None
     return Resident(handle, np.broadcast_to(np.zeros((), dtype), handle.shape()))
+
+
+def _is_on_a_device(value: Any) -> bool:
+    try:
+        return (
+            hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES
+        )
+    except (TypeError, ValueError, BufferError):  # Arrow has the method also on arrays that it cannot export.
+        return False
 
 
 def _from_dlpack(producer: Any) -> Any:

@@ -40,10 +40,11 @@ def _inner_session(session: Any) -> Any:
 class OrtEngine(Engine):
     def __init__(self, model: StoredModel, settings: Settings) -> None:
         super().__init__(model)
+        is_part = model.origin is not None
         if settings.options is not None:
             model = model.standalone()
         config = {_DATA_FOLDER: str(model.folder)} if model.folder and not model.path else {}
-        self.session = create_session(model.for_runtime(), settings, config=config)
+        self.session = create_session(model.for_runtime(), settings, config=config, is_part=is_part)
         self.providers = tuple(self.session.get_providers())
         self._model = model
         self._settings = settings

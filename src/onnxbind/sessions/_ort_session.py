@@ -16,14 +16,17 @@ FATAL_ONLY = 4  # A log severity. Failures are raised, so the log would only rep
 _borrowed_options = threading.Lock()
 
 
-def create_session(model: str | bytes, settings: Settings, *, config: Mapping[str, str] | None = None) -> Any:
+def create_session(
+    model: str | bytes, settings: Settings, *, config: Mapping[str, str] | None = None, is_part: bool = False
+) -> Any:
     """Load a model, given by path or as bytes, on exactly the providers asked for.
 
     The `config` entries apply only when the caller brought no options: an entry cannot be taken back.
+    `is_part` says that the model was made from the caller's, and is not that one itself.
     """
     ort = onnxruntime()
     providers = _providers(settings)
-    with _session_options(settings, config or {}) as options:
+    with _session_options(settings, config or {}, is_part) as options:
         chosen_by_options = getattr(options, "has_providers", bool)()
         try:
             session = ort.InferenceSession(
@@ -61,7 +64,7 @@ def _short(provider: str) -> str:
 
 
 @contextmanager
-def _session_options(settings: Settings, config: Mapping[str, str]) -> Iterator[Any]:
+def _session_options(settings: Settings, config: Mapping[str, str], is_part: bool) -> Iterator[Any]:
     ort = onnxruntime()
     options = settings.options
     if options is None:
@@ -74,11 +77,16 @@ def _session_options(settings: Settings, config: Mapping[str, str]) -> Iterator[
         return
     if not isinstance(options, ort.SessionOptions):
         raise ValidationError(Problem("options", "an onnxruntime.SessionOptions", type(options).__name__))
-    # SessionOptions cannot be copied, so the thread count is set only while onnxruntime reads them.
+    changes: dict[str, Any] = {"intra_op_num_threads": settings.threads} if settings.threads else {}
+    if is_part:  # It would be saved over the whole model.
+        changes["optimized_model_filepath"] = ""
+    # SessionOptions cannot be copied, so they are changed only while onnxruntime reads them.
     with _borrowed_options:
-        threads = options.intra_op_num_threads
-        options.intra_op_num_threads = settings.threads or threads
+        before = {name: getattr(options, name) for name in changes}
         try:
+            for name, value in changes.items():
+                setattr(options, name, value)
             yield options
         finally:
-            options.intra_op_num_threads = threads
+            for name, value in before.items():
+                setattr(options, name, value)

@@ -15,6 +15,7 @@ from onnxbind.sessions._engine import Engine, Resident, Route
 from onnxbind.sessions._engines import Engines
 from onnxbind.sessions._stop import Stop
 from onnxbind.typeinfo import ElementType, OptionalInfo, Signature, TensorInfo
+from onnxbind.values._ort import from_ort, is_ort_value
 from onnxbind.values._validate import CheckedFeeds, DimsMode, FeedChecker
 from onnxbind.values._validate_names import listed
 
@@ -139,8 +140,12 @@ class Plan:
     def _check_feeds(self, feeds: dict[str, Any], engine: Engine) -> tuple[CheckedFeeds, dict[str, Resident]]:
         residents: dict[str, Resident] = {}
         for name, value in feeds.items():
-            if type(value) is not _ndarray and (resident := engine.adopt(value)) is not None:
+            if type(value) is _ndarray:
+                continue
+            if (resident := engine.adopt(value)) is not None:
                 residents[name] = resident
+            elif is_ort_value(value):
+                feeds = feeds | {name: from_ort(value)}
         if not residents:
             return self._checker.check(feeds), residents
         checked = self._checker.check(feeds | {name: r.outline for name, r in residents.items()})

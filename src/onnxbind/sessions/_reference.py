@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,17 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import RuntimeImplementationError
 
 from onnxbind.sessions._engine import Backend, Engine, Route, Settings
-from onnxbind.sessions._foreign import canonical_outputs, translating
+from onnxbind.sessions._foreign import Dialect, canonical_outputs
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._stop import Stop
 from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
 
 _NAME = "reference"
+# After it names an operator that it lacks, it lists all that it has.
+_LACKS = re.compile(r"(No registered implementation for operator '.*?' and domain '.*?').*", re.DOTALL)
+_DIALECT = Dialect(_NAME, shorten=partial(_LACKS.sub, r"\1"))
+# An operator such as ImageDecoder imports the package that it needs only when it runs.
+_REFUSALS = (RuntimeImplementationError, ImportError)
 _stop: ContextVar[Stop | None] = ContextVar("stop", default=None)
 
 
@@ -47,17 +53,8 @@ class ReferenceEngine(Engine):
         super().__init__(model)
         settings.require_cpu("the reference evaluator")
         proto, keywords = model.parse(external_data=True), settings.keywords("the reference evaluator")
-        with translating(_NAME, _is_refusal):
-            try:
-                self._evaluator = _Evaluator(proto, **keywords)
-            except (NotImplementedError, RuntimeImplementationError) as error:
-                # The rest of its message lists every operator that it does have.
-                missing = re.match(
-                    r"No registered implementation for operator '.*?' and domain '.*?'", str(error)
-                )
-                if missing is None:
-                    raise
-                raise NotImplementedError(missing[0]) from error
+        with _DIALECT.translating(*_REFUSALS):
+            self._evaluator = _Evaluator(proto, **keywords)
 
     def route(self, inputs: Sequence[str], outputs: Sequence[str]) -> Route:
         names, types = list(outputs), self.signature.outputs
@@ -69,7 +66,7 @@ class ReferenceEngine(Engine):
             token = _stop.set(stop)
             try:
                 # Overflow and NaN are results in ONNX, not faults to warn about.
-                with translating(_NAME, _is_refusal), np.errstate(all="ignore"):
+                with _DIALECT.translating(*_REFUSALS), np.errstate(all="ignore"):
                     answer = self._evaluator.run(names, absent | typed)
             except Exception:
                 if stop is not None:
@@ -84,11 +81,6 @@ class ReferenceEngine(Engine):
 
     def overrides(self, initializer: str) -> bool:
         return initializer in self.signature.overridable
-
-
-def _is_refusal(error: Exception) -> bool:
-    # An operator such as ImageDecoder imports the package that it needs only when it runs.
-    return isinstance(error, RuntimeImplementationError | ImportError)
 
 
 def _with_dtypes(value: Any, info: TypeInfo | None) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from onnxbind.errors import Cancelled, UnsupportedError
 from onnxbind.sessions._engine import Engine, Route
-from onnxbind.sessions._foreign import abandonable, canonical_outputs, translating
+from onnxbind.sessions._foreign import Dialect, abandonable, canonical_outputs
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._stop import Stop, holding
 from onnxbind.typeinfo import ElementType, OptionalInfo, Signature, TensorInfo
@@ -38,21 +38,17 @@ def present(value: Any, backend: str) -> Any:
 class SerialEngine(Engine):
     """Calls take turns. A cancelled one keeps its prepared model, and the next call prepares another."""
 
-    def __init__(self, model: StoredModel, backend: str) -> None:
+    def __init__(self, model: StoredModel, dialect: Dialect) -> None:
         super().__init__(model)
-        self.model, self.backend = model, backend
+        self.model, self.backend, self._dialect = model, dialect.backend, dialect
         self.answer_names = list(self.signature.outputs)
         self._turn: threading.Lock | None = threading.Lock()
-        with translating(backend, self.is_refusal):
+        with dialect.translating():
             self._prepared: Prepared | None = self.prepare()
 
     @abstractmethod
     def prepare(self) -> Prepared:
         """Load the model in the runtime."""
-
-    def is_refusal(self, error: Exception) -> bool:
-        """Whether `error` is the runtime's way to say that it lacks an operator or a type."""
-        return False
 
     def let_calls_overlap(self) -> None:
         self._turn = None
@@ -61,7 +57,7 @@ class SerialEngine(Engine):
         def run(feeds: dict[str, Any], stop: Stop | None) -> list[Any]:
             ordered = {name: feeds.get(name) for name in self.signature.inputs}
             with holding(self._turn, stop) if self._turn else nullcontext():
-                with translating(self.backend, self.is_refusal):
+                with self._dialect.translating():
                     answer = self._answer(ordered, stop)
                 results = canonical_outputs(answer, self.answer_names, self.signature.outputs, self.backend)
             return [results[name] for name in outputs]

@@ -8,13 +8,16 @@ from numpy.typing import NDArray
 
 from onnxbind.errors import UnsupportedError
 from onnxbind.sessions._engine import Backend, Settings
+from onnxbind.sessions._foreign import Dialect
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._serial import Prepared, SerialEngine, present, require_tensors
 from onnxbind.typeinfo import ElementType
 
 _NAME = "tract"
-# It raises one exception class for everything.
-_DECLINED = re.compile("Unimplemented|[Uu]nsupported|[Nn]ot supported|[Nn]ot implemented|Unknown DatumType")
+_REFUSAL = re.compile(
+    r"(?i)unimplemented|unsupported|not supported|not implemented|unknown DatumType"
+    r"|\bconst(ant)?\b|must be a known"  # It has many operators only for inputs that are constants.
+)
 
 
 def backend() -> Backend:
@@ -39,7 +42,7 @@ class TractEngine(SerialEngine):
         if settings.keywords(_NAME):
             raise UnsupportedError("tract takes no options")
         require_tensors(model.signature, _NAME, _has)
-        super().__init__(model, _NAME)
+        super().__init__(model, Dialect(_NAME, _REFUSAL, _causes_first))
 
     def prepare(self) -> Prepared:
         with self.model.as_file() as path:
@@ -53,9 +56,22 @@ class TractEngine(SerialEngine):
 
         return run
 
-    def is_refusal(self, error: Exception) -> bool:
-        return _DECLINED.search(str(error)) is not None
-
 
 def _to_array(tensor: Any) -> NDArray[Any]:
-    return np.asarray(tensor.to_numpy())
+    tract = _tract()
+    try:
+        return np.asarray(tensor.to_numpy())
+    except tract.TractError as error:
+        if "TDim" not in str(error):
+            raise
+        # Sizes, which are int64 in ONNX, have a type of their own that numpy cannot take.
+        return np.asarray(tensor.convert_to(tract.DatumType.I64).to_numpy())
+
+
+def _causes_first(message: str) -> str:
+    """One line, from the root cause out to the node, and no backtrace."""
+    lines = (line.strip() for line in message.partition("Stack backtrace:")[0].splitlines())
+    causes = [re.sub(r"^\d+: ", "", line).rstrip(".") for line in lines if line not in ("", "Caused by:")]
+    if missing := re.search(r"Unimplemented\((\w+)\)", message):
+        return f"the operator {missing[1]} is not implemented"
+    return "; ".join(reversed(causes))

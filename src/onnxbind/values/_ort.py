@@ -1,6 +1,7 @@
 """Values into onnxruntime's `OrtValue` and out of it."""
 
 import re
+import sys
 from typing import Any
 
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
@@ -41,7 +42,7 @@ def from_ort(ort_value: Any, info: TypeInfo | None = None) -> Any:
     A numeric tensor in the CPU's memory comes as a view that keeps the `OrtValue` alive; packed types,
     strings, containers and tensors on another device are copied.
     """
-    if not isinstance(ort_value, onnxruntime().OrtValue):
+    if not is_ort_value(ort_value):
         raise ValidationError(Problem("", "an OrtValue", describe(ort_value)))
     if not ort_value.has_value():  # Any other question to an absent value kills the process.
         if info is not None and not isinstance(info, OptionalInfo):
@@ -55,6 +56,11 @@ def from_ort(ort_value: Any, info: TypeInfo | None = None) -> Any:
     if isinstance(actual, TensorInfo) and source is not None and not source.flags.writeable:
         value.flags.writeable = False  # It may be a file mapped for reading.
     return value
+
+
+def is_ort_value(value: object) -> bool:
+    """Whether `value` is an `OrtValue`, without loading onnxruntime to find out."""
+    return isinstance(value, getattr(sys.modules.get("onnxruntime"), "OrtValue", ()))
 
 
 def wrap_value(value: Any, info: TypeInfo) -> Any:

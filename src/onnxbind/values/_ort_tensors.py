@@ -76,14 +76,17 @@ def unwrap(value: Any, element_type: ElementType) -> NDArray[Any]:
 
 
 def wrap_sparse(tensor: SparseTensor, element_type: ElementType) -> Any:
-    """A sparse `OrtValue` in coordinate form, with linear indices as onnxruntime's kernels expect."""
+    """A sparse `OrtValue` in the coordinate format."""
     if is_exotic(element_type) or element_type.is_complex:
         raise UnsupportedError(f"onnxruntime has no way to take a sparse {element_type} tensor")
     ort = onnxruntime()
-    indices = np.asarray(tensor.indices, np.int64)
-    if indices.ndim == 2:
+    if len(tensor.shape) == 2:
+        indices = (
+            tensor.coordinates()
+        )  # Its matrix kernels take no other form, and other ranks lack this one.
+    else:
         steps = [math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
-        indices = indices @ np.array(steps, np.int64)
+        indices = tensor.coordinates() @ np.array(steps, np.int64)
     sparse = ort.SparseTensor.sparse_coo_from_numpy(
         np.array(tensor.shape, np.int64),
         np.ascontiguousarray(tensor.values),

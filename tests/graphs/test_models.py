@@ -1,0 +1,100 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+from onnxbind import FormatError
+from onnxbind.graphs import _models
+from onnxbind.graphs._models import load_model, save_model
+from onnxbind.graphs._walk import stored_tensors
+from tests.sessions.models import model
+
+
+def weights(number, size=2):
+    return numpy_helper.from_array(np.full(size, number, np.float32), f"w{number}")
+
+
+def model_with_tensors_everywhere(size=2):
+    result = model("g() => () {}")
+    constant = [helper.make_node("Constant", [], ["c"], value=weights(n, size)) for n in (1, 2)]
+    body = helper.make_graph(constant[:1], "body", [], [], [weights(3, size)])
+    result.graph.node.append(helper.make_node("If", ["flag"], [], then_branch=body))
+    result.graph.initializer.append(weights(4, size))
+    result.functions.append(helper.make_function("local", "f", [], ["c"], constant[1:], []))
+    return result
+
+
+def arrays(proto):
+    return {tensor.name: numpy_helper.to_array(tensor).tolist() for tensor in stored_tensors(proto)}
+
+
+def write_external(folder, **entries):
+    (folder / "data").write_bytes(np.array([1, 2], np.float32).tobytes())
+    proto = model("g() => () {}")
+    tensor = proto.graph.initializer.add(
+        name="w", data_type=1, dims=entries.pop("dims", [2]), data_location=1
+    )
+    for key, value in ({"location": "data"} | entries).items():
+        tensor.external_data.add(key=key, value=value)
+    (folder / "m.onnx").write_bytes(proto.SerializeToString())
+    return folder / "m.onnx"
+
+
+def test_external_data_is_read_at_every_depth_and_only_on_request(tmp_path):
+    proto = model_with_tensors_everywhere()
+    onnx.save(
+        proto, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0, convert_attribute=True
+    )
+    assert arrays(load_model(tmp_path / "m.onnx", external_data=True)) == {
+        f"w{n}": [n, n] for n in (1, 2, 3, 4)
+    }
+    assert not any(t.raw_data for t in stored_tensors(load_model(tmp_path / "m.onnx", external_data=False)))
+
+
+def test_the_dims_give_the_size_where_the_length_is_zero(tmp_path):
+    assert arrays(load_model(write_external(tmp_path, length="0"), external_data=True)) == {"w": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {"location": "../data"},
+        {"location": "absent"},
+        {"offset": "-1"},
+        {"offset": "4"},
+        {"length": str(2**40)},
+        {"dims": [2**40]},
+        {"dims": [-1, -2]},
+    ],
+)
+def test_faulty_external_data_names_the_file_and_the_tensor(tmp_path, entries):
+    with pytest.raises(FormatError, match="m.onnx: tensor 'w'"):
+        load_model(write_external(tmp_path, **entries), external_data=True)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "is empty"),
+        (b"\x3a\x7f", "cut short"),
+        (b"\x08\x01", "no graph"),
+        (b"version https://git-lfs", "LFS"),
+    ],
+)
+def test_what_is_not_a_model_is_refused(data, message):
+    with pytest.raises(FormatError, match=message):
+        load_model(data, external_data=False)
+
+
+def test_a_model_past_the_message_limit_gets_one_data_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(_models, "MESSAGE_LIMIT", 2000)
+    proto = model_with_tensors_everywhere(size=300)
+    for _ in range(2):
+        save_model(proto, tmp_path / "m.onnx")
+        assert sorted(path.suffix for path in tmp_path.iterdir()) == [".data", ".onnx"]
+        assert arrays(onnx.load(tmp_path / "m.onnx")) == arrays(proto)
+    monkeypatch.setattr(_models, "MESSAGE_LIMIT", 10)
+    with pytest.raises(FormatError, match="2 GiB"):
+        save_model(proto, tmp_path / "m.onnx")
+    assert arrays(onnx.load(tmp_path / "m.onnx")) == arrays(proto)
+    assert len(list(tmp_path.iterdir())) == 2

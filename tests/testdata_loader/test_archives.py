@@ -11,7 +11,7 @@ import pytest
 
 from onnxbind import FormatError, limits
 from onnxbind.testdata_loader import discover, load_case
-from tests.testdata_loader.folders import assert_sound, contents, sound_case
+from tests.testdata_loader.folders import assert_sound, contents, sound_case, write_case
 
 
 @pytest.fixture(autouse=True)
@@ -97,6 +97,15 @@ def test_archives_in_a_tree_are_searched_unless_already_unpacked(tmp_path, files
         _ = cut.data_sets
 
 
+def test_an_archive_stands_in_for_its_bare_model_and_is_stray_inside_a_case(tmp_path, files):
+    write_case(tmp_path / "tree" / "zoo", model="net.onnx")
+    pack(tmp_path / "tree" / "zoo" / "net.tar.gz", files)
+    case = sound_case(tmp_path / "tree" / "case")
+    for stray in (case / "model.zip", case / "test_data_set_0" / "images.zip"):
+        pack(stray, files)
+    assert [each.location for each in discover(tmp_path / "tree")] == ["case", "zoo/net.tar.gz/sub"]
+
+
 @both_kinds
 def test_an_error_names_the_archive_and_its_member(tmp_path, files, archive):
     case = load_case(pack(tmp_path / archive, files | {"sub/test_data_set_0/input_1.pb": b"\x4a\x7f"}))
@@ -173,8 +182,8 @@ def test_limits_are_adjustable(tmp_path, scratch, files, archive, limit):
     [
         (tarfile.REGTYPE, 2**40, "archive_bytes limit"),
         (tarfile.REGTYPE, 2**30, "archive_ratio limit"),
-        (tarfile.XHDTYPE, 2**32, "header that claims"),
-        (tarfile.GNUTYPE_LONGNAME, 2**32, "header that claims"),
+        (tarfile.XHDTYPE, 2**27, "header that claims"),
+        (tarfile.GNUTYPE_LONGNAME, 2**27, "header that claims"),
     ],
 )
 def test_a_tar_bomb_is_refused_by_its_header(tmp_path, kind, size, message):
@@ -236,3 +245,10 @@ def test_a_git_lfs_pointer_is_called_one(tmp_path, archive):
     (tmp_path / archive).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     with pytest.raises(FormatError, match="Git LFS"):
         discover(tmp_path / archive)
+
+
+def test_a_flood_of_members_is_refused_before_any_is_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(tarfile.TarFile, "extractfile", lambda *_: pytest.fail("a member was read"))
+    (tmp_path / "a.tgz").write_bytes(gzip.compress(tarfile.TarInfo("empty").tobuf() * 6000, 1))
+    with limits.override(archive_members=3000), pytest.raises(FormatError, match="archive_members limit"):
+        discover(tmp_path / "a.tgz")

@@ -4,6 +4,7 @@ import io
 import struct
 import zipfile
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import numpy_helper
@@ -47,6 +48,12 @@ def test_without_a_declared_rank_the_reading_is_reported(tmp_path):
     assert plain(data_set.inputs) == {"x": [5, 7]}
     assert "declares no rank" in data_set.notes[0]
     assert data_set.notes[1] == "ignored the arrays 'labels'"
+
+
+def test_bfloat16_which_numpy_saves_as_bare_bytes(tmp_path):
+    graph = "(bfloat16[2] x) => (bfloat16[2] y) { y = Identity(x) }"
+    value = npz_set(tmp_path, graph, x=A.astype(ml_dtypes.bfloat16)).inputs["x"]
+    assert (value.dtype, value.tolist()) == (ml_dtypes.bfloat16, [5, 7])
 
 
 def test_a_stack_of_the_wrong_height_is_refused(tmp_path):

@@ -47,7 +47,7 @@ def build(
 ) -> Case:
     """The case `test_containers_<name>`. Each call is a list of inputs and a list of outputs."""
     name = f"test_containers_{name}"
-    declared = (
+    takes, gives = (
         [helper.make_value_info(value, info.to_proto()) for value, info in side.items()]
         for side in (inputs, outputs)
     )
@@ -55,7 +55,7 @@ def build(
     if any(node.domain == ML_DOMAIN for node in nodes):
         imports.append(helper.make_opsetid(ML_DOMAIN, 1))
     model = helper.make_model(
-        helper.make_graph(nodes, name, *declared),
+        helper.make_graph(nodes, name, takes, gives),
         opset_imports=imports,
         ir_version=helper.find_min_ir_version_for(imports),
         producer_name="onnxbind",
@@ -121,7 +121,7 @@ def _distinct_values(element: ElementType) -> Array:
     if element is ElementType.BOOL:
         return np.array([True, False, False, True, True, True, False])
     if element.is_integer:
-        limits = ml_dtypes.iinfo(element.dtype)
+        limits = ml_dtypes.iinfo(element.dtype)  # type: ignore[no-untyped-call]
         low, high = int(limits.min), int(limits.max)
         if element.bits <= 8:
             return np.arange(low, high + 1).astype(element.dtype)
@@ -135,7 +135,7 @@ def _distinct_values(element: ElementType) -> Array:
         return np.stack([parts, parts[::-1]], axis=1).view(element.dtype).ravel()
     if element.bits <= 8:
         return np.arange(2**element.bits, dtype=np.uint8)[::-1].copy().view(element.dtype)
-    info = ml_dtypes.finfo(element.dtype)
+    info = ml_dtypes.finfo(element.dtype)  # type: ignore[no-untyped-call]
     largest, tiny, least = float(info.max), float(info.smallest_normal), float(info.smallest_subnormal)
     reals = [
         1 / 3,

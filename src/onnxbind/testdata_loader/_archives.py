@@ -1,34 +1,24 @@
 """Unpacking zip and tar archives into a temporary folder, which no member can leave."""
 
-import bz2
 import errno
-import gzip
-import lzma
 import os
 import posixpath
 import shutil
 import stat
-import tarfile
 import tempfile
 import threading
-import zlib
-from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
-from typing import IO, Any
+from typing import IO
 
 from onnxbind._files import naming, resolve_inside
 from onnxbind._text import shortened
 from onnxbind._wire import Source
 from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._layout import UNFINISHED_MARK, is_ignored
+from onnxbind.testdata_loader._tar import DECOMPRESSORS, open_tar
 from onnxbind.testdata_loader._zip import check_expansion, check_members, open_zip
 
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
-_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-}
 _CHUNK = 1 << 20
 _DEEPEST = 100
 _LONGEST_LINK = 4096
@@ -47,7 +37,7 @@ def archive_stem(name: str) -> str | None:
 
 def is_archive(path: Path) -> bool:
     """Whether the file is an archive by its name or, as browsers rename downloads, by its first bytes."""
-    return archive_stem(path.name) is not None or _start(path).startswith((b"PK\x03\x04", *_DECOMPRESSORS))
+    return archive_stem(path.name) is not None or _start(path).startswith((b"PK\x03\x04", *DECOMPRESSORS))
 
 
 def unpacked(archive: Path) -> Path:
@@ -80,7 +70,7 @@ class _Writer:
     def __init__(self, folder: Path, packed_size: int) -> None:
         folder.mkdir()
         self._folder = folder
-        self.packed_size = packed_size
+        self._packed_size = packed_size
         self._members = 0
         self._bytes = 0
         self._links: dict[str, str] = {}
@@ -90,7 +80,7 @@ class _Writer:
         self._members += 1
         self._bytes += size
         check_members(self._members)
-        check_expansion(self._bytes, self.packed_size)
+        check_expansion(self._bytes, self._packed_size)
         path = PureWindowsPath(name)  # PowerShell has written zip files with backslashes.
         if path.anchor or ".." in path.parts or "\0" in name:
             resolve_inside(self._folder, name)  # Raises, and says which it is.
@@ -108,6 +98,7 @@ class _Writer:
                 shutil.copyfileobj(source, file, _CHUNK)
         except OSError as error:
             if error.errno not in _NAME_ERRORS:
+                error.filename = error.filename or str(path)  # A full disk should say which disk.
                 raise
             raise FormatError(f"{shortened(place)!r} cannot be a file here: {error.strerror}") from None
         self._links.pop(place, None)
@@ -154,14 +145,11 @@ def _folders_above(place: str) -> list[str]:
 def _unpack(archive: Path, writer: _Writer) -> None:
     start = _start(archive)
     Source(start).refuse_lfs_pointer()
-    decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")) or (
-        not decompress and archive.suffix.lower() == ".zip"
-    ):
+    is_zip = start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
+    if is_zip or (archive.suffix.lower() == ".zip" and not start.startswith(tuple(DECOMPRESSORS))):
         _unpack_zip(archive, writer)
     else:
-        with decompress(archive) if decompress else open(archive, "rb") as stream:
-            _unpack_tar(_TarStream(stream, writer.packed_size), writer)
+        _unpack_tar(archive, writer)
     writer.copy_links()
 
 
@@ -179,42 +167,8 @@ def _unpack_zip(path: Path, writer: _Writer) -> None:
                     writer.write(place, source)
 
 
-class _TarStream:
-    """What tarfile reads from: it bounds what is expanded, also for headers, which tarfile reads whole."""
-
-    def __init__(self, stream: IO[bytes], packed_size: int) -> None:
-        self._stream = stream
-        self._packed_size = packed_size
-        self._position = 0
-        self.last_block = b""
-
-    def read(self, size: int) -> bytes:
-        if not 0 <= size <= 2 * _CHUNK:
-            raise FormatError(f"the archive has a header that claims {size} bytes")
-        try:
-            data = self._stream.read(size)
-        except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
-            if getattr(error, "errno", None) is not None:  # The disk's fault, not the archive's.
-                raise
-            raise FormatError(f"the archive is cut short or damaged ({error})") from None
-        self._position += len(data)
-        check_expansion(self._position, self._packed_size)
-        self.last_block = data[-tarfile.BLOCKSIZE :]
-        return data
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, position: int) -> None:
-        if position < self._position:
-            raise FormatError("the archive is damaged (its members overlap)")
-        while self._position < position and self.read(min(_CHUNK, position - self._position)):
-            pass
-
-
-def _unpack_tar(stream: _TarStream, writer: _Writer) -> None:
-    try:
-        archive = tarfile.TarFile(fileobj=stream)  # type: ignore[arg-type]
+def _unpack_tar(path: Path, writer: _Writer) -> None:
+    with open_tar(path) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header.
             place = writer.admit(member.name, max(member.size, 0))
@@ -224,12 +178,3 @@ def _unpack_tar(stream: _TarStream, writer: _Writer) -> None:
                 writer.link(place, member.linkname, base=posixpath.dirname(place) if member.issym() else "")
             elif member.isfile() and (source := archive.extractfile(member)):
                 writer.write(place, source)
-    except FormatError:
-        raise
-    except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
-        raise FormatError(f"the archive is cut short, damaged or not a tar file ({error})") from None
-    # tarfile takes a missing or damaged header for the end, which would lose the later cases in silence.
-    if stream.last_block != bytes(tarfile.BLOCKSIZE):
-        raise FormatError("the archive is cut short or damaged (it has no end mark)")
-    while stream.read(_CHUNK):  # The checksum of a compressed stream comes last.
-        pass

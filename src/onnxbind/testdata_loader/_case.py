@@ -41,7 +41,7 @@ GivenDataSet: TypeAlias = DataSet | tuple[GivenValues, GivenValues]
 
 
 class Case(ABC):
-    """A model with the values that it should give.
+    """A model with the values that it should give. Get one from `discover`, `load_case` or `in_memory`.
 
     `name` is its folder's name. `location` is that folder's path under the root that was searched, which
     tells namesakes apart. `model_path` is `None` for a case in memory. All else is read on demand, and

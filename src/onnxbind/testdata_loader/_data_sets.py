@@ -69,7 +69,7 @@ class CaseFolder:
             yield partial(self._read_light, outputs)
         folders = [Listing.of(listing.path / name) for name in listing.folders]
         self._used.update(folder.path.name for folder in folders if folder.models)  # Cases of their own.
-        folders = [folder for folder in folders if folder.holds_values and not folder.models]
+        folders = [folder for folder in folders if folder.holds_values]
         self._used.update([folder.path.name for folder in folders], listing.npz_sets)
         yield from (partial(self._read_folder, folder) for folder in folders)
         yield from (partial(self._read_npz, listing.path / name) for name in listing.npz_sets)

@@ -77,10 +77,11 @@ def _walk(root: _Place, origin: Origin) -> Iterator[Case]:
             yield _broken(place.path.name, place.location, f"{place.path}: {error.strerror}")
             continue
         models = listing.models or ([MODEL_FILE] if listing.unfinished else [])
+        archives = {} if origin.archive else _archives_to_search(listing)
         for model in models:
-            yield _case(listing, model, place.location, origin)
-        if not models and origin.archive is None:
-            yield from _archived_cases(listing, place.location, origin)
+            if Path(model).stem not in archives.values():
+                yield _case(listing, model, place.location, origin)
+        yield from _archived_cases(listing.path, archives, place.location, origin)
         stack.append(_children(listing, place.location, (*place.ancestors, real_path)))
 
 
@@ -89,13 +90,24 @@ def _children(listing: Listing, location: PurePosixPath, ancestors: tuple[str, .
         yield _Place(listing.path / name, location / name, ancestors)
 
 
-def _archived_cases(listing: Listing, location: PurePosixPath, origin: Origin) -> Iterator[Case]:
-    for name in listing.files:
-        stem = archive_stem(name)
-        if stem is None or stem in listing.folders:  # A folder of its name is the archive, unpacked.
-            continue
+def _archives_to_search(listing: Listing) -> dict[str, str]:
+    """Each with its stem. One is stray in a case or data set, or beside the folder that it unpacks to."""
+    stems = {name: stem for name in listing.files if (stem := archive_stem(name)) is not None}
+    if not stems or listing.holds_values or listing.npz_sets:
+        return {}
+    if not listing.models:
+        return {name: stem for name, stem in stems.items() if stem not in listing.folders}
+    # The model zoo has `X.onnx` without any data, and beside it `X.tar.gz` with the whole case.
+    bare = [] if listing.folders else [Path(model).stem for model in listing.models]
+    return {name: stem for name, stem in stems.items() if stem in bare}
+
+
+def _archived_cases(
+    folder: Path, archives: dict[str, str], location: PurePosixPath, origin: Origin
+) -> Iterator[Case]:
+    for name, stem in archives.items():
         try:
-            cases = _walk_archive(listing.path / name, location / name, origin)
+            cases = _walk_archive(folder / name, location / name, origin)
         except (FormatError, OSError) as error:
             yield _broken(stem, location / name, str(error))
         else:

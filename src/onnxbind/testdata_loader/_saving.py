@@ -123,7 +123,7 @@ def _files_of_case(listing: Listing) -> set[Path]:
 
     folder = listing.path
     sets = [Listing.of(folder / name) for name in listing.folders]
-    sets = [each for each in sets if each.holds_values and not each.models]
+    sets = [each for each in sets if each.holds_values]
     is_case = MODEL_FILE in listing.files or listing.unfinished
     for path in [*(each.path for each in sets), *(folder / name for name in listing.npz_sets)]:
         if not is_case or not _OUR_SET.fullmatch(path.name) or path.is_symlink():

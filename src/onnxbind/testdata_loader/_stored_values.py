@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 
 from onnxbind import values
 from onnxbind._files import naming
 from onnxbind.errors import FormatError, ValidationError
-from onnxbind.typeinfo import TypeInfo
+from onnxbind.typeinfo import TensorInfo, TypeInfo
 from onnxbind.values._coerce import coercer
 from onnxbind.values._io import stored_name
 
@@ -60,6 +61,15 @@ class Member(StoredValue):
             try:
                 if hasattr(self.content, "DESCRIPTOR"):
                     return values.from_proto(self.content, info, base_dir=self.path.parent)
-                return coercer(info or values.infer(self.content))(self.content)
+                return coercer(info or values.infer(self.content))(_retyped(self.content, info))
             except ValidationError as error:
                 raise FormatError(str(error)) from None
+
+
+def _retyped(content: Any, info: TypeInfo | None) -> Any:
+    """numpy saves bfloat16 and its like as bare bytes, so the declared type must say what they are."""
+    if isinstance(content, np.ndarray) and isinstance(info, TensorInfo) and not info.element_type.is_native:
+        dtype = info.element_type.dtype
+        if content.dtype == np.dtype((np.void, dtype.itemsize)):
+            return content.view(dtype)
+    return content

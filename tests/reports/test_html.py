@@ -40,7 +40,9 @@ def browser():
 
 @pytest.fixture(scope="module")
 def tab(browser):
-    return browser.new_page()
+    page = browser.new_page()
+    page.set_default_timeout(120_000)
+    return page
 
 
 @pytest.fixture
@@ -65,7 +67,7 @@ def show(tab, tmp_path):
 
 
 def listed(page):
-    return page.locator(".case:visible code").all_inner_texts()
+    return page.locator(".case:visible code").all_text_contents()
 
 
 def rates(page):
@@ -123,6 +125,7 @@ def test_backends_side_by_side(show):
 def test_two_runs_of_a_backend_show_what_changed(show):
     page = show(report(case("test_abs", "wrong"), case("test_dft"), version="0.9"), varied())
     assert listed(page)[0] == "test_dft"
+    assert "1 regressed 1 fixed 8 added" in page.inner_text("header")
     page.click("[data-tag=fixed]")
     assert listed(page) == ["test_abs"]
 

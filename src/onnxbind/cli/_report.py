@@ -75,9 +75,7 @@ def command(
     else:
         ok = all(report.ok for report in merged)
         if len(merged) == 1:
-            _show_cases(
-                "Failures that are not known", [(None, case) for case in merged[0].findings], full=True
-            )
+            _show_cases("Unexpected failures", [(None, case) for case in merged[0].findings], full=True)
     ctx.exit(0 if ok else 1)
 
 
@@ -123,7 +121,7 @@ def _show_summaries(runs: list[Run]) -> None:
         elif run.report.interrupted:
             _say("  incomplete: the run was interrupted", "red")
         if len(runs) > 1 and run.report.findings:
-            _say(f"  failures that are not known: {len(run.report.findings)}")
+            _say(f"  unexpected failures: {len(run.report.findings)}")
 
 
 def _show_changes(before: Report, after: Report) -> bool:

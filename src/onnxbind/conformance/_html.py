@@ -12,6 +12,7 @@ from onnxbind._files import StrPath, atomic_write
 from onnxbind._text import printable
 from onnxbind.conformance._report import CaseResult, Outcome, Report
 from onnxbind.conformance._runs import CHANGES, Row, change, is_rerun, line_up, pass_rate, run_labels
+from onnxbind.testdata_loader._layout import natural_order
 
 _FACETS: dict[str, Callable[[CaseResult], Iterable[str]]] = {
     "Operator": lambda case: case.operators,
@@ -46,7 +47,12 @@ def _page(reports: Sequence[Report], compare: bool) -> Iterator[str]:
     policy = f"default-src 'none'; style-src {style_source}; script-src {script_source}"
     yield f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
     yield f"<title>ONNX conformance: {', '.join(labels)}</title>\n<style>{style}</style>\n</head>\n<body>"
-    yield '<header><h1>ONNX conformance</h1></header>\n<main>\n<section class="runs" aria-label="Summary">'
+    yield "<header><h1>ONNX conformance</h1>"
+    if compare:
+        changes = Counter(change(*row) for row in rows)
+        told = [f'<em class="{kind}">{changes[kind]} {kind}</em>' for kind in CHANGES if changes[kind]]
+        yield f"<p>From {labels[0]} to {labels[1]}: {' '.join(told) or 'no outcome changed'}</p>"
+    yield '</header>\n<main>\n<section class="runs" aria-label="Summary">'
     yield from map(_run_card, reports, labels)
     yield "</section>"
     yield from _rates(rows, labels)
@@ -92,7 +98,7 @@ def _run_card(report: Report, label: str) -> str:
     surprises = sum(case.surprise is not None for case in report.cases)
     alerts = [
         "Incomplete: the run was interrupted, or a shard is missing." * report.interrupted,
-        f"Failures that are not known: {len(report.findings)}" * bool(report.findings),
+        f"Unexpected failures: {len(report.findings)}" * bool(report.findings),
         "Nothing passed." * (not passed),
     ]
     facts = [
@@ -137,11 +143,16 @@ def _rates(rows: list[Row], labels: list[str]) -> Iterator[str]:
         )
         yield f'<div class="panel rates" data-facet="{facet}" tabindex="0">'
         yield f"<table><thead><tr>{head}</tr></thead><tbody>"
-        for value in sorted(groups, key=lambda value: (len(value) * value.isdigit(), value.lower())):
+        for value in sorted(groups, key=_facet_order):
             cells = "".join(map(_rate_cell, groups[value]))
             yield f'<tr><th scope="row"><button type="button">{_text(value)}</button></th>{cells}</tr>'
         yield "</tbody></table></div>"
     yield "</section>"
+
+
+def _facet_order(value: str) -> tuple[bool, str]:
+    """Operators of other domains come last, and opset 9 before 10."""
+    return "." in value, natural_order(value.lower())
 
 
 def _rate_cell(counts: Counter[Outcome]) -> str:
@@ -158,7 +169,7 @@ def _tags(row: Row, compare: bool) -> list[str]:
     """The filters that show this row."""
     cases = [case for case in (row[1:] if compare else row) if case]
     tags = [case.outcome.value for case in cases]
-    tags += ["not known"] * any(case.is_finding for case in cases)
+    tags += ["unexpected"] * any(case.is_finding for case in cases)
     tags += ["surprise"] * any(case.surprise is not None for case in cases)
     if compare:
         tags.append(change(*row))
@@ -173,12 +184,12 @@ def _cases(rows: list[Row], labels: list[str], compare: bool) -> Iterator[str]:
     yield '<div class="filters scripted">'
     yield '<input id="search" type="search" aria-label="Search" placeholder="Search names, types, details">'
     yield '<button type="button" id="facet" title="Remove this filter" hidden></button>'
-    for tag in filter(counts.get, (*CHANGES, "not known", "differing", "surprise", *Outcome)):
+    for tag in filter(counts.get, (*CHANGES, "unexpected", "differing", "surprise", *Outcome)):
         colour = f' class="dotted {tag}"' if isinstance(tag, Outcome) else ""
         caption = f"{tag} <b>{counts[tag]}</b>"
         yield f'<button type="button" data-tag="{tag}"{colour} aria-pressed="false">{caption}</button>'
     yield '</div>\n<div class="panel"><div class="list"><div class="line head"><span>Case</span>'
-    yield "".join(f"<span>{label}</span>" for label in labels) + "</div>"
+    yield "".join(f"<span>{label if len(labels) > 1 else 'Outcome'}</span>" for label in labels) + "</div>"
     names = Counter(_first(row).name for row in rows)
     yield from (_case(row, labels, compare, namesake=names[_first(row).name] > 1) for row in rows)
     yield '<p id="none" hidden>No case matches.</p>' if rows else '<p id="none">The report has no cases.</p>'

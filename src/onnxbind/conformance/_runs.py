@@ -37,7 +37,9 @@ def merge(reports: Iterable[tuple[str, Report]]) -> list[Run]:
 
 
 def _setup(report: Report) -> tuple[object, ...]:
-    return report.backend, report.backend_version, report.session, report.versions
+    # Python's version decides no outcome, and the machines of one CI run may differ in it.
+    versions = {package: version for package, version in report.versions.items() if package != "python"}
+    return report.backend, report.backend_version, report.session, versions
 
 
 def _belongs(source: str, report: Report, group: dict[str, Report]) -> bool:

@@ -14,7 +14,7 @@ class Recipe:
     """`shape` is the input's without the batch. With `tokens`, the input holds integers below that number.
 
     With no `loss`, the model's output is one. `runs` is false where 1.19.2 has no kernel for its own graph,
-    crashes on it or, as with a Conv's automatic padding, gets the gradient wrong.
+    crashes on it, or gets the gradient wrong (a Conv's automatic padding, a broadcast that it cannot see).
     """
 
     build: Callable[[], nn.Module]
@@ -245,6 +245,8 @@ RECIPES = {
     "reductions_12": after_linear(lambda m, x: x.logsumexp(2) * x.mean(2) + x.sum(1)[:, 1:], opset=12),
     "scatter_nd": after_linear(overwrite_row, dynamic=False),
     "quantized": after_linear(lambda m, x: Quantized.apply(x)),
+    "unseen_broadcast": after_linear(lambda m, x: x * x[: x.shape[0] - 2] - x[x.shape[0] - 1 :], runs=False),
+    "relu_max_pool": conv2d(nn.ReLU, lambda: nn.MaxPool2d(2), nn.ReLU, lambda: nn.MaxPool2d(2, stride=1)),
     "bias_gelu": after_linear(lambda m, x: Contrib.apply(x, m.w, "BiasGelu"), w=(4,)),
     "bias_fast_gelu": after_linear(lambda m, x: Contrib.apply(x, m.w, "FastGelu"), w=(4,)),
     "gelu_tanh_20": mlp(lambda: nn.GELU("tanh"), CLASSES, opset=20),

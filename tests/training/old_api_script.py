@@ -60,7 +60,8 @@ def main(package, run, output, checkpoint=None):
     state.properties["epoch"], state.properties["score"] = 4, 0.1
     seen["properties"] = repr(list(state.properties))
     CheckpointState.save_checkpoint(state, output / "saved", include_optimizer_state=True)
-    module.export_model_for_inferencing(output / "exported.onnx", recipe["forward_outputs"])
+    if not Path(f"{checkpoint}.data").exists():  # 1.19.2 fails to export after reading external data.
+        module.export_model_for_inferencing(output / "exported.onnx", recipe["forward_outputs"])
 
     nominal = CheckpointState.load_checkpoint(output / "my_nominal_checkpoint")
     twin = Module(output / "my_training_model.onnx", nominal, output / "my_eval_model.onnx")

@@ -1,7 +1,8 @@
 """Lowering a training graph of onnxruntime-training 1.19 to standard operators."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from onnx import GraphProto, ModelProto, NodeProto
 
@@ -9,10 +10,12 @@ from onnxbind._text import printable
 from onnxbind.autodiff._backward import _shaped_as
 from onnxbind.autodiff._legacy_operators import LOWERINGS
 from onnxbind.autodiff._reading import Reader
+from onnxbind.autodiff._rules._broadcasting import unbroadcast
 from onnxbind.autodiff._value import Value
 from onnxbind.autodiff._writing import write_model
 from onnxbind.errors import FormatError, UnsupportedError
 from onnxbind.graphs._inline import describe_node, standard_domain
+from onnxbind.graphs._walk import every_name, fresh_name, used_names
 
 # 1.19 names the gradient of `x` "x_grad", and its parts "x_grad_0" and so on where `x` has several users.
 _GRADIENT_NAME = re.compile(r"(.+)_grad(?:_\d+)?", re.DOTALL)
@@ -25,6 +28,7 @@ def lower_training_operators(model: ModelProto, typed_as: Mapping[str, str]) -> 
     """
     graph = model.graph
     _give_pools_their_input(graph)
+    _pool_before_relu(graph)
     reader = Reader(model, replacements=LOWERINGS)
     op, values = reader.op, reader.values
     backward_names = {f"{graph.output[0].name}_grad"}
@@ -35,7 +39,7 @@ def lower_training_operators(model: ModelProto, typed_as: Mapping[str, str]) -> 
         reader.read([node], values, reader.version)
         if is_backward:
             backward_names.update(filter(None, node.output))
-            _shape_gradients(reader, node.output)
+            _shape_gradients(reader, node)
     outputs: dict[str, Value] = {}
     for name in (value.name for value in graph.output):
         if name not in values:
@@ -57,12 +61,61 @@ def _require_known(reader: Reader, node: NodeProto) -> None:
         )
 
 
-def _shape_gradients(reader: Reader, names: Sequence[str]) -> None:
+def _shape_gradients(reader: Reader, node: NodeProto) -> None:
     """Tell the builder that a gradient has its value's shape, which spares most sums and reshapes."""
     values = reader.values
-    for name in names:
+    for name in node.output:
         if name in values and (match := _GRADIENT_NAME.fullmatch(name)) and match[1] in values:
-            values[name] = _shaped_as(reader.op, values[name], values[match[1]])
+            gradient, value = values[name], values[match[1]]
+            # 1.19 takes any two symbolic sizes for equal, and so misses the sum over the batch that BERT's
+            # position embeddings need. It passes such a gradient on through one of these nodes.
+            if (
+                node.op_type in ("Identity", "Neg")
+                and len(gradient.shape or ()) == len(value.shape or ()) > 0
+            ):
+                gradient = unbroadcast(gradient, value)
+            values[name] = _shaped_as(reader.op, gradient, value)
+
+
+def _pool_before_relu(graph: GraphProto) -> None:
+    """The two commute, as do their gradients, and Relu then has only the pooled elements to go through."""
+    uses = Counter(name for node in graph.node for name in used_names(node))
+    uses.update(value.name for value in graph.output)
+    makers = {name: node for node in graph.node for name in node.output}
+    taken = every_name(graph)
+
+    def maker(node: NodeProto | None, index: int, op_type: str) -> NodeProto | None:
+        found = makers.get(node.input[index]) if node and index < len(node.input) else None
+        return found if found and found.op_type == op_type else None
+
+    for relu_grad in [node for node in graph.node if node.op_type == "ReluGrad" and len(node.input) == 2]:
+        pool_grad = maker(relu_grad, 0, "MaxPoolGrad")
+        pool = maker(pool_grad, 1, "MaxPool")
+        relu = maker(pool, 0, "Relu")
+        if not (pool_grad and pool and relu) or relu_grad.input[1] not in (*relu.input, *relu.output):
+            continue
+        pooled, indices, rectified = pool.output[0], pool_grad.input[1], pool.input[0]
+        if uses[relu_grad.input[0]] == uses[indices] == uses[rectified] - (rectified in relu_grad.input) == 1:
+            largest, passed = (fresh_name(f"{pooled}/{role}", taken) for role in ("largest", "passed"))
+            reordered = [
+                _rewired(pool, relu.input, [largest, indices]),
+                _rewired(relu, [largest], [pooled]),
+                _rewired(relu_grad, [pool_grad.input[0], pooled], [passed]),
+                _rewired(pool_grad, [passed, indices], relu_grad.output),
+            ]
+            for node, replacement in zip((relu, pool, pool_grad, relu_grad), reordered, strict=True):
+                node.CopyFrom(replacement)
+
+
+def _rewired(node: NodeProto, inputs: Iterable[str], outputs: Iterable[str]) -> NodeProto:
+    return NodeProto(
+        op_type=node.op_type,
+        domain=node.domain,
+        name=node.name,
+        attribute=node.attribute,
+        input=inputs,
+        output=outputs,
+    )
 
 
 def _give_pools_their_input(graph: GraphProto) -> None:

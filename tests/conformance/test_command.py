@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import pytest
 
 from onnxbind.conformance import Outcome, Report, Selection, Settings, run
+from onnxbind.conformance._settings import as_flags, provider_choices
 from tests.conformance.tiny_cases import BACKENDS, X, has_ended, save_negation, wait_for
 from tests.paths import ROOT
 
@@ -218,6 +219,6 @@ def test_every_setting_survives_the_trip_through_its_flags():
         "seed": 6,
         "dims": {"a=b": 7},
     }
-    parsed = command.make_context("test", list(Settings(**chosen).flags())).params
+    parsed = command.make_context("test", list(as_flags(Settings(**chosen)))).params
     assert {name: parsed[name] for name in chosen} == chosen
-    assert Settings(**chosen).provider_choices() == [("cuda", {"device_id": "1"}), "cpu"]
+    assert provider_choices(Settings(**chosen)) == [("cuda", {"device_id": "1"}), "cpu"]

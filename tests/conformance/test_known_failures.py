@@ -70,6 +70,9 @@ def test_stale_patterns_are_those_of_listed_suites_that_match_nothing(known):
         known.count(entry(name))
     assert list(known.stale(["node"])) == ["test_stft"]
     assert list(known.stale(["simple"])) == []
+    misspelt = KnownFailures([parse_toml("[[skip]]\nsuite = 'Node'\ncases = 'test_abs'")])
+    misspelt.count(entry("test_abs"))
+    assert list(misspelt.stale(["node"])) == ["test_abs"]
 
 
 @pytest.mark.parametrize(
@@ -95,6 +98,8 @@ def test_version_conditions(version, requirement, met):
     [
         ("format = 2", "format 2"),
         ("[[failure]\n", "line 1"),
+        ("format = '1'", "without quotes"),
+        ("# Pasted.\nformat =\xa01", r"'format =\xa01'"),
         ("[[failures]]", "did you mean 'failure'"),
         ("[failure]\ncases = 'a'", "double brackets"),
         ("[[failure]]\ncases = 'a'", "[[failure]] number 1: 'outcome' is missing"),
@@ -111,7 +116,7 @@ def test_version_conditions(version, requirement, met):
     ids=lambda text: text[:40],
 )
 def test_a_bad_toml_file_is_refused_with_its_name_and_the_cause(tmp_path, text, words):
-    (tmp_path / "known.toml").write_text(text)
+    (tmp_path / "known.toml").write_text(text, "utf-8")
     with pytest.raises(FormatError, match="known.toml") as raised:
         read_rules(tmp_path / "known.toml")
     assert words in str(raised.value)
@@ -173,6 +178,7 @@ def test_the_overrides_of_onnxruntime_put_any_named_case_before_the_defaults():
 @pytest.mark.parametrize(
     ("text", "words"),
     [
+        ("", "it is empty"),
         ("[]", "expected an object"),
         ('// one\n/* two\n*/ {"a": [}', "line 3 column 11"),
         ('{"a": []} /* never closed', "not valid JSON"),

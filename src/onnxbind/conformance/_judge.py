@@ -15,7 +15,7 @@ from onnx import ModelProto, parser
 from onnxbind._text import shortened
 from onnxbind.conformance._entry import Facts
 from onnxbind.conformance._report import Outcome
-from onnxbind.conformance._settings import Settings
+from onnxbind.conformance._settings import Settings, provider_choices, thread_count
 from onnxbind.errors import FormatError, OnnxBindError, UnsupportedError, ValidationError
 from onnxbind.sessions import Session
 from onnxbind.sessions._backends import backend_identity
@@ -149,7 +149,7 @@ def _run(case: Case, settings: Settings, notes: list[str]) -> tuple[Outcome, str
 def _run_training(case: Case, settings: Settings, rtol: float, atol: float) -> tuple[Outcome, str]:
     from onnxbind.conformance._gradient_check import run_training_case
 
-    providers, threads = settings.provider_choices(), settings.thread_count()
+    providers, threads = provider_choices(settings), thread_count(settings)
     return run_training_case(
         case, backend=settings.backend, providers=providers, threads=threads, rtol=rtol, atol=atol
     )
@@ -182,7 +182,7 @@ def _answered(case: Case, settings: Settings, notes: list[str]) -> Iterator[Data
         with Session(
             case.model_path or case.model,
             backend=settings.against,
-            threads=settings.thread_count(),
+            threads=thread_count(settings),
             dims="ignore",
         ) as oracle:
             answered = [DataSet(each.inputs, oracle.run(each.inputs), name=each.name) for each in questions]
@@ -203,8 +203,8 @@ def _session(model: Path | ModelProto, settings: Settings) -> Session:
     return Session(
         model,
         backend=settings.backend,
-        providers=settings.provider_choices(),
-        threads=settings.thread_count(),
+        providers=provider_choices(settings),
+        threads=thread_count(settings),
         options=_onnxruntime_options(settings),
         dims="ignore",
     )

@@ -11,6 +11,7 @@ import attrs
 from onnxbind.conformance._entry import Entry
 from onnxbind.conformance._report import CaseResult, Outcome
 from onnxbind.conformance._selection import is_glob
+from onnxbind.conformance._suites import suite_names
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -104,9 +105,10 @@ class KnownFailures:
                 self.listed.update(index.matches(entry))
 
     def stale(self, suites: Collection[str]) -> Iterator[str]:
-        """The patterns that name no case that was counted, but for those of suites that were not listed."""
+        """The patterns that name no case that was counted, but for those of suites left out."""
+        unlisted = set(suite_names()).difference(suites)
         for rule in (*self.failures.rules, *self._skips.rules, *self._tolerances.rules):
-            if not rule.suite or rule.suite in suites:
+            if rule.suite not in unlisted:
                 yield from (pattern for pattern in rule.patterns if not self.listed[rule, pattern])
 
     def skip_reason(self, entry: Entry) -> str | None:

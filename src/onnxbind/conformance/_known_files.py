@@ -1,6 +1,5 @@
 """Reading known-failures files: our TOML, and onnxruntime's JSONC."""
 
-import math
 import os
 import re
 import tomllib
@@ -46,9 +45,11 @@ def parse_toml(text: str) -> Rules:
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"not valid TOML: {error}") from None
+        raise FormatError(f"not valid TOML: {error}{line_at_fault(text, error)}") from None
     version = document.get("format", FORMAT)
-    if type(version) is not int or version != FORMAT:
+    if type(version) is not int:
+        raise FormatError(f"'format' must be a whole number without quotes, not {_shown(version)}")
+    if version != FORMAT:
         raise FormatError(f"the file has format {_shown(version)}, and this onnxbind reads only {FORMAT}")
     _refuse_unknown(document, ("format", "recorded_with", *_TABLE_KEYS))
     rules = Rules(recorded_with=_text_table(document, "recorded_with"))
@@ -67,8 +68,15 @@ def parse_toml(text: str) -> Rules:
     return rules
 
 
+def line_at_fault(text: str, error: Exception) -> str:
+    """The line that a parser's message numbers, quoted so that an invisible character shows."""
+    lines = text.split("\n")
+    numbered = re.search(r"line ([0-9]+),? column [0-9]+[^']*$", str(error))
+    return f": {shortened(ascii(lines[int(numbered[1]) - 1]))}" if numbered else ""
+
+
 def tolerance_value(key: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.ldexp(1, 1023):
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**1023:
         raise FormatError(f"{_shown(key)} must be a number that is not negative, not {_shown(value)}")
     return float(value)
 

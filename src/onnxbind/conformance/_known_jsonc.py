@@ -13,7 +13,7 @@ from onnxbind._files import naming
 from onnxbind._text import shortened
 from onnxbind.conformance._entry import Entry
 from onnxbind.conformance._known import Rules, Tolerance
-from onnxbind.conformance._known_files import tolerance_value
+from onnxbind.conformance._known_files import line_at_fault, tolerance_value
 from onnxbind.errors import FormatError
 
 # A string is matched only so that what looks like a comment or a comma inside it is left alone.
@@ -62,7 +62,8 @@ def _load(text: str) -> object:
     try:
         return json.loads(_TRAILING_COMMA.sub(blanked, _COMMENT.sub(blanked, text)))
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"not valid JSON with comments: {error}") from None
+        cause = f"{error}{line_at_fault(text, error)}" if text.strip() else "it is empty"
+        raise FormatError(f"not valid JSON with comments: {cause}") from None
 
 
 def _targets(providers: Collection[str]) -> set[str]:

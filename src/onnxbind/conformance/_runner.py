@@ -18,7 +18,7 @@ from onnxbind.conformance._known_files import read_rules
 from onnxbind.conformance._pool import Call, Ending, Pool
 from onnxbind.conformance._report import CaseResult, Outcome, Report
 from onnxbind.conformance._selection import Selection, chosen_entries, chosen_suites, texts
-from onnxbind.conformance._settings import Settings
+from onnxbind.conformance._settings import Settings, as_flags, thread_count, worker_count
 from onnxbind.conformance._versions import report_versions
 
 _OUTPUT_LINES = 10
@@ -50,11 +50,11 @@ class Run:
         self._started = time.monotonic()
         self._results: list[CaseResult | None] = []
         self._shared_facts: dict[Facts, Facts] = {}
-        self._flags = list(settings.flags())
+        self._flags = list(as_flags(settings))
         self._pool = Pool(
             partial(_set_up, settings),
-            size=settings.worker_count(),
-            environment=dict.fromkeys(_THREAD_VARIABLES, str(settings.thread_count())),
+            size=worker_count(settings),
+            environment=dict.fromkeys(_THREAD_VARIABLES, str(thread_count(settings))),
             capture=not settings.show_output,
         )
 

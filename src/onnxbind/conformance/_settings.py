@@ -9,14 +9,14 @@ from attrs.validators import ge, gt, in_, optional
 
 from onnxbind.errors import FormatError
 
-OPTIMIZATION_LEVELS = ("disable", "basic", "extended", "all")
-SESSIONS = ("inference", "training")
+_LEVELS = ("disable", "basic", "extended", "all")
+_SESSIONS = ("inference", "training")
 _DEFAULT_TIMEOUT = 300.0
 # Each worker holds a runtime, and starting one takes about as long as a thousand small cases.
 _MOST_DEFAULT_JOBS = 8
 
 
-def cores() -> int:
+def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -29,7 +29,7 @@ class Settings:
     """
 
     backend: str | None = None
-    session: Literal["inference", "training"] = attrs.field(default="inference", validator=in_(SESSIONS))
+    session: Literal["inference", "training"] = attrs.field(default="inference", validator=in_(_SESSIONS))
     jobs: int | None = attrs.field(default=None, validator=optional(ge(1)))
     timeout: float | None = attrs.field(default=_DEFAULT_TIMEOUT, validator=optional(gt(0.0)))
     rtol: float | None = attrs.field(default=None, validator=optional(ge(0)))
@@ -38,7 +38,7 @@ class Settings:
     concurrent: int = attrs.field(default=1, validator=ge(1))
     providers: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...])
     threads: int | None = attrs.field(default=None, validator=optional(ge(1)))
-    optimization: str | None = attrs.field(default=None, validator=optional(in_(OPTIMIZATION_LEVELS)))
+    optimization: str | None = attrs.field(default=None, validator=optional(in_(_LEVELS)))
     parallel_executor: bool = False
     against: str | None = None
     samples: int = attrs.field(default=3, validator=ge(1))
@@ -47,30 +47,34 @@ class Settings:
     show_output: bool = False
 
     def __attrs_post_init__(self) -> None:
-        self.provider_choices()
+        provider_choices(self)
         if self.session == "training":
             plain = Settings()
             for name in ("against", "repeat", "concurrent", "optimization", "parallel_executor"):
                 if getattr(self, name) != getattr(plain, name):
                     raise FormatError(f"{_flag(name)} does not apply to --session training")
 
-    def worker_count(self) -> int:
-        return self.jobs or min(cores(), _MOST_DEFAULT_JOBS)
 
-    def thread_count(self) -> int:
-        return self.threads or max(1, cores() // self.worker_count())
+def worker_count(settings: Settings) -> int:
+    return settings.jobs or min(_cores(), _MOST_DEFAULT_JOBS)
 
-    def provider_choices(self) -> list[str | tuple[str, dict[str, str]]] | None:
-        """The providers as `Session` takes them."""
-        return [_provider_choice(text) for text in self.providers] or None
 
-    def flags(self) -> Iterator[str]:
-        """The command-line words for every setting that can change an outcome and is not at its default."""
-        plain = Settings()
-        for name in attrs.fields_dict(Settings):
-            value = getattr(self, name)
-            if name not in ("jobs", "show_output") and value != getattr(plain, name):
-                yield from _words(name, value)
+def thread_count(settings: Settings) -> int:
+    return settings.threads or max(1, _cores() // worker_count(settings))
+
+
+def provider_choices(settings: Settings) -> list[str | tuple[str, dict[str, str]]] | None:
+    """The providers as `Session` takes them."""
+    return [_provider_choice(text) for text in settings.providers] or None
+
+
+def as_flags(settings: Settings) -> Iterator[str]:
+    """The command-line words for every setting that can change an outcome and is not at its default."""
+    plain = Settings()
+    for name in attrs.fields_dict(Settings):
+        value = getattr(settings, name)
+        if name not in ("jobs", "show_output") and value != getattr(plain, name):
+            yield from _words(name, value)
 
 
 def _flag(name: str) -> str:

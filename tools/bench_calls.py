@@ -1,8 +1,8 @@
 """The cost of one call of a tiny model, and whether calls leak.
 
-The model is one node on a float32 [2,3] tensor: Relu, or Identity where bfloat16 is
-compared with float32, because onnxruntime has few bfloat16 kernels. Every session has one thread, and ours
-have all checks on. A time is the best of 25 interleaved rounds of 2,000 calls.
+The model is one node on a float32 [2,3] tensor: Relu, or Identity where bfloat16 is compared with float32,
+because onnxruntime has few bfloat16 kernels. Every session has one thread, and ours have all checks on.
+A time is the best of 100 interleaved rounds of 300 calls.
 
 The leak check warms each kind of call up, makes 100,000 more, and reads the growth of the process's peak
 resident memory and of Python's allocated blocks. A leak of one small object a call would show as 100,000
@@ -53,8 +53,8 @@ def speed() -> None:
             "run float": lambda: in_float.run({"x": x}),
             "run half": lambda: in_half.run({"x": half}),
         },
-        rounds=25,
-        calls=2000,
+        rounds=100,
+        calls=300,
     )
     for work, ours, peer_name, theirs, speedup in (
         ("through a plan", "plan", "InferenceSession.run", "peer", 1),
@@ -103,6 +103,7 @@ def usage() -> tuple[int, int]:
     import resource  # Windows lacks it, and can still run the timings.
 
     gc.collect()
+    sys._clear_type_cache()  # It holds on to a few thousand of the attribute names that extensions make.
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak * (1 if sys.platform == "darwin" else 1024), sys.getallocatedblocks()
 

@@ -85,6 +85,8 @@ def test_exotic_results_are_ml_dtypes_arrays_and_can_be_fed_back(element, bindin
         ("float[-1]", floats(1, 2, 3), floats(1, 2, 3)),
         ("seq(float[?])", (floats(1), [2, 3]), [floats(1), floats(2, 3)]),
         ("seq(float[?])", [], []),
+        ("seq(float[])", [floats(1, 2, 3)[::-2], np.float32(4)], [floats(3, 1), np.array(4, np.float32)]),
+        ("seq(string[])", [strings("a", "b", "c")[::2], "d"], [strings("a", "c"), np.array("d", object)]),
         ("seq(string[?])", [[b"ab", "c\0"], [b"\xff"]], [strings("ab", "c\0"), strings(b"\xff")]),
         ("seq(bfloat16[1])", [[2]], [np.array([2], ml_dtypes.bfloat16)]),
         ("optional(float[1])", None, None),

@@ -77,8 +77,9 @@ class StoredModel:
         return StoredModel(self.parse(external_data=True))
 
     def for_runtime(self) -> str | bytes:
-        """The path if the model is a file, and else its bytes."""
-        source = self.path or self._source()
+        """The path if the model is a file that has not changed, and else its bytes."""
+        is_intact = self.path is not None and self.path.exists() and _version(self.path) == self._version
+        source = self.path if self.path and is_intact else self._source()
         return source if isinstance(source, bytes) else str(source)
 
     @contextmanager

@@ -92,7 +92,7 @@ def run_bound(
         # failure comes again, or the results show which shape was needed.
         return run_bound(session, values, types, {}, places, call)
     fed = {value.data_ptr() for value in values.values() if value.is_tensor() and not _is_text(value)}
-    results = []
+    results: list[Any] = []
     for index, (name, info) in enumerate(types.items()):
         value = onnxruntime().OrtValue(fetched[index])
         if not value.has_value():

@@ -79,7 +79,7 @@ def _run(
     else:
         with stop.interrupting(partial(library.call, "RunOptionsSetTerminate", options)):
             call()
-    return [library.own("Value", address) for address in fetched]
+    return [library.own("Value", address or 0) for address in fetched]
 
 
 def _texts(names: Sequence[str]) -> Any:

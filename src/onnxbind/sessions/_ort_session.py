@@ -28,11 +28,12 @@ def create_session(
     providers = _providers(settings)
     with _session_options(settings, config or {}, is_part) as options:
         chosen_by_options = getattr(options, "has_providers", bool)()
+        order = list(providers.items()) or (None if chosen_by_options else [(CPU, {})])
         try:
             session = ort.InferenceSession(
                 model,
                 options,
-                list(providers.items()) or (None if chosen_by_options else [CPU]),
+                order,
                 enable_fallback=False,
             )
         except Exception as error:  # Its exceptions share no narrower base.

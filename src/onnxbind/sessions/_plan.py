@@ -30,7 +30,7 @@ class _Target(NamedTuple):
 
 
 class Plan:
-    """A call of a session with fixed inputs and outputs; `Session.plan` makes one.
+    """A call of a session with fixed inputs and outputs; get one from `Session.plan`, not from here.
 
     `plan(a, b)` takes the values of `inputs` by position, and returns those of `outputs` as a tuple.
     `out`, `timeout` and `cancel` are as in `Session.run`. Threads may share a plan.

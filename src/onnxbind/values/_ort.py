@@ -63,7 +63,7 @@ def is_ort_value(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("onnxruntime"), "OrtValue", ()))
 
 
-def wrap_value(value: Any, info: TypeInfo) -> Any:
+def wrap_value(value: Any, info: TypeInfo | None) -> Any:
     """The `OrtValue` for a canonical value."""
     match info:
         case TensorInfo(element_type=ElementType.STRING):

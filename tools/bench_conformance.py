@@ -5,7 +5,8 @@ three interleaved rounds. The peer is `onnx.backend.test.BackendTest` over `onnx
 unittest with its output thrown away. onnxbind has its default settings: a worker process for each core.
 "Cold" starts with an empty cache folder. One row also holds onnxbind to one worker.
 
-Memory: the peak resident size of the largest process, on trees of 2,000 and 20,000 copies of a small case.
+Memory: the peak resident size of the command and of a worker, on trees of 2,000 and 20,000 copies of a small
+case. The command keeps a result for each case, for the report.
 """
 
 import json
@@ -25,6 +26,12 @@ suite = unittest.TestSuite(test for test in unittest.TestLoader().loadTestsFromT
                            if test.id().endswith("_cpu"))
 result = unittest.TextTestRunner(open(os.devnull, "w")).run(suite)
 print(result.testsRun, result.testsRun - len(result.failures + result.errors + result.skipped))
+"""
+MEASURED = """
+import atexit, resource, onnxbind.cli
+whose = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
+atexit.register(lambda: print(*(resource.getrusage(who).ru_maxrss for who in whose)))
+onnxbind.cli.main()
 """
 ONNXBIND = [sys.executable, "-m", "onnxbind"]
 
@@ -68,28 +75,32 @@ def speed(scratch: Path) -> None:
     print_row("One case again", duration(times["one"]), cold, f"{share:.2f}x", "under 0.25x", share < 0.25)
 
 
-def peak_megabytes(tree: Path, count: int) -> float:
+def peak_megabytes(tree: Path, count: int) -> tuple[float, float]:
     report = tree.with_suffix(".json")
-    process = subprocess.Popen([*ONNXBIND, "test", tree, "--json", report], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)  # Its usage takes in the workers that it waited for.
-    assert status == 0
+    command = [sys.executable, "-c", MEASURED, "test", tree, "--backend", "onnxruntime", "--json", report]
+    command_peak, worker_peak = subprocess.run(command, capture_output=True, check=True).stdout.split()[-2:]
     assert json.loads(report.read_text())["summary"]["passed"] == count
-    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return int(command_peak) / unit, int(worker_peak) / unit
 
 
 def memory(scratch: Path) -> None:
     onnxbind(scratch / "warm", "export", scratch / "seed", "--case", "test_add")
-    tree, peaks = scratch / "tree", {}
+    tree, peaks = scratch / "tree", []
     for number in range(1, 20_001):
-        copy = tree / f"group_{number // 100}" / f"test_{number}"
-        shutil.copytree(scratch / "seed" / "test_add", copy)
+        shutil.copytree(scratch / "seed" / "test_add", tree / f"group_{number // 100}" / f"test_{number}")
         if number in (2_000, 20_000):
-            peaks[number] = peak_megabytes(tree, number)
-    growth = peaks[20_000] / peaks[2_000]
-    few = f"{peaks[2_000]:.0f} MB (2,000 cases)"
-    print_row(
-        "Peak memory, 20,000 cases", f"{peaks[20_000]:.0f} MB", few, f"{growth:.2f}x", "flat", growth < 1.1
-    )
+            peaks.append(peak_megabytes(tree, number))
+    for process, few, many in zip(("the command", "a worker"), *peaks, strict=True):
+        per_case = (many - few) * 1024 / 18_000
+        print_row(
+            f"Peak memory of {process}, 20,000 cases",
+            f"{many:.0f} MB",
+            f"{few:.0f} MB (2,000 cases)",
+            f"{per_case:+.2f} kB a case",
+            "flat: under 1 kB a case",
+            per_case < 1,
+        )
 
 
 if __name__ == "__main__":

@@ -229,9 +229,9 @@ def test_an_adapter_runs_whole_models_and_parts(backend):
 def test_an_adapter_declines_what_its_runtime_lacks(backend):
     with pytest.raises(UnsupportedError, match=f"^{backend}: [^\n]*Nonesuch"):
         session("g(float x) => (float y) { y = com.microsoft.Nonesuch(x) }", backend)
-    for info in ("seq(float)", "complex64"):
+    for info, value in (("seq(float)", []), ("complex64", 1j), ("optional(float)", None)):
         with pytest.raises(UnsupportedError):
-            session(passing_through(x=info), backend)
+            session(passing_through(x=info), backend).run([value])
     with pytest.raises(UnsupportedError, match="NONESUCH"):
         session(AFFINE, backend, providers=["nonesuch"])
 

@@ -185,6 +185,17 @@ def test_sparse_tensors_go_in_and_out(x, beside):
     assert not np.shares_memory(result.values, x.values)
 
 
+@pytest.mark.parametrize("element", sorted(set(CARRIED) - ADDED_LATER))
+def test_a_sparse_tensor_of_any_type_crosses_or_is_unsupported(element):
+    x = SparseTensor(sample(parse(f"{element}[2]"), seed=1), [0, 2], (3,))
+    kind = ElementType[element.upper()]
+    if kind.is_native and element not in ("bool", "string", "float16"):
+        assert_same(session(passing_through(x=f"sparse_tensor({element}[3])")).run([x])["x"], x)
+    else:
+        with pytest.raises(UnsupportedError):
+            session(passing_through(x=f"sparse_tensor({element}[3])")).run([x])
+
+
 @pytest.mark.parametrize("x", SPARSE[:2])
 def test_a_kernel_computes_on_a_sparse_input(x):
     node = helper.make_node("SparseToDenseMatMul", ["a", "b"], ["y"], domain="com.microsoft")

@@ -16,6 +16,7 @@ from onnxbind.typeinfo import ElementType
 _NAME = "tract"
 _REFUSAL = re.compile(
     r"(?i)unimplemented|unsupported|not supported|not implemented|unknown DatumType"
+    r"|has no type value"  # An optional input.
     r"|\bconst(ant)?\b|must be a known"  # It has many operators only for inputs that are constants.
 )
 

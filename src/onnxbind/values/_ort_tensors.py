@@ -75,10 +75,15 @@ def unwrap(value: Any, element_type: ElementType) -> NDArray[Any]:
     return array
 
 
+def _require_sparse_type(element_type: ElementType) -> None:
+    is_plain_integer = element_type.is_native and element_type.is_integer
+    if not (is_plain_integer or element_type in (ElementType.FLOAT, ElementType.DOUBLE)):
+        raise UnsupportedError(f"onnxruntime has no way to carry a sparse {element_type} tensor")
+
+
 def wrap_sparse(tensor: SparseTensor, element_type: ElementType) -> Any:
     """A sparse `OrtValue` in the coordinate format."""
-    if is_exotic(element_type) or element_type.is_complex:
-        raise UnsupportedError(f"onnxruntime has no way to take a sparse {element_type} tensor")
+    _require_sparse_type(element_type)
     ort = onnxruntime()
     if len(tensor.shape) == 2:
         indices = (
@@ -100,8 +105,7 @@ def wrap_sparse(tensor: SparseTensor, element_type: ElementType) -> Any:
 
 def unwrap_sparse(sparse: Any, element_type: ElementType) -> SparseTensor:
     """A copy of onnxruntime's sparse tensor, given as its public class or as the one that `run` returns."""
-    if is_exotic(element_type):
-        raise UnsupportedError(f"onnxruntime has no way to return a sparse {element_type} tensor")
+    _require_sparse_type(element_type)
     if not hasattr(sparse, "as_coo_view"):
         sparse = onnxruntime().SparseTensor(sparse)
     if "COO" not in str(sparse.format()):

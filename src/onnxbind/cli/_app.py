@@ -1,5 +1,6 @@
 """The `onnxbind` command group, and the exit status of each kind of failure."""
 
+import os
 import sys
 from importlib import import_module
 from typing import Any
@@ -62,6 +63,7 @@ def app() -> None:
 
 def main() -> None:
     """Run the command line with `sys.argv`."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A name must not crash a terminal that cannot show it.
             stream.reconfigure(errors="backslashreplace")

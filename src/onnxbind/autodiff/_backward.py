@@ -10,7 +10,7 @@ import attrs
 from onnxbind.autodiff._builder import Builder
 from onnxbind.autodiff._node import Node
 from onnxbind.autodiff._registry import Rule, blocks_gradient, carries_gradient, rule_for
-from onnxbind.autodiff._value import Type, Value
+from onnxbind.autodiff._value import DOUBLE, FLOAT, Type, Value
 from onnxbind.errors import UnsupportedError
 
 _MOST_NAMED = 5
@@ -122,7 +122,9 @@ def _view(op: Builder, node: Node, rule: Rule, wanted: Sequence[bool]) -> Node:
 
 
 def _shaped_as(op: Builder, gradient: Value, value: Value) -> Value:
-    """A gradient has the shape of its value, whatever inference made of the nodes that compute it."""
+    """A gradient has the widened type of its value, whatever inference made of the nodes that compute it."""
+    if value.dtype:
+        gradient = gradient.cast(DOUBLE if value.dtype == DOUBLE else FLOAT)
     if value.shape is None or gradient.shape == value.shape:
         return gradient
     return op.alias(gradient, Type(gradient.dtype, value.shape))

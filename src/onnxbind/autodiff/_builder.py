@@ -5,13 +5,15 @@ now is not added at all, and one that no output needs is dropped when the graph 
 may compute whatever reads best.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
+from numpy.typing import NDArray
 from onnx import AttributeProto, SparseTensorProto, TensorProto, defs, helper, numpy_helper
 
 from onnxbind._text import printable
@@ -21,8 +23,9 @@ from onnxbind.autodiff._inference import infer
 from onnxbind.autodiff._node import Body, Node
 from onnxbind.autodiff._registry import carries_gradient
 from onnxbind.autodiff._value import BOOL, DOUBLE, FLOAT, FLOATING, Size, Type, Value
-from onnxbind.errors import UnsupportedError
+from onnxbind.errors import FormatError, OnnxBindError, UnsupportedError
 from onnxbind.graphs._inline import find_schema
+from onnxbind.values import from_proto
 
 OPSET = 18
 """The oldest opset that formulas are written for; older models are brought to it."""
@@ -174,16 +177,8 @@ class Builder:
         """An initializer. The contents of one that is `fixed` may be built into the graph."""
         dtype = tensor.data_type if isinstance(tensor, TensorProto) else tensor.values.data_type
         value = Value(self, name, Type(dtype, tuple(tensor.dims)), self.main, stored=tensor)
-        readable = (
-            isinstance(tensor, TensorProto) and not tensor.external_data and dtype != TensorProto.STRING
-        )
-        if (
-            fixed
-            and readable
-            and isinstance(tensor, TensorProto)
-            and _dims.product(tensor.dims) in range(SMALL + 1)
-        ):
-            value.contents = numpy_helper.to_array(tensor)
+        if fixed and isinstance(tensor, TensorProto) and _is_small(tensor):
+            value.contents = cast("NDArray[Any]", from_proto(tensor))
         return value
 
     def constant(self, data: Any, dtype: int | None = None) -> Value:
@@ -245,8 +240,25 @@ class Builder:
             yield
         except UnsupportedError as error:
             raise UnsupportedError(printable(f"cannot differentiate {node.label}: {error}")) from None
+        except OnnxBindError:
+            raise
+        except (ArithmeticError, LookupError, ValueError) as error:
+            raise misfit(node, error) from error
         finally:
             self._prefix = before
+
+
+def misfit(node: Node, error: Exception) -> FormatError:
+    """For a node whose attributes and inputs contradict one another, such as an axis past the rank."""
+    shapes = ", ".join(
+        "of unknown rank" if value.shape is None else f"of rank {value.rank}" for value in node.operands
+    )
+    return FormatError(printable(f"{node.label} does not fit its inputs, which are {shapes}: {error}"))
+
+
+def _is_small(tensor: TensorProto) -> bool:
+    readable = not tensor.external_data and tensor.data_type != TensorProto.STRING
+    return readable and math.prod(tensor.dims) <= SMALL
 
 
 def _identity(node: Node) -> Hashable | None:

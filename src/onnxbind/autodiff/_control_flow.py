@@ -6,6 +6,7 @@ from onnx import TypeProto, helper
 
 from onnxbind.autodiff import _dims
 from onnxbind.autodiff._builder import Builder
+from onnxbind.autodiff._inference import innermost_tensor
 from onnxbind.autodiff._node import Node
 from onnxbind.autodiff._value import BOOL, INT64, Size, Type, Value
 
@@ -65,11 +66,8 @@ def _without_shapes(first: Type, second: Type) -> TypeProto | None:
         return first.container or second.container
     container = TypeProto()
     container.CopyFrom(first.container)
-    inner = container
-    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        inner = getattr(inner, kind).elem_type
-    if kind == "tensor_type" and first.container != second.container:
-        inner.tensor_type.ClearField("shape")
+    if first.container != second.container and (tensor := innermost_tensor(container)):
+        tensor.ClearField("shape")
     return container
 
 

@@ -7,7 +7,7 @@ find out for itself, which costs time; so this module only ever makes graphs fas
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import zip_longest
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
@@ -82,9 +82,16 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim:
     return named(("quotient", dividend, divisor))
 
 
+def _terms(dim: Dim) -> list[Dim]:
+    if isinstance(dim, int) or (recipe := _recipe(dim, "total")) is None:
+        return [dim]
+    number, symbols = recipe
+    return [number, *Counter(dict(symbols)).elements()]
+
+
 def total(dims: Iterable[Dim]) -> Dim:
     """The sum, where a negative number stands for a subtraction."""
-    dims = list(dims)
+    dims = [term for dim in dims for term in _terms(dim)]
     number = sum(dim for dim in dims if isinstance(dim, int))
     symbols = Counter(dim for dim in dims if isinstance(dim, Symbol))
     if not symbols:
@@ -101,14 +108,14 @@ def clamped(dim: Dim, most: Dim) -> Dim:
     return dim if dim == most else named(("clamped", dim, most))
 
 
-def _recipe(dim: Symbol, kind: str) -> tuple[Hashable, ...] | None:
+def _recipe(dim: Symbol, kind: str) -> tuple[Any, ...] | None:
     key = dim.atom and dim.atom.key
     return key[1:] if isinstance(key, tuple) and key[0] == kind else None
 
 
 def _broadcast_members(dim: Symbol) -> frozenset[Symbol]:
     recipe = _recipe(dim, "broadcast")
-    return recipe[0] if recipe else frozenset({dim})  # type: ignore[return-value]
+    return recipe[0] if recipe else frozenset({dim})
 
 
 def _broadcast_dim(left: Dim, right: Dim) -> Dim:

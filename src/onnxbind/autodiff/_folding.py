@@ -20,7 +20,9 @@ from onnxbind.autodiff._value import BOOL, DOUBLE, FLOAT, INT64, Type, Value, it
 SMALL = 128
 """The most elements that a constant may have for its contents to be followed."""
 
-_FOLDED_TYPES = frozenset({BOOL, INT64, TensorProto.INT32, FLOAT, DOUBLE})
+_FOLDED_TYPES = frozenset(
+    {BOOL, INT64, TensorProto.INT32, TensorProto.FLOAT16, TensorProto.BFLOAT16, FLOAT, DOUBLE}
+)
 
 Array = NDArray[Any]
 Item = Dim | None
@@ -95,7 +97,7 @@ def _of_sizes(combine: Callable[..., Dim]) -> Callable[..., Item]:
 
 
 def _divide(a: Array, b: Array) -> Any:
-    return a / b if a.dtype.kind == "f" else np.sign(a) * np.sign(b) * (abs(a) // abs(b))
+    return np.sign(a) * np.sign(b) * (abs(a) // abs(b)) if a.dtype.kind == "i" else a / b
 
 
 def _equal(a: Dim, b: Dim) -> bool | None:
@@ -132,7 +134,7 @@ def _fill(node: Node, shape: Any, sizes: Array) -> Array:
 
 
 def _reduce_product(node: Node, shape: Any, data: Array, axes: Array | None = None) -> Array:
-    if data.ndim != 1 or data.dtype.kind == "f" or node.attr("noop_with_empty_axes"):
+    if data.ndim != 1 or data.dtype.kind not in "iO" or node.attr("noop_with_empty_axes"):
         raise ValueError("only shapes are multiplied out")
     sizes = data.tolist()
     if data.dtype != object:

@@ -7,6 +7,7 @@ from onnx import NodeProto, TypeProto, checker, defs, helper, numpy_helper, shap
 
 from onnxbind.autodiff import _dims
 from onnxbind.autodiff._dims import Dim, Symbol
+from onnxbind.autodiff._equations import subscripts
 from onnxbind.autodiff._node import Node
 from onnxbind.autodiff._value import Type, Value, items
 
@@ -30,7 +31,7 @@ def read_type(proto: TypeProto | None, symbol_of: Callable[[str], Dim | None] = 
     if proto is None or not proto.WhichOneof("value"):
         return Type()
     if not proto.HasField("tensor_type"):
-        return Type(container=proto)
+        return Type(container=_without_names(proto))
     tensor = proto.tensor_type
     if not tensor.HasField("shape"):
         return Type(tensor.elem_type)
@@ -41,13 +42,47 @@ def read_type(proto: TypeProto | None, symbol_of: Callable[[str], Dim | None] = 
     return Type(tensor.elem_type, tuple(_dims.unknown() if dim is None else dim for dim in shape))
 
 
+def innermost_tensor(container: TypeProto) -> TypeProto.Tensor | None:
+    """The tensor type inside sequences and optionals."""
+    while (kind := container.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        container = getattr(container, kind).elem_type
+    return container.tensor_type if kind == "tensor_type" else None
+
+
+def _without_names(container: TypeProto) -> TypeProto:
+    """A name given to a size for one inference would mean another size in the next."""
+    result = TypeProto()
+    result.CopyFrom(container)
+    if tensor := innermost_tensor(result):
+        for dim in tensor.shape.dim:
+            dim.ClearField("dim_param")
+    return result
+
+
+def implied_rank(node: Node) -> int | None:
+    """The rank that the first input must have for the node to run."""
+    if node.domain:
+        return None
+    if node.op_type in ("Conv", "ConvTranspose") and node[1].shape is not None:
+        return node[1].rank
+    if kernel := node.attr("kernel_shape"):
+        return len(kernel) + 2
+    if order := node.attr("perm"):
+        return len(order)
+    return {"RNN": 3, "GRU": 3, "LSTM": 3, "DepthToSpace": 4, "SpaceToDepth": 4}.get(node.op_type)
+
+
 def infer(node: Node, versions: Sequence[Any]) -> list[Type]:
     """One type for each of `node.output_names`; an empty one where nothing is known."""
     types = _from_onnx(node, versions)
     if node.domain or not types or not node.operands:
         return types
-    if node.op_type in _TYPED_AS_INPUT and not types[0].dtype:
-        types[0] = node[0].type
+    if types[0] == Type() and node.schema is not None:  # Some operators have no inference, and it may fail.
+        bound = node.schema.outputs[0].type_str
+        sharing = zip(node.schema.inputs, node.inputs, strict=False)
+        types[0] = Type(
+            max((value.dtype for formal, value in sharing if value and formal.type_str == bound), default=0)
+        )
     refine = _REFINERS.get(node.op_type)
     if refine is not None and (shape := refine(node)) is not None:
         coarse = types[0].shape
@@ -103,6 +138,16 @@ def _matmul(node: Node) -> _Partial:
     if a is None or b is None:
         return None
     return (*_dims.broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def _einsum(node: Node) -> _Partial:
+    """onnx takes each size from the first operand that has it, though that may be the one to broadcast."""
+    shapes = [value.shape for value in node.operands if value.shape is not None]
+    if len(shapes) < len(node.operands):
+        return None
+    terms, result = subscripts(node.attr("equation"), [len(shape) for shape in shapes])
+    axes = [pair for term, shape in zip(terms, shapes, strict=True) for pair in zip(term, shape, strict=True)]
+    return [_dims.broadcast(*([dim] for other, dim in axes if other == letter))[0] for letter in result]
 
 
 def _sizes(value: Value | None) -> list[Dim | None] | None:
@@ -231,13 +276,10 @@ def _windows(node: Node) -> _Partial:
     """Convolution and pooling. Branches of a network that shrink an image alike get equal symbols."""
     shape = node[0].shape
     kernel = node.attr("kernel_shape") or (node.op_type == "Conv" and (node[1].shape or ())[2:])
-    if (
-        shape is None
-        or not kernel
-        or len(shape) != len(kernel) + 2
-        or not all(isinstance(k, int) for k in kernel)
-    ):
+    if shape is None:
         return None
+    if not kernel or len(shape) != len(kernel) + 2 or not all(isinstance(taps, int) for taps in kernel):
+        return [shape[0], *[None] * (len(shape) - 1)]
     count, mode = len(kernel), node.attr("auto_pad")
     strides, dilations = node.attr("strides") or [1] * count, node.attr("dilations") or [1] * count
     pads = (mode == "NOTSET" and node.attr("pads")) or [0] * 2 * count
@@ -272,13 +314,12 @@ _BROADCASTING = (
     "Max Mean Min Mod Mul Or Pow Sub Sum Where Xor"
 )
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
-_TYPED_AS_INPUT = frozenset(
-    {"GroupNormalization", "MeanVarianceNormalization"}
-)  # onnx infers nothing for them.
 
 _REFINERS: dict[str, Callable[[Node], _Partial]] = {
     "Concat": _concat,
     "ConstantOfShape": lambda node: _sizes(node[0]),
+    "Einsum": _einsum,
+    **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), lambda node: node[0].shape),
     "Expand": _expand,
     "Flatten": _flatten,
     "MatMul": _matmul,

@@ -1,5 +1,7 @@
 """Chains of nodes whose gradient is better taken as a whole. The forward nodes stay as they are."""
 
+import math
+
 from onnxbind.autodiff._builder import Builder
 from onnxbind.autodiff._node import Node
 from onnxbind.autodiff._value import Value
@@ -7,26 +9,53 @@ from onnxbind.autodiff._value import Value
 
 def recognise(op: Builder, value: Value) -> Value:
     """`value`, or an alias of it that is differentiated by one rule for the chain that it ends."""
-    whole = _guarded_softmax(op, value)
+    whole = _guarded_softmax(value) or _gelu(value)
     return value if whole is None else op.alias(value, as_if=whole)
 
 
-def _made_by(value: Value, *op_types: str) -> Node | None:
-    node = value.producer
-    return node if node is not None and not node.domain and node.op_type in op_types else None
-
-
-def _guarded_softmax(op: Builder, value: Value) -> Node | None:
+def _guarded_softmax(value: Value) -> Node | None:
     """Attention zeroes the rows that are wholly masked, where Softmax gave NaN.
 
     Step by step the gradient would be 0 * NaN. Softmax's own formula is right for the zeroed result.
     """
-    where = _made_by(value, "Where")
-    softmax = where and where[1].number == 0 and _made_by(where[2], "Softmax")
-    if not where or not softmax or value.shape is None or value.shape != where[2].shape:
+    where = value.made_by("Where")
+    if where is None or where[1].number != 0 or value.shape is None or value.shape != where[2].shape:
+        return None
+    cast = where[2].made_by("Cast")
+    if (softmax := (cast[0] if cast else where[2]).made_by("Softmax")) is None:
         return None
     condition, axis = where[0], softmax.attr("axis") % value.rank - value.rank
-    is_nan = _made_by(condition, "IsNaN")
+    is_nan = condition.made_by("IsNaN")
     if (is_nan and is_nan[0] is where[2]) or condition.rank < -axis or condition.dims[axis] == 1:
         return Node("Softmax", softmax.inputs, softmax.attributes, name=softmax.name, schema=softmax.schema)
+    return None
+
+
+def _factors(value: Value, depth: int = 2) -> tuple[float, list[Value]]:
+    """`value` as a number times other values."""
+    if (number := value.number) is not None:
+        return number, []
+    node = value.made_by("Mul", "Div") if depth else None
+    if node is None or (node.op_type == "Div" and not node[1].number):
+        return 1, [value]
+    (left, first), (right, second) = (_factors(operand, depth - 1) for operand in node.operands)
+    return left * right if node.op_type == "Mul" else left / right, [*first, *second]
+
+
+def _gelu(value: Value) -> Node | None:
+    """x * (1 + erf(x / sqrt(2))) / 2, in any order. Its own formula needs only x to stay in memory."""
+    half, factors = _factors(value)
+    if half != 0.5 or len(factors) != 2:
+        return None
+    for x, gate in (factors, factors[::-1]):
+        terms = total.operands if (total := gate.made_by("Add")) else []
+        for one, other in (terms, terms[::-1]) if terms else ():
+            if one.number == 1 and (erf := other.made_by("Erf")):
+                scale, inner = _factors(erf[0], 1)
+                if (
+                    inner == [x]
+                    and math.isclose(scale, math.sqrt(0.5), rel_tol=1e-6)
+                    and x.type == value.type
+                ):
+                    return Node("Gelu", [x], name=erf.name)
     return None

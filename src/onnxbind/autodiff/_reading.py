@@ -9,14 +9,14 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from onnxbind import limits
 from onnxbind._text import printable
 from onnxbind.autodiff import _dims
-from onnxbind.autodiff._builder import OPSET, Builder
+from onnxbind.autodiff._builder import OPSET, Builder, misfit
 from onnxbind.autodiff._control_flow import add_control_flow
-from onnxbind.autodiff._inference import read_type, type_proto
+from onnxbind.autodiff._inference import implied_rank, read_type, type_proto
 from onnxbind.autodiff._node import Node
 from onnxbind.autodiff._patterns import recognise
 from onnxbind.autodiff._registry import EXPANSIONS, Expansion, blocks_gradient, rule_for
 from onnxbind.autodiff._value import Type, Value
-from onnxbind.errors import FormatError
+from onnxbind.errors import FormatError, OnnxBindError
 from onnxbind.graphs._inline import (
     call_key,
     describe_node,
@@ -116,25 +116,42 @@ class Reader:
             output_names=list(proto.output),
             schema=op.schema(proto.op_type, domain),
         )
-        graphs = {item.name: item.g for item in proto.attribute if item.type == AttributeProto.GRAPH}
         needs_gradient = any(value.active for value in node.operands) and not blocks_gradient(node)
+        if (domain, node.op_type) not in self._replacements:
+            _check_signature(node, proto)
         outputs = self._expand(node, needs_gradient)
         lacks_rule = outputs is None and needs_gradient and rule_for(node) is None
         if lacks_rule and (function := operator_function(proto, op.versions, _types_in(names))):
             self._call(function, proto, names)
             return
-        if outputs is None and graphs:
-            builds = {name: self._subgraph(graph, names, version) for name, graph in graphs.items()}
-            declared = {
-                name: [read_type(item.type) for item in graph.input] for name, graph in graphs.items()
-            }
-            outputs = add_control_flow(op, node, builds, declared)
-        if outputs is None:
-            outputs = [self._constant(node)] if (domain, node.op_type) == ("", "Constant") else op.add(node)
+        try:
+            outputs = self._add(node, proto, names, version) if outputs is None else outputs
+        except OnnxBindError:
+            raise
+        except (ArithmeticError, LookupError, ValueError) as error:
+            raise misfit(node, error) from error
         for name, value in zip(proto.output, outputs, strict=False):
             if name and value is not None:
                 self._fill_in_declared(name, value)
                 names[name] = recognise(op, value) if value.active and value.producer is node else value
+
+    def _add(self, node: Node, proto: NodeProto, names: Names, version: int) -> Sequence[Value | None]:
+        op = self.op
+        if graphs := {item.name: item.g for item in proto.attribute if item.type == AttributeProto.GRAPH}:
+            builds = {name: self._subgraph(graph, names, version) for name, graph in graphs.items()}
+            declared = {
+                name: [read_type(item.type) for item in graph.input] for name, graph in graphs.items()
+            }
+            return add_control_flow(op, node, builds, declared)
+        if (node.domain, node.op_type) == ("", "Constant"):
+            return [self._constant(node)]
+        if (node.domain, node.op_type) == ("", "Range"):
+            # AffineGrid's definition passes vectors of one element, which fails once their shape is known.
+            node.inputs = [value.squeeze(0) if value.shape == (1,) else value for value in node.operands]
+        data = node.get(0)
+        if data and data.shape is None and data.scope is op.scope and (rank := implied_rank(node)):
+            op.retype(data, Type(data.dtype, tuple(_dims.unknown() for _ in range(rank))))
+        return op.add(node)
 
     def _expand(self, node: Node, needs_gradient: bool) -> Sequence[Value | None] | None:
         expand = self._replacements.get((node.domain, node.op_type))
@@ -168,12 +185,30 @@ class Reader:
 
     def _fill_in_declared(self, name: str, value: Value) -> None:
         """Exporters declare untrue sizes, so a declaration only gives a missing type or rank."""
-        if value.shape is None and value.type.container is None and value.producer and name in self._declared:
-            declared = read_type(self._declared[name].type)
-            if value.dtype and declared.shape is not None:
-                declared = Type(value.dtype, tuple(_dims.unknown() for _ in declared.shape))
-            if not value.dtype or declared.shape is not None:
-                self.op.retype(value, declared)
+        kind = value.type
+        if kind.container is not None or not value.producer or name not in self._declared:
+            return
+        declared = read_type(self._declared[name].type)
+        if not kind.dtype and kind.shape is None:
+            self.op.retype(value, declared)
+        elif kind.shape is None and declared.shape is not None:
+            self.op.retype(value, Type(kind.dtype, tuple(_dims.unknown() for _ in declared.shape)))
+
+
+def _check_signature(node: Node, proto: NodeProto) -> None:
+    """Rules rely on the inputs and attributes that the schema requires, and on the attributes' types."""
+    if (schema := node.schema) is None:
+        return
+    given = {item.name: item.type for item in proto.attribute}
+    faults = [
+        f"lacks the attribute {name!r}" if name not in given else f"has the wrong type of attribute {name!r}"
+        for name, formal in schema.attributes.items()
+        if (formal.required or name in given) and given.get(name) != int(formal.type)
+    ]
+    if not schema.min_input <= len(proto.input) <= schema.max_input:
+        faults.append(f"cannot take {len(proto.input)} inputs")
+    if faults:
+        raise FormatError(f"{node.label} {faults[0]}")
 
 
 def _types_in(names: Names) -> Callable[[str], TypeProto | None]:

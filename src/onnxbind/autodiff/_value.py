@@ -99,6 +99,11 @@ class Value:
         """The elements of a constant such as a list of axes."""
         return None if self.constant is None else [int(item) for item in self.constant.flat]
 
+    def made_by(self, *op_types: str) -> "Node | None":
+        """The node that produces it, if that is one of these standard operators."""
+        node = self.producer
+        return node if node is not None and not node.domain and node.op_type in op_types else None
+
     def __add__(self, other: Operand) -> "Value":
         return self if other == 0 else self.op.Add(self, other)
 

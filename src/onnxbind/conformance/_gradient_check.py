@@ -40,6 +40,7 @@ def run_training_case(
     threads: int | None,
     rtol: float,
     atol: float,
+    bfloat16_rtol: float = 2**-6,
 ) -> tuple[Outcome, str]:
     """The outcome and its detail. Raises UnsupportedError for a missing rule, or a missing kernel."""
     model = load_model(case.model_path or case.model, external_data=True)
@@ -48,8 +49,9 @@ def run_training_case(
     if any(node.domain == DOMAIN for node in model_nodes(model)):
         model = lower_training_operators(model)
     runtime = Runtime(backend, providers, threads)
+    tolerances = {"rtol": rtol, "atol": atol, "bfloat16_rtol": bfloat16_rtol}
     with np.errstate(all="ignore"):
-        results = [_Check(case, model, data_set, runtime).run(rtol, atol) for data_set in case.data_sets]
+        results = [_Check(case, model, data_set, runtime, tolerances).run() for data_set in case.data_sets]
     outcome = min((outcome for outcome, _ in results), key=_WORST_FIRST.index)
     return outcome, "\n".join(dict.fromkeys(detail for found, detail in results if found is outcome))
 
@@ -57,9 +59,16 @@ def run_training_case(
 class _Check:
     """One data set, with its floating inputs as parameters and a weighted sum of its outputs as the loss."""
 
-    def __init__(self, case: Case, model: ModelProto, data_set: DataSet, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        case: Case,
+        model: ModelProto,
+        data_set: DataSet,
+        runtime: Runtime,
+        tolerances: Mapping[str, float],
+    ) -> None:
         self._case, self._model, self._data_set, self._runtime = case, model, data_set, runtime
-        inputs = data_set.inputs
+        self._tolerances, inputs = tolerances, data_set.inputs
         self._parameters = {
             name: inputs[name] for name in models.trainable_names(model.graph.input) if name in inputs
         }
@@ -69,7 +78,7 @@ class _Check:
         self._weight_names: dict[str, str] = {}
         self._random = np.random.default_rng(0)
 
-    def run(self, rtol: float, atol: float) -> tuple[Outcome, str]:
+    def run(self) -> tuple[Outcome, str]:
         artifacts = self._artifacts()
         if artifacts is None:
             return Outcome.SKIPPED, "nothing to differentiate: no input is a differentiable tensor of floats"
@@ -86,14 +95,18 @@ class _Check:
                 outputs = self._step(
                     session, self._parameters, [np.ones([1] * expected[name].ndim) for name in self._summed]
                 )
-                faults = disagreements(
-                    outputs, expected, self._case.signature, rtol=rtol, atol=atol, bfloat16_rtol=2**-6
-                )
+                faults = self._disagreements(outputs)
                 verdict = self._judge(session, {name: outputs[name] for name in self._summed})
         except (BackendDied, MalformedOutputs):
             raise
         except OnnxBindError as error:
-            raise self._blamed(error) from error
+            # If the backend fails on the model as given too, that is its outcome; else the fault is ours.
+            with runtime.open(self._model) as plain:
+                faults, verdict = self._disagreements(plain.run(self._data_set.inputs)), Verdict(False)
+            if not faults:
+                raise ExecutionError(
+                    f"the backend runs the model, but not its training graph: {error}"
+                ) from error
         if faults or verdict.fault:
             lines = [*faults, verdict.fault or (GRADIENTS_AGREE if verdict.settled else "")]
             return Outcome.WRONG, "\n".join(f"{self._data_set.name}: {line}" for line in lines if line)
@@ -123,14 +136,9 @@ class _Check:
                 }
         return None
 
-    def _blamed(self, error: OnnxBindError) -> OnnxBindError:
-        """The backend's own error if it cannot run the model as given; else the fault is in our graph."""
-        try:
-            with self._runtime.open(self._model) as session:
-                session.run(self._data_set.inputs)
-        except OnnxBindError as own:
-            return own
-        return ExecutionError(f"the backend runs the model, but not its training graph: {error}")
+    def _disagreements(self, outputs: NamedValues) -> list[str]:
+        expected, signature = self._data_set.outputs, self._case.signature
+        return disagreements(outputs, expected, signature, **self._tolerances)
 
     def _step(self, session: TrainingSession, point: Point, weights: Sequence[Array]) -> NamedValues:
         for name, array in point.items():

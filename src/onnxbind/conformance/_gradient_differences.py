@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Point = Mapping[str, Array]
 
-_STEPS = {8: (1e-4, 1e-6, 1e-8), 4: (1e-2, 1e-3, 1e-1), 2: (1e-1,)}  # By the bytes in the function's floats.
+_STEPS = {8: (1e-4, 1e-6, 1e-2), 4: (1e-2, 1e-3, 1e-1), 2: (1e-1,)}  # By the bytes in the function's floats.
 _VAGUEST = 1e-2  # A slope less certain than this part of its size settles nothing.
 _MARGIN = 4
 _DIRECTIONS = 5
@@ -96,7 +96,10 @@ class Differences:
         best = _Slope(0, np.inf)
         for step in _STEPS[self.dtype.itemsize]:
             slope = self._slope(name, direction, step)
-            best = slope if slope.uncertainty < best.uncertainty else best
+            # A kernel that rounds to float32 inside can look flat, and so certain, over a small step.
+            consistent = abs(slope.value - best.value) <= _MARGIN * (slope.uncertainty + best.uncertainty)
+            if consistent and slope.uncertainty < best.uncertainty:
+                best = slope
             if _MARGIN * best.uncertainty <= self.precision * size + floor:
                 break
         size = max(size, abs(best.value))

@@ -102,3 +102,4 @@ def _candidates(model: ModelProto, runtime: Runtime, size: int) -> Iterator[tupl
         yield double, Runtime("reference")
     yield widened(model, TensorProto.FLOAT), runtime
     yield model, runtime
+    yield double, Runtime("reference")

@@ -94,11 +94,13 @@ def from_oldest_opsets(model: ModelProto) -> ModelProto:
     if version is None or version >= OLDEST:
         return model
     try:
-        return version_converter.convert_version(model, OLDEST)
+        result = version_converter.convert_version(model, OLDEST)
     except (RuntimeError, version_converter.ConvertError, shape_inference.InferenceError) as error:
         raise UnsupportedError(
             printable(f"cannot convert this model from opset {version}: {error}")
         ) from None
+    del result.graph.value_info[:]  # The converter declares the values that it adds without a type.
+    return result
 
 
 def set_opsets(model: ModelProto, versions: Mapping[str, int]) -> None:

@@ -1,38 +1,16 @@
 """Einsum and the determinant."""
 
-import string
-from collections import Counter
-from collections.abc import Sequence
-
 from onnxbind.autodiff._builder import Builder
+from onnxbind.autodiff._equations import subscripts
 from onnxbind.autodiff._node import Node
 from onnxbind.autodiff._registry import Gradients, rule
 from onnxbind.autodiff._rules._broadcasting import unbroadcast
 from onnxbind.autodiff._value import Value
-from onnxbind.errors import UnsupportedError
-
-
-def _subscripts(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:
-    """The letters of each operand and of the result, with the ellipsis and an implicit result spelt out."""
-    left, arrow, result = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    if not arrow:
-        counts = Counter(letter for letter in left if letter.isalpha())
-        result = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
-    spans = [
-        value.rank - len(term) + 3 if "..." in term else 0
-        for term, value in zip(terms, operands, strict=True)
-    ]
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(spans)]
-    if len(spare) < max(spans):
-        raise UnsupportedError("the equation has too many axes")
-    terms = [term.replace("...", spare[len(spare) - span :]) for term, span in zip(terms, spans, strict=True)]
-    return terms, result.replace("...", spare)
 
 
 @rule("Einsum")
 def einsum(op: Builder, node: Node, dy: Value) -> Gradients:
-    terms, result = _subscripts(node.attr("equation"), node.operands)
+    terms, result = subscripts(node.attr("equation"), [value.rank for value in node.operands])
     gradients = []
     for index, (term, x) in enumerate(zip(terms, node.operands, strict=True)):
         others = [pair for at, pair in enumerate(zip(terms, node.operands, strict=True)) if at != index]

@@ -62,8 +62,6 @@ def mod(op: Builder, node: Node, dy: Value) -> Gradients:
 @rule("Pow")
 def power(op: Builder, node: Node, dy: Value) -> Gradients:
     x, given = node.operands
-    if not x.may_be_floating:
-        return ()
     exponent = given.cast_like(x)
     if exponent.number == 2:
         slope = x * 2

@@ -8,21 +8,16 @@ from onnxbind.autodiff._registry import expansion
 from onnxbind.autodiff._value import INT64, Size, Value
 
 
-def _producer(value: Value, *op_types: str) -> Node | None:
-    node = value.producer
-    return node if node is not None and not node.domain and node.op_type in op_types else None
-
-
 def _members(sequence: Value) -> list[Value] | None:
     """The tensors in a sequence, if their number is known before running."""
-    if node := _producer(sequence, "SequenceConstruct", "SequenceEmpty"):
+    if node := sequence.made_by("SequenceConstruct", "SequenceEmpty"):
         return node.operands
-    if node := _producer(sequence, "SplitToSequence"):
+    if node := sequence.made_by("SplitToSequence"):
         count = _piece_count(node)
         return (
             [_piece(node, node[0].op.ints([at])) for at in range(count)] if isinstance(count, int) else None
         )
-    node = _producer(sequence, "SequenceInsert", "SequenceErase")
+    node = sequence.made_by("SequenceInsert", "SequenceErase")
     if node is None or (members := _members(node[0])) is None:
         return None
     inserts = node.op_type == "SequenceInsert"
@@ -63,7 +58,7 @@ def _piece(split: Node, at: Value) -> Value:
 @expansion("SequenceAt")
 def sequence_at(op: Builder, node: Node) -> Value | None:
     sequence, position = node.operands
-    if split := _producer(sequence, "SplitToSequence"):
+    if split := sequence.made_by("SplitToSequence"):
         return _piece(split, position.cast(INT64).reshape([1]))
     members = _members(sequence)
     if members is None or not position.integers or not -len(members) <= position.integers[0] < len(members):
@@ -83,5 +78,5 @@ def concat_from_sequence(op: Builder, node: Node) -> Value | None:
 
 @expansion("OptionalGetElement")
 def optional_get_element(op: Builder, node: Node) -> Value | None:
-    wrapped = _producer(node[0], "Optional")
+    wrapped = node[0].made_by("Optional")
     return wrapped.get(0) if wrapped else node[0] if node[0].dtype else None

@@ -1,0 +1,86 @@
+"""Convolution and pooling over generated geometries."""
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from tests.autodiff.checking import check, parse
+
+
+@st.composite
+def windows(draw, *, dilated=True):
+    """The spatial sizes of an input, the kernel, and the attributes as text."""
+    rank = draw(st.integers(1, 3))
+
+    def each(low, high):
+        return draw(st.lists(st.integers(low, high), min_size=rank, max_size=rank))
+
+    kernel, strides = each(1, 3), each(1, 3)
+    padding = draw(st.sampled_from(["NOTSET", "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]))
+    # onnxruntime pads SAME wrongly with dilations, or with strides past the kernel.
+    dilations = each(1, 2) if dilated and padding == "NOTSET" else [1] * rank
+    strides = list(map(min, strides, kernel)) if padding.startswith("SAME") else strides
+    sizes = [
+        (taps - 1) * step + 1 + spare for taps, step, spare in zip(kernel, dilations, each(0, 4), strict=True)
+    ]
+    text = f'kernel_shape = {kernel}, strides = {strides}, dilations = {dilations}, auto_pad = "{padding}"'
+    if padding == "NOTSET":
+        text += f", pads = {[draw(st.integers(0, taps - 1)) for taps in kernel * 2]}"
+    return sizes, kernel, text
+
+
+# Groups, then the channels into and out of each.
+CHANNELS = st.sampled_from([(1, 1, 2), (1, 3, 2), (2, 2, 1), (3, 1, 2), (1, 16, 3)])
+
+
+@settings(max_examples=30)
+@given(windows(), CHANNELS)
+def test_conv(window, channels):
+    (sizes, kernel, attributes), (group, taken, made) = window, channels
+    x, w = [2, group * taken, *sizes], [group * made, taken, *kernel]
+    inputs = f"float{x} x, float{w} w, float[{group * made}] b"
+    check(parse(inputs, f"y = Conv <{attributes}, group = {group}> (x, w, b)"))
+
+
+@settings(max_examples=20)
+@given(windows(), CHANNELS, st.booleans())
+def test_conv_transpose(window, channels, padded):
+    (sizes, kernel, attributes), (group, taken, made) = window, channels
+    assume(min(sizes) >= 3)
+    if padded and "NOTSET" in attributes:
+        strides = attributes.split("strides = [")[1].split("]")[0].split(",")
+        attributes += f", output_padding = {[int(stride) - 1 for stride in strides]}"
+    inputs = f"float{[2, group * taken, *sizes]} x, float{[group * taken, made, *kernel]} w"
+    check(parse(inputs, f"y = ConvTranspose <{attributes}, group = {group}> (x, w)"))
+
+
+@pytest.mark.parametrize(
+    "operator", ["MaxPool <", "AveragePool <count_include_pad = 1,", "AveragePool <", "LpPool <p = 3,"]
+)
+@settings(max_examples=15)
+@given(window=windows(), ceil=st.booleans())
+def test_pooling(operator, window, ceil):
+    sizes, _, attributes = window
+    attributes += f", ceil_mode = {int(ceil and 'NOTSET' in attributes)}"
+    check(
+        parse(
+            f"float{[2, 2, *sizes]} x",
+            f"y = {operator} {attributes}> (x)",
+            22 if operator != "LpPool <p = 3," else 19,
+        )
+    )
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+def test_windows_that_tile_an_odd_length(operator):
+    check(parse("float[2,2,5,4] x", f"y = {operator} <kernel_shape = [2, 2], strides = [2, 2]> (x)"))
+
+
+def test_a_long_grouped_kernel():
+    check(
+        parse("float[2,4,90] x, float[6,2,70] w", "y = Conv <group = 2, strides = [3], pads = [2, 1]> (x, w)")
+    )
+
+
+def test_the_weights_tell_the_rank_of_an_undeclared_input():
+    check(parse("float[1,2,4,4] x, float[3,2,2,2] w", "y = Conv(x, w)"), declarations=["no rank"])

@@ -27,7 +27,7 @@ def command(ctx: click.Context, /, model: Path, inputs: Path, as_json: bool, **r
     import attrs
 
     from onnxbind.cli._feeds_files import read_feeds
-    from onnxbind.cli._feeds_text import read_signature
+    from onnxbind.cli._signature_files import read_signature
     from onnxbind.errors import ValidationError
 
     signature = read_signature(model)

@@ -26,7 +26,7 @@ def command(ctx: click.Context, old: Path, new: Path, ignore: tuple[str, ...], a
     """
     import attrs
 
-    from onnxbind.cli._feeds_text import read_signature
+    from onnxbind.cli._signature_files import read_signature
     from onnxbind.typeinfo._diff import RULES
     from onnxbind.values._validate_names import suggestion
 

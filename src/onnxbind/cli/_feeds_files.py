@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from onnxbind._files import naming
-from onnxbind.cli._feeds_text import decode, parse_json
 from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._data_sets import read_inputs
 from onnxbind.testdata_loader._layout import Listing
 from onnxbind.testdata_loader._npz import read_npz
+from onnxbind.testdata_loader._text_files import decode, parse_json
 from onnxbind.typeinfo import Signature
 from onnxbind.values._json import check_json_feeds
 from onnxbind.values._tables import lone_input, record_type, split_table

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from onnxbind._text import printable, shortened
-from onnxbind.cli._feeds_text import read_signature
+from onnxbind.cli._signature_files import read_signature
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo, parse
 from onnxbind.values import SparseTensor, load, to_json

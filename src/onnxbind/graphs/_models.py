@@ -2,8 +2,6 @@
 
 import math
 import os
-import re
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -12,18 +10,16 @@ from google.protobuf.message import DecodeError, EncodeError
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto
 
-from onnxbind._files import StrPath, atomic_write, naming, write_atomically
+from onnxbind._files import StrPath, naming
+from onnxbind._wire import MESSAGE_LIMIT, Source
 from onnxbind.errors import FormatError
 from onnxbind.graphs._walk import stored_tensors
 from onnxbind.typeinfo._elements import BY_CODE
+from onnxbind.values._message_files import Spill, write_message, write_with_external_data
 from onnxbind.values._packing import payload_size
 from onnxbind.values._payloads import Payloads
 
 ModelSource: TypeAlias = StrPath | bytes | bytearray | memoryview | ModelProto
-
-MESSAGE_LIMIT = 2**31 - 1
-_SMALLEST_EXTERNAL = 1024  # Shape inference reads small tensors, and cannot follow them into a file.
-_ALIGNMENT = 4096  # Lets a runtime map each tensor.
 
 
 def load_model(source: ModelSource, *, external_data: bool) -> ModelProto:
@@ -52,8 +48,7 @@ def load_model(source: ModelSource, *, external_data: bool) -> ModelProto:
 
 
 def _parse(data: bytes) -> ModelProto:
-    if data.startswith(b"version https://git-lfs"):
-        raise FormatError("this is a Git LFS pointer, not the model; fetch it with 'git lfs pull'")
+    Source(data).refuse_lfs_pointer()
     try:
         model = ModelProto.FromString(data)
     except DecodeError:
@@ -101,39 +96,20 @@ def serialize(model: ModelProto) -> bytes | None:
 
 def save_model(model: ModelProto, path: StrPath) -> None:
     """Write `model` atomically. Past protobuf's 2 GiB its tensors go into a data file beside it."""
-    path = Path(path)
     if (data := serialize(model)) is not None:
-        write_atomically(path, data)
-        return
-    # A new name each time: until the model is replaced, the old one still needs its own data.
-    data_path = path.with_name(f"{path.name}.{os.urandom(4).hex()}.data")
-    try:
-        data = serialize(_with_data_moved(model, data_path))
-        if data is None:
-            raise FormatError(f"{path}: even without its raw tensor data, the model is past protobuf's 2 GiB")
-        write_atomically(path, data)
-    except BaseException:
-        data_path.unlink(missing_ok=True)
-        raise
-    earlier = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{8}}\.data")
-    for sibling in path.parent.iterdir():
-        if sibling != data_path and earlier.fullmatch(sibling.name):
-            with suppress(OSError):  # Windows keeps a file that a session has mapped.
-                sibling.unlink()
+        write_message(path, [data])
+    else:
+        with naming(path):
+            write_with_external_data(path, lambda spill: [_without_large_data(model, spill)])
 
 
-def _with_data_moved(model: ModelProto, data_path: Path) -> ModelProto:
+def _without_large_data(model: ModelProto, spill: Spill) -> bytes:
     result = ModelProto()
     result.CopyFrom(model)
-    with atomic_write(data_path) as file:
-        for tensor in stored_tensors(result):
-            data = tensor.raw_data
-            if len(data) < _SMALLEST_EXTERNAL:
-                continue
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            for key, value in (("location", data_path.name), ("offset", file.tell()), ("length", len(data))):
-                tensor.external_data.add(key=key, value=str(value))
-            file.write(data)
+    for tensor in stored_tensors(result):
+        if (whereabouts := spill(tensor.raw_data)) is not None:
             tensor.ClearField("raw_data")
-            tensor.data_location = TensorProto.EXTERNAL
-    return result
+            tensor.MergeFromString(whereabouts)
+    if (data := serialize(result)) is None:
+        raise FormatError("even without its raw tensor data, the model is past protobuf's 2 GiB")
+    return data

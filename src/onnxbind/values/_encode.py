@@ -25,13 +25,11 @@ from onnxbind.typeinfo._types import concrete
 from onnxbind.values._coerce import coercer
 from onnxbind.values._decode import kind_of
 from onnxbind.values._infer import SCALAR_TYPES, describe, is_integer_key
+from onnxbind.values._message_files import Chunks, Spill
 from onnxbind.values._packing import is_packed, pack, payload_size
 from onnxbind.values._sparse import SparseTensor
 
-Chunks: TypeAlias = list[bytes | memoryview]
-# Offered each tensor's bytes; if it keeps them, it returns the fields that say where.
-Spill: TypeAlias = Callable[[memoryview], bytes | None] | None
-Encoder: TypeAlias = Callable[[Any, str, Spill], Chunks]
+Encoder: TypeAlias = Callable[[Any, str, Spill | None], Chunks]
 
 _COERCE = "use coerce to convert it"
 _STRING_BATCH = 8192  # Small enough for the processor's cache.
@@ -132,7 +130,7 @@ def _tensor_fields(shape: tuple[int, ...], element_type: ElementType, name: str)
     return TensorProto(dims=shape, data_type=element_type.code, name=name or None).SerializeToString()
 
 
-def _write_tensor(info: TensorInfo | SparseTensorInfo, value: Any, name: str, spill: Spill) -> Chunks:
+def _write_tensor(info: TensorInfo | SparseTensorInfo, value: Any, name: str, spill: Spill | None) -> Chunks:
     array = checked_array(info, value)
     element_type = info.element_type
     if element_type is ElementType.STRING:
@@ -181,7 +179,7 @@ def _nested(number: int, chunks: Chunks) -> Chunks:
     return [field_head(number, size_of(chunks)), *chunks]
 
 
-def _write_sparse(info: SparseTensorInfo, value: Any, name: str, spill: Spill) -> Chunks:
+def _write_sparse(info: SparseTensorInfo, value: Any, name: str, spill: Spill | None) -> Chunks:
     if not isinstance(value, SparseTensor):
         refuse(info, value, _COERCE)
     indices = _write_tensor(TensorInfo(ElementType.INT64), value.indices, "", spill)
@@ -193,7 +191,7 @@ def _write_sparse(info: SparseTensorInfo, value: Any, name: str, spill: Spill) -
 
 
 def _write_items(
-    element: TypeInfo, encode: Encoder, items: Iterable[tuple[Any, Any]], name: str, spill: Spill
+    element: TypeInfo, encode: Encoder, items: Iterable[tuple[Any, Any]], name: str, spill: Spill | None
 ) -> Chunks:
     """A `SequenceProto`, or an `OptionalProto`, which has the same fields. Each item comes with its label."""
     kind = kind_of(element)
@@ -206,17 +204,21 @@ def _write_items(
     return chunks
 
 
-def _write_sequence(info: SequenceInfo, encode: Encoder, value: Any, name: str, spill: Spill) -> Chunks:
+def _write_sequence(
+    info: SequenceInfo, encode: Encoder, value: Any, name: str, spill: Spill | None
+) -> Chunks:
     if not isinstance(value, list | tuple):
         refuse(info, value, _COERCE)
     return _write_items(info.element, encode, enumerate(value), name, spill)
 
 
-def _write_optional(info: OptionalInfo, encode: Encoder, value: Any, name: str, spill: Spill) -> Chunks:
+def _write_optional(
+    info: OptionalInfo, encode: Encoder, value: Any, name: str, spill: Spill | None
+) -> Chunks:
     return _write_items(info.element, encode, [] if value is None else [(None, value)], name, spill)
 
 
-def _write_map(info: MapInfo, encode: Encoder, value: Any, name: str, spill: Spill) -> Chunks:
+def _write_map(info: MapInfo, encode: Encoder, value: Any, name: str, spill: Spill | None) -> Chunks:
     keys = checked_keys(info, value)
     head = MapProto(name=name or None, key_type=info.key_type.code)
     if info.key_type is ElementType.STRING:

@@ -1,30 +1,27 @@
 """Values to and from messages, bytes and `.pb` files."""
 
-import os
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-from onnx import MapProto, SequenceProto, StringStringEntryProto, TensorProto
+from onnx import MapProto, SequenceProto, TensorProto
 
-from onnxbind._files import StrPath, atomic_write, naming
+from onnxbind._files import StrPath, naming
 from onnxbind._wire import MESSAGE_LIMIT, Buffer, Source, open_source, parse
 from onnxbind.errors import FormatError, ValidationError
 from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
 from onnxbind.typeinfo._elements import BY_CODE
 from onnxbind.values._decode import KINDS, Kind, decoder, from_proto, kind_of
-from onnxbind.values._encode import Chunks, encoder, size_of, tensor_head
+from onnxbind.values._encode import encoder, size_of, tensor_head
 from onnxbind.values._infer import infer
+from onnxbind.values._message_files import Chunks, write_message, write_with_external_data
 from onnxbind.values._payloads import Payloads, mapped
 from onnxbind.values._skim import LARGE, skim
 from onnxbind.values._tensor_reader import PLAIN_DTYPES
 
 _PLAIN_TYPES = {dtype: BY_CODE[code] for code, dtype in PLAIN_DTYPES.items()}
-_PAGE = 4096  # External tensors start on a page, as ONNX recommends for mapping.
-_SMALLEST_EXTERNAL = 1024
 
 
 def to_proto(value: Any, info: TypeInfo | None = None, *, name: str = "") -> Any:
@@ -48,8 +45,7 @@ def dumps(value: Any, info: TypeInfo | None = None, *, name: str = "") -> bytes:
         ):
             return tensor_head(value.shape, element_type, name) + value.tobytes()
     chunks = encoder(infer(value) if info is None else info)(value, name, None)
-    _check_size(chunks, "; save() can write it, with external data")
-    return b"".join(chunks)
+    return b"".join(_within_limit(chunks, "; save() can write it, with external data"))
 
 
 def save(
@@ -61,27 +57,11 @@ def save(
     beside it, named `<file name>.<random>.data`.
     """
     encode = encoder(infer(value) if info is None else info)
-    target = Path(path)
-    stale = _own_data_files(target)
-    chunks = [] if external_data else encode(value, name, None)
-    if chunks and size_of(chunks) <= MESSAGE_LIMIT:
-        _write(path, chunks)
+    if not external_data and size_of(chunks := encode(value, name, None)) <= MESSAGE_LIMIT:
+        write_message(path, chunks)
     else:
-        # A new name each time: until the message is replaced, the old one still finds its own data.
-        data_path = target.with_name(f"{target.name}.{os.urandom(6).hex()}.data")
-        try:
-            with atomic_write(data_path) as file:
-                chunks = encode(value, name, lambda payload: _spill(file, data_path.name, payload))
-                _check_size(chunks, ", and strings cannot be stored as external data")
-                if not file.tell():
-                    stale.append(data_path)
-            _write(path, chunks)
-        except Exception:
-            data_path.unlink(missing_ok=True)
-            raise
-    for data_file in stale:
-        with suppress(OSError):  # Windows keeps a file that is still mapped.
-            data_file.unlink()
+        remedy = ", and strings cannot be stored as external data"
+        write_with_external_data(path, lambda spill: _within_limit(encode(value, name, spill), remedy))
 
 
 def loads(
@@ -185,35 +165,7 @@ def _readings(source: Source, payloads: Payloads) -> Iterator[tuple[Kind, Any, A
         raise FormatError(f"not an ONNX value of any kind; as a tensor: {reasons['tensor']}")
 
 
-def _check_size(chunks: Chunks, remedy: str) -> None:
+def _within_limit(chunks: Chunks, remedy: str) -> Chunks:
     if (size := size_of(chunks)) > MESSAGE_LIMIT:
         raise FormatError(f"the value takes {size} bytes, past protobuf's 2 GiB limit{remedy}")
-
-
-def _write(path: StrPath, chunks: Chunks) -> None:
-    with atomic_write(path) as file:
-        file.writelines(chunks)
-
-
-def _spill(file: BinaryIO, location: str, payload: memoryview) -> bytes | None:
-    if len(payload) < _SMALLEST_EXTERNAL:
-        return None
-    file.write(bytes(-file.tell() % _PAGE))
-    settings = {"location": location, "offset": file.tell(), "length": len(payload)}
-    file.write(payload)
-    entries = [StringStringEntryProto(key=key, value=str(setting)) for key, setting in settings.items()]
-    return TensorProto(external_data=entries, data_location=TensorProto.EXTERNAL).SerializeToString()
-
-
-def _own_data_files(target: Path) -> list[Path]:
-    """The data file that an earlier `save` wrote for the message now at `target`."""
-    try:
-        if not target.is_file():
-            return []
-        with open(target, "rb") as file:
-            start = file.read(LARGE)
-    except OSError:
-        return []
-    own_name = re.escape(os.fsencode(target.name)) + rb"\.[0-9a-f]{12}\.data"
-    found = re.search(rb"\x0a\x08location\x12[\x80-\xff]?[\x00-\x7f](" + own_name + rb")", start)
-    return [target.with_name(os.fsdecode(found[1]))] if found else []
+    return chunks

@@ -61,9 +61,10 @@ def test_an_unknown_setting_is_reported(case_with, name, text, note):
     [
         *(
             ("data.json", f'{{"rtol": {value}}}', "rtol must be a finite number")
-            for value in ("-1", "NaN", "1e999", "true", "[]", '"loose"', "9" * 400)
+            for value in ("-1", "NaN", "true", "[]", '"loose"', "9" * 400)
         ),
         ("data.json", '{"rtol": 1, "rtol": 2}', "given twice"),
+        ("data.json", '{"rtol": 1e999}', "1e999 is too large"),
         ("data.json", '{"rtol": 0,05}', "not valid JSON.*line 1"),
         ("data.json", "", "is empty"),
         ("data.json", "[" * 100_000, "nested too deeply"),

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 class Recipe:
     """`shape` is the input's without the batch. With `tokens`, the input holds integers below that number.
 
+    `frozen` lists beginnings of parameter names.
     With no `loss`, the model's output is one. `runs` is false where 1.19.2 has no kernel for its own graph,
     crashes on it, or gets the gradient wrong (a Conv's automatic padding, a broadcast that it cannot see).
     """
@@ -263,5 +264,11 @@ RECIPES = {
     ),
     "lstm": recurrent(nn.LSTM, lambda states, last: states),
     "lstm_last": recurrent(nn.LSTM, lambda states, last: last[0][0] * last[1][0]),
+    "lstm_stacked": recurrent(nn.LSTM, lambda states, last: states, num_layers=2),
+    "gru_frozen": stack(
+        lambda: [Formula(lambda m, x: m.layer(x)[0], layer=nn.GRU(4, 3, batch_first=True)), nn.Linear(3, 2)],
+        (3, 4),
+        frozen=("0.layer",),
+    ),
     "gru": recurrent(nn.GRU, lambda states, last: states * last[0].unsqueeze(1)),
 }

@@ -111,7 +111,9 @@ def record(recipe: Recipe, folder: Path) -> None:
     label = torch.randint(y.shape[1], (BATCH,)) if classes else torch.rand_like(y)
     model = export(module, x, recipe)
     names = [tensor.name for tensor in model.graph.initializer]
-    trainable = [name for name, _ in module.named_parameters() if name in names and name not in recipe.frozen]
+    trainable = [
+        name for name, _ in module.named_parameters() if name in names and not name.startswith(recipe.frozen)
+    ]
     frozen = [name for name in names if name not in trainable]
     loss = artifacts.LossType[recipe.loss] if recipe.loss else None
     artifacts.generate_artifacts(model, trainable, frozen, loss, artifact_directory=folder)

@@ -9,6 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 from onnxbind._text import printable
 from onnxbind.autodiff._backward import _shaped_as
 from onnxbind.autodiff._legacy_operators import LOWERINGS
+from onnxbind.autodiff._legacy_recurrent import restore_frozen_layers
 from onnxbind.autodiff._reading import Reader
 from onnxbind.autodiff._rules._broadcasting import unbroadcast
 from onnxbind.autodiff._value import Value
@@ -29,6 +30,7 @@ def lower_training_operators(model: ModelProto, typed_as: Mapping[str, str]) -> 
     graph = model.graph
     _give_pools_their_input(graph)
     _pool_before_relu(graph)
+    restore_frozen_layers(graph)
     reader = Reader(model, replacements=LOWERINGS)
     op, values = reader.op, reader.values
     backward_names = {f"{graph.output[0].name}_grad"}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import attrs
 
@@ -12,7 +12,7 @@ import onnxbind.autodiff._rules  # noqa: F401  (registers the rules)
 from onnxbind.autodiff._backward import pull_back
 from onnxbind.autodiff._builder import Builder
 from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import EXPANSIONS, Expansion
+from onnxbind.autodiff._registry import Expansion
 from onnxbind.autodiff._rules import _activations, _convolution, _indexing, _losses, _normalization, _pooling
 from onnxbind.autodiff._rules._broadcasting import unbroadcast
 from onnxbind.autodiff._value import INT64, Value, items
@@ -37,7 +37,7 @@ def _as(op: Builder, node: Node, op_type: str) -> Node:
     return attrs.evolve(node, schema=op.schema(op_type))
 
 
-def _maker(node: Node, index: int, op_type: str) -> Node:
+def maker_of(node: Node, index: int, op_type: str) -> Node:
     maker = node[index].producer
     if maker is None or maker.op_type != op_type:
         raise FormatError(f"input {index} of {node.label} does not come from its {op_type}")
@@ -52,28 +52,10 @@ def _of_shape(shape: Value, like: Value) -> Value:
     return like.op.full(shape, 0, like)
 
 
-def _gradients_of(
-    op: Builder, op_type: str, inputs: Sequence[Value | None], attributes: Any, *cotangents: Value | None
-) -> list[Value | None]:
-    """The gradient of each input of a standard operator, by whatever rule or expansion it has."""
-    varying = [at for at, value in enumerate(inputs) if value is not None and value.may_be_floating]
-    if op_type == "Resize":
-        del varying[1:]
-
-    def forward(*handles: Value) -> Any:
-        given = dict(zip(varying, handles, strict=True))
-        node = op.new_node(
-            op_type, [given.get(at, value) for at, value in enumerate(inputs)], len(cotangents)
-        )
-        node.attributes.update(attributes)
-        expand = EXPANSIONS.get(op_type)
-        return (expand and expand(op, node)) or op.add(node)
-
-    found = pull_back(
-        op, forward, [value for at, value in enumerate(inputs) if value and at in varying], *cotangents
-    )
-    by_position = dict(zip(varying, found, strict=True))
-    return [value and (by_position.get(at) or value.full_like(0)) for at, value in enumerate(inputs)]
+def _input_gradient(node: Node, dy: Value, x: Value, *others: Value | None) -> Value | None:
+    """The gradient of the first input of the standard operator that `node` is named after, by its rule."""
+    op, op_type = dy.op, node.op_type.removesuffix("Grad")
+    return pull_back(op, lambda x: op.call(op_type, x, *others, outputs=1, **node.attributes), [x], dy)[0]
 
 
 # Forward operators.
@@ -157,14 +139,6 @@ def fake_quantize(op: Builder, node: Node) -> Outputs:
     return (kept - zero) * scale, op.Equal(kept, level)
 
 
-@lowering("LSTMTraining", "GRUTraining")
-def recurrent(op: Builder, node: Node) -> Outputs:
-    """The further outputs, cell states and gates, serve only the gradient node; ours does without them."""
-    op_type = node.op_type.removesuffix("Training")
-    outputs = op.call(op_type, *node.inputs, outputs=3 if op_type == "LSTM" else 2, **node.attributes)
-    return *outputs, outputs[0], outputs[0]
-
-
 # The arithmetic of a backward pass.
 
 
@@ -232,7 +206,7 @@ def elementwise_gradient(op: Builder, node: Node) -> Outputs:
 
 @lowering("DivGrad")
 def div_gradient(op: Builder, node: Node) -> Outputs:
-    return _gradients_of(op, "Div", [node[1], node[2]], {}, node[0])
+    return pull_back(op, op.Div, [node[1], node[2]], node[0])
 
 
 @lowering("DropoutGrad")
@@ -268,7 +242,7 @@ def conv_transpose_gradients(op: Builder, node: Node) -> Outputs:
 def max_pool_gradient(op: Builder, node: Node) -> Outputs:
     if node.attr("storage_order"):
         raise UnsupportedError("its indices are in column-major order")
-    return _pooling.max_pool_gradient(node[0], node[1], _maker(node, 1, "MaxPool")[0])
+    return _pooling.max_pool_gradient(node[0], node[1], maker_of(node, 1, "MaxPool")[0])
 
 
 @lowering("AveragePoolGrad", domain="")
@@ -280,7 +254,7 @@ def average_pool_gradient(op: Builder, node: Node) -> Outputs:
 def resize_gradient(op: Builder, node: Node) -> Outputs:
     dy, scales = node[0], node.get(3)
     target = [scales] if scales and scales.shape != (0,) else [None, dy.shape_tensor()]
-    return _gradients_of(op, "Resize", [node[1], node.get(2), *target], node.attributes, dy)
+    return [_input_gradient(node, dy, node[1], node.get(2), *target)]
 
 
 @lowering("BatchNormalizationGrad")
@@ -309,32 +283,15 @@ def gather_gradient(op: Builder, node: Node) -> Outputs:
 
 @lowering("GatherElementsGrad")
 def gather_elements_gradient(op: Builder, node: Node) -> Outputs:
-    return _gradients_of(
-        op, "GatherElements", [_of_shape(node[1], node[0]), node[2]], node.attributes, node[0]
-    )
+    return [_input_gradient(node, node[0], _of_shape(node[1], node[0]), node[2])]
 
 
 @lowering("GatherNDGrad")
 def gather_nd_gradient(op: Builder, node: Node) -> Outputs:
-    inputs = [_of_shape(node[0], node[2]), node[1].cast(INT64)]
-    return _gradients_of(op, "GatherND", inputs, node.attributes, node[2])
+    return [_input_gradient(node, node[2], _of_shape(node[0], node[2]), node[1].cast(INT64))]
 
 
 @lowering("SliceGrad")
 def slice_gradient(op: Builder, node: Node) -> Outputs:
     like = _of_shape(node[1], node[0])
     return _indexing.slice_gradient(node[0], like, node[2], node[3], node.get(4), node.get(5))
-
-
-@lowering("LSTMGrad")
-def lstm_gradients(op: Builder, node: Node) -> Outputs:
-    layer = _maker(node, 6, "LSTM")
-    found = _gradients_of(op, "LSTM", layer.inputs, layer.attributes, *map(node.get, (9, 10, 11)))
-    return found[:4] + found[5:]  # The sequence lengths have no place among the gradients.
-
-
-@lowering("GRUGrad")
-def gru_gradients(op: Builder, node: Node) -> Outputs:
-    layer = _maker(node, 6, "GRU")
-    found = _gradients_of(op, "GRU", layer.inputs, layer.attributes, *map(node.get, (8, 9)))
-    return found[:4] + found[5:]

@@ -28,14 +28,14 @@ def convert_training(model: ModelProto, parameter_names: Collection[str]) -> Mod
     """The same step as a pure graph in our convention. `parameter_names` are those of the checkpoint."""
     from onnxbind.autodiff._legacy import lower_training_operators
 
-    model = _copy(model)
+    model = _checked_copy(model)
     graph = model.graph
     gradients = _expose_gradients(graph)
     inputs = [value.name for value in graph.input]
     # The graph does not mark frozen parameters, but lists all parameters after the caller's inputs.
     first = next(at for at, name in enumerate(inputs) if name in gradients or name in parameter_names)
     stored = {tensor.name for tensor in graph.initializer}
-    parameters = [name for name in inputs[first:] if name not in stored]
+    parameters = tuple(name for name in inputs[first:] if name not in stored)
     statistics = _expose_statistics(graph, set(parameters) - gradients.keys())
     _stabilise_binary_cross_entropy(model)
     typed_as = {output: name for name, output in (gradients | statistics).items()}
@@ -46,7 +46,7 @@ def convert_training(model: ModelProto, parameter_names: Collection[str]) -> Mod
 
 def convert_eval(model: ModelProto) -> ModelProto:
     """A copy that a stock runtime loads, and that tells which outputs the original model had."""
-    model = _copy(model)
+    model = _checked_copy(model)
     outputs = _forward_outputs(model.graph)
     set_inference_mode(model)  # 1.19 switches BatchNormalization's mode, but leaves it three outputs.
     _stabilise_binary_cross_entropy(model)
@@ -81,7 +81,10 @@ def read_optimizer(model: ModelProto) -> Optimizer:
         raise FormatError(str(error)) from None
 
 
-def _copy(model: ModelProto) -> ModelProto:
+def _checked_copy(model: ModelProto) -> ModelProto:
+    for node in model.graph.node:
+        if not node.output:
+            raise FormatError(f"{describe_node(node.op_type, node.domain, node.name, [])} has no output")
     copy = ModelProto()
     copy.CopyFrom(model)
     return copy
@@ -98,7 +101,7 @@ def _expose_gradients(graph: GraphProto) -> dict[str, str]:
             if (
                 name not in inputs - {operand(node, 0)}
                 or not operand(node, 1)
-                or not outputs & {*node.output[:1]}
+                or not outputs & {node.output[0]}
             ):
                 label = describe_node(node.op_type, node.domain, node.name, node.output)
                 raise FormatError(f"{label} does not accumulate the gradient of one of the graph's inputs")
@@ -128,7 +131,7 @@ def _expose_statistics(graph: GraphProto, frozen: Collection[str]) -> dict[str, 
 
 def _forward_outputs(graph: GraphProto) -> list[str]:
     """The values that go into the appended loss, then those that the eval model returns besides."""
-    in_loss = [node for node in graph.node if node.output and _BLOCK_OUTPUT.fullmatch(node.output[0])]
+    in_loss = [node for node in graph.node if _BLOCK_OUTPUT.fullmatch(node.output[0])]
     computed = {name for node in graph.node for name in node.output if not _BLOCK_OUTPUT.fullmatch(name)}
     names = [name for node in in_loss for name in node.input] + [value.name for value in graph.output]
     return [name for name in dict.fromkeys(names) if name and name in computed]
@@ -160,7 +163,7 @@ def _stabilise_binary_cross_entropy(model: ModelProto) -> None:
             if kinds in (["Log", "Log", "Sub"], ["Div", "Div", "Log", "Log", "SigmoidGrad", "Sub"]):
                 complements |= {pair[0]: pair[1], pair[1]: pair[0]}
     for node in graph.node if complements else ():
-        if node.op_type == "Log" and (name := node.input[0]) in complements:
+        if node.op_type == "Log" and (name := operand(node, 0)) in complements:
             argument = op("Neg", logits[name]) if name in logits else logits[complements[name]]
             op("Neg", op("Softplus", argument), out=node.output[0])
         elif node.op_type == "Div" and operand(node, 1) in complements:

@@ -1,6 +1,5 @@
 """Reading a checkpoint file. Every size is checked against the file before anything is allocated."""
 
-import io
 import math
 import re
 import struct
@@ -8,13 +7,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
 from onnxbind import limits
 from onnxbind._files import naming, resolve_inside
 from onnxbind._text import shortened
+from onnxbind._wire import Source, open_source
 from onnxbind.errors import FormatError
 from onnxbind.training._checkpoint_format import (
     DATA_ID_PREFIX,
@@ -34,7 +33,7 @@ from onnxbind.training._checkpoint_format import (
     data_path,
     pending_data_path,
 )
-from onnxbind.training._checkpoint_tables import Source, Table
+from onnxbind.training._checkpoint_tables import CheckedSource, Table
 from onnxbind.typeinfo import ElementType
 from onnxbind.values._packing import payload_size
 from onnxbind.values._tensor_reader import _from_bytes, _strings
@@ -43,7 +42,7 @@ _DATA_ID = re.compile(f"{DATA_ID_PREFIX}[0-9a-f]{{32}}")
 
 
 def read_bytes(data: bytes | bytearray | memoryview) -> Contents:
-    with _Reader(io.BytesIO(data), None) as reader:
+    with _Reader(Source(data), None) as reader:
         return reader.contents()
 
 
@@ -51,26 +50,22 @@ def read_path(path: Path) -> Contents:
     with naming(path):
         if path.is_dir():
             raise FormatError(_describe_folder(path))
-        with open(path, "rb") as file:
-            seekable = file if file.seekable() else io.BytesIO(file.read())
-            with _Reader(seekable, path) as reader:
-                return reader.contents()
+        with open_source(path) as source, _Reader(source, path) as reader:
+            return reader.contents()
 
 
 def _describe_folder(folder: Path) -> str:
     if any(folder.glob("*.pbseq")):
         return (
-            "this folder of .pbseq files is the checkpoint format of onnxruntime-training 1.15 and earlier, "
-            "which is not supported; export its model with that version and generate artifacts from it"
+            "this folder of .pbseq files is the checkpoint format of early onnxruntime-training releases, "
+            "which is not supported; export its model with that release and generate artifacts from it"
         )
     hint = "; the file 'checkpoint' in it may be one" if (folder / "checkpoint").is_file() else ""
     return f"a folder is not a checkpoint{hint}"
 
 
-def _check_header(source: Source) -> None:
-    head = source.read(0, min(source.size, 64))
-    if head.startswith(b"version https://git-lfs"):
-        raise FormatError("this is a Git LFS pointer, not the checkpoint; fetch it with `git lfs pull`")
+def _check_header(source: CheckedSource) -> None:
+    head = source.read(0, min(source.size, 8))
     if not head:
         raise FormatError("not a checkpoint: it is empty")
     if head[4:8] != IDENTIFIER:
@@ -130,11 +125,11 @@ def _string_tensor(tensor: Table, shape: tuple[int, ...]) -> Array:
 
 
 class _Reader(ExitStack):
-    def __init__(self, file: BinaryIO, path: Path | None) -> None:
+    def __init__(self, source: Source, path: Path | None) -> None:
         super().__init__()
-        self._source = Source(file)
+        self._source = CheckedSource(source)
         self._path = path
-        self._data: Source | None = None
+        self._data: CheckedSource | None = None
 
     def contents(self) -> Contents:
         _check_header(self._source)
@@ -208,26 +203,22 @@ class _Reader(ExitStack):
                 raise FormatError(f"its {size} bytes at {start} lie past the end of the external data file")
         elif stored != size:
             raise FormatError(f"{element_type}{list(shape)} needs {size} bytes, but there are {stored}")
-        file = source.seek(start, size)
-        payload = np.empty(size, np.uint8)
-        if file.readinto(payload) != size:  # type: ignore[attr-defined]
-            raise FormatError("the file shrank while it was read")
-        return _from_bytes(payload, element_type, shape)
+        return _from_bytes(source.array(start, size), element_type, shape)
 
-    def _external_data(self, doc: str) -> Source:
+    def _external_data(self, doc: str) -> CheckedSource:
         if self._data is None:
             if self._path is None:
                 raise FormatError("its data is in a file beside the checkpoint, so load that by its path")
             self._data = self._open_data(self._path, doc if _DATA_ID.fullmatch(doc) else None)
         return self._data
 
-    def _open_data(self, checkpoint: Path, data_id: str | None) -> Source:
+    def _open_data(self, checkpoint: Path, data_id: str | None) -> CheckedSource:
         path = data_path(checkpoint)
         if data_id is not None and (pending := pending_data_path(checkpoint, data_id)).is_file():
             path = pending
         if not path.is_file():
             raise FormatError(f"its external data file {path.name!r} is missing")
-        data = Source(self.enter_context(open(resolve_inside(path.parent, path.name), "rb")))  # noqa: SIM115
+        data = CheckedSource(self.enter_context(open_source(resolve_inside(path.parent, path.name))))
         if data_id is not None:
             end = data_id.encode()
             if data.size < len(end) or data.read(data.size - len(end), len(end)) != end:

@@ -3,23 +3,27 @@
 The flatbuffers package checks no bounds when it reads, and needs the whole file in memory.
 """
 
-import os
 import struct
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxbind._wire import Source
 from onnxbind.errors import FormatError
 
 
-class Source:
-    """A seekable file that checks every read against its size.
+class CheckedSource:
+    """Checks every read against the size of the file.
 
     Many offsets may point at one large item, so the total that may be read is bounded too.
     """
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self.size = file.seek(0, os.SEEK_END)
+    def __init__(self, source: Source) -> None:
+        source.refuse_lfs_pointer()
+        self._source = source
+        self.size = source.size
         # Writers share vtables and names, so sound files are read more than once over.
         self._budget = 4 * self.size + (1 << 20)
 
@@ -30,19 +34,21 @@ class Source:
                 f"but refers to {length} at offset {position}"
             )
 
-    def seek(self, position: int, length: int) -> BinaryIO:
-        """The file, ready to give the `length` bytes at `position`."""
+    def _spend(self, position: int, length: int) -> None:
         self.require(position, length)
         self._budget -= length
         if self._budget < 0:
             raise FormatError("the file is damaged: it refers to the same bytes again and again")
-        self._file.seek(position)
-        return self._file
 
     def read(self, position: int, length: int) -> bytes:
-        data = self.seek(position, length).read(length)
-        if len(data) != length:
-            raise FormatError("the file shrank while it was read")
+        self._spend(position, length)
+        return bytes(self._source.read(position, position + length))
+
+    def array(self, position: int, length: int) -> NDArray[np.uint8]:
+        """Like `read`, but straight into a new array."""
+        self._spend(position, length)
+        data = np.empty(length, np.uint8)
+        self._source.read_into(data.data, position)
         return data
 
     def scalar(self, position: int, code: str) -> Any:
@@ -67,7 +73,7 @@ class Table:
 
     _MOST_SLOTS = 8  # More than any table of a checkpoint has.
 
-    def __init__(self, source: Source, position: int) -> None:
+    def __init__(self, source: CheckedSource, position: int) -> None:
         self.source = source
         self._position = position
         vtable = position - source.scalar(position, "i")

@@ -10,16 +10,17 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
-from torch import nn
 
 from onnxbind import Session
 from onnxbind.training import Evaluation, Trainer, TrainingParameters
 
 
 def export_untrained(path: Path) -> None:
+    import torch
+    from torch import nn
+
     torch.manual_seed(0)
     network = nn.Sequential(
         nn.Conv2d(1, 16, 3, padding=1),
@@ -49,7 +50,8 @@ def report(evaluation: Evaluation) -> None:
 def main(folder: Path) -> float:
     """Gives the accuracy of the exported model on the images that training never saw."""
     folder.mkdir(parents=True, exist_ok=True)
-    export_untrained(folder / "untrained.onnx")
+    if not (folder / "untrained.onnx").exists():
+        export_untrained(folder / "untrained.onnx")
     digits = load_digits()
     images = (digits.images[:, None] / 16).astype(np.float32)
     train_images, test_images, train_labels, test_labels = train_test_split(

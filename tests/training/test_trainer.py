@@ -1,3 +1,5 @@
+import shutil
+
 import attrs
 import numpy as np
 import pytest
@@ -5,8 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx import numpy_helper, parser
 from scipy.special import log_softmax
 
+from examples import train_digits
 from onnxbind import Session, ValidationError
 from onnxbind.training import Checkpoint, Diverged, Trainer, TrainingParameters, generate_artifacts
+from tests.paths import DATA as DATA_FOLDER
 from tests.paths import ORT_TRAINING
 from tests.training.trainer_models import classifier, samples
 
@@ -139,6 +143,13 @@ def test_a_run_that_dies_resumes_from_its_last_periodic_checkpoint(tmp_path):
     assert Trainer(parameters, training_batches=DATA).run().losses == expected[6:]
 
 
+def test_bad_testing_data_does_not_cost_the_epoch(tmp_path):
+    parameters = settings(checkpoint_path=tmp_path / "c")
+    with pytest.raises(ValidationError, match="x"):
+        Trainer(parameters, training_batches=DATA, testing_batches=DATA | {"x": DATA["x"][:, :2]}).run()
+    assert Checkpoint.load(tmp_path / "c").optimizer_steps == 2
+
+
 def test_a_non_finite_loss_leaves_the_last_good_checkpoint(tmp_path):
     batches = [rows(0, 9), rows(9, 18), rows(18, 27), rows(0, 9) | {"x": np.full((9, 4), np.nan)}]
     parameters = settings(checkpoint_path=tmp_path / "c", checkpoint_period=2, export_path=tmp_path / "m")
@@ -226,8 +237,6 @@ def test_bad_parameters_are_listed_together(changes, paths):
 
 
 def test_the_digits_example_reaches_97_percent(tmp_path):
-    pytest.importorskip("torch")
-    pytest.importorskip("onnxscript")
-    from examples.train_digits import main
-
-    assert main(tmp_path) >= 0.97
+    # What the example's export_untrained writes, less its metadata; PyTorch takes 20 seconds to make it.
+    shutil.copy(DATA_FOLDER / "digits-untrained.onnx", tmp_path / "untrained.onnx")
+    assert train_digits.main(tmp_path) >= 0.97

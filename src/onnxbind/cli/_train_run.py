@@ -60,6 +60,7 @@ class Run:
         folder.mkdir(parents=True, exist_ok=True)
         self._log = MetricsLog(folder / "metrics.jsonl", self._trainer.step)
         console = Console(stderr=True)
+        console.quiet = not console.is_terminal  # Even a disabled bar prints blank lines in rich 13.
         self._progress = Progress(
             TextColumn("epoch {task.fields[epoch]}"),
             BarColumn(),
@@ -68,7 +69,7 @@ class Run:
             TimeRemainingColumn(),
             console=console,
             transient=True,
-            disable=not console.is_terminal,
+            disable=console.quiet,
             redirect_stdout=False,
         )
         total, done = self._trainer.total_steps, self._trainer.step

@@ -173,12 +173,15 @@ class Trainer:
             losses.append(step.loss)
             if self._on_step is not None:
                 self._on_step(step)
-            if _is_due(settings.evaluation_period, place):
-                evaluations += self._evaluate()
-            if _is_due(settings.checkpoint_period, place):
-                self._save()
+            try:
+                if _is_due(settings.evaluation_period, place):
+                    evaluations += self._evaluate()
+            finally:  # Bad testing data must not cost the training that is done.
+                if _is_due(settings.checkpoint_period, place):
+                    self._save()
         stopped = not self._is_finished()
-        self._save()
+        if self._saved_step != place.step:
+            self._save()
         if not stopped and not (evaluations and evaluations[-1].step == place.step):
             evaluations += self._evaluate()
         self._stop.clear()

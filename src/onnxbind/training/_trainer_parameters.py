@@ -30,7 +30,12 @@ _LEAST_COUNTS = {
 _SET_BY_ARTIFACTS = ("loss", "requires_grad", "frozen", "freeze_batch_norm")
 
 
-@attrs.frozen(kw_only=True)
+def _keywords_after_model(_: type, fields: list[Any]) -> list[Any]:
+    # In attrs 23.2 a class's kw_only cannot be turned off for one field.
+    return [field.evolve(kw_only=field.name != "model") for field in fields]
+
+
+@attrs.frozen(field_transformer=_keywords_after_model)
 class TrainingParameters:
     """What a `Trainer` does. Bad settings raise one `ValidationError` that lists them all.
 
@@ -53,7 +58,7 @@ class TrainingParameters:
       the original model's.
     """
 
-    model: StrPath | bytes | ModelProto = attrs.field(kw_only=False, repr=False)
+    model: StrPath | bytes | ModelProto = attrs.field(repr=False)
     loss: str | None = "cross_entropy"
     requires_grad: Sequence[str] | None = None
     frozen: Sequence[str] = ()

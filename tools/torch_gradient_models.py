@@ -260,7 +260,23 @@ def cells():
     return Apply(forward, nn.LSTMCell(3, 4), nn.GRUCell(3, 4))
 
 
+class Stepped(nn.Module):
+    """A recurrence written by hand. Scripted, it exports as a Loop that appends to a sequence."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 3)
+
+    def forward(self, x):
+        state, states = torch.zeros_like(x[0]), []
+        for at in range(x.size(0)):
+            state = torch.tanh(self.linear(state) + x[at])
+            states.append(state)
+        return torch.stack(states)
+
+
 EXAMPLES = {
+    "scripted": Example(lambda: torch.jit.script(Stepped()), ("length", "batch", 3)),
     "mlp": Example(mlp, ("batch", 5)),
     "residual_cnn": Example(residual_cnn, ("batch", 3, "height", "width")),
     "unet": Example(unet, ("batch", 2, "height", "width")),

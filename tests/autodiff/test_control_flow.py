@@ -51,6 +51,24 @@ def test_a_loop_that_ends_by_its_condition_and_grows_its_state():
     check(parse("float[2] x", body))
 
 
+COLLECTING = """empty = SequenceEmpty()
+    last, all = Loop (n, "", x, empty) <body = step (int64 i, bool go, float[] state, seq(float[]) before)
+            => (bool on, float[] next, seq(float[]) after) {
+        on = Identity(go); p = Mul(state, v); next = Sin(p); after = SequenceInsert(before, next) }>"""
+
+
+@pytest.mark.parametrize("attributes", ["axis = -1", "axis = 1, new_axis = 1"])
+def test_a_loop_that_collects_a_list(attributes):
+    body = f"{COLLECTING}; y = ConcatFromSequence <{attributes}> (all)"
+    check(parse("float[2,3] x, float[3] v, int64 n", body), {"n": 3})
+
+
+def test_a_list_that_is_used_twice_is_refused():
+    uses = "a = ConcatFromSequence <axis = 0> (all); b = ConcatFromSequence <axis = -2> (all); y = Mul(a, b)"
+    with pytest.raises(UnsupportedError, match="the sequence 'all' is used more than once"):
+        gradient(parse("float[2,3] x, float[3] v, int64 n", f"{COLLECTING}; {uses}"), "y", ["v"])
+
+
 def test_an_if_inside_a_loop():
     body = """y = Loop (n, "", x) <body = step (int64 i, bool go, float[] state) => (bool on, float[] next) {
         on = Identity(go); one = Constant <value_int = 1> (); c = Equal(i, one)

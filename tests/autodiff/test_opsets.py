@@ -21,6 +21,8 @@ needs_29 = pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="this 
         (9, "y = Slice <starts = [1], ends = [3], axes = [1]> (x)"),
         (9, "y, i = TopK <k = 2> (x)"),
         (10, 'y = Resize <mode = "linear"> (x, [1.0, 1.0, 2.0, 0.7])'),
+        (10, "y = Resize(x, [1.0, 1.0, 1.5, 0.7])"),
+        (11, "e = Constant <value = float[0] {}> (); y = Resize(x, e, e, [2, 4, 5, 2])"),
         (10, "y = Clip <max = 0.5> (x)"),
         (10, "y = Pad <pads = [0, 0, 1, 0, 0, 0, 0, 2], value = 1.5> (x)"),
         (10, "y = Dropout <ratio = 0.3> (x)"),

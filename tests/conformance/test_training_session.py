@@ -154,7 +154,7 @@ def test_every_differentiable_operator_with_a_case_passes():
         if (
             len(nodes) == 1
             and nodes[0].op_type in names
-            and inputs[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+            and inputs[0].type.tensor_type.elem_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
         ):
             size = sum(np.size(value) for value in case.data_sets[0].inputs.values())
             cases.setdefault(nodes[0].op_type, []).append((size, case.name, case))

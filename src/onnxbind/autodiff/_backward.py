@@ -7,6 +7,7 @@ from operator import add
 
 import attrs
 
+from onnxbind._text import printable
 from onnxbind.autodiff._builder import Builder
 from onnxbind.autodiff._node import Node
 from onnxbind.autodiff._registry import Rule, blocks_gradient, carries_gradient, rule_for
@@ -35,7 +36,11 @@ def backward(
     _require_rules(path, op)
 
     def total(value: Value | None) -> Value | None:
-        return reduce(add, cotangents[value]) if value is not None and cotangents[value] else None
+        if value is None or not cotangents[value]:
+            return None
+        if value.type.container is not None and len(cotangents[value]) > 1:
+            raise UnsupportedError(printable(f"the sequence {value.name!r} is used more than once"))
+        return reduce(add, cotangents[value])
 
     for node, rule in zip(path, filter(None, map(rule_for, path)), strict=True):
         sources = node.dependencies_by_position()

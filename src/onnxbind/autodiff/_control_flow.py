@@ -165,23 +165,26 @@ def record_scan(op: Builder, node: Node) -> list[Value]:
     return _insert_outputs(op, node, len(node.outputs), types)
 
 
-def record_loop(op: Builder, node: Node) -> list[Value]:
-    """Make a Loop also output a sequence of each of its body's inputs, whose shapes may vary."""
+def record_loop(op: Builder, node: Node) -> dict[int, Value]:
+    """Make a Loop also output a sequence of each tensor that its body takes, by the input's position."""
     body = node.bodies["body"]
     build, count = body.build, len(body.inputs)
+    tensors = [at for at, value in enumerate(body.inputs) if value.dtype]
 
     def recording(*inputs: Value) -> list[Value]:
         outputs = build(*inputs[:count])
         saved = [
-            op.SequenceInsert(past, value) for value, past in zip(inputs[:count], inputs[count:], strict=True)
+            op.SequenceInsert(past, inputs[at]) for at, past in zip(tensors, inputs[count:], strict=True)
         ]
         return [*outputs[: count - 1], *saved, *outputs[count - 1 :]]
 
-    empty = [op.SequenceEmpty(dtype=value.dtype) for value in body.inputs]
+    empty = [op.SequenceEmpty(dtype=body.inputs[at].dtype) for at in tensors]
     op.scope.nodes.sort(key=lambda other: other.op_type != "SequenceEmpty")  # They must precede the loop.
     node.bodies["body"] = op.body(recording, [value.type for value in [*body.inputs, *empty]], active=True)
     node.inputs += [None] * (count - len(node.inputs)) + empty
-    return _insert_outputs(op, node, count - 2, [value.type for value in empty])
+    return dict(
+        zip(tensors, _insert_outputs(op, node, count - 2, [value.type for value in empty]), strict=True)
+    )
 
 
 def _insert_outputs(op: Builder, node: Node, at: int, types: Sequence[Type]) -> list[Value]:

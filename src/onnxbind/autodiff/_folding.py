@@ -152,6 +152,18 @@ def _mod(node: Node, shape: Any, a: Array, b: Array) -> Any:
     return _elementwise(np.fmod if node.attr("fmod") else np.mod)(node, shape, a, b)
 
 
+def _expand(node: Node, shape: Any, data: Array, sizes: Array) -> Array:
+    return np.broadcast_to(data, shape)
+
+
+def _gather(node: Node, shape: Any, data: Array, indices: Array) -> Any:
+    return np.take(data, indices.astype(np.int64), node.attr("axis"))
+
+
+def _transpose(node: Node, shape: Any, data: Array) -> Array:
+    return data.transpose(node.attr("perm"))
+
+
 def _reshaped(node: Node, shape: Any, data: Array, *_: Array | None) -> Array:
     return data.reshape(shape)
 
@@ -166,8 +178,8 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "CumSum": _running_sum,
     "Div": _elementwise(_divide, _of_sizes(_dims.quotient)),
     "Equal": _elementwise(np.equal, _equal),
-    "Expand": lambda node, shape, data, _: np.broadcast_to(data, shape),
-    "Gather": lambda node, shape, data, at: np.take(data, at.astype(np.int64), node.attr("axis")),
+    "Expand": _expand,
+    "Gather": _gather,
     "Greater": _elementwise(np.greater),
     "Less": _elementwise(np.less),
     "Max": _elementwise(lambda *arrays: np.max(np.broadcast_arrays(*arrays), axis=0)),
@@ -183,7 +195,7 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Slice": _slice,
     "Sqrt": _elementwise(np.sqrt),
     "Sub": _elementwise(np.subtract, lambda a, b: a if b == 0 else 0 if a == b else None),
-    "Transpose": lambda node, shape, data: data.transpose(node.attr("perm")),
+    "Transpose": _transpose,
     "Where": _where,
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _reshaped),
 }

@@ -225,7 +225,7 @@ class Value:
         """Zeros added around `axes`; a negative amount cuts instead."""
         if all(amount == 0 for amount in [*before, *after]):
             return self
-        pads: list[Size] = [0] * 2 * self.rank
+        pads: list[Size] = [0] * (2 * self.rank)
         for axis, start, end in zip(axes, before, after, strict=True):
             pads[axis % self.rank], pads[axis % self.rank + self.rank] = start, end
         return self.op.Pad(self, pads)

@@ -174,7 +174,7 @@ class _Check:
         def nudged(x: Array) -> Array:
             x = x.astype(np.float64)
             size = abs(abs(x) + 0.05 * random.standard_normal(x.shape) * np.clip(abs(x), 0.2, 1))
-            return np.where(x < 0, -size, size)  # Keeping the sign keeps roots and logarithms defined.
+            return np.asarray(np.where(x < 0, -size, size))  # The sign keeps roots and logarithms defined.
 
         yield True, "at the case's inputs", given
         yield True, "near the case's inputs", {name: nudged(x).astype(x.dtype) for name, x in given.items()}

@@ -9,6 +9,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, defs, helper, numpy_he
 
 from onnxbind.graphs._inline import find_schema, opsets, standard_domain
 from onnxbind.graphs._walk import every_name, fresh_name, model_nodes, nested_graphs, stored_tensors
+from onnxbind.training._builder import replace_all
 
 TRAINABLE = frozenset({TensorProto.BFLOAT16, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE})
 """Narrower floats are too coarse to hold a gradient."""
@@ -42,9 +43,8 @@ def with_loss(
     """
     result = _copy(model)
     graph, taken = result.graph, every_name(model.graph)
-    for items in (graph.input, graph.initializer):
-        for index in reversed([at for at, item in enumerate(items) if item.name in parameters]):
-            del items[index]
+    replace_all(graph.input, [item for item in graph.input if item.name not in parameters])
+    replace_all(graph.initializer, [item for item in graph.initializer if item.name not in parameters])
     graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in parameters.items())
 
     def add(op_type: str, *inputs: str, **attributes: Any) -> str:

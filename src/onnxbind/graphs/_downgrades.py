@@ -1,6 +1,6 @@
 """Whether a node means the same in an earlier opset, and earlier spellings of some that do not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -47,7 +47,9 @@ def _is_default(node: NodeProto, name: str, schema: defs.OpSchema) -> bool:
     return bool(default and default.type and helper.get_attribute_value(default) == _attribute(node, name))
 
 
-def _types_fit(names: Any, formals: list[defs.OpSchema.FormalParameter], type_of: TypeOf) -> bool:
+def _types_fit(
+    names: Sequence[str], formals: Sequence[defs.OpSchema.FormalParameter], type_of: TypeOf
+) -> bool:
     for index, name in enumerate(names):
         text = _type_text(type_of(name)) if name else None
         if text and text not in formals[min(index, len(formals) - 1)].types:

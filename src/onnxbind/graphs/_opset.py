@@ -47,7 +47,7 @@ def default_opset(model: ModelProto) -> int | None:
 def combined_opsets(model: ModelProto, at_least: int) -> dict[str, int]:
     """The versions that the graph needs once its local functions are inlined."""
     versions = {"": at_least}
-    for imports in map(opsets, [model, *model.functions]):
+    for imports in [opsets(model), *map(opsets, model.functions)]:
         versions |= {domain: max(version, versions.get(domain, 0)) for domain, version in imports.items()}
     return versions
 
@@ -148,7 +148,7 @@ class _Types:
         # On a fault the declared types still serve, and the runtime will name it better.
         with suppress(shape_inference.InferenceError, checker.ValidationError):
             light = shape_inference.infer_shapes(light, data_prop=True)
-        types = {}
+        types: dict[str, TypeProto] = {}
         for graph in nested_graphs(light.graph):
             types |= {
                 item.name: helper.make_tensor_type_proto(item.data_type, item.dims)

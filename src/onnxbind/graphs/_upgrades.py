@@ -107,10 +107,24 @@ def _upsample_10(edit: _Edit) -> None:
     edit.node.op_type = "Resize"
 
 
-def _resize_11(edit: _Edit) -> None:
+def _upsample_11(edit: _Edit) -> None:
     data, scales = edit.node.input
     edit.node.input[:] = [data, edit.constant([], np.float32), scales]
     edit.put(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
+def _resize_11(edit: _Edit) -> None:
+    """Resize-10 rounds to the nearest sample downwards where it enlarges, and upwards where it shrinks."""
+    mode = edit.take("mode", b"nearest")
+    _upsample_11(edit)
+    edit.put(mode=mode)
+    if mode == b"nearest":
+        (data, roi, scales), one = edit.node.input, edit.constant(1, np.float32)
+        inputs = [data, roi, edit.prepend("Min", [scales, one])]
+        shrunk = edit.prepend(
+            "Resize", inputs, coordinate_transformation_mode="asymmetric", nearest_mode="ceil"
+        )
+        edit.node.input[:] = [shrunk, roi, edit.prepend("Max", [scales, one])]
 
 
 def _clip_11(edit: _Edit) -> None:
@@ -188,7 +202,7 @@ _STEPS: dict[str, dict[int, Callable[[_Edit], None]]] = {
     "Slice": {10: _slice_10},
     "Split": {13: lambda edit: edit.move("split", 1), 18: _split_18},
     "TopK": {10: _top_k_10},
-    "Upsample": {9: lambda edit: edit.move("scales", 1, np.float32), 10: _upsample_10, 11: _resize_11},
+    "Upsample": {9: lambda edit: edit.move("scales", 1, np.float32), 10: _upsample_10, 11: _upsample_11},
     **{name: {13: _softmax_13} for name in ("Hardmax", "LogSoftmax", "Softmax")},
     **{name: {13: _axes_to_input} for name in ("ReduceSum", "Squeeze", "Unsqueeze")},
     **{f"Reduce{name}": {18: _axes_to_input} for name in _REDUCTIONS},

@@ -7,7 +7,7 @@ import attrs
 from onnxbind.autodiff._backward import backward, reaching
 from onnxbind.autodiff._builder import Builder
 from onnxbind.autodiff._control_flow import branch, record_loop, record_scan, repeat, scan
-from onnxbind.autodiff._node import Node
+from onnxbind.autodiff._node import Body, Node
 from onnxbind.autodiff._registry import Gradients, rule
 from onnxbind.autodiff._value import Value
 from onnxbind.errors import UnsupportedError
@@ -34,6 +34,8 @@ class _Replay:
         self.outer = [value for value in wanted if value in used]
 
     def zeros(self, values: Sequence[Value]) -> list[Value]:
+        if any(value.type.container is not None for value in values):
+            raise UnsupportedError("a subgraph reads a sequence or an optional from outside")
         return [self._op.widen(value).full_like(0) for value in values]
 
     def gradients(
@@ -141,32 +143,51 @@ def scan_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     return replay.arranged(of_inputs, results[len(carried) : len(start)])
 
 
+def _only_appends(body: Body, at: int) -> bool:
+    """Whether carried value `at` is a sequence that gets one more tensor each time, and is never read."""
+    state, insert = body.inputs[2 + at], body.outputs[1 + at].made_by("SequenceInsert")
+    if insert is None or insert[0] is not state or insert.get(2) is not None:
+        return False
+    uses = [*body.outputs, *(value for node in body.scope.nodes for value in node.dependencies())]
+    return uses.count(state) == uses.count(insert.result) == 1
+
+
 @rule("Loop", widened=False)
 def loop(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     replay, body = _Replay(op, node), node.bodies["body"]
-    build, total, outputs = body.build, len(body.inputs), len(body.outputs)
+    build, states, outputs = body.build, len(body.inputs) - 2, len(body.outputs)
     types, positions = [value.type for value in body.inputs], len(node.inputs)
-    if not all(kind.dtype for kind in types):
-        raise UnsupportedError("it carries a value that is not a tensor")
-    carried = [at for at in range(total - 2) if body.inputs[2 + at].may_be_floating]
-    given = {at: dy for at, dy in enumerate(dys) if dy is not None and at >= total - 2}
+    lists = [at for at in range(states) if not types[2 + at].dtype]
+    if not all(_only_appends(body, at) and not node.wants(2 + at) for at in lists):
+        raise UnsupportedError("it carries something other than tensors and lists that it only appends to")
+    carried = [at for at in range(states) if at not in lists and body.inputs[2 + at].may_be_floating]
+    given = {at: dy for at, dy in enumerate(dys) if dy is not None and (at >= states or at in lists)}
     start = [*_final_cotangents(replay, node, dys, carried), *replay.zeros(replay.outer)]
     if not start:
         return ()
+    unread = {2 + at: node[2 + at] for at in lists}
     history = record_loop(op, node.original or node)
     count = op.SequenceLength(history[0])
 
+    def forward(*inputs: Value) -> list[Value]:
+        """The body, with the tensor that it appends in place of each list."""
+        results = list(build(*inputs))
+        for at in lists:
+            insert = results[1 + at].made_by("SequenceInsert")
+            results[1 + at] = insert[1] if insert else results[1 + at]
+        return results
+
     def step(done: Value, *values: Value) -> list[Value]:
-        at = count - 1 - done
+        back = -1 - done
         inputs = [
-            op.alias(op.SequenceAt(saved, at), kind) for saved, kind in zip(history, types, strict=True)
+            unread.get(index) or op.alias(op.SequenceAt(history[index], back), kind)
+            for index, kind in enumerate(types)
         ]
-        rows = [op.Gather(dy, at) for dy in given.values()]
+        rows = [op.call("SequenceAt" if at in lists else "Gather", dy, back)[0] for at, dy in given.items()]
         cotangents = _placed([*values[: len(carried)], *rows], [1 + at for at in [*carried, *given]], outputs)
-        found = replay.gradients(build, inputs, cotangents, [2 + at for at in carried])
+        found = replay.gradients(forward, inputs, cotangents, [2 + at for at in carried])
         return [*found[: len(carried)], *_added(values[len(carried) :], found[len(carried) :])]
 
     results = repeat(op, count.unsqueeze(0), step, start)
-    return replay.arranged(
-        _placed(results[: len(carried)], [2 + at for at in carried], positions), results[len(carried) :]
-    )
+    of_inputs = _placed(results[: len(carried)], [2 + at for at in carried], positions)
+    return replay.arranged(of_inputs, results[len(carried) :])

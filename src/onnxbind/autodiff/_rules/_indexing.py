@@ -95,7 +95,7 @@ def gather_elements(op: Builder, node: Node, dy: Value) -> Gradients:
 @rule("GatherND", "Compress")
 def picked(op: Builder, node: Node, dy: Value) -> Gradients:
     return by_position(
-        dy, node[0], lambda positions: op.call(node.op_type, positions, node[1], **node.attributes)[0]
+        dy, node[0], lambda positions: getattr(op, node.op_type)(positions, node[1], **node.attributes)
     )
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 
 from onnxbind.autodiff._builder import Builder
+from onnxbind.autodiff._control_flow import repeat
 from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import expansion
+from onnxbind.autodiff._registry import Gradients, expansion, rule
 from onnxbind.autodiff._value import INT64, Size, Value
 
 
@@ -74,6 +75,20 @@ def concat_from_sequence(op: Builder, node: Node) -> Value | None:
     return op.Concat(
         *(value.unsqueeze(axis) if node.attr("new_axis") else value for value in members), axis=axis
     )
+
+
+@rule("ConcatFromSequence")
+def concat_of_unknown_count(op: Builder, node: Node, dy: Value) -> Gradients:
+    """The gradient is a sequence too. Only a Loop that collected the tensors can take it further."""
+    sequence, axis = node[0], node.attr("axis")
+    if node.attr("new_axis"):
+        return op.SplitToSequence(dy, axis=axis, keepdims=0)
+
+    def measure(at: Value, lengths: Value) -> list[Value]:
+        return [op.Concat(lengths, op.Gather(op.Shape(op.SequenceAt(sequence, at)), [axis]), axis=0)]
+
+    [lengths] = repeat(op, op.SequenceLength(sequence).unsqueeze(0), measure, [op.ints([])])
+    return op.SplitToSequence(dy, lengths, axis=axis)
 
 
 @expansion("OptionalGetElement")

@@ -4,7 +4,7 @@ Each model carries one JSON object, with a format version and a role, in its met
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -57,6 +57,10 @@ _TEXT = validators.instance_of(str)
 _NAME_MAP = validators.deep_mapping(_TEXT, _TEXT, validators.instance_of(dict))
 
 
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(names)
+
+
 @attrs.frozen
 class Layout:
     """The inputs and outputs of a training graph that the session supplies and keeps.
@@ -66,7 +70,7 @@ class Layout:
     its next value. `random_key` is the input from which dropout masks are derived.
     """
 
-    parameters: tuple[str, ...] = attrs.field(converter=tuple, validator=validators.deep_iterable(_TEXT))
+    parameters: tuple[str, ...] = attrs.field(converter=_names, validator=validators.deep_iterable(_TEXT))
     gradients: Mapping[str, str] = attrs.field(factory=dict, validator=_NAME_MAP)
     statistics: Mapping[str, str] = attrs.field(factory=dict, validator=_NAME_MAP)
     random_key: str | None = attrs.field(default=None, validator=validators.optional(_TEXT))

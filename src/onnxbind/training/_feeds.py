@@ -39,6 +39,8 @@ class Feeder:
         self._labels = [label for label in _labels(model.graph) if label[0] in self.signature.inputs]
 
     def run(self, runner: Runner, feeds: object, target: int) -> dict[str, Any]:
+        if isinstance(feeds, list | tuple) and len(feeds) == len(self.signature.inputs):
+            feeds = dict(zip(self.signature.inputs, feeds, strict=True))  # The checker is quickest on a dict.
         values, _, findings = self._checker.check(feeds)
         for name, ignored in self._labels:
             # The runtime would count a negative label back from the last class, and train on that.

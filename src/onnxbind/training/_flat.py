@@ -12,12 +12,15 @@ DType: TypeAlias = np.dtype[Any]
 Specs: TypeAlias = Mapping[str, tuple[DType, tuple[int, ...]]]
 
 _ALIGNMENT = 64  # A cache line, and what onnxruntime's own tensors have.
+_HUGE_PAGE = 2 << 20
 
 
 def aligned_zeros(size: int, dtype: DType) -> Array:
     """Zeros that take up no memory until they are written."""
-    raw = np.zeros(size * dtype.itemsize + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
+    # On Linux numpy asks for huge pages for 4 MiB or more, and gets those that lie wholly inside the array.
+    alignment = _HUGE_PAGE if size * dtype.itemsize >= _HUGE_PAGE else _ALIGNMENT
+    raw = np.zeros(size * dtype.itemsize + alignment, np.uint8)
+    start = -raw.ctypes.data % alignment
     return raw[start : start + size * dtype.itemsize].view(dtype)
 
 

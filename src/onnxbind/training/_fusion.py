@@ -1,4 +1,4 @@
-"""Recognising operators that an exporter spelled out, since the whole has a much cheaper gradient."""
+"""Rewriting a forward graph into an equal one whose gradient is cheaper."""
 
 from collections import Counter
 
@@ -68,13 +68,33 @@ class _Graph:
 
 
 def fuse(model: ModelProto) -> None:
-    """Replace each spelled-out layer normalisation in the main graph by the operator."""
+    """Rewrite the main graph in place; its outputs keep their meaning."""
     graph, view = model.graph, _Graph(model)
+    _pool_before_relu(model, view)
     fused = {index: new for index, node in enumerate(graph.node) if (new := _layer_norm(view, node))}
     if fused:
         for index, node in fused.items():
             graph.node[index].CopyFrom(node)
         replace_all(graph.node, dependencies(graph, [value.name for value in graph.output])[0])
+
+
+def _pool_before_relu(model: ModelProto, view: _Graph) -> None:
+    """The two commute, and Relu and its gradient then have a quarter of the elements to go through."""
+    between = set()
+    for pool in model.graph.node:
+        if (
+            is_op(pool, "MaxPool")
+            and len(pool.output) == 1
+            and (relu := view.producer(pool.input[0], "Relu"))
+        ):
+            between.add(pool.input[0])
+            relu.op_type, pool.op_type = pool.op_type, relu.op_type
+            relu.name, pool.name = pool.name, relu.name
+            relu.attribute.extend(pool.attribute)
+            del pool.attribute[:]
+    replace_all(
+        model.graph.value_info, [value for value in model.graph.value_info if value.name not in between]
+    )
 
 
 def _layer_norm(graph: _Graph, last: NodeProto) -> NodeProto | None:

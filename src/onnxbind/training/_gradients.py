@@ -14,7 +14,7 @@ from onnxbind.values import coerce
 
 # Elements to a chunk. Larger ones fall out of the cache between an update's passes; smaller ones pay
 # more for Python's calls than they gain.
-_CHUNK = 1 << 16
+_CHUNK = 48 * 1024
 
 
 class Chunk(NamedTuple):
@@ -69,10 +69,15 @@ class GradientStore:
         """Take in a finished step: what it wrote to the other side, and each table's indices and rows."""
         if self.overwrite:
             self.side = 1 - self.side
-        else:
-            for chunk in self._dense:
-                total = chunk.sides[self.side]
-                np.add(total, chunk.sides[1 - self.side], total)
+        if rows or not self.overwrite:
+            with np.errstate(all="ignore"):  # A warning raised as an error would leave the sum half done.
+                self._add(rows)
+        self.overwrite = False
+
+    def _add(self, rows: Mapping[str, tuple[Array, Array]]) -> None:
+        for chunk in () if self.overwrite else self._dense:
+            total = chunk.sides[self.side]
+            np.add(total, chunk.sides[1 - self.side], total)
         for name, (indices, updates) in rows.items():
             table, filled = self.view(name), self._filled[name]
             if self.overwrite:
@@ -81,7 +86,6 @@ class GradientStore:
             indices = indices.reshape(-1) % len(table)
             _add_rows(table, indices, updates.reshape(len(indices), *table.shape[1:]))
             filled[indices] = True
-        self.overwrite = False
 
     def scale(self, factor: float) -> None:
         for chunk in self.chunks:

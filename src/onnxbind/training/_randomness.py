@@ -57,7 +57,7 @@ class _Draws:
         columns = op("Add", op("Mul", self._hashes(c(_ROW)), c(2)), c(1 - 2**31))
         products = op("Mul", *(op("Cast", factor, to=TensorProto.INT32) for factor in (rows, columns)))
         flat = op("Slice", op("Reshape", products, c([-1])), c([0]), size)
-        return op("Reshape", flat, shape, **({"allowzero": 1} if op.opset >= 14 else {}))
+        return op("Reshape", flat, shape, allowzero=1)
 
     def uniform(self, shape: str) -> str:
         """Floats strictly between 0 and 1."""
@@ -87,12 +87,6 @@ class _Draws:
         return value
 
 
-def _cast_like(op: Builder, value: str, like: str, out: str | None = None) -> str:
-    if op.opset >= 15:
-        return op("CastLike", value, like, out=out)
-    return op("Cast", value, out=out, to=TensorProto.FLOAT)  # Only 1.19's graphs, all float, are this old.
-
-
 def _dropout(op: Builder, draws: _Draws, node: NodeProto) -> None:
     data, double = node.input[0], TensorProto.DOUBLE
     ratio = op("Cast", node.input[1], to=double) if node.input[1] else op.constant(0.5, np.float64)
@@ -109,7 +103,7 @@ def _dropout(op: Builder, draws: _Draws, node: NodeProto) -> None:
     one = op.constant(1, np.float64)
     # A ratio of 1 drops everything, and must not make 0 * inf of it.
     kept = op("Max", op("Sub", one, ratio), op.constant(2.0**-15, np.float64))
-    factors = op("Mul", _cast_like(op, mask, data), _cast_like(op, op("Div", one, kept), data))
+    factors = op("Mul", op("CastLike", mask, data), op("CastLike", op("Div", one, kept), data))
     op("Mul", data, factors, out=node.output[0])
 
 
@@ -127,4 +121,4 @@ def _draw(op: Builder, draws: _Draws, node: NodeProto) -> None:
     if (dtype := attribute(node, "dtype", None if node.input else TensorProto.FLOAT)) is not None:
         op("Cast", value, out=node.output[0], to=dtype)
     else:
-        _cast_like(op, value, node.input[0], out=node.output[0])
+        op("CastLike", value, node.input[0], out=node.output[0])

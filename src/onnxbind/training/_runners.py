@@ -18,6 +18,7 @@ from onnxbind.sessions._engine import Settings
 from onnxbind.sessions._ort_errors import translated
 from onnxbind.sessions._ort_session import create_session
 from onnxbind.training._checkpoint_format import Array
+from onnxbind.training._tuning import tune
 from onnxbind.typeinfo import Signature, TensorInfo
 
 Arrays = Mapping[str, Array]
@@ -52,6 +53,7 @@ class Runtime:
         model = prune(model, [*results, *targets[0]])
         if self._is_onnxruntime:
             model = lower_opset(model, _newest_opset())
+            tune(model, {**given, **targets[0]})
         signature = Signature.from_model(model)
         given = {name: array for name, array in given.items() if name in signature.inputs}
         fed = [name for name in signature.inputs if name not in given]
@@ -98,6 +100,10 @@ def _is_bindable(signature: Signature) -> bool:
     )
 
 
+def _place(array: Array) -> tuple[Any, ...]:
+    return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
+
+
 class _BoundRunner(Runner):
     """onnxruntime, with parameters and gradients bound once: a run's cost does not grow with their number."""
 
@@ -106,28 +112,42 @@ class _BoundRunner(Runner):
     ) -> None:
         self._session, self._fed, self._results = session, fed, results
         self._memory = (given, targets)  # A binding holds only the addresses.
+        self._scalars: dict[str, Array] = {}
         self._bindings = [session.io_binding() for _ in targets]
         for binding, written in zip(self._bindings, targets, strict=True):
             for name in results:  # First, since outputs are read back by position.
                 binding.bind_output(name)
-            for bind, arrays in ((binding.bind_input, given), (binding.bind_output, written)):
-                for name, array in arrays.items():
-                    bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+            for name, array in given.items():
+                binding.bind_input(name, *_place(array))
+            for name, array in written.items():
+                binding.bind_output(name, *_place(array))
 
     def run(self, feeds: Mapping[str, Any], target: int) -> dict[str, Any]:
-        binding = self._bindings[target]
+        binding, scalars = self._bindings[target], self._scalars
         arrays = [np.asarray(feeds[name], order="C") for name in self._fed]
         try:
             for name, array in zip(self._fed, arrays, strict=True):
                 binding.bind_cpu_input(name, array)
             for name in self._results:  # The last run's would stay bound, with their shapes.
-                binding.bind_output(name)
+                if name not in scalars:
+                    binding.bind_output(name)
             self._session.run_with_iobinding(binding)
         except Exception as error:  # Its exceptions share no narrower base.
             raise translated(error) from error
-        values = binding.get_outputs_as_ortvaluevector()
-        # Copies: a view would pin the runtime's arena, and may be of a parameter or of the caller's input.
-        return {name: np.array(values[index].numpy()) for index, name in enumerate(self._results)}
+        values = binding.get_outputs_as_ortvaluevector() if len(scalars) < len(self._results) else ()
+        return {
+            name: scalars[name].copy() if name in scalars else self._read(name, values[index])
+            for index, name in enumerate(self._results)
+        }
+
+    def _read(self, name: str, value: Any) -> Array:
+        # A copy: a view would pin the runtime's arena, and may be of a parameter or of the caller's input.
+        array: Array = np.array(value.numpy())
+        if array.ndim == 0:  # Such as the loss. No batch changes its shape, so it too is bound once.
+            self._scalars[name] = array.copy()
+            for binding in self._bindings:
+                binding.bind_output(name, *_place(self._scalars[name]))
+        return array
 
     def close(self) -> None:
         self._bindings.clear()

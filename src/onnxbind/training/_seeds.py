@@ -1,6 +1,5 @@
 """The seed and the step counter from which a session's dropout masks are derived."""
 
-import hashlib
 import numbers
 import os
 
@@ -37,6 +36,14 @@ def set_seed(seed: int) -> None:
     _request = _Request(checked_seed(seed))
 
 
+def _mixed(number: int) -> int:
+    """SplitMix64's output for the state `number`: each bit depends on all of the state's."""
+    number = (number + 0x9E3779B97F4A7C15) % 2**64
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        number = (number ^ number >> shift) * factor % 2**64
+    return number ^ number >> 31
+
+
 class RandomStream:
     """One key for each train step. Its place is kept in `counters`, which a checkpoint saves."""
 
@@ -59,9 +66,8 @@ class RandomStream:
         if _request is not None and _request is not self._seen and not _request.claimed:
             self.reseed(_request.seed)
             self._counters["random_step"] = self._first_step
-        place = f"{self._counters['random_seed']}/{self._counters['random_step']}"
-        digest = hashlib.blake2b(place.encode(), digest_size=8).digest()
-        return int.from_bytes(digest[:4]) >> 1, int.from_bytes(digest[4:]) >> 1
+        mixed = _mixed(_mixed(self._counters["random_seed"]) + self._counters["random_step"])
+        return mixed >> 33, mixed & (2**31 - 1)
 
     def advance(self) -> None:
         self._counters["random_step"] += 1

@@ -186,10 +186,7 @@ class TrainingSession:
                 self._key[:] = self._stream.key()
             results = self._train.run(runner, feeds, 1 - store.side)
             outputs = NamedValues((name, results[name]) for name in self._train.signature.outputs)
-            with np.errstate(all="ignore"):
-                store.commit(
-                    {name: (results[at], results[rows]) for name, (at, rows) in self._tables.items()}
-                )
+            store.commit({name: (results[at], results[rows]) for name, (at, rows) in self._tables.items()})
             if self._statistics and math.isfinite(outputs.at(0).sum()):
                 for name, value in self._statistics.items():
                     np.copyto(self._arrays[name], value)

@@ -43,9 +43,8 @@ def find_tables(model: ModelProto, layout: Layout, specs: Specs) -> dict[str, tu
     tables = {}
     for name, output in layout.gradients.items():
         shape = specs[name][1]
-        worthwhile = math.prod(shape) >= _LARGE_TABLE or (
-            math.prod(shape) and math.prod(shape[1:]) >= _WIDE_ROW
-        )
+        size, width = math.prod(shape), math.prod(shape[1:])
+        worthwhile = size >= _LARGE_TABLE or size >= width >= _WIDE_ROW
         if worthwhile and (found := scattered_rows(output, len(shape))):
             tables[name] = found
     return tables

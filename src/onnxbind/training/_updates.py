@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numpy import add, divide, multiply, sqrt, square, subtract
+from numpy import add, divide, multiply, sqrt, subtract
 
 from onnxbind.training._checkpoint_format import Array, OptimizerState
 from onnxbind.training._flat import DType, FlatArrays, aligned_zeros, working_dtype
@@ -115,7 +115,7 @@ def _adamw(settings: AdamW, chunks: Sequence[_Operands], dtype: DType, rate: flo
         multiply(gradients, first_share, scratch)
         multiply(first, b1, first)
         add(first, scratch, first)
-        square(scratch, scratch)
+        multiply(scratch, scratch, scratch)  # Unlike `square`, this has a loop for wide vectors.
         multiply(scratch, second_share, scratch)
         multiply(second, b2, second)
         add(second, scratch, second)

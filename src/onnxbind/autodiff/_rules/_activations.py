@@ -7,7 +7,7 @@ from onnxbind.autodiff._builder import Builder
 from onnxbind.autodiff._node import Node
 from onnxbind.autodiff._registry import Gradients, rule
 from onnxbind.autodiff._rules._broadcasting import unbroadcast
-from onnxbind.autodiff._value import Value
+from onnxbind.autodiff._value import FLOAT, Value
 
 _GELU_CUBIC = 0.044715
 
@@ -38,10 +38,13 @@ def swish_gradient(dy: Value, x: Value, alpha: float = 1.0) -> Value:
 
 
 def gelu_gradient(dy: Value, x: Value) -> Value:
+    """cdf(x) + x * pdf(x). Each node is a pass over a layer's largest tensor, so keep them few."""
     op = dy.op
     scaled = x * math.sqrt(0.5)
-    density = op.Exp(-(scaled * scaled)) * (2 / math.sqrt(math.pi))
-    return dy * ((op.Erf(scaled) + scaled * density + 1) * 0.5)
+    density = op.Exp(-0.5 * math.log(math.tau) - scaled * scaled)
+    erf = op.Erf(scaled)
+    share = op.HardSigmoid(erf, alpha=0.5, beta=0.5) if x.dtype == FLOAT else erf * 0.5 + 0.5
+    return dy * (share + x * density)
 
 
 def tanh_gelu_gradient(dy: Value, x: Value) -> Value:

@@ -12,6 +12,7 @@ from onnxbind.autodiff._value import Value, items, product
 from onnxbind.errors import UnsupportedError
 
 _MOST_SLICES = 64  # Past this many kernel positions, one Conv beats a Slice for each.
+_MANY_CHANNELS = 16  # From here on, a product for each kernel position is wide enough to run at full speed.
 
 
 def conv_gradients(node: Node, dy: Value, x: Value, weights: Value) -> tuple[Value, Value, Value]:
@@ -57,6 +58,8 @@ def weight_gradient(window: Window, dy: Value, x: Value, weights: Value, group: 
         return _correlated(window, dy, x, weights, group)
     op = dy.op
     batch, filters, channels = dy.size(0), weights.size(0) // group, weights.size(1)
+    if taps > 1 and group == 1 and isinstance(channels, int) and channels >= _MANY_CHANNELS:
+        return _by_tap(window, dy, x, weights)
     positions = product(dy.sizes()[2:])
     if isinstance(positions, int) and isinstance(filters, int) and positions >= filters:
         # A product for each sample leaves the data where it is, but holds one whole gradient for each.
@@ -66,8 +69,23 @@ def weight_gradient(window: Window, dy: Value, x: Value, weights: Value, group: 
         lead, length = [group], batch * positions
     slices = [tap.reshape([*lead, channels, length]) for tap in window.taps(window.pad(x), dy)]
     patches = op.Concat(*slices, axis=-2)
-    found = (dy.reshape([*lead, filters, length]) @ patches.swap()).sum(range(len(lead) - 1))
+    rows = dy.reshape([*lead, filters, length])
+    if isinstance(filters, int) and isinstance(channels, int) and filters >= min(16, taps * channels):
+        # The right operand is repacked, and its columns fill the processor's vectors.
+        found = (patches @ rows.swap()).sum(range(len(lead) - 1)).swap()
+    else:
+        found = (rows @ patches.swap()).sum(range(len(lead) - 1))
     return found.reshape([group * filters, taps, channels]).swap().reshape_like(weights)
+
+
+def _by_tap(window: Window, dy: Value, x: Value, weights: Value) -> Value:
+    """With the channels last, a Slice copies long runs, and only one is in memory at a time."""
+    op = dy.op
+    padded = x.move(1, -1).pad([axis - 1 for axis in window.axes], window.before, window.after)
+    by_filter = op.Flatten(dy.swap(0, 1), axis=1)
+    found = [by_filter @ tap.as_rows() for tap in window.taps(padded, dy, channels_last=True)]
+    by_tap = op.Concat(*found, axis=1).reshape([weights.size(0), len(found), weights.size(1)])
+    return by_tap.swap().reshape_like(weights)
 
 
 def _correlated(window: Window, dy: Value, x: Value, weights: Value, group: int) -> Value:

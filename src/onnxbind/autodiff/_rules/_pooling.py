@@ -14,8 +14,45 @@ from onnxbind.autodiff._value import FLOAT, Value, product
 
 
 def max_pool_gradient(dy: Value, indices: Value, x: Value) -> Value:
-    """`indices` are MaxPool's second output, in row-major order. Only the shape of `x` is used."""
+    """`indices` are MaxPool's second output, in row-major order."""
+    if indices.producer is not None and (window := _pairing_window(indices.producer)):
+        return _by_halving(window, dy, x.cast_like(dy))
     return scatter_flat(dy, indices, x)
+
+
+def _pairing_window(node: Node) -> Window | None:
+    """The window of a MaxPool that only takes the larger of neighbouring pairs, as most do."""
+    window = Window.of(node, node[0])
+    tiles = list(window.kernel) == list(window.strides) == window.spans and set(window.kernel) <= {1, 2}
+    return window if tiles and not any(window.fixed_pads or [1]) and not node.attr("ceil_mode") else None
+
+
+def _by_halving(window: Window, dy: Value, x: Value) -> Value:
+    """Finds the winners by comparing pairs, axis by axis; the first of equals wins, as in MaxPool.
+
+    That is faster than MaxPool's own search for indices, let alone the scatter that they need.
+    """
+    op = dy.op
+    exact = window.fitted(x, dy)  # An odd length leaves its last element out.
+    best = covered = exact.pad(x)
+    rounds = []
+    for axis, taps in reversed(list(zip(window.axes, window.kernel, strict=True))):
+        if taps == 2:
+            run = product(dy.sizes()[axis + 1 :])  # The distance between the two of a pair.
+            pairs = best.reshape([-1, 2 * run])
+            # Split and Concat are slow on single elements, and Transpose is not.
+            side = 0 if run == 1 else 1
+            first, second = op.call(
+                "Split", pairs if side else pairs.swap(), outputs=2, axis=side, num_outputs=2
+            )
+            rounds.append((op.Greater(second, first), run, side))
+            best = op.Max(first, second)
+    for second_won, run, side in reversed(rounds):
+        dy = dy.reshape([-1, run] if side else [1, -1])
+        to_second = dy.masked(second_won)
+        dy = op.Concat(dy - to_second, to_second, axis=side)
+        dy = dy if side else dy.swap()
+    return dy.reshape_like(covered).pad(window.axes, exact.before, [-pad for pad in exact.after])
 
 
 def average_pool_gradient(node: Node, dy: Value, x: Value) -> Value:
@@ -52,6 +89,8 @@ def _spread(window: Window, dy: Value, x: Value, weight: float) -> Value:
 
 @rule("MaxPool")
 def max_pool(op: Builder, node: Node, dy: Value) -> Gradients:
+    if window := _pairing_window(node):
+        return _by_halving(window, dy, node[0])
     if node.attr("storage_order"):
         attributes = {name: value for name, value in node.attributes.items() if name != "storage_order"}
         return max_pool_gradient(dy, op.call("MaxPool", node[0], outputs=2, **attributes)[1], node[0])

@@ -109,7 +109,7 @@ class Window:
         full = op.ConvTranspose(dy, weights, group=group, **self.steps)
         return full.pad(self.axes, [-pad for pad in before], [-pad for pad in after])
 
-    def taps(self, padded: Value, y: Value) -> list[Value]:
+    def taps(self, padded: Value, y: Value, *, channels_last: bool = False) -> list[Value]:
         """For each position in the kernel, what it reads of the `padded` input, with the sizes of `y`."""
         lengths = [
             (y.size(axis) - 1) * stride + 1 for axis, stride in zip(self.axes, self.strides, strict=True)
@@ -122,7 +122,7 @@ class Window:
                 padded,
                 starts,
                 [length + start for length, start in zip(lengths, starts, strict=True)],
-                self.axes,
+                [axis - channels_last for axis in self.axes],
                 self.strides,
             )
             for starts in itertools.product(*offsets)

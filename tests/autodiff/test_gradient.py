@@ -199,6 +199,13 @@ def test_sizes_without_a_shared_name_may_broadcast():
     assert gradients(model, {"x": [0], "z": [0, 0, 0]}, [1, 2, 3], ["x", "z"]) == [[6], [1, 2, 3]]
 
 
-def test_a_name_reused_for_two_lengths_is_not_trusted_for_slicing():
-    model = parse("float[n] x, float[n] z", "y = Concat <axis = 0> (x, z)")
-    assert gradients(model, {"x": [0], "z": [0, 0]}, [1, 2, 3], ["x", "z"]) == [[1], [2, 3]]
+def test_a_name_that_an_exporter_gave_to_two_lengths():
+    body = """c = Concat <axis = 0> (x, z); m = Mul(c, c); mean = ReduceMean(m, [0])
+        a = Shape(x); b = Shape(z); more = Sub(b, a); k = Cast <to = 1> (more); y = Mul(mean, k)"""
+    found = gradients(parse("float[n] x, float[n] z", body), {"x": [1], "z": [2, 3, 4]}, [1], ["x", "z"])
+    assert found == [[1], [2, 3, 4]]
+
+
+def test_inputs_that_share_a_name_need_no_run_time_unbroadcasting():
+    model = parse("float[n,3] x, float[n,1] z", "s = Add(x, z); y = Mul(z, s)")
+    assert "Compress" not in operators(gradient(model, "y", ["x", "z"]))

@@ -1,11 +1,15 @@
 """Sizes that are known only at run time, and what can be proved about them before that.
 
 Two equal dims are the same size in every run. Unequal ones may or may not be, and the graph must then
-find out for itself, which costs time; so this module only ever makes graphs faster.
+find out for itself, which costs time.
+
+Exporters do give one name to two sizes, so each axis of each input is a size of its own. Sizes that are
+`alike`, which is equal if the names are true, are trusted in one way only: not to broadcast to each other.
 """
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -15,12 +19,18 @@ if TYPE_CHECKING:
     from onnxbind.autodiff._value import Value
 
 
+@attrs.frozen(eq=False)
+class Declared:
+    """One axis of one input, and the name that the model gives it."""
+
+    name: str
+
+
 @attrs.frozen(cache_hash=True)
 class Atom:
-    """One unknown size. `key` is a declared name, a recipe, or a unique object.
+    """One unknown size. `key` is a `Declared`, a recipe, or a unique object.
 
-    `source` is a tensor and axis that have this size. It plays no part in equality, so that two inputs
-    that declare the same name are each still measured on their own.
+    `source` is a tensor and an axis that have this size. It plays no part in equality.
     """
 
     key: Hashable
@@ -44,6 +54,17 @@ class Symbol:
         atoms = self.atoms
         return atoms[0] if self.factor == 1 and len(atoms) == 1 else None
 
+    @cached_property
+    def by_name(self) -> Hashable:
+        """What it is if equal names mean equal sizes."""
+        return self.factor, frozenset(Counter(_by_name(atom.key) for atom in self.atoms).items())
+
+
+def _by_name(part: Hashable) -> Hashable:
+    if isinstance(part, tuple | frozenset):
+        return type(part)(map(_by_name, part))
+    return part.by_name if isinstance(part, Symbol) else part.name if isinstance(part, Declared) else part
+
 
 Dim: TypeAlias = int | Symbol
 Shape: TypeAlias = tuple[Dim, ...]
@@ -57,6 +78,10 @@ def named(key: Hashable, source: "tuple[Value, int] | None" = None) -> Symbol:
 def unknown() -> Symbol:
     """A size equal to no other."""
     return named(object())
+
+
+def alike(left: Dim, right: Dim) -> bool:
+    return _by_name(left) == _by_name(right)
 
 
 def _parts(dim: Dim) -> tuple[int, Counter[Atom]]:
@@ -113,9 +138,9 @@ def _recipe(dim: Symbol, kind: str) -> tuple[Any, ...] | None:
     return key[1:] if isinstance(key, tuple) and key[0] == kind else None
 
 
-def _broadcast_members(dim: Symbol) -> frozenset[Symbol]:
+def _broadcast_members(dim: Symbol) -> dict[Hashable, Symbol]:
     recipe = _recipe(dim, "broadcast")
-    return recipe[0] if recipe else frozenset({dim})
+    return {member.by_name: member for member in (recipe[0] if recipe else [dim])}
 
 
 def _broadcast_dim(left: Dim, right: Dim) -> Dim:
@@ -125,11 +150,13 @@ def _broadcast_dim(left: Dim, right: Dim) -> Dim:
         return left if isinstance(left, int) else right
     members = _broadcast_members(left) | _broadcast_members(right)
     # min(n, limit) broadcasts against n only by being n or 1. Position embeddings are cut this way.
-    members -= {dim for dim in members if (recipe := _recipe(dim, "clamped")) and recipe[0] in members}
+    for key, dim in list(members.items()):
+        if (recipe := _recipe(dim, "clamped")) and _by_name(recipe[0]) in members:
+            del members[key]
     for dim in (left, right):
-        if members == _broadcast_members(dim):
+        if members.keys() == _broadcast_members(dim).keys():
             return dim
-    return named(("broadcast", members))
+    return named(("broadcast", frozenset(members.values())))
 
 
 def broadcast(*shapes: Sequence[Dim]) -> Shape:

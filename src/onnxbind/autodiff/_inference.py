@@ -262,7 +262,8 @@ def _resize(node: Node) -> _Partial:
     result: list[Dim | None] = list(shape)
     axes = node.attr("axes", range(len(shape)))
     sizes = _sizes(node.get(3))
-    if not sizes and scales is not None and scales.constant is not None:
+    crops = node.attr("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if not sizes and not crops and scales is not None and scales.constant is not None:
         whole = [int(scale) if scale.is_integer() else None for scale in scales.constant.reshape(-1).tolist()]
         sizes = [
             scale and _dims.product([shape[axis], scale]) for axis, scale in zip(axes, whole, strict=False)

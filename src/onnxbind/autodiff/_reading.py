@@ -73,7 +73,8 @@ class Reader:
             default = self.values.get(declared.name)
             if default is None or declared.name in overridable:
                 kind = read_type(
-                    declared.type, lambda name: None if name in _ANONYMOUS else _dims.named(name)
+                    declared.type,
+                    lambda name: None if name in _ANONYMOUS else _dims.named(_dims.Declared(name)),
                 )
                 value = self.values[declared.name] = self.op.input(declared.name, kind)
                 if default is not None:

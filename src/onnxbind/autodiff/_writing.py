@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnxbind.autodiff._builder import Scope
-from onnxbind.autodiff._dims import Symbol
+from onnxbind.autodiff._dims import Declared, Symbol
 from onnxbind.autodiff._inference import type_proto
 from onnxbind.autodiff._node import Body, Node
 from onnxbind.autodiff._reading import Reader
@@ -47,7 +47,7 @@ def write_model(
 
 def _declared_name(dim: Symbol) -> str | None:
     key = dim.atom and dim.atom.key
-    return key if isinstance(key, str) else None
+    return key.name if isinstance(key, Declared) else None
 
 
 class _Names:

@@ -1,5 +1,6 @@
 """Undoing broadcasting in a gradient."""
 
+from onnxbind.autodiff._dims import alike
 from onnxbind.autodiff._value import Value
 
 
@@ -12,7 +13,7 @@ def unbroadcast(gradient: Value, like: Value) -> Value:
     for axis, (own, full) in enumerate(zip(like.shape, gradient.shape[extra:], strict=True)):
         if own == 1 and full != 1:
             stretched.append(axis)
-        elif own != full and full != 1 and not isinstance(own, int):
+        elif full != 1 and not isinstance(own, int) and not alike(own, full):
             doubtful.append(axis)
     if stretched and extra:
         gradient = gradient.sum([*range(extra), *(extra + axis for axis in stretched)], keep=True)

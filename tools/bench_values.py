@@ -150,7 +150,11 @@ def message_codec(work: str, array: np.ndarray, targets: tuple[float, float], ca
         )
         decoders["onnx-ir"] = lambda: np.array([item.decode() for item in ir_array(message)], object)
     for step, contenders, target in zip(("encode", "decode"), (encoders, decoders), targets, strict=True):
-        print_speed(f"{work}: {step}", best_times(checked(contenders, array), rounds=15, calls=calls), target)
+        times = best_times(checked(contenders, array), rounds=15, calls=calls)
+        if array.dtype == object:
+            assisted = {"onnxbind": times["onnxbind"], "onnx-ir, plus UTF-8": times.pop("onnx-ir")}
+            print_speed(f"{work}: {step}", assisted, target)
+        print_speed(f"{work}: {step}", times, target)
 
 
 def messages(_: Path) -> None:

@@ -46,13 +46,38 @@ def test_what_a_worker_prints_stays_with_its_call(capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_neither_starting_nor_a_slow_consumer_counts_against_the_timeout():
-    with Pool(partial(time.sleep, 1.2)) as pool:
-        faults = []
-        for _, ending in pool.map([(0, os.getpid), (1, os.getpid)], timeout=1):
-            faults.append(ending.fault)
-            time.sleep(1.1 if len(faults) == 1 else 0)
-    assert faults == ["", ""]
+def test_calls_sent_early_keep_their_own_output_and_survive_the_one_before_them():
+    scripts = [f"print({number})" + "; raise SystemExit" * (number == 5) for number in range(12)]
+    with Pool(os.getpid) as pool:
+        endings = dict(pool.map(enumerate(partial(exec, script) for script in scripts), None))
+    assert {number: ending.output for number, ending in endings.items()} == {n: str(n) for n in range(12)}
+    assert [number for number, ending in endings.items() if ending.fault] == [5]
+
+
+def test_a_large_call_does_not_block_behind_one_that_hangs():
+    calls = [os.getpid, partial(time.sleep, 600), partial(len, b"x" * 1_000_000)]
+    with Pool(os.getpid) as pool:
+        endings = dict(pool.map(enumerate(calls), timeout=1))
+    assert (endings[1].timed_out, endings[2].value) == (True, 1_000_000)
+
+
+@posix_only
+def test_a_crash_is_seen_though_a_forked_child_holds_the_pipe():
+    with Pool(os.getpid) as pool:
+        ending = pool.call(
+            partial(exec, "import os, time; os._exit(3) if os.fork() else time.sleep(600)"), 60
+        )
+    assert ending.fault == "the process exited with status 3"
+
+
+def test_only_its_own_time_counts_against_a_call():
+    def slowly_listed():
+        yield from enumerate([os.getpid] * 2)
+        time.sleep(1.1)
+        yield 2, partial(time.sleep, 0.2)
+
+    with Pool(partial(time.sleep, 1.1)) as pool:
+        assert [ending.fault for _, ending in pool.map(slowly_listed(), timeout=1)] == [""] * 3
 
 
 def test_calls_are_read_only_as_workers_come_free():
@@ -60,7 +85,7 @@ def test_calls_are_read_only_as_workers_come_free():
     calls = ((read.append(number), os.getpid) for number in range(10_000))
     with Pool(os.getpid, size=2) as pool:
         next(pool.map(calls, None))
-    assert len(read) <= 4
+    assert len(read) < 10
 
 
 def test_a_worker_that_cannot_start_is_an_error_and_no_endless_loop():

@@ -12,9 +12,14 @@ import traceback
 
 from onnxbind.errors import OnnxBindError
 
+_OUTPUT_BYTES = 4000
 
-def serve(parent: int) -> None:
-    """Answer each call with `(error, value)` until the parent closes the pipe. The first call sets up."""
+
+def serve(parent: int, captured: bool) -> None:
+    """Answer each call with `(error, value, output)` until the pipe is closed. The first call sets up.
+
+    With `captured`, standard error is a file. Each answer empties it, so it holds only a lost call's output.
+    """
     # A runtime may print or read. The pipes are only these copies, which its children do not inherit.
     calls, answers = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -35,11 +40,23 @@ def serve(parent: int) -> None:
             answer = error, None
         except BaseException as error:  # Leave at once: an orderly exit would lose the status.
             os._exit(_last_words(error))
-        answers.write(pickle.dumps(answer))
+        answers.write(pickle.dumps((*answer, take_output(2) if captured else "")))
         answers.flush()
         if not gc.isenabled():
             gc.freeze()
             gc.enable()
+
+
+def take_output(log: int) -> str:
+    """Empty the file with this descriptor, and give the end of its text."""
+    size = os.lseek(log, 0, os.SEEK_END)
+    if not size:
+        return ""
+    os.lseek(log, max(0, size - _OUTPUT_BYTES), os.SEEK_SET)
+    text = os.read(log, _OUTPUT_BYTES).decode(errors="replace")
+    os.lseek(log, 0, os.SEEK_SET)
+    os.ftruncate(log, 0)
+    return text.strip()
 
 
 def _last_words(error: BaseException) -> int:

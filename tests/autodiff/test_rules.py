@@ -4,6 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
+from onnxbind import Session
+from onnxbind.autodiff import gradient
 from tests.autodiff.checking import check, gradients, parse
 
 X = "float[2,3,4] x"
@@ -69,7 +71,7 @@ def test_einsum(equation, shapes):
         "a, b, c = Split <axis = -1> (x, [1, 2, 1]); y = Mul(a, c)",
         "y = Concat <axis = 1> (x, x)",
         "y = ReduceMean <keepdims = 0> (x, [0, -1])",
-        "y = ReduceMean <noop_with_empty_axes = 1> (x)",
+        "none = Constant <value = int64[0] {}> (); y = ReduceSum <noop_with_empty_axes = 1> (x, none)",
         "y = ReduceProd <keepdims = 0> (x)",
         "y, i = TopK <axis = 1, largest = 0> (x, [2])",
         "y = Mul(x, x)",
@@ -231,9 +233,6 @@ def test_dropout_uses_the_mask_that_it_drew():
 
 
 def test_repeated_indices_are_all_counted_on_several_threads():
-    from onnxbind import Session
-    from onnxbind.autodiff import gradient
-
     model = gradient(parse("float[2,128] x, int64[n] i", "y = Gather(x, i)"), "y", ["x"])
     feeds = [np.zeros((2, 128), np.float32), np.zeros(8192, np.int64), np.ones((8192, 128), np.float32)]
     with Session(model, threads=4) as session:
@@ -251,7 +250,8 @@ def test_repeated_indices_are_all_counted_on_several_threads():
         "y = MaxPool <kernel_shape = [2]> (x)",
         "y = MaxPool <kernel_shape = [2], strides = [2]> (x)",
         "s = ReduceSum <keepdims = 0> (x, [0, 1]); y = LayerNormalization(x, s)",
-        "t = Transpose <perm = [0, 2, 1]> (x); y = MatMul(x, t)",
+        "t = Reshape(x, [2, 4, 3]); y = MatMul(x, t)",
+        "y = Sin(x)",
     ],
 )
 def test_other_float_types_need_no_further_kernel(dtype, body):

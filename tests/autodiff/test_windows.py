@@ -1,10 +1,14 @@
 """Convolution and pooling over generated geometries."""
 
+import numpy as np
+import onnx
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.autodiff.checking import check, parse
+from onnxbind import Session
+from onnxbind.autodiff import gradient
+from tests.autodiff.checking import check, parse, random_feeds, run
 
 
 @st.composite
@@ -62,13 +66,24 @@ def test_conv_transpose(window, channels, padded):
 def test_pooling(operator, window, ceil):
     sizes, _, attributes = window
     attributes += f", ceil_mode = {int(ceil and 'NOTSET' in attributes)}"
-    check(
-        parse(
-            f"float{[2, 2, *sizes]} x",
-            f"y = {operator} {attributes}> (x)",
-            22 if operator != "LpPool <p = 3," else 19,
-        )
+    model = parse(
+        f"float{[2, 2, *sizes]} x", f"y = {operator} {attributes}> (x)", 19 if "Lp" in operator else 22
     )
+    # With ceil_mode, older versions of onnx infer a window that the runtime leaves out.
+    inferred = onnx.shape_inference.infer_shapes(model).graph.output[0].type.tensor_type.shape.dim
+    assume(run(model, random_feeds(model))["y"].shape == tuple(dim.dim_value for dim in inferred))
+    check(model)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_max_pool_without_strides_on_the_reference_evaluator(rank):
+    attributes = f"kernel_shape = {[2, 3, 2][:rank]}, pads = {[1] * rank + [0] * rank}"
+    model = parse(f"float{[2, 2] + [4] * rank} x", f"y = MaxPool <{attributes}> (x)")
+    feeds = random_feeds(model)
+    feeds["y_grad"] = run(model, feeds)["y"]
+    derived = gradient(model, "y", ["x"])
+    found = Session(derived, backend="reference").run(feeds)
+    np.testing.assert_allclose(found["x_grad"], run(derived, feeds)["x_grad"], rtol=1e-5)
 
 
 @pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])

@@ -124,7 +124,11 @@ def test_the_preview_training_operators_pass_on_onnxruntime():
     patterns = ["test_adagrad*", "test_adam*", "*momentum*", "test_gradient_of_*"]
     cases = list(Selection(suites=["node", "simple"], patterns=patterns).cases())
     assert len(cases) >= 9
-    assert {judge(case) for case in cases} == {(Outcome.PASSED, "")}
+    for case in cases:
+        # onnx 1.19 computed the expected values of this case with an epsilon that its node does not have.
+        is_untrue = case.name == "test_adam_multiple" and "epsilon" not in str(case.model.graph.node[0])
+        outcome, detail = judge(case)
+        assert outcome is Outcome.PASSED or (is_untrue and GRADIENTS_AGREE in detail), case.name
 
 
 def passes(cases):

@@ -6,7 +6,7 @@ Arrays of objects hold what is known of a shape: numbers, symbols, and None for 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +36,9 @@ def fold(node: Node, result: Type) -> Array | None:
         SMALL + 1
     ):
         return None
-    if node.op_type in ("Shape", "Size"):
+    if 0 in result.shape:  # Optimisers and kernels are at their least reliable on empty tensors.
+        contents: Array | None = np.empty(cast("tuple[int, ...]", result.shape))
+    elif node.op_type in ("Shape", "Size"):
         contents = _measure(node)
     elif node.op_type in _EVALUATORS and any(value.contents is not None for value in node.operands):
         contents = _evaluate(node, result)

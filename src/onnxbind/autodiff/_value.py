@@ -126,7 +126,12 @@ class Value:
         return self.op.Neg(self)
 
     def __matmul__(self, other: "Value") -> "Value":
-        return self.op.MatMul(self, other)
+        # onnxruntime 1.22 fuses Transpose into MatMul for doubles too, and then has no kernel for it.
+        hidden = [
+            self.op.Neg(-value) if value.dtype == DOUBLE and value.root.made_by("Transpose") else value
+            for value in (self, other)
+        ]
+        return self.op.MatMul(*hidden)
 
     __radd__, __rmul__ = __add__, __mul__
     __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__  # For sizes, which are never negative.

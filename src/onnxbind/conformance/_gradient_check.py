@@ -72,16 +72,18 @@ class _Check:
         self._parameters = {
             name: inputs[name] for name in models.trainable_names(model.graph.input) if name in inputs
         }
-        self._summed = [
-            name for name in models.trainable_names(model.graph.output) if name in data_set.outputs
-        ]
+        outputs = models.trainable_names(model.graph.output)
+        self._summed = [name for name in outputs if name in data_set.outputs and data_set.outputs[name].size]
         self._weight_names: dict[str, str] = {}
         self._random = np.random.default_rng(0)
 
     def run(self) -> tuple[Outcome, str]:
         artifacts = self._artifacts()
         if artifacts is None:
-            return Outcome.SKIPPED, "nothing to differentiate: no input is a differentiable tensor of floats"
+            return (
+                Outcome.SKIPPED,
+                "nothing to differentiate: no floating input leads to an element of output",
+            )
         runtime, expected = self._runtime, self._data_set.outputs
         try:
             with TrainingSession(

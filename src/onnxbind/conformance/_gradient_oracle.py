@@ -96,6 +96,9 @@ def find_oracle(
 def _candidates(model: ModelProto, runtime: Runtime, size: int) -> Iterator[tuple[ModelProto, Runtime]]:
     name = runtime.name
     double = widened(model, TensorProto.DOUBLE)
+    if name == "reference" and size > _MOST_FOR_REFERENCE:
+        yield double, Runtime("onnxruntime", threads=1)
+        yield widened(model, TensorProto.FLOAT), Runtime("onnxruntime", threads=1)
     if name in ("onnxruntime", "reference"):  # Others may take float64 and compute in float32.
         yield double, runtime
     if name != "reference" and size <= _MOST_FOR_REFERENCE:

@@ -9,7 +9,7 @@ from onnxbind.autodiff._builder import Builder
 from onnxbind.autodiff._node import Node
 from onnxbind.autodiff._registry import Gradients, rule
 from onnxbind.autodiff._rules._broadcasting import unbroadcast
-from onnxbind.autodiff._value import Value
+from onnxbind.autodiff._value import DOUBLE, Value
 
 
 @rule("Identity", widened=False)
@@ -98,6 +98,13 @@ def clip(op: Builder, node: Node, dy: Value) -> Gradients:
     return dy.masked(kept), d_low, d_high
 
 
+def _cosine(x: Value) -> Value:
+    if x.dtype != DOUBLE:
+        return x.op.Cos(x)
+    half = x.op.Sin(x / 2)  # onnxruntime 1.22 has Sin for doubles, but not Cos.
+    return 1 - half * half * 2
+
+
 # The gradient of each function of one argument, from the builder, x, y and dy.
 _ELEMENTARY: dict[str, Callable[[Builder, Value, Value, Value], Value]] = {
     "Abs": lambda op, x, y, dy: dy * op.Sign(x),
@@ -116,7 +123,7 @@ _ELEMENTARY: dict[str, Callable[[Builder, Value, Value, Value], Value]] = {
     "Log1p": lambda op, x, y, dy: dy / (x + 1),
     "Neg": lambda op, x, y, dy: -dy,
     "Reciprocal": lambda op, x, y, dy: -dy * y * y,
-    "Sin": lambda op, x, y, dy: dy * op.Cos(x),
+    "Sin": lambda op, x, y, dy: dy * _cosine(x),
     "Sinh": lambda op, x, y, dy: dy * op.Cosh(x),
     "Sqrt": lambda op, x, y, dy: dy / (y * 2),
     "Tan": lambda op, x, y, dy: dy * (y * y + 1),

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from onnxbind.autodiff._backward import pull_back
 from onnxbind.autodiff._builder import Builder
 from onnxbind.autodiff._node import Node
 from onnxbind.autodiff._registry import Gradients, rule
@@ -55,12 +56,27 @@ def _by_halving(window: Window, dy: Value, x: Value) -> Value:
     return dy.reshape_like(covered).pad(window.axes, exact.before, [-pad for pad in exact.after])
 
 
+def _with_idle_dilation(window: Window, x: Value) -> Value:
+    """The same maxima, from MaxPools that are dilated along an axis where their kernel is 1.
+
+    Without any stride or dilation, onnx's reference evaluator (1.24) gives wrong indices.
+    """
+    op, added = x.op, len(window.kernel) < 3
+    first, *rest = [1] * added + list(window.kernel)
+    before, after = [0] * added + list(window.before), [0] * added + list(window.after)
+    pads, dilations = [0, *before[1:], 0, *after[1:]], [2] + [1] * len(rest)
+    y = op.MaxPool(x.unsqueeze(2) if added else x, kernel_shape=[1, *rest], pads=pads, dilations=dilations)
+    if added:
+        return y.squeeze(2)
+    pads = [before[0], 0, 0, after[0], 0, 0]
+    return op.MaxPool(y, kernel_shape=[first, 1, 1], pads=pads, dilations=[1, 2, 2])
+
+
 def average_pool_gradient(node: Node, dy: Value, x: Value) -> Value:
     """Of an AveragePool with the attributes of `node`. Only the shape of `x` is used."""
     op = dy.op
     window = Window.of(node, x)
-    overhangs = node.attr("ceil_mode")
-    if not overhangs and (node.attr("count_include_pad") or not any(window.fixed_pads or [1])):
+    if not node.attr("ceil_mode") and not any(window.fixed_pads or [1]):
         return _spread(window, dy, x, 1 / math.prod(window.kernel))
     # Windows at the edges have divisors of their own, which pooling ones reveals.
     ones = op.full([1, 1, *x.sizes()[2:]], 1, dy)
@@ -91,6 +107,9 @@ def _spread(window: Window, dy: Value, x: Value, weight: float) -> Value:
 def max_pool(op: Builder, node: Node, dy: Value) -> Gradients:
     if window := _pairing_window(node):
         return _by_halving(window, dy, node[0])
+    window = Window.of(node, node[0])
+    if {*window.strides, *window.dilations} == {1} and len(window.kernel) <= 3:
+        return pull_back(op, lambda x: _with_idle_dilation(window, x), [node[0]], dy)
     if node.attr("storage_order"):
         attributes = {name: value for name, value in node.attributes.items() if name != "storage_order"}
         return max_pool_gradient(dy, op.call("MaxPool", node[0], outputs=2, **attributes)[1], node[0])

@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 from onnxbind import UnsupportedError
 from onnxbind.graphs._opset import default_opset, lower_opset, raise_opset
-from tests.autodiff.checking import check, operators, parse, random_feeds, run
+from tests.autodiff.checking import check, gradients, operators, parse, random_feeds, run
 
 X = "float[2,4,3,3] x"
 needs_29 = pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="this onnx has no opset 29")
@@ -51,6 +51,9 @@ def test_group_normalization_scales_each_channel_from_opset_21():
     normal = (groups - groups.mean(-1, keepdims=True)) / np.sqrt(groups.var(-1, keepdims=True) + 1e-5)
     expected = (normal * feeds["s"][:, None] + feeds["b"][:, None]).reshape(2, 4, 3, 3)
     np.testing.assert_allclose(run(raise_opset(model, 21), feeds)["y"], expected, atol=1e-5)
+    found = [gradients(each, feeds, feeds["x"], ["x", "s", "b"]) for each in (model, raise_opset(model, 21))]
+    for own, raised in zip(*found, strict=True):
+        np.testing.assert_allclose(own, raised, atol=1e-4)
 
 
 def test_opset_6_goes_through_onnxs_converter():

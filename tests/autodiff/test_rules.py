@@ -179,6 +179,13 @@ def test_cross_entropy_with_weights_and_ignored_labels(reduction):
     )
 
 
+def test_a_batch_of_ignored_labels_gives_zeros():
+    model = parse(
+        "float[2,2] x, int64[2] labels", "y = SoftmaxCrossEntropyLoss <ignore_index = 7> (x, labels)"
+    )
+    assert gradients(model, {"labels": [7, 7]}, 1) == [[[0, 0], [0, 0]]]
+
+
 def test_pow_has_a_gradient_for_its_exponent():
     check(parse(f"{X}, float[4] e", "y = Pow(x, e)"), POSITIVE)
 

@@ -204,7 +204,7 @@ def _check_signature(node: Node, proto: NodeProto) -> None:
     faults = [
         f"lacks the attribute {name!r}" if name not in given else f"has the wrong type of attribute {name!r}"
         for name, formal in schema.attributes.items()
-        if (formal.required or name in given) and given.get(name) != formal.type.value
+        if (formal.required or name in given) and given.get(name) != formal.type.value  # type: ignore[attr-defined]
     ]
     if not schema.min_input <= len(proto.input) <= schema.max_input:
         faults.append(f"cannot take {len(proto.input)} inputs")

@@ -98,7 +98,9 @@ def shrink(op: Builder, node: Node, dy: Value) -> Gradients:
 @rule("Elu", "Selu")
 def elu(op: Builder, node: Node, dy: Value) -> Gradients:
     x = node[0]
-    return leaky_relu_gradient(dy, x, op.Exp(op.Min(x, 0)) * node.attr("alpha")) * node.attr("gamma", 1)
+    return leaky_relu_gradient(dy, x, op.Exp(op.Min(x, 0)) * node.attr("alpha")) * float(
+        node.attr("gamma", 1)
+    )
 
 
 @rule("Celu")
@@ -119,7 +121,7 @@ def tanh(op: Builder, node: Node, dy: Value) -> Gradients:
 @rule("HardSigmoid")
 def hard_sigmoid(op: Builder, node: Node, dy: Value) -> Gradients:
     y = node.result
-    return dy.masked(op.And(op.Greater(y, 0), op.Less(y, 1))) * node.attr("alpha")
+    return dy.masked(op.And(op.Greater(y, 0), op.Less(y, 1))) * float(node.attr("alpha"))
 
 
 @rule("HardSwish")

@@ -8,7 +8,7 @@ from onnxbind.autodiff._builder import Builder
 from onnxbind.autodiff._node import Node
 from onnxbind.autodiff._registry import Gradients, rule
 from onnxbind.autodiff._rules._windows import Window
-from onnxbind.autodiff._value import Value, items, product
+from onnxbind.autodiff._value import Size, Value, items, product
 from onnxbind.errors import UnsupportedError
 
 _MOST_SLICES = 64  # Past this many kernel positions, one Conv beats a Slice for each.
@@ -61,6 +61,7 @@ def weight_gradient(window: Window, dy: Value, x: Value, weights: Value, group: 
     if taps > 1 and group == 1 and isinstance(channels, int) and channels >= _MANY_CHANNELS:
         return _by_tap(window, dy, x, weights)
     positions = product(dy.sizes()[2:])
+    length: Size
     if isinstance(positions, int) and isinstance(filters, int) and positions >= filters:
         # A product for each sample leaves the data where it is, but holds one whole gradient for each.
         lead, length = [batch, group], positions

@@ -37,7 +37,7 @@ def matmul(op: Builder, node: Node, dy: Value) -> Gradients:
 @rule("Gemm")
 def gemm(op: Builder, node: Node, dy: Value) -> Gradients:
     a, b, c = node[0], node[1], node.get(2)
-    alpha, flip_a, flip_b = node.attr("alpha"), node.attr("transA"), node.attr("transB")
+    alpha, flip_a, flip_b = float(node.attr("alpha")), node.attr("transA"), node.attr("transB")
     dc = None if c is None else unbroadcast(dy, c) * node.attr("beta")
     if a.shape is not None and a.rank != 2:  # From opset 29 on.
 

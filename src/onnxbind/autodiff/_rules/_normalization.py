@@ -152,8 +152,8 @@ def lp_normalization(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @rule("LRN")
 def local_response_normalization(op: Builder, node: Node, dy: Value) -> Gradients:
-    x, size, beta = node[0], node.attr("size"), node.attr("beta")
-    weight = node.attr("alpha") / size
+    x, size, beta = node[0], int(node.attr("size")), float(node.attr("beta"))
+    weight = float(node.attr("alpha")) / size
 
     def neighbours(value: Value, before: int) -> Value:
         padded = value.pad([1], [before], [size - 1 - before])

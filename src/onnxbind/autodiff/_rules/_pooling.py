@@ -91,7 +91,7 @@ def _spread(window: Window, dy: Value, x: Value, weight: float) -> Value:
         tiled = op.Resize(
             (dy * weight).cast(FLOAT),
             None,
-            np.float32([1, 1, *window.kernel]),
+            np.array([1, 1, *window.kernel], np.float32),
             coordinate_transformation_mode="asymmetric",
             nearest_mode="floor",
         )

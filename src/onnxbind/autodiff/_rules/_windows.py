@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
@@ -23,7 +24,7 @@ class Window:
     @classmethod
     def of(cls, node: Node, x: Value, weights: Value | None = None) -> "Window":
         """From the attributes of `node`, which slides over `x`, with `auto_pad` worked out."""
-        kernel = node.attr("kernel_shape") or (weights.dims[2:] if weights else ())
+        kernel: Sequence[Any] = node.attr("kernel_shape") or (weights.dims[2:] if weights else ())
         if not kernel or not all(isinstance(taps, int) for taps in kernel):
             raise UnsupportedError("the kernel's size is not fixed; set kernel_shape")
         count, mode = len(kernel), node.attr("auto_pad", "NOTSET")

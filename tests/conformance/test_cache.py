@@ -4,6 +4,7 @@ import errno
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,15 @@ def test_a_full_cache_disk_costs_only_time(cache):
     with pytest.warns(RuntimeWarning, match="No space left.*ONNXBIND_CACHE_DIR"):
         assert first_inputs(cached_suite("full", [], fill)) == [1, 2]
     assert not list(cache.iterdir())
+
+
+def test_with_no_room_anywhere_the_error_names_the_temporary_folder(cache):
+    def fill(folder):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.warns(RuntimeWarning), pytest.raises(OSError, match="No space left") as raised:
+        cached_suite("no-room", [], fill)
+    assert raised.value.filename == tempfile.gettempdir()
 
 
 def test_a_cache_folder_that_cannot_be_made_costs_only_time(cache):

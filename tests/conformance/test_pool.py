@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from onnxbind import limits
 from onnxbind.conformance._pool import Pool
 from onnxbind.errors import ExecutionError
 from tests.conformance.tiny_cases import has_ended, wait_for
@@ -80,6 +81,11 @@ def test_only_its_own_time_counts_against_a_call():
         assert [ending.fault for _, ending in pool.map(slowly_listed(), timeout=1)] == [""] * 3
 
 
+def test_workers_have_the_limits_of_their_parent():
+    with limits.override(rank=5) as chosen, Pool(limits.current) as pool:
+        assert pool.wait_until_started() == chosen
+
+
 def test_calls_are_read_only_as_workers_come_free():
     read = []
     calls = ((read.append(number), os.getpid) for number in range(10_000))
@@ -111,6 +117,7 @@ def test_a_busy_worker_and_its_children_follow_a_parent_that_is_killed(tmp_path)
     script = f"""
 import os, time
 from functools import partial
+from onnxbind import limits
 from onnxbind.conformance._pool import Pool
 pool = Pool(os.getpid)
 child = pool.call(partial(eval, {START_A_CHILD!r}), None).value

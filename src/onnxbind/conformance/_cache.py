@@ -72,7 +72,11 @@ def cached_suite(suite: str, sources: Iterable[Path], fill: Callable[[Path], Non
             RuntimeWarning,
             stacklevel=2,
         )
-        return _listed_or_filled(suite, Path(_spare_folder().name, name), fill)
+    spare = Path(_spare_folder().name)
+    try:
+        return _listed_or_filled(suite, spare / name, fill)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(spare.parent)) from None
 
 
 @cache

@@ -14,6 +14,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
+import attrs
+
+from onnxbind import limits
 from onnxbind.conformance._process import Answer, Process
 from onnxbind.errors import ExecutionError
 
@@ -109,6 +112,7 @@ class Pool(Generic[S]):
             "ORT_DISABLE_TELEMETRY": "1",
             **environment,
             **os.environ,
+            **{limits._variable(name): str(bound) for name, bound in attrs.asdict(limits.current()).items()},
             **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._scratch),
         }
         self._workers: list[_Worker] = []

@@ -76,7 +76,7 @@ class Run:
 
     def report(self, *, interrupted: bool = False) -> Report:
         identities = self._pool.greeting if interrupted else self._pool.wait_until_started()
-        (name, version), *others = identities or [(self._settings.backend or "", "")]
+        (name, version), *others = identities or [(self._settings.backend or "unknown", "")]
         versions = report_versions()
         if others:
             versions["against"] = " ".join(others[0]).strip()

@@ -11,7 +11,7 @@ from onnxbind.errors import FormatError
 
 _LEVELS = ("disable", "basic", "extended", "all")
 _SESSIONS = ("inference", "training")
-_DEFAULT_TIMEOUT = 300.0
+_DEFAULT_TIMEOUT: float | None = 300.0
 # Each worker holds a runtime, and starting one takes about as long as a thousand small cases.
 _MOST_DEFAULT_JOBS = 8
 

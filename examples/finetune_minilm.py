@@ -1,6 +1,6 @@
 """Fine-tune every layer of MiniLM, straight from its published ONNX file, to tell four requests apart.
 
-    pip install "onnxbind[cpu]" huggingface_hub tokenizers
+    pip install "onnxbind[cpu]" huggingface_hub "tokenizers>=1"
     python examples/finetune_minilm.py
 
 It downloads Xenova/all-MiniLM-L6-v2 (90 MB). The sentences are made up for this example.
@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Padding, Tokenizer
 
 from onnxbind import Session
 from onnxbind.training import AdamW, TrainingSession, generate_artifacts
@@ -100,7 +100,7 @@ def classifier() -> onnx.ModelProto:
     return model
 
 
-def encode(tokenizer: Tokenizer, sentences: list[str]) -> dict[str, list[list[int]]]:
+def encode(tokenizer: CompiledTokenizer, sentences: list[str]) -> dict[str, list[list[int]]]:
     encodings = tokenizer.encode_batch(sentences)
     return {
         "input_ids": [encoding.ids for encoding in encodings],
@@ -114,7 +114,7 @@ def examples(part: slice) -> tuple[np.ndarray, np.ndarray]:
     return np.array([text for text, _ in pairs]), np.array([label for _, label in pairs])
 
 
-def finetune(session: TrainingSession, tokenizer: Tokenizer, epochs: int) -> None:
+def finetune(session: TrainingSession, tokenizer: CompiledTokenizer, epochs: int) -> None:
     sentences, labels = examples(slice(-HELD_OUT))
     batches = len(labels) // BATCH_SIZE
     session.register_linear_scheduler(warmup_steps=batches // 2, total_steps=epochs * batches)
@@ -137,8 +137,9 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path("intents.onnx"))
     arguments = parser.parse_args()
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_padding()  # To the longest of each batch.
+    settings = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    settings.padding = Padding()  # To the longest of each batch.
+    tokenizer = settings.compile()
 
     with tempfile.TemporaryDirectory() as artifacts:
         optimizer = AdamW(learning_rate=2e-4, weight_decay=0.01, max_grad_norm=1)

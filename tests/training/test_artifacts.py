@@ -214,3 +214,8 @@ def test_models_in_the_wrong_place_are_refused(files, message):
 def test_a_forward_model_is_not_taken_for_a_training_model():
     with pytest.raises(FormatError, match="not a training model; make one with generate_artifacts"):
         TrainingSession(STORED / "checkpoint", linear())
+
+
+def test_a_damaged_name_is_refused():
+    with pytest.raises(FormatError, match="the forward model: a name in its graph is not UTF-8"):
+        build_artifacts(regularized().SerializeToString().replace(b"normed", b"norm\xffd"))

@@ -11,7 +11,7 @@ from tests.training.models import model_of, normal, session_on
 def gradients(nodes, inputs, cotangent, backend=None, **weights):
     """Of the sum of `y` times `cotangent`. All sizes that the session is fed are dynamic."""
     feeds = inputs | {"dy": cotangent}
-    declared = ", ".join(f"float[{','.join('?' * value.ndim)}] {name}" for name, value in feeds.items())
+    declared = ", ".join(f"float[n{',?' * (value.ndim - 1)}] {name}" for name, value in feeds.items())
     text = f"({declared}) => (float loss) {{ {nodes} p = Mul(y, dy) loss = ReduceSum<keepdims=0>(p) }}"
     session = session_on(model_of(text, **weights), loss=None, backend=backend)
     session.train_step(feeds)

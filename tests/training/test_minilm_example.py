@@ -13,7 +13,7 @@ REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 
 def test_the_example_lowers_the_loss_and_moves_every_layer(tmp_path, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
-    pytest.importorskip("tokenizers")
+    pytest.importorskip("tokenizers", minversion="1")
     original, tokenizer = (
         hub.try_to_load_from_cache(REPOSITORY, f) for f in ("onnx/model.onnx", "tokenizer.json")
     )

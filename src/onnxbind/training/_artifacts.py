@@ -10,7 +10,7 @@ from onnx import ModelProto, ValueInfoProto, shape_inference
 
 from onnxbind._files import StrPath
 from onnxbind.errors import Problem, SignatureWarning, ValidationError
-from onnxbind.graphs._models import ModelSource, load_model, save_model
+from onnxbind.graphs._models import ModelSource, save_model
 from onnxbind.graphs._opset import raise_opset
 from onnxbind.graphs._prune import declarations, dependencies, extract, require_values
 from onnxbind.training import _convention, _modes
@@ -19,6 +19,7 @@ from onnxbind.training._checkpoint import Checkpoint
 from onnxbind.training._convention import Layout
 from onnxbind.training._fusion import fuse
 from onnxbind.training._losses import LABEL_NAMES, append_loss
+from onnxbind.training._opening import open_model
 from onnxbind.training._optimizer_graph import optimizer_model
 from onnxbind.training._optimizers import Optimizer, resolve_optimizer
 from onnxbind.training._parameters import check_choice, lift_initializers, name_list, weight_names
@@ -111,7 +112,7 @@ def build_artifacts(
     settings = _optimizer_settings(optimizer, max_grad_norm)
     frozen = name_list("frozen", frozen)
     chosen = None if requires_grad is None else name_list("requires_grad", requires_grad)
-    forward = raise_opset(load_model(model, external_data=True), _OLDEST_OPSET)
+    forward = raise_opset(open_model(model, "forward"), _OLDEST_OPSET)
     forward_outputs = [value.name for value in forward.graph.output]
     if not forward_outputs:
         raise ValidationError(Problem("model", "an output to take the loss of", "none"))

@@ -49,7 +49,8 @@ class Feeder:
                 note = "to leave samples out, generate the artifacts with ignore_index"
                 raise ValidationError(Problem(name, "class numbers from 0", str(wrong[0]), note))
         if findings:
-            warnings.warn(SignatureWarning(str(ValidationError(findings))), stacklevel=3)
+            risk = "gradient graphs rely on dimensions of one name being equal"
+            warnings.warn(SignatureWarning(f"{ValidationError(findings)}; {risk}"), stacklevel=3)
         try:
             return runner.run(values, target)
         except ExecutionError as error:

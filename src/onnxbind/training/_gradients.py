@@ -38,16 +38,22 @@ class GradientStore:
         self.overwrite = True
         # The rows of each table that may hold something other than zero.
         self._filled: dict[str, Array] = {name: np.zeros(specs[name][1][0], np.bool_) for name in tables}
-        self._dense = list(self._chunks({n: spec for n, spec in specs.items() if n not in tables}, (0, 1)))
-        self.chunks = self._dense + list(self._chunks({name: specs[name] for name in tables}, (0, 0)))
+        self._specs = specs
+        self._dense = list(self._chunks(_CHUNK, tables=False))
+        self._all = self.chunks()
 
-    def _chunks(self, specs: Specs, sides: tuple[int, int]) -> Iterator[Chunk]:
+    def chunks(self, size: int = _CHUNK) -> list[Chunk]:
+        """All gradients, in stretches of at most `size` elements."""
+        return [*self._chunks(size, tables=False), *self._chunks(size, tables=True)]
+
+    def _chunks(self, size: int, *, tables: bool) -> Iterator[Chunk]:
         layout = self._sides[0]
-        for dtype in layout.buffers:
-            first, second = (self._sides[side].buffers[dtype] for side in sides)
-            for run in layout.runs(name for name in specs if specs[name][0] == dtype):
-                for start in range(run.start, run.stop, _CHUNK):
-                    span = slice(start, min(start + _CHUNK, run.stop))
+        names = [name for name in self._specs if (name in self._filled) == tables]
+        for dtype, first in layout.buffers.items():
+            second = first if tables else self._sides[1].buffers[dtype]
+            for run in layout.runs(name for name in names if self._specs[name][0] == dtype):
+                for start in range(run.start, run.stop, size):
+                    span = slice(start, min(start + size, run.stop))
                     yield Chunk(dtype, span, (first[span], second[span]))
 
     def targets(self, side: int) -> dict[str, Array]:
@@ -88,7 +94,7 @@ class GradientStore:
             filled[indices] = True
 
     def scale(self, factor: float) -> None:
-        for chunk in self.chunks:
+        for chunk in self._all:
             total = chunk.sides[self.side]
             np.multiply(total, working_dtype(chunk.dtype).type(factor), total, casting="unsafe")
         if not math.isfinite(factor):
@@ -98,7 +104,7 @@ class GradientStore:
     def norm(self) -> float:
         """The L2 norm of all gradients together."""
         squares = 0.0
-        for chunk in self.chunks:
+        for chunk in self._all:
             values = chunk.sides[self.side].astype(working_dtype(chunk.dtype), copy=False)
             part = float(np.einsum("i,i->", values, values))
             if math.isinf(part):  # Exploding gradients are what clipping is for.

@@ -10,6 +10,7 @@ from onnx import ModelProto
 from onnxbind._files import StrPath, naming
 from onnxbind.errors import FormatError
 from onnxbind.graphs._models import ModelSource, load_model
+from onnxbind.graphs._walk import model_nodes
 from onnxbind.training._checkpoint import Checkpoint
 from onnxbind.training._convention import Layout, read_stamp
 from onnxbind.training._flat import Specs
@@ -24,13 +25,26 @@ def _blaming(source: ModelSource, role: str) -> AbstractContextManager[None]:
     return naming(source if isinstance(source, str | os.PathLike) else f"the {role} model")
 
 
+def open_model(source: ModelSource, role: str) -> ModelProto:
+    """A model with its external data, whose names can be put into the nodes that we add."""
+    model = load_model(source, external_data=True)
+    names = [
+        name for node in model_nodes(model) for name in (node.op_type, node.domain, *node.input, *node.output)
+    ]
+    names += [value.name for value in (*model.graph.input, *model.graph.output, *model.graph.value_info)]
+    with _blaming(source, role):
+        if any(isinstance(name, bytes) for name in names):  # Protobuf's way to give what it cannot decode.
+            raise FormatError("a name in its graph is not UTF-8")
+    return model
+
+
 def open_checkpoint(source: CheckpointSource) -> Checkpoint:
     return source if isinstance(source, Checkpoint) else Checkpoint.load(source)
 
 
 def open_training_model(source: ModelSource, checkpoint: Checkpoint) -> tuple[ModelProto, Layout, Specs]:
     """The model in our convention, its layout, and each parameter's type and shape."""
-    model = load_model(source, external_data=True)
+    model = open_model(source, "training")
     with _blaming(source, "training"):
         layout = Layout.of(model)
         if layout is None:
@@ -61,7 +75,7 @@ def _parameter_specs(signature: Signature, layout: Layout) -> Specs:
 
 
 def open_eval_model(source: ModelSource, parameters: Collection[str]) -> ModelProto:
-    model = load_model(source, external_data=True)
+    model = open_model(source, "eval")
     with _blaming(source, "eval"):
         if read_stamp(model, "eval") is None:
             from onnxbind.training import _legacy

@@ -8,7 +8,6 @@ from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs._walk import defined_names, nested_nodes
 from onnxbind.training._builder import is_op, replace_all
 from onnxbind.training._checkpoint_format import Array
-from onnxbind.typeinfo import ElementType
 from onnxbind.values import from_proto
 from onnxbind.values._validate_names import suggestion
 
@@ -24,8 +23,12 @@ def name_list(argument: str, names: Iterable[str]) -> list[str]:
 
 
 def _is_floating(tensor: TensorProto) -> bool:
-    element_type = ElementType(tensor.data_type)
-    return element_type.is_floating and (element_type.bits or 0) >= 16
+    return tensor.data_type in (
+        TensorProto.FLOAT,
+        TensorProto.DOUBLE,
+        TensorProto.FLOAT16,
+        TensorProto.BFLOAT16,
+    )
 
 
 def weight_names(model: ModelProto) -> list[str]:
@@ -55,7 +58,7 @@ def check_choice(model: ModelProto, requires_grad: Collection[str], frozen: Coll
         if name in frozen:
             problems.append(Problem(name, "a place in requires_grad or in frozen", "both"))
         elif name in tensors and not _is_floating(tensors[name]):
-            actual = str(ElementType(tensors[name].data_type))
+            actual = str(from_proto(tensors[name]).dtype)
             problems.append(
                 Problem(name, "a floating type of 16 bits or more", actual, "it cannot be trained")
             )

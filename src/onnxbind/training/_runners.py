@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 from onnx import ModelProto, TensorProto, defs, helper
 
@@ -16,10 +17,11 @@ from onnxbind.sessions import Session
 from onnxbind.sessions._backends import resolve
 from onnxbind.sessions._engine import Settings
 from onnxbind.sessions._ort_errors import translated
-from onnxbind.sessions._ort_session import create_session
+from onnxbind.sessions._ort_session import FATAL_ONLY, create_session
 from onnxbind.training._checkpoint_format import Array
 from onnxbind.training._tuning import tune
 from onnxbind.typeinfo import Signature, TensorInfo
+from onnxbind.values._ort_import import onnxruntime
 
 Arrays = Mapping[str, Array]
 
@@ -60,7 +62,7 @@ class Runtime:
         # On another device a bound input is copied once, and would miss every update.
         on_cpu = settings.device() == "CPU" and not getattr(settings.options, "has_providers", bool)()
         if self._is_onnxruntime and on_cpu and _is_bindable(signature) and (data := serialize(model)):
-            return _BoundRunner(create_session(data, settings), fed, given, results, targets)
+            return _BoundRunner(create_session(data, _for_training(settings)), fed, given, results, targets)
         session = Session(
             model,
             backend=self._backend,
@@ -70,6 +72,22 @@ class Runtime:
             dims="ignore",
         )
         return _PlannedRunner(session, fed, given, results, targets)
+
+
+def _for_training(settings: Settings) -> Settings:
+    """Our own session options, unless the caller brought some."""
+    if settings.options is not None:
+        return settings
+    ort = onnxruntime()
+    options = ort.SessionOptions()
+    options.log_severity_level = FATAL_ONLY
+    # A memory pattern is a second copy of the activations beside the first run's, and a plan for each shape.
+    options.enable_mem_pattern = False
+    # The graph's own order takes each weight's gradient while its operands are in the cache, and frees them.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    # Its idle threads would otherwise spin through the optimizer's update.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return attrs.evolve(settings, options=options)
 
 
 @functools.cache

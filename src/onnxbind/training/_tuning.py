@@ -23,7 +23,11 @@ def tune(model: ModelProto, arrays: Mapping[str, Array]) -> None:
             if not (rewrite and is_op(node, node.op_type) and node.input and rewrite(tuner, node)):
                 tuner.op.nodes.append(node)
         replace_all(graph.node, tuner.op.take())
-        replace_all(graph.node, dependencies(graph, [value.name for value in graph.output])[0])
+        nodes, needed = dependencies(graph, [value.name for value in graph.output])
+        replace_all(graph.node, nodes)
+        for index in reversed(range(len(graph.initializer))):
+            if graph.initializer[index].name not in needed:
+                del graph.initializer[index]
 
 
 class _Tuner:

@@ -14,7 +14,8 @@ from onnxbind.training._flat import DType, FlatArrays, aligned_zeros, working_dt
 from onnxbind.training._gradients import Chunk, GradientStore
 from onnxbind.training._optimizers import SGD, AdamW, Optimizer
 
-_CHUNKS_PER_THREAD = 4  # With fewer, waking a thread costs more than it saves.
+# Elements. Threads take turns at the interpreter's lock between numpy's calls, so they need longer ones.
+_THREADED_CHUNK = 1 << 18
 _MOST_THREADS = 8  # The update is bound by memory.
 
 # The moments of a weight whose gradient stays zero (a dead unit, a rare word) decay into subnormal numbers
@@ -47,8 +48,12 @@ class Updater:
         threads: int | None,
     ) -> None:
         self.settings, self.state, self._gradients = settings, state, gradients
-        chunks = gradients.chunks
-        count = max(1, min(threads or os.cpu_count() or 1, _MOST_THREADS, len(chunks) // _CHUNKS_PER_THREAD))
+        size = sum(len(buffer) for buffer in weights.buffers.values())
+        count = max(1, min(threads or os.cpu_count() or 1, _MOST_THREADS, size // _THREADED_CHUNK))
+        rounds = max(1, size // (count * _THREADED_CHUNK))
+        chunks = (
+            gradients.chunks() if count == 1 else gradients.chunks(-(-size // (count * rounds * 16)) * 16)
+        )
         self._shares = [_share(chunks[index::count], weights, moments) for index in range(count)]
         self._pool = ThreadPoolExecutor(count - 1, "onnxbind-update") if count > 1 else None
 

@@ -72,8 +72,8 @@ class Source:
     def __init__(self, content: Buffer | BinaryIO) -> None:
         self.file: BinaryIO | None = None
         self.buffer = memoryview(b"")
-        if isinstance(content, bytes | bytearray | memoryview):
-            view = memoryview(content)
+        if isinstance(content, bytes | bytearray | memoryview) or not hasattr(content, "readinto"):
+            view = memoryview(content)  # type: ignore[arg-type]
             self.buffer = view.cast("B") if view.nbytes and view.c_contiguous else memoryview(bytes(view))
             self.size = len(self.buffer)
         else:

@@ -301,3 +301,22 @@ values.coerce([range(2)], typeinfo.parse("float[]"))
 print(*{"pandas", "pyarrow", "scipy", "torch", "sympy"} & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
+
+
+def test_repeated_data_is_refused_before_it_is_expanded():
+    row = np.broadcast_to(np.float64(1), (2**20,))
+    for huge in (np.broadcast_to(row, (2**20, 2**20)), [row] * 2**20):
+        with pytest.raises(ValidationError, match="dense_bytes"):
+            coerce(huge, parse("float[]"))
+    with pytest.raises(ValidationError, match="dense_bytes"):
+        coerce(np.broadcast_to(np.array("a", object), (2**40,)), parse("string[]"))
+
+
+def test_a_column_of_arrow_maps_is_a_sequence_of_maps():
+    pa, pd = pytest.importorskip("pyarrow"), pytest.importorskip("pandas")
+    rows = [None, [("a", 1.0)], [], [("b", 2.0), ("c", 3.0)]]
+    column, info = pa.array(rows, pa.map_(pa.string(), pa.float64())), parse("seq(map(string, float))")
+    for given_rows in (column[1:], pd.Series(column[1:], dtype=pd.ArrowDtype(column.type))):
+        assert coerce(given_rows, info) == [{"a": 1.0}, {}, {"b": 2.0, "c": 3.0}]
+    with pytest.raises(ValidationError, match=r"^\[0\]: expected map"):
+        coerce(column, info)

@@ -1,5 +1,6 @@
 """DataFrames and CSV text as feeds."""
 
+import csv
 import math
 
 import numpy as np
@@ -217,3 +218,16 @@ def test_any_text_is_read_or_refused_with_our_error(pieces, declared, header):
     except FormatError:
         return
     assert problems or feeds.keys() == signature(declared).inputs.keys()
+
+
+def test_a_long_cell_is_read_and_the_csv_module_left_as_it_was():
+    before = csv.field_size_limit()
+    cell = "x" * (before + 1)
+    assert from_csv(f"text\n{cell}\n", "text: string[?]") == {"text": [cell]}
+    assert csv.field_size_limit() == before
+
+
+def test_a_missing_value_in_a_lone_column_is_not_dropped_in_silence():
+    table = feeds_from_csv('text\na\n""\nb\n', signature("text: string[?]"))
+    assert as_lists(table.feeds) == {"text": ["a", "b"]}
+    assert [note[:6] for note in table.notes] == ["line 3"]

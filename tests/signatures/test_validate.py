@@ -101,7 +101,7 @@ def test_names_and_sequence_elements_follow_dims(feeds, text, path):
         (zeros(2), "float"),
         (zeros(2), "float[0]"),
         (zeros(2), "optional(float[3])"),
-        ({1: 0.5}, "map(int8, float[1])"),
+        ({1: 0.5}, "map(int8, float[2])"),
     ],
 )
 def test_rank_and_fixed_sizes_are_enforced_in_every_mode(value, declared):

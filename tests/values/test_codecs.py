@@ -11,6 +11,7 @@ from onnx import MapProto, OptionalProto, TensorProto, helper, numpy_helper
 from onnxbind import ElementType, TensorInfo, UnsupportedError, ValidationError, values
 from onnxbind.typeinfo import parse
 from onnxbind.values import SparseTensor
+from onnxbind.values._io import load_guessing
 from tests.encodings import encodings
 from tests.values.oracles import arrays_in, fingerprint, typed_values
 
@@ -181,10 +182,16 @@ def test_containers_agree_with_numpy_helper():
         ("seq(float[])", items, numpy_helper.from_list, numpy_helper.to_list),
         ("map(int64, int64[])", entries, numpy_helper.from_dict, numpy_helper.to_dict),
         ("optional(seq(float[]))", items, numpy_helper.from_optional, numpy_helper.to_optional),
-        ("optional(float[])", None, numpy_helper.from_optional, numpy_helper.to_optional),
     ):
         assert fingerprint(values.from_proto(write(value), parse(text))) == fingerprint(value)
         assert fingerprint(read(values.to_proto(value, parse(text)))) == fingerprint(value)
+
+
+def test_an_absent_optional_agrees_with_numpy_helper():
+    info = parse("optional(float[])")
+    assert values.from_proto(numpy_helper.from_optional(None), info) is None
+    # Compared as messages, because onnx 1.19 cannot read back an absent optional that has a tag.
+    assert values.to_proto(None, info) == OptionalProto(elem_type=OptionalProto.TENSOR)
 
 
 def test_a_sparse_tensor_passes_onnxs_checker():
@@ -238,3 +245,17 @@ def test_a_value_that_does_not_fit_is_not_written(value, text, path, cause):
 def test_opaque_values_have_no_message():
     with pytest.raises(UnsupportedError, match="opaque"):
         values.dumps([], parse("seq(opaque(a,b))"))
+
+
+def test_an_optional_scalar_in_a_map_is_a_python_scalar(tmp_path):
+    info, value = parse("map(string, optional(float))"), {"a": None, "b": 0.5}
+    values.save(tmp_path / "map.pb", value, info)
+    loaded = values.load(tmp_path / "map.pb", info)
+    assert loaded == value
+    assert type(loaded["b"]) is float
+    assert load_guessing(tmp_path / "map.pb")[2] == info
+
+
+def test_loads_takes_any_buffer():
+    data = values.dumps(np.float32([1, 2]))
+    assert values.loads(np.frombuffer(data, np.uint8), parse("float[]")).tolist() == [1, 2]

@@ -23,6 +23,7 @@ from onnxbind.typeinfo import (
     TypeInfo,
 )
 from onnxbind.typeinfo._types import concrete
+from onnxbind.values._validate_shapes import boxes_scalars
 
 # A field of one of these names would hide what the annotations and methods beside it refer to.
 _RESERVED = {
@@ -213,6 +214,8 @@ def _accepted(info: TypeInfo | None) -> str:
             return " | ".join(forms)
         case SequenceInfo(element):
             return f"Sequence[{_accepted(element)}]"
+        case MapInfo(key_type, TensorInfo(element_type) as value) if boxes_scalars(known):
+            return f"Mapping[{_scalar(key_type)}, {_scalar(element_type)} | {_accepted(value)}]"
         case MapInfo(key_type, value):
             return f"Mapping[{_scalar(key_type)}, {_accepted(value)}]"
         case OptionalInfo(element):

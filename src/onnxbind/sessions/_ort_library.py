@@ -21,6 +21,7 @@ from onnxbind.sessions._engine import Engine, Route, Settings
 from onnxbind.sessions._foreign import as_text
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._ort_library_api import Handle, api, array_of
+from onnxbind.sessions._ort_routes import of_scalars
 from onnxbind.sessions._ort_session import FATAL_ONLY
 from onnxbind.sessions._stop import Stop
 from onnxbind.typeinfo import ElementType, MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
@@ -98,8 +99,7 @@ def _make(value: Any, info: TypeInfo | None) -> Handle:
         case SequenceInfo():
             return _combine([_make(item, info.element) for item in value], _SEQUENCE, info)
         case MapInfo(value=TensorInfo(element_type=item_type)):
-            if any(isinstance(item, np.ndarray) and item.ndim for item in value.values()):
-                raise UnsupportedError("onnxruntime's maps hold scalars only")
+            value = of_scalars(value)
             keys = _make_tensor(np.array(list(value), info.key_type.dtype), info.key_type)
             items = _make_tensor(np.array(list(value.values()), item_type.dtype), item_type)
             return _combine([keys, items], _MAP, info)

@@ -82,8 +82,15 @@ def _text(array: Any) -> Any:
     return array
 
 
+def of_scalars(value: dict[Any, Any]) -> dict[Any, Any]:
+    """A map as onnxruntime holds it, whatever shape is declared: with a scalar for each key."""
+    if any(isinstance(item, np.ndarray) and item.size != 1 for item in value.values()):
+        raise UnsupportedError("onnxruntime's maps hold scalars only")
+    return {key: item.item() if isinstance(item, np.ndarray) else item for key, item in value.items()}
+
+
 def _float_map(info: MapInfo, value: dict[Any, Any]) -> dict[Any, Any]:
-    if not is_float_map(value, info):
+    if not is_float_map(value, info) and not is_float_map(value := of_scalars(value), info):
         raise UnsupportedError(
             f"onnxruntime's Python package takes only non-empty maps of floats, not {info}"
         )

@@ -1,7 +1,7 @@
 """Whatever a caller has, as the canonical value of a declared type."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeAlias, assert_never
@@ -21,7 +21,7 @@ from onnxbind.typeinfo import (
 )
 from onnxbind.typeinfo._dims import fixed_size
 from onnxbind.typeinfo._types import concrete
-from onnxbind.values._coerce_foreign import column_items, is_from, is_missing, table_columns, to_sparse
+from onnxbind.values._coerce_foreign import column_items, is_missing, map_entries, table_columns, to_sparse
 from onnxbind.values._coerce_numbers import Array, Refusal, integer_range, shown
 from onnxbind.values._coerce_tensor import is_list_type, to_tensor, to_text
 from onnxbind.values._infer import describe
@@ -176,9 +176,8 @@ def _map_coercer(info: MapInfo, strict: bool) -> Coercer:
     scalars = _scalars_coercer(info.value)
 
     def coerce_map(obj: Any) -> dict[Any, Any]:
-        if not (isinstance(obj, Mapping) or is_from(obj, "pandas", "Series")):
+        if (entries := map_entries(obj)) is None:
             raise _refused(info, obj)
-        entries = list(obj.items())
         ready = scalars([item for _, item in entries])
         result, problems = {}, []
         for index, (given, item) in enumerate(entries):

@@ -46,13 +46,26 @@ def table_columns(obj: Any) -> list[tuple[str, Any]] | None:
 
 def column_items(obj: Any) -> list[Any] | None:
     """The items of a column of Python objects, missing ones included, if `obj` is such a column."""
+    if is_from(obj, "pandas", "Series") and hasattr(obj.dtype, "pyarrow_dtype"):
+        obj = sys.modules["pyarrow"].array(obj)
     if is_from(obj, "pyarrow", "Array", "ChunkedArray"):
-        return list(obj.to_pylist())
+        # As Python objects, its maps would be lists of pairs.
+        return list(obj if sys.modules["pyarrow"].types.is_map(obj.type) else obj.to_pylist())
     if is_from(obj, "pandas", "Series") or is_from(obj, "polars", "Series"):
         return list(obj.to_list())
     if isinstance(obj, np.ndarray) and obj.dtype.kind == "O" and obj.ndim == 1:
         return list(obj)
     return None
+
+
+def map_entries(obj: Any) -> list[tuple[Any, Any]] | None:
+    """The keys and values of `obj`, if it is a map."""
+    if type(obj) is not dict and is_from(obj, "pyarrow", "MapScalar"):  # Its own `items()` raises.
+        if not obj.is_valid:
+            return None
+        keys, items = obj.values.flatten()
+        return list(zip(keys.to_pylist(), column_items(items) or (), strict=True))
+    return list(obj.items()) if isinstance(obj, Mapping) or is_from(obj, "pandas", "Series") else None
 
 
 def to_numpy(obj: Any) -> Array:

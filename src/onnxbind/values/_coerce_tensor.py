@@ -42,6 +42,8 @@ def to_tensor(obj: object, target: ElementType, strict: bool, depth: int = 0) ->
     array = obj if type(obj) is np.ndarray else to_numpy(obj)
     if strict and element_type_of(array.dtype) is not target:
         raise Refusal(f"strict mode does not convert {array.dtype}")
+    if 0 in array.strides and (array.dtype != target.dtype or target is ElementType.STRING):
+        _check_extent(array.shape, depth)  # A broadcast array takes no memory until it is converted.
     if array.dtype.kind in "OUST":
         items = array.ravel().tolist()
         if target is ElementType.STRING and array.dtype.kind == "O" and _is_canonical_text(items):
@@ -97,7 +99,8 @@ def _stack(items: list[Any], shape: tuple[int, ...], target: ElementType, strict
             raise Refusal(refusal.note or f"{type(item).__name__} is not a tensor's item", index) from None
         if parts[-1].shape != parts[0].shape:
             raise Refusal(_RAGGED)
-    _check_extent((*shape, *parts[0].shape), depth)
+        if index == 0:  # Before the others are converted: they may all be this one.
+            _check_extent((*shape, *parts[0].shape), depth)
     return np.concatenate([part.ravel() for part in parts]).reshape(shape + parts[0].shape)
 
 

@@ -187,6 +187,8 @@ def _as_array(value: Any) -> NDArray[Any]:
 def _map_values(actual: Any, expected: Any, info: TypeInfo | None) -> tuple[Any, Any]:
     """Two values of a map, with each Python scalar as the rank-0 tensor that it stands for."""
     dtypes = [value.dtype for value in (expected, actual) if isinstance(value, np.ndarray | np.generic)]
+    while isinstance(info, OptionalInfo):
+        info = info.element
     if isinstance(info, TensorInfo):
         element_type: ElementType | None = info.element_type
     elif dtypes:

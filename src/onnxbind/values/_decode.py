@@ -177,8 +177,7 @@ def _read_map(
     items = _read_sequence(value, depth, message.values, payloads)
     if len(keys) != len(items):
         raise FormatError(f"the map has {len(keys)} keys and {len(items)} values")
-    if message.values.elem_type == SequenceProto.TENSOR:
-        items = [item if item.ndim else item.item() for item in items]
+    items = [item.item() if isinstance(item, np.ndarray) and not item.ndim else item for item in items]
     entries = dict(zip(keys, items, strict=True))
     if len(entries) < len(keys):
         repeated = next(key for key, kept in zip(keys, [*entries, None], strict=False) if key != kept)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import MapProto, SequenceProto, TensorProto
+from onnx import MapProto, OptionalProto, SequenceProto, TensorProto
 
 from onnxbind._files import StrPath, naming
 from onnxbind._wire import MESSAGE_LIMIT, Buffer, Source, open_source, parse
@@ -115,17 +115,29 @@ def _stored_type(message: Any, value: Any) -> TypeInfo | None:
 
 def _with_stored_widths(info: TypeInfo, message: Any) -> TypeInfo:
     """A map's keys and scalars are plain Python, so their element types are taken from the message."""
-    items = [content for field, content in message.ListFields() if field.message_type]
     match info:
+        case OptionalInfo(element):
+            return OptionalInfo(_with_stored_widths(element, message))
+        case _ if isinstance(message, OptionalProto):
+            return _with_stored_widths(info, _first_present(message))
         case MapInfo(_, value) if isinstance(message, MapProto):
-            first = next((held[0] for field, held in message.values.ListFields() if field.message_type), None)
-            return MapInfo(message.key_type, value if first is None else _with_stored_widths(value, first))
-        case SequenceInfo(element) if isinstance(message, SequenceProto) and items:
-            return SequenceInfo(_with_stored_widths(element, items[0][0]))
+            return MapInfo(message.key_type, _with_stored_widths(value, _first_present(message.values)))
+        case SequenceInfo(element) if isinstance(message, SequenceProto):
+            return SequenceInfo(_with_stored_widths(element, _first_present(message)))
         case TensorInfo(_, shape) if isinstance(message, TensorProto):
             return TensorInfo(message.data_type, shape)
         case _:
             return info
+
+
+def _first_present(container: SequenceProto | OptionalProto) -> Any:
+    """The first message in a sequence or an optional that is not an absent optional, or None."""
+    for field, held in container.ListFields():
+        if field.message_type:
+            for item in [held] if isinstance(container, OptionalProto) else held:
+                if not isinstance(item, OptionalProto) or _first_present(item) is not None:
+                    return item
+    return None
 
 
 def _name_in(message: Any) -> str:

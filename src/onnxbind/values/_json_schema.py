@@ -22,6 +22,7 @@ from onnxbind.typeinfo._types import Dim, concrete
 from onnxbind.values._coerce_numbers import integer_range, overflow_threshold
 from onnxbind.values._json import INTEGER_KEY, Types, no_json_form
 from onnxbind.values._json_items import LONG_INTEGER, NON_FINITE
+from onnxbind.values._validate_shapes import boxes_scalars
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -128,8 +129,8 @@ class _Builder:
                 )
             case SequenceInfo(element):
                 return _list_of(self.value(element))
-            case MapInfo(key_type, value):
-                return self._map(key_type, value)
+            case MapInfo():
+                return self._map(known)
             case OptionalInfo(element):
                 return {"anyOf": [{"type": "null"}, self.value(element)]}
             case OpaqueInfo():
@@ -151,13 +152,15 @@ class _Builder:
         empty = _record(shape=_sizes(shape) | {"contains": {"const": 0}}, data={"const": []})
         return {"anyOf": [nested, empty]}
 
-    def _map(self, key_type: ElementType, value: TypeInfo) -> Schema:
+    def _map(self, info: MapInfo) -> Schema:
+        key_type, schema = info.key_type, self.value(info.value)
+        if isinstance(info.value, TensorInfo) and boxes_scalars(info):
+            schema = {"anyOf": [_element(info.value.element_type), schema]}
         if key_type is not ElementType.STRING:
             digits = INTEGER_KEY if integer_range(key_type)[0] else INTEGER_KEY.replace("-?", "")
             keys = {"pattern": f"^(?:{digits})$"}
-            return {"type": "object", "propertyNames": keys, "additionalProperties": self.value(value)}
+            return {"type": "object", "propertyNames": keys, "additionalProperties": schema}
         # Both forms refer to one definition, or nested maps would double the schema at each level.
-        schema = self.value(value)
         name = f"map_value_{len(self.definitions)}"
         self.definitions[name] = schema
         pair = _tuple_of([_element(key_type), {"$ref": f"#/$defs/{name}"}])

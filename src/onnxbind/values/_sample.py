@@ -141,6 +141,12 @@ class _Sampler:
 
     def _items(self, shape: tuple[int, ...], element_type: ElementType) -> Array:
         check_room(shape, element_type)
+        try:
+            return self._drawn(shape, element_type)
+        except MemoryError:
+            raise FormatError(f"a made-up {TensorInfo(element_type, shape)} does not fit in memory") from None
+
+    def _drawn(self, shape: tuple[int, ...], element_type: ElementType) -> Array:
         rng, count = self._rng, math.prod(shape)
         items: Array
         if element_type is ElementType.STRING:

@@ -127,7 +127,7 @@ def lay_out(header: Sequence[str], signature: Signature, holds_lists: Callable[[
                 return Layout({}, lone, [])
             if len(header) == 1 and holds_lists(0):
                 return Layout({lone: 0}, None, [])
-            actual = f"{len(header)} columns ({listed(header)})"
+            actual = f"{len(header)} column{'' if len(header) == 1 else 's'} ({listed(header)})"
             return Layout({}, None, [Problem(lone, str(info), actual, f"it takes {width} columns, in order")])
     spare = [title for index, title in enumerate(header) if index not in found.values()]
     settled = {*found, *(problem.path for problem in problems)}

@@ -41,7 +41,14 @@ class Grid(NamedTuple):
 
 def find_grid(text: str, signature: Signature, has_header: bool | None) -> Grid:
     """The table in `text`, without titles above it, blank rows, blank columns or a row index."""
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))  # A cell may be a document.
+    before = csv.field_size_limit(2**31 - 1)  # A cell may be a document. The setting is the whole process's.
+    try:
+        return _find_grid(text, signature, has_header)
+    finally:
+        csv.field_size_limit(before)
+
+
+def _find_grid(text: str, signature: Signature, has_header: bool | None) -> Grid:
     if hint := _EXCEL_HINT.match(text):
         text, delimiter = text[hint.end() :], hint[1]
     else:
@@ -66,10 +73,20 @@ def find_grid(text: str, signature: Signature, has_header: bool | None) -> Grid:
     if skipped:
         last = f" to {opening[skipped - 1].line}" if skipped > 1 else ""
         notes.append(f"line {opening[0].line}{last} above the table taken as a title")
-    return _squared(titles, rows, delimiter, notes)
+    grid = _squared(titles, rows, delimiter, notes)
+    if len(grid.header) == 1 and rows:
+        # In a lone column a missing value is a blank row, and the outputs no longer line up with the file.
+        blanks = (row.line for row in _all_rows(text, delimiter, strict=True) if row.cells == [""])
+        if line := next(blanks, 0):
+            notes.append(f'line {line} holds only ""; such rows are left out as blank')
+    return grid
 
 
 def _rows(text: str, delimiter: str, *, strict: bool) -> Iterator[Row]:
+    return (row for row in _all_rows(text, delimiter, strict=strict) if any(map(str.strip, row.cells)))
+
+
+def _all_rows(text: str, delimiter: str, *, strict: bool) -> Iterator[Row]:
     # With a space after each delimiter, quotes would not be seen.
     spaced = f"{delimiter} " in text[:4096].lstrip().partition("\n")[0] and f'{delimiter} "' in text
     stream = io.StringIO(text, newline="")
@@ -77,8 +94,7 @@ def _rows(text: str, delimiter: str, *, strict: bool) -> Iterator[Row]:
     line = 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
-                yield Row(line, cells)
+            yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         if strict:

@@ -18,6 +18,12 @@ def key_path(key: object) -> str:
     return f"[{shown(key)}]"
 
 
+def boxes_scalars(info: MapInfo) -> bool:
+    """Whether a map's values are declared `[1]` or `[?,1]`, as skl2onnx writes a runtime's map of scalars."""
+    shape = info.value.shape if isinstance(info.value, TensorInfo) else None
+    return {fixed_size(dim) for dim in shape or ()} - {None} == {1}
+
+
 @lru_cache(maxsize=1024)
 def _named_axes(shape: tuple[int | str | None, ...]) -> tuple[tuple[int, str], ...]:
     return tuple(
@@ -67,8 +73,10 @@ class Bindings:
                 for index, item in enumerate(value):
                     self.check(info.element, item, f"{path}[{index}]", in_sequence=True)
             case MapInfo() if isinstance(value, dict) and _declares_shape(info):
+                takes_scalars = boxes_scalars(info)
                 for key, item in value.items():
-                    self.check(info.value, item, path + key_path(key), in_sequence)
+                    if not (takes_scalars and getattr(item, "shape", ()) == ()):
+                        self.check(info.value, item, path + key_path(key), in_sequence)
 
     def _check_shape(self, found: _Sighting, declared: tuple[int | str | None, ...], soft: bool) -> None:
         faults = self.findings if soft else self.problems

@@ -280,3 +280,32 @@ def test_from_ort_enforces_kind_and_element_type():
             from_ort(value, parse(info))
     with pytest.raises(ValidationError, match="an OrtValue"):
         from_ort(floats(1))
+
+
+def overwrite_freed_memory(like):
+    gc.collect()
+    return [np.full_like(like, 7) for _ in range(50)]
+
+
+def test_a_strided_input_that_is_also_an_output_outlives_the_call():
+    x = sample(parse("bfloat16[25,40]")).T
+    result = session(passing_through(x="bfloat16[?,?]")).run([x])["x"]
+    _held = overwrite_freed_memory(x)
+    assert_same(result, x)
+
+
+@pytest.mark.parametrize("declared", ["float[]", "optional(float[])"])
+def test_an_array_from_the_ort_value_outlives_it(declared):
+    array = to_ort(list(range(1000)), parse(declared)).numpy()
+    _held = overwrite_freed_memory(array)
+    assert_same(array, np.arange(1000, dtype=np.float32))
+
+
+@pytest.mark.parametrize("shape", ["[1]", "[?,1]"])
+@pytest.mark.parametrize("element", ["float", "double"])
+def test_a_map_declared_as_skl2onnx_does_takes_scalars_and_arrays_of_one(element, shape):
+    node = helper.make_node("DictVectorizer", ["x"], ["y"], domain="ai.onnx.ml", int64_vocabulary=range(8))
+    vectorizer = session(built([node], {"x": f"map(int64, {element}{shape})"}, {"y": f"{element}[1,8]"}))
+    row = [[0, 0, 1.5, 0, 0, 0, 0, 0]]
+    assert vectorizer.run([{2: 1.5}])["y"].tolist() == row
+    assert vectorizer.run([{2: [1.5] if shape == "[1]" else [[1.5]]}])["y"].tolist() == row

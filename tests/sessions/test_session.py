@@ -1,4 +1,5 @@
 import gc
+import os
 import subprocess
 import sys
 import warnings
@@ -295,3 +296,27 @@ for attempt in (lambda: onnxbind.Session("m.onnx", backend="onnxruntime"), lambd
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout.splitlines() == ["reference [[2.0, 3.0, 4.0]]", "True", "True"], result.stderr
+
+
+@on_both
+def test_damage_among_the_nodes_names_the_file(tmp_path, backend):
+    whole = model("g(float[n] x) => (float[n] y) { y = Relu(x) }")
+    whole.graph.node[0].doc_string = "." * 100_000  # The signature's reader steps over a node this large.
+    path = tmp_path / "damaged.onnx"
+    path.write_bytes(whole.SerializeToString().replace(b"\x0a\x01x\x12\x01y", b"\x0a\x01x\x17\x01y"))
+    with pytest.raises(FormatError) as caught:
+        Session(path, backend=backend)
+    assert str(caught.value).count("damaged.onnx") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/fd, and file names of any bytes")
+def test_a_model_in_a_pipe_or_under_a_name_that_is_not_utf8(tmp_path):
+    data = model(AFFINE).SerializeToString()
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "wb") as pipe:
+            pipe.write(data)
+        assert_same(Session(f"/dev/fd/{reading}").run([X])["y"], Y)
+    path = tmp_path / os.fsdecode(b"mod\xe8le.onnx")
+    path.write_bytes(data)
+    assert_same(Session(path).run([X])["y"], Y)

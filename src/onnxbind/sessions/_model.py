@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from onnx import ModelProto
@@ -40,10 +40,11 @@ class StoredModel:
         self.folder: Path | None = None
         self._data: bytes | None = None
         self.origin: StoredModel | None = None
+        if isinstance(source, str | os.PathLike) and not Path(source).is_file():
+            source = Path(source).read_bytes()  # A pipe can be read only once.
         if isinstance(source, str | os.PathLike):
             self._open(Path(source))
-            with naming(source):
-                self._check_external_data(Path(source).absolute().parent)
+            self._check_external_data(Path(source).absolute().parent)
         elif isinstance(source, bytes | bytearray | memoryview):
             self._data = bytes(source)
             self.signature = Signature.from_model(self._data)
@@ -59,10 +60,16 @@ class StoredModel:
 
     def parse(self, *, external_data: bool = False) -> ModelProto:
         """A new message, which the caller may change."""
-        model = load_model(self._source(), external_data=False)
+        source = self._source()
+        with self.named() if isinstance(source, bytes) else nullcontext():
+            model = load_model(source, external_data=False)
         if external_data and self.folder is not None:
             read_external_data(model, self.folder)
         return model
+
+    def named(self) -> AbstractContextManager[None]:
+        """Makes a `FormatError` name the file. Damage among the nodes shows only once they are parsed."""
+        return nullcontext() if self.path is None else naming(self.path)
 
     def derive(self, model: ModelProto) -> "StoredModel":
         """The snapshot of `model`, which was made from this one and shares its external data."""
@@ -77,10 +84,15 @@ class StoredModel:
         return StoredModel(self.parse(external_data=True))
 
     def for_runtime(self) -> str | bytes:
-        """The path if the model is a file that has not changed, and else its bytes."""
-        is_intact = self.path is not None and self.path.exists() and _version(self.path) == self._version
-        source = self.path if self.path and is_intact else self._source()
-        return source if isinstance(source, bytes) else str(source)
+        """The path if a runtime can open it and will find the same model there, and else the bytes."""
+        if self.path is not None and _is_unicode(self.path) and _is_at(self.path, self._version):
+            return str(self.path)
+        if self.path is None or (self._data is not None and self.folder is None):
+            return self._data or b""
+        # Given bytes, a runtime would look for external data in the working folder.
+        if (data := serialize(self.parse(external_data=True))) is None:
+            raise FormatError(f"{self.path}: the file has changed, or its path is not Unicode")
+        return data
 
     @contextmanager
     def as_file(self) -> Iterator[Path]:
@@ -125,13 +137,23 @@ class StoredModel:
         source = self._source()
         if _EXTERNAL_KEY in source if isinstance(source, bytes) else _file_contains(source, _EXTERNAL_KEY):
             for tensor in external_tensors(self.parse()):
-                external_bytes(tensor, folder)
+                with self.named():
+                    external_bytes(tensor, folder)
                 self.folder = folder
 
 
 def _version(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
+
+
+def _is_at(path: Path, version: tuple[int, int]) -> bool:
+    return path.exists() and _version(path) == version
+
+
+def _is_unicode(path: Path) -> bool:
+    """Python spells the bytes of a name that is not UTF-8 as surrogates, which runtimes' bindings refuse."""
+    return not any("\ud800" <= char <= "\udfff" for char in str(path))
 
 
 def _file_contains(path: Path, needle: bytes) -> bool:

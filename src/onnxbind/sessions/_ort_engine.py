@@ -44,7 +44,9 @@ class OrtEngine(Engine):
         if settings.options is not None:
             model = model.standalone()
         config = {_DATA_FOLDER: str(model.folder)} if model.folder and not model.path else {}
-        self.session = create_session(model.for_runtime(), settings, config=config, is_part=is_part)
+        source = model.for_runtime()
+        with model.named():
+            self.session = create_session(source, settings, config=config, is_part=is_part)
         self.providers = tuple(self.session.get_providers())
         self._model = model
         self._settings = settings
@@ -151,7 +153,11 @@ class OrtEngine(Engine):
                 if not isinstance(error.__cause__, UnicodeDecodeError):
                     raise
                 return through_library(_NO_RAW_STRINGS, feeds, stop)
-            return routes.detached(results, feeds.values()) if may_alias else results
+            if not may_alias:
+                return results
+            # The OrtValue of a strided array points into a copy, which ends with this call.
+            copies = [getattr(value, "_numpy_obj", None) for value in values.values()]
+            return routes.detached(results, [*feeds.values(), *copies])
 
         return run
 

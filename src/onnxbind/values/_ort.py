@@ -33,7 +33,11 @@ def to_ort(value: object, info: TypeInfo | None = None) -> Any:
     onnxruntime()
     if info is None:
         info = infer(value)
-    return wrap_value(coercer(info)(value), info)
+    canonical = coercer(info)(value)
+    present = info.element if isinstance(info, OptionalInfo) and canonical is not None else info
+    if isinstance(present, TensorInfo) and present.element_type is not ElementType.STRING:
+        return tensors.wrap_shared(canonical, present.element_type)
+    return wrap_value(canonical, info)
 
 
 def from_ort(ort_value: Any, info: TypeInfo | None = None) -> Any:

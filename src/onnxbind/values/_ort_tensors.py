@@ -38,6 +38,22 @@ def wrap(array: NDArray[Any], element_type: ElementType) -> Any:
     return value
 
 
+def wrap_shared(array: NDArray[Any], element_type: ElementType) -> Any:
+    """As `wrap`, for a caller who may keep what `numpy()` gives and drop the `OrtValue`.
+
+    There only the Python object holds the array. Through DLPack, the runtime's own tensor does.
+    """
+    plain = wrap(array, element_type)
+    if is_exotic(element_type) or not array.size:
+        return plain
+    ort, source = onnxruntime(), plain._numpy_obj
+    exportable = view(source.ctypes.data, source.shape, source.dtype, source)  # Even if it is read-only.
+    try:
+        return ort.OrtValue(ort.capi._pybind_state.OrtValue.from_dlpack(exportable.__dlpack__()), source)
+    except (AttributeError, RuntimeError):  # A build without DLPack, or bool in 1.22.
+        return plain
+
+
 def fill(address: int, array: NDArray[Any], element_type: ElementType) -> None:
     """Write `array` at `address`, in ONNX's layout."""
     data = pack(array, element_type) if is_packed(element_type) else np.asarray(array, order="C")
@@ -49,8 +65,8 @@ def view(address: int, shape: Any, dtype: np.dtype[Any], owner: object) -> NDArr
     """An array over the memory at `address`, which keeps `owner` alive."""
     if not address:  # An empty tensor has no buffer.
         return np.empty(shape, dtype)
-    memory = _MEMORY.from_address(address)
-    memory.owner = owner  # type: ignore[attr-defined]
+    memory: Any = _MEMORY.from_address(address)
+    memory.owner = owner
     return np.ndarray(shape, dtype, memory)
 
 

@@ -235,3 +235,43 @@ def test_inspect_shows_a_checkpoint(cli):
     assert {"name": "bn1.running_mean", "type": "float[6]", "trainable": False} in shown["parameters"]
     assert (shown["optimizer_steps"], shown["properties"]["epoch"]) == (12, 3)
     assert "  fc.weight     float[4,72]\n" in cli("inspect", path).stdout
+
+
+def test_schema_and_bind_take_a_committed_signature(cli, tmp_path):
+    committed = write(tmp_path / "signature.json", cli("inspect", PASSENGERS, "--json").stdout)
+    for command in ("schema", "bind"):
+        result = cli(command, committed)
+        assert (result.exit_code, result.stdout) == (0, cli(command, PASSENGERS).stdout)
+
+
+def test_schema_and_bind_allow_the_scalars_of_a_map_declared_as_skl2onnx_does(cli, tmp_path):
+    jsonschema = pytest.importorskip("jsonschema")
+    model = identity_model(tmp_path / "model.onnx", "map(string, float[1])")
+    validator = jsonschema.Draft202012Validator(json.loads(cli("schema", model).stdout))
+    assert [validator.is_valid({"x": {"a": item}}) for item in (1, [1], [1, 2])] == [True, True, False]
+    assert "x: Mapping[str, float | " in cli("bind", model).stdout
+
+
+def test_run_prints_an_empty_output_of_no_declared_type(cli, tmp_path):
+    model = onnx.load(identity_model(tmp_path / "model.onnx", "seq(float[])"))
+    model.graph.output[0].ClearField("type")
+    onnx.save(model, tmp_path / "model.onnx")
+    result = cli("run", tmp_path / "model.onnx", write(tmp_path / "inputs.json", {"x": []}))
+    assert json.loads(result.stdout) == {"y": []}
+
+
+def test_run_blames_the_backend_for_an_output_of_another_type(cli, tmp_path):
+    model = onnx.load(identity_model(tmp_path / "model.onnx", "float[1]"))
+    model.graph.output[0].type.CopyFrom(parse("int64[1]").to_proto())
+    onnx.save(model, tmp_path / "model.onnx")
+    result = cli("run", tmp_path / "model.onnx", write(tmp_path / "x.json", [1]), "--backend", "reference")
+    assert result.exit_code == 2
+    assert "reference: output y is declared int64[1], but came as float[1]" in result.stderr
+
+
+def test_an_unknown_option_and_a_lack_of_memory_take_one_line(cli, monkeypatch):
+    monkeypatch.setattr(Signature, "from_model", lambda _: np.empty(2**62, np.uint8))
+    for arguments, cause in ((["--frobnicate"], "--frobnicate"), (["schema", PASSENGERS], "out of memory")):
+        result = cli(*arguments)
+        [line] = result.stderr.splitlines()
+        assert (result.exit_code, cause in line) == (2, True)

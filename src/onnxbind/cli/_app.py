@@ -21,6 +21,11 @@ class _Unusable(click.ClickException):
         super().__init__(printable(" ".join(line.strip() for line in message.splitlines())))
 
 
+def _in_one_line(error: click.UsageError) -> _Unusable:
+    hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
+    return _Unusable(error.format_message() + hint)
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -31,16 +36,25 @@ class _Commands(click.Group):
         command: click.Command = import_module(f"onnxbind.cli._{cmd_name}").command
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.exceptions.NoArgsIsHelpError:
+            raise
+        except click.UsageError as error:
+            raise _in_one_line(error) from None
+
     def invoke(self, ctx: click.Context) -> Any:
         from onnxbind.errors import OnnxBindError
 
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
-            raise _Unusable(error.format_message() + hint) from None
+            raise _in_one_line(error) from None
         except OnnxBindError as error:
             raise _Unusable(str(error)) from None
+        except MemoryError as error:  # A traceback would exit with 1, which stands for findings.
+            raise _Unusable(f"out of memory: {error}".removesuffix(": ")) from None
         except BrokenPipeError:
             raise  # click ends quietly when the reader of a pipe has gone.
         except OSError as error:

@@ -1,16 +1,18 @@
 """`onnxbind bind`."""
 
+from pathlib import Path
+
 import click
 
 
 @click.command("bind")
-@click.argument("model", type=click.Path())
+@click.argument("model", type=click.Path(path_type=Path))
 @click.option("-o", "--output", type=click.Path(dir_okay=False), help="Write the module to this file.")
-def command(model: str, output: str | None) -> None:
+def command(model: Path, output: str | None) -> None:
     """Print a typed Python module for a model.
 
     The module has the classes Inputs, Outputs and Model, passes mypy --strict, and checks that the file it
-    loads still fits.
+    loads still fits. MODEL may also be a signature that `onnxbind inspect --json` wrote.
 
     \b
     Example:
@@ -18,9 +20,9 @@ def command(model: str, output: str | None) -> None:
     """
     from onnxbind._files import write_atomically
     from onnxbind.cli._bind_source import module_source
-    from onnxbind.typeinfo import Signature
+    from onnxbind.cli._signature_files import read_signature
 
-    source = module_source(Signature.from_model(model)).encode()  # Python source is UTF-8 in any locale.
+    source = module_source(read_signature(model)).encode()  # Python source is UTF-8 in any locale.
     if output is None:
         click.echo(source, nl=False)
     else:

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxbind._text import printable, shortened
 from onnxbind.cli._signature_files import read_signature
+from onnxbind.cli._values_json import printed_json
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo, parse
 from onnxbind.values import SparseTensor, load, to_json
@@ -104,21 +105,12 @@ class _ValueView:
     info: TypeInfo | None
 
     def to_json(self) -> dict[str, Any]:
-        data = _untyped_json(self.value) if self.info is None else to_json(self.value, self.info)
+        data = printed_json(self.value, self.info)
         return {"format": 1, "name": self.name, "type": self.info and str(self.info), "value": data}
 
     def lines(self) -> Iterator[str]:
         yield f"{self.name or '(unnamed)'}: {self.info or 'a type that the file does not settle'}"
         yield from _value_lines(self.value, "  ")
-
-
-def _untyped_json(value: Any) -> Any:
-    """Empty containers do not show their type, but have a JSON form all the same."""
-    if isinstance(value, list):
-        return [_untyped_json(item) for item in value]
-    if isinstance(value, dict):
-        return {str(key): _untyped_json(item) for key, item in value.items()}
-    return to_json(value)
 
 
 def _value_lines(value: Any, indent: str) -> Iterator[str]:

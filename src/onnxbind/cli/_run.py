@@ -57,7 +57,6 @@ def command(
     from onnxbind.errors import SignatureWarning, ValidationError
     from onnxbind.sessions import Session
     from onnxbind.typeinfo import Signature
-    from onnxbind.values import to_json
 
     signature = Signature.from_model(model)
     for name in outputs:
@@ -80,13 +79,24 @@ def command(
     if caught:
         warn("\n  ".join(str(warning.message) for warning in caught))
 
-    lines = [
-        f"  {json.dumps(name)}: {json.dumps(data, allow_nan=False)}"
-        for name, data in to_json(results, signature.outputs).items()
-    ]
+    lines = [_line(name, value, signature, session.backend) for name, value in results.items()]
     if record is not None:
         _record(record, model, signature, feeds, results, is_recorded)
     click.echo("{\n" + ",\n".join(lines) + "\n}")
+
+
+def _line(name: str, value: Any, signature: "Signature", backend: str) -> str:
+    from onnxbind.cli._values_json import printed_json
+    from onnxbind.errors import ExecutionError, ValidationError
+
+    try:
+        data = printed_json(value, signature.outputs[name])
+    except ValidationError as error:
+        problem = error.under(name).problems[0]
+        raise ExecutionError(
+            f"{backend}: output {problem.path} is declared {problem.expected}, but came as {problem.actual}"
+        ) from None
+    return f"  {json.dumps(name)}: {json.dumps(data, allow_nan=False)}"
 
 
 def _holds_case_of(folder: Path, model: Path) -> bool:

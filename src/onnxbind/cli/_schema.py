@@ -1,22 +1,25 @@
 """`onnxbind schema`."""
 
 import json
+from pathlib import Path
 
 import click
 
 
 @click.command("schema")
-@click.argument("model", type=click.Path())
+@click.argument("model", type=click.Path(path_type=Path))
 @click.option("--outputs", is_flag=True, help="Describe the outputs instead of the inputs.")
-def command(model: str, outputs: bool) -> None:
+def command(model: Path, outputs: bool) -> None:
     """Print a JSON Schema (2020-12) of a model's inputs.
+
+    MODEL may also be a signature that `onnxbind inspect --json` wrote.
 
     \b
     Example:
       onnxbind schema model.onnx > inputs.schema.json
     """
-    from onnxbind.typeinfo import Signature
+    from onnxbind.cli._signature_files import read_signature
     from onnxbind.values import json_schema
 
-    signature = Signature.from_model(model)
+    signature = read_signature(model)
     click.echo(json.dumps(json_schema(signature.outputs if outputs else signature), indent=2))

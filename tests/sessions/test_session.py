@@ -19,7 +19,7 @@ from onnxbind import (
 from onnxbind.graphs import _models
 from onnxbind.sessions import _model
 from onnxbind.testdata_loader import load_case
-from onnxbind.values import NamedValues, compare
+from onnxbind.values import NamedValues, compare, infer
 from tests.paths import EXPORTED_MODELS
 from tests.sessions.models import AFFINE, assert_same, floats, model, needs_onnxruntime, on_both, session
 
@@ -320,3 +320,15 @@ def test_a_model_in_a_pipe_or_under_a_name_that_is_not_utf8(tmp_path):
     path = tmp_path / os.fsdecode(b"mod\xe8le.onnx")
     path.write_bytes(data)
     assert_same(Session(path).run([X])["y"], Y)
+
+
+@on_both
+def test_a_rank_past_what_numpys_flat_iterator_takes(backend):
+    text, other = (np.full((1,) * 40, item, object) for item in "ab")
+    identity = session("g(string[] x) => (string[] y) { y = Identity(x) }", backend)
+    result = identity.run([text])["y"]
+    assert_same(result, text)
+    assert "is 'a' and should be 'b'" in compare(result, other)[0].message
+    assert infer(text).shape == text.shape
+    with pytest.raises(ValidationError, match="1e"):
+        session("g(float[] x) => (float[] x) {}", backend).run([np.full(text.shape, 1e300)])

@@ -114,3 +114,11 @@ def test_a_message_of_another_kind_is_refused():
 def test_bytes_of_no_kind_are_refused():
     with pytest.raises(FormatError, match="not an ONNX value of any kind"):
         values.loads(b"hello, world")
+
+
+def test_without_a_type_the_fault_of_a_sequence_is_told_too():
+    damaged = SequenceProto(
+        elem_type=SequenceProto.TENSOR, tensor_values=[TensorProto(dims=[2], data_type=1)]
+    )
+    with pytest.raises(FormatError, match=r"as a sequence: item 0: float\[2\] has no payload"):
+        values.loads(damaged.SerializeToString())

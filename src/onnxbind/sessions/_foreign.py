@@ -160,7 +160,7 @@ def _tensor(array: NDArray[Any]) -> NDArray[Any]:
     if array.dtype.kind not in "OUST":
         return np.array(array, array.dtype.newbyteorder("=") if not array.dtype.isnative else None, order="C")
     strings = np.empty(array.size, object)
-    for index, item in enumerate(array.flat):
+    for index, item in enumerate(array.ravel()):
         if not isinstance(item, str | bytes):
             raise ValidationError(Problem("", "a tensor", f"an array that holds {_kind(item)}"))
         strings[index] = as_text(item.item() if isinstance(item, np.generic) else item)

@@ -118,7 +118,7 @@ def _to_tensor(array: NDArray[Any]) -> Any:
     if not array.size:
         return tensor
     if element_type is ElementType.STRING:
-        strings = [item.encode() if isinstance(item, str) else item for item in array.flat]
+        strings = [item.encode() if isinstance(item, str) else item for item in array.ravel()]
         if any(b"\0" in item for item in strings):  # They pass through numpy's NUL-padded strings.
             raise UnsupportedError(f"{_NAME}: it cannot take a string that holds NUL")
         tensor.bytes_data = np.array(strings).reshape(array.shape)

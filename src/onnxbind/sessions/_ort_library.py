@@ -124,7 +124,7 @@ def _make_tensor(array: NDArray[Any], element_type: ElementType) -> Handle:
     if element_type is not ElementType.STRING:
         fill(library.get(c_void_p, "GetTensorMutableData", tensor), array, element_type)
         return tensor
-    for index, item in enumerate(array.flat):
+    for index, item in enumerate(array.ravel()):
         data = item.encode() if isinstance(item, str) else item
         place = library.get(c_void_p, "GetResizedStringTensorElementBuffer", tensor, index, len(data))
         ctypes.memmove(place, data, len(data))

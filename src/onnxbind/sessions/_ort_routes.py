@@ -77,7 +77,7 @@ def reader(info: TypeInfo | None) -> Converter | None:
 
 
 def _text(array: Any) -> Any:
-    if bytes in set(map(type, array.flat)):  # It would arrive as its repr.
+    if bytes in set(map(type, array.ravel())):  # It would arrive as its repr.
         raise UnsupportedError("onnxruntime's Python package cannot take a string that is not UTF-8")
     return array
 

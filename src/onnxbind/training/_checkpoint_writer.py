@@ -164,7 +164,7 @@ class _Layout:
         fields: dict[int, int] = {TensorSlot.DIMS: builder.EndVector(), TensorSlot.NAME: self._text(name)}
         payload = None
         if element_type is ElementType.STRING:
-            fields[TensorSlot.STRINGS] = self._vector([] if nominal else [*map(self._text, array.flat)])
+            fields[TensorSlot.STRINGS] = self._vector([] if nominal else [*map(self._text, array.ravel())])
         elif nominal or not array.size:
             fields[TensorSlot.RAW] = builder.CreateByteVector(b"")
         else:

@@ -128,7 +128,7 @@ def _outside(target: ElementType) -> str:
 def _refuse_any(faulty: Any, source: Array | list[Any], fault: str) -> None:
     if count := np.count_nonzero(faulty):
         index = int(np.argmax(faulty))
-        item = source[index] if isinstance(source, list) else source.flat[index]
+        item = source[index] if isinstance(source, list) else source.ravel()[index]
         others = f" (and {count - 1} more)" if count > 1 else ""
         raise Refusal(f"{shown(item)} {fault}{others}", index)
 

@@ -133,7 +133,7 @@ class _Comparison:
         elif differences := self._differences(actual.reshape(-1), expected.reshape(-1)):
             count, worst = differences
             index = [int(axis) for axis in np.unravel_index(worst, expected.shape)]
-            message = _summary(count, expected.size, index, actual.flat[worst], expected.flat[worst])
+            message = _summary(count, expected.size, index, actual.ravel()[worst], expected.ravel()[worst])
             yield _mismatch(actual, expected, path, message)
 
     def _differences(self, actual: NDArray[Any], expected: NDArray[Any]) -> tuple[int, int] | None:

@@ -121,7 +121,7 @@ def _element_type(array: Any, path: str) -> ElementType:
     if (element_type := element_type_of(array.dtype)) is None:
         _refuse(path, "a dtype that ONNX has", describe(array))
     if array.dtype == object:
-        for item in array.flat:
+        for item in array.ravel():
             if not isinstance(item, str | bytes):
                 _refuse(path, "only str or bytes in an object array", describe(item))
     return element_type

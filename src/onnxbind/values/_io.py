@@ -174,7 +174,9 @@ def _readings(source: Source, payloads: Payloads) -> Iterator[tuple[Kind, Any, A
         else:
             yield kind, message, value
     if len(reasons) == len(KINDS):
-        raise FormatError(f"not an ONNX value of any kind; as a tensor: {reasons['tensor']}")
+        as_tensor, as_sequence = reasons["tensor"], reasons["sequence"]
+        other = "" if as_sequence == as_tensor else f"; as a sequence: {as_sequence}"
+        raise FormatError(f"not an ONNX value of any kind; as a tensor: {as_tensor}{other}")
 
 
 def _within_limit(chunks: Chunks, remedy: str) -> Chunks:

@@ -24,7 +24,7 @@ def wrap_strings(array: NDArray[Any]) -> Any:
     """A string tensor."""
     constant = helper.make_tensor("", ElementType.STRING.code, [0], [])
     constant.dims[:] = array.shape
-    constant.string_data.extend(item.encode() if isinstance(item, str) else item for item in array.flat)
+    constant.string_data.extend(item.encode() if isinstance(item, str) else item for item in array.ravel())
     node = helper.make_node("Constant", [], [_RESULT], value=constant)
     return _run(_carrier([node], {}, TensorInfo(ElementType.STRING, None)), {})
 

@@ -1,6 +1,7 @@
 """`inspect`, `check`, `run` and `diff`."""
 
 import json
+import sys
 
 import numpy as np
 import onnx
@@ -275,3 +276,11 @@ def test_an_unknown_option_and_a_lack_of_memory_take_one_line(cli, monkeypatch):
         result = cli(*arguments)
         [line] = result.stderr.splitlines()
         assert (result.exit_code, cause in line) == (2, True)
+
+
+def test_run_finds_a_backend_in_the_working_folder(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    write(tmp_path / "doubling_backend.py", "def run_model(model, inputs, device): return [inputs[0] * 2]")
+    model, inputs = identity_model(tmp_path / "model.onnx", "float[1]"), write(tmp_path / "x.json", [2])
+    assert json.loads(cli("run", model, inputs, "--backend", "doubling_backend").stdout) == {"y": [4]}

@@ -3,6 +3,7 @@
 import filecmp
 import itertools
 import json
+import sys
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -72,6 +73,8 @@ def command(
         click.echo(str(error), err=True)
         ctx.exit(1)
 
+    if backend is not None:  # Last, the working folder: a backend may be a module of the user's project.
+        sys.path.append(str(Path.cwd()))
     session = Session(model, backend=backend, providers=providers or None, dims=reading["dims"])
     with session, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", SignatureWarning)

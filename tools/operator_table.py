@@ -105,10 +105,9 @@ def page(reports: list[Report]) -> str:
         if native[name]["unsupported"] and set(+native[name]) <= {"unsupported", "skipped"}
     ]
     borrowed = [name for name in lacked if passes(reference[name])]
+    reasons = {(): " (it has no case)", ("skipped",): " (no case of it has floats)"}
     missing = [
-        f"{name}{'' if +native[name] else ' (it has no case)'}"
-        for name in marked
-        if name not in on_native + borrowed
+        name + reasons.get(tuple(+native[name]), "") for name in marked if name not in on_native + borrowed
     ]
     others = sorted(name for name in schemas.keys() - marked if any(passes(each[name]) for each in counts))
     unruled = sorted(

@@ -75,6 +75,7 @@ def test_einsum(equation, shapes):
         "y = ReduceProd <keepdims = 0> (x)",
         "y, i = TopK <axis = 1, largest = 0> (x, [2])",
         "y = Mul(x, x)",
+        "k = Constant <value_int = 1> (); y = Trilu <upper = 0> (x, k)",
         "s = SplitToSequence <axis = 2> (x, [1, 3]); i = Constant <value_int = -1> (); y = SequenceAt(s, i)",
         "n = Constant <value_int = 3> (); s = SplitToSequence <axis = 2> (x, n);"
         "i = Constant <value_int = -1> (); y = SequenceAt(s, i)",
@@ -184,6 +185,11 @@ def test_a_batch_of_ignored_labels_gives_zeros():
         "float[2,2] x, int64[2] labels", "y = SoftmaxCrossEntropyLoss <ignore_index = 7> (x, labels)"
     )
     assert gradients(model, {"labels": [7, 7]}, 1) == [[[0, 0], [0, 0]]]
+
+
+def test_range():
+    model = parse("float start, float limit, float step", "y = Range(start, limit, step)")
+    check(model, {"start": 1, "limit": 6, "step": 2})
 
 
 def test_pow_has_a_gradient_for_its_exponent():

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from onnxbind import Session
 from onnxbind.autodiff import gradient
+from onnxbind.autodiff._gradient import append_gradients
 from tests.autodiff.checking import check, parse, random_feeds, run
 
 
@@ -89,6 +90,18 @@ def test_max_pool_without_strides_on_the_reference_evaluator(rank):
 @pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
 def test_windows_that_tile_an_odd_length(operator):
     check(parse("float[2,2,5,4] x", f"y = {operator} <kernel_shape = [2, 2], strides = [2, 2]> (x)"))
+
+
+@pytest.mark.parametrize("operator", ["MaxPool <", "AveragePool <", "AveragePool <count_include_pad = 1,"])
+@pytest.mark.parametrize("width", [5, 6])
+def test_a_window_that_would_start_in_the_padding(operator, width):
+    attributes = "kernel_shape = [2, 3], strides = [2, 2], pads = [1, 0, 1, 0], ceil_mode = 1"
+    model = parse(f"float[1,2,5,{width}] x", f"y = {operator} {attributes}> (x)", 19)
+    check(model)
+    feeds = random_feeds(model)
+    np.testing.assert_allclose(
+        run(append_gradients(model, "y", ["x"]).model, feeds)["y"], run(model, feeds)["y"], rtol=1e-5
+    )
 
 
 def test_a_long_grouped_kernel():

@@ -90,6 +90,13 @@ def test_wrong_outputs_are_wrong_whatever_the_gradients():
     assert GRADIENTS_AGREE in detail
 
 
+def test_a_gradient_that_is_only_rounding_noise_is_not_wrong():
+    body = "h = Mul(x, [1000000000000.0]); e = Expand(h, [1000]); y = Softmax(e)"
+    outcome, detail = judge(make_case("float[1] x", body))
+    assert outcome is Outcome.SKIPPED
+    assert "ill-conditioned" in detail
+
+
 def test_a_random_model_is_not_passed():
     body = "r = RandomUniformLike <low = 1.0, high = 1.9> (x); p = Mul(x, r); y = Sub(p, x)"
     outcome, _ = judge(make_case("float[50] x", body))

@@ -59,19 +59,6 @@ def _without_names(container: TypeProto) -> TypeProto:
     return result
 
 
-def implied_rank(node: Node) -> int | None:
-    """The rank that the first input must have for the node to run."""
-    if node.domain:
-        return None
-    if node.op_type in ("Conv", "ConvTranspose") and node[1].shape is not None:
-        return node[1].rank
-    if kernel := node.attr("kernel_shape"):
-        return len(kernel) + 2
-    if order := node.attr("perm"):
-        return len(order)
-    return {"RNN": 3, "GRU": 3, "LSTM": 3, "DepthToSpace": 4, "SpaceToDepth": 4}.get(node.op_type)
-
-
 def infer(node: Node, versions: Sequence[Any]) -> list[Type]:
     """One type for each of `node.output_names`; an empty one where nothing is known."""
     types = _from_onnx(node, versions)

@@ -11,7 +11,8 @@ from onnxbind._text import printable
 from onnxbind.autodiff import _dims
 from onnxbind.autodiff._builder import OPSET, Builder, misfit
 from onnxbind.autodiff._control_flow import add_control_flow
-from onnxbind.autodiff._inference import implied_rank, read_type, type_proto
+from onnxbind.autodiff._inference import read_type, type_proto
+from onnxbind.autodiff._mending import mend
 from onnxbind.autodiff._node import Node
 from onnxbind.autodiff._patterns import recognise
 from onnxbind.autodiff._registry import EXPANSIONS, Expansion, blocks_gradient, rule_for
@@ -146,12 +147,7 @@ class Reader:
             return add_control_flow(op, node, builds, declared)
         if (node.domain, node.op_type) == ("", "Constant"):
             return [self._constant(node)]
-        if (node.domain, node.op_type) == ("", "Range"):
-            # AffineGrid's definition passes vectors of one element, which fails once their shape is known.
-            node.inputs = [value.squeeze(0) if value.shape == (1,) else value for value in node.operands]
-        data = node.get(0)
-        if data and data.shape is None and data.scope is op.scope and (rank := implied_rank(node)):
-            op.retype(data, Type(data.dtype, tuple(_dims.unknown() for _ in range(rank))))
+        mend(op, node)
         return op.add(node)
 
     def _expand(self, node: Node, needs_gradient: bool) -> Sequence[Value | None] | None:

@@ -29,6 +29,8 @@ WRONG_GRADIENT = "the gradient of"
 
 _OPSET = 17
 _PRECISION = 1e-4
+_SLIGHT_FACTORS = (0.9993, 1.0003, 1.0011)
+_NOISY = 1e-2
 _WORST_FIRST = (Outcome.WRONG, Outcome.PASSED, Outcome.SKIPPED)
 
 
@@ -115,7 +117,7 @@ class _Check:
         if not verdict.settled:
             return (
                 Outcome.SKIPPED,
-                "finite differences settle nothing: the model is random, empty or nowhere smooth",
+                "finite differences settle nothing: the model is random, empty or ill-conditioned",
             )
         return Outcome.PASSED, ""
 
@@ -161,13 +163,30 @@ class _Check:
             for required, where, point in self._points():
                 if not (required or unsettled):
                     break
-                differences = self._differentiate(session, oracle, point, answers)
+                differences, weights = self._differentiate(session, oracle, point, answers)
                 for name in point:
                     verdict = differences.judge(name, session.gradients[name], self._random)
+                    if verdict.fault and self._is_rounding_noise(session, name, differences, weights):
+                        return Verdict(False)
                     if verdict.fault:
                         return Verdict(True, f"{WRONG_GRADIENT} {name!r}, {where}, {verdict.fault}")
                     unsettled -= {name} if verdict.settled else set()
         return Verdict(not unsettled)
+
+    def _is_rounding_noise(
+        self, session: TrainingSession, name: str, differences: Differences, weights: Sequence[Array]
+    ) -> bool:
+        """Whether the gradient is only what rounding left of huge terms that cancel.
+
+        That happens in a network whose weights are all equal. A slight change of the loss's weights then
+        changes the gradient wholly, where it changes any other, right or wrong, slightly.
+        """
+        before = session.gradients[name].astype(np.float64)
+        changes = []
+        for factor in _SLIGHT_FACTORS:
+            self._step(session, differences.point, [array * factor for array in weights])
+            changes.append(np.linalg.norm(session.gradients[name].astype(np.float64) - before))
+        return bool(max(changes) > max(_NOISY, differences.precision) * np.linalg.norm(before))
 
     def _points(self) -> Iterator[tuple[bool, str, Point]]:
         """Cases favour round numbers, which sit on kinks and hide terms; so others are tried too."""
@@ -187,7 +206,7 @@ class _Check:
 
     def _differentiate(
         self, session: TrainingSession, oracle: Oracle, point: Point, answers: Mapping[str, Array]
-    ) -> Differences:
+    ) -> tuple[Differences, list[Array]]:
         """Take a train step at `point`, with random weights for the outputs that are finite there."""
         centre = oracle.arrays(point)
         weights = [
@@ -200,4 +219,7 @@ class _Check:
         ]
         self._step(session, point, weights)
         precision = max(_PRECISION, 8 * models.coarsest_epsilon(self._model))
-        return Differences(oracle, oracle.dtype, point, flattened(centre), flattened(weights), precision)
+        differences = Differences(
+            oracle, oracle.dtype, point, flattened(centre), flattened(weights), precision
+        )
+        return differences, weights

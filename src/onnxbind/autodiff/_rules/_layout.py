@@ -1,4 +1,4 @@
-"""Operators that rearrange or repeat elements."""
+"""Operators that rearrange, repeat or lay out elements."""
 
 import itertools
 
@@ -48,6 +48,12 @@ def split(op: Builder, node: Node, *dys: Value | None) -> Gradients:
         raise UnsupportedError("one of its outputs has no name")
     pairs = itertools.zip_longest(dys, node.results)
     return op.Concat(*(dy or part.full_like(0) for dy, part in pairs), axis=node.attr("axis"))
+
+
+@rule("Range")
+def range_(op: Builder, node: Node, dy: Value) -> Gradients:
+    """The limit only decides the length."""
+    return dy.sum([0]), None, (dy * op.arange(dy.size(0)).cast_like(dy)).sum([0])
 
 
 @rule("Trilu")

@@ -4,7 +4,8 @@ Method. A step is forward, backward and AdamW on the CPU, over 64 different batc
 trainers start from the same file, with a dynamic batch, and must report the same losses. PyTorch runs the
 same architecture eagerly, with its fused AdamW. Each contender has a process of its own and the same number
 of threads. They take turns, and each one's best round counts: in processor time with one thread, else by
-the clock. Memory is the peak resident size of the whole process.
+the clock. Memory is the peak resident size of the whole process; 1.19.2 is kept from importing PyTorch,
+which it does by default.
 
   mlp     784-512-256-10 at batch 64
   cnn     two 3x3 convolutions (16 and 32 channels), each with Relu and MaxPool, on 28x28 at batch 32
@@ -22,6 +23,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -34,7 +36,7 @@ from onnxbind.training import generate_artifacts
 TOOLS = Path(__file__).parent
 CONTENDER = TOOLS / "training_contenders.py"
 PEER_PACKAGES = ["onnxruntime-training-cpu==1.19.2", "onnx==1.16.2", "numpy==2.0.2", "torch"]
-STEPS_PER_ROUND = {"mlp": 64, "cnn": 16, "minilm": 2}
+ROUNDS = {"mlp": (40, 16), "cnn": (30, 4), "minilm": (12, 1)}  # How many, and the steps in each.
 LONG_RUN = 10_000
 
 
@@ -62,6 +64,7 @@ class Contender(subprocess.Popen):
         )
 
     def take(self, steps: int) -> dict[str, float]:
+        time.sleep(0.03)  # The last contender's threads spin for a while before they sleep.
         print(steps, file=self.stdin, flush=True)
         if not (answer := self.stdout.readline()):
             sys.exit(f"the contender {self.args[2]} failed")
@@ -83,7 +86,7 @@ def megabytes(size: float) -> str:
     return f"{size / 1e6:.0f} MB"
 
 
-def compare(workload: str, folder: Path, peer: str, threads: int, rounds: int) -> None:
+def compare(workload: str, folder: Path, peer: str, threads: int) -> None:
     pythons = {
         "onnxbind": sys.executable,
         "legacy": sys.executable,
@@ -98,7 +101,8 @@ def compare(workload: str, folder: Path, peer: str, threads: int, rounds: int) -
         for name in ("onnxbind", "legacy"):
             if not math.isclose(losses[name], losses["1.19.2"], rel_tol=1e-3):
                 sys.exit(f"{workload}: the losses at the third step differ: {losses}")
-        turns = [{n: c.take(STEPS_PER_ROUND[workload]) for n, c in running.items()} for _ in range(rounds)]
+        rounds, steps = ROUNDS[workload]
+        turns = [{name: contender.take(steps) for name, contender in running.items()} for _ in range(rounds)]
     best = {name: min(turn[name]["seconds"] for turn in turns) for name in pythons}
     peak = {name: turns[-1][name]["peak"] for name in pythons}
     work = f"{workload}, {threads} thread{'s' * (threads > 1)}"
@@ -125,10 +129,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--workloads", nargs="+", choices=STEPS_PER_ROUND, default=list(STEPS_PER_ROUND))
+    parser.add_argument("--workloads", nargs="+", choices=ROUNDS, default=list(ROUNDS))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--long-run", nargs="*", choices=STEPS_PER_ROUND, default=["mlp"], metavar="WORKLOAD")
+    parser.add_argument("--long-run", nargs="*", choices=ROUNDS, default=["mlp"], metavar="WORKLOAD")
     arguments = parser.parse_args()
     peer = peer_python()
     print_header()
@@ -137,7 +140,7 @@ def main() -> None:
             folder = Path(scratch) / workload
             make_artifacts(workload, folder, peer)
             for threads in arguments.threads:
-                compare(workload, folder, peer, threads, arguments.rounds)
+                compare(workload, folder, peer, threads)
             if workload in arguments.long_run:
                 long_run(workload, folder)
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx.reference import ReferenceEvaluator
 from scipy.special import expit, log_softmax
 
-from onnxbind import FormatError, SignatureWarning, UnsupportedError, ValidationError
+from onnxbind import ExecutionError, FormatError, SignatureWarning, UnsupportedError, ValidationError
 from onnxbind.training import Checkpoint, TrainingSession, generate_artifacts
 from onnxbind.training._artifacts import build_artifacts
 from tests.paths import DATA
@@ -219,3 +219,24 @@ def test_a_forward_model_is_not_taken_for_a_training_model():
 def test_a_damaged_name_is_refused():
     with pytest.raises(FormatError, match="the forward model: a name in its graph is not UTF-8"):
         build_artifacts(regularized().SerializeToString().replace(b"normed", b"norm\xffd"))
+
+
+def test_the_loss_may_be_of_an_inner_value_that_has_the_labels_name():
+    text = "(float[3] x) => (float[3] y) { target = Mul(x, w) y = Neg(target) }"
+    session = session_on(model_of(text, w=np.float32([1, 2, 3])), loss="l1", loss_input="target")
+    assert session.train_step({"x": [1, 1, 1], "target": [0, 0, 0]}).at(0) == 2
+
+
+def test_a_transposed_target_is_refused():
+    session = session_on(shifted("?,?", w=normal(1)), loss="mse")
+    with pytest.raises(ExecutionError):
+        session.train_step([normal(2, 3), normal(3, 2)])
+
+
+def test_binary_cross_entropy_in_double_precision():
+    logits, target = np.array([-800, 0, 1e-3, 800]), np.array([1, 1, 0, 0.5])
+    model = model_of("(double[4] x) => (double[4] y) { y = Add(x, w) }", w=logits)
+    session = session_on(model, loss="bce_with_logits")
+    loss = session.train_step([np.zeros(4), target]).at(0)
+    assert_allclose(loss, np.mean(np.logaddexp(0, logits) - target * logits), rtol=1e-12)
+    assert_allclose(session.gradients["w"], (expit(logits) - target) / 4, rtol=1e-12)

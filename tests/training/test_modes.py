@@ -1,12 +1,14 @@
 """Dropout and batch normalisation in train steps, in eval steps and after export."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
-from onnxbind import Session, ValidationError
+from onnxbind import ExecutionError, Session, ValidationError
 from onnxbind.training import Checkpoint, set_seed
 from onnxbind.training._artifacts import build_artifacts
 from tests.training.models import batch, model_of, normal, regularized, session_on, train
@@ -163,3 +165,10 @@ def test_without_a_seed_runs_differ(monkeypatch):
     assert train(session_on(regularized()), range(3)) != train(session_on(regularized()), range(3))
     with pytest.raises(ValidationError, match="seed"):
         set_seed(1.5)
+
+
+def test_an_empty_batch_does_not_poison_the_statistics():
+    session = session_on(norm_model())
+    with contextlib.suppress(ExecutionError):  # Some versions of onnxruntime refuse it.
+        session.train_step([normal(0, 3), np.zeros(0, int)])
+    assert_array_equal(session.checkpoint.parameters["mean"], ZEROS)

@@ -266,3 +266,10 @@ def test_an_embedding_taken_as_rows_trains_as_a_dense_one_does(threads, monkeypa
                 session.lazy_reset_grad()
         assert_allclose(sparse.gradients["table"], dense.gradients["table"], atol=1e-6)
         assert_allclose(sparse.to_buffer(), dense.to_buffer(), atol=1e-5)
+
+
+def test_an_extra_output_may_be_a_scalar_in_one_step_only():
+    text = "(float[n,4] x) => (float[n,1] h, float[] y) { h = MatMul(x, w) y = Squeeze(h) }"
+    session = session_on(model_of(text, w=normal(4, 1)), loss="mse", outputs=["y"])
+    shapes = [session.train_step([normal(size, 4), normal(size, 1)])["y"].shape for size in (1, 4, 1)]
+    assert shapes == [(), (4,), ()]

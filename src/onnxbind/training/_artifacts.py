@@ -18,7 +18,7 @@ from onnxbind.training._builder import replace_all
 from onnxbind.training._checkpoint import Checkpoint
 from onnxbind.training._convention import Layout
 from onnxbind.training._fusion import fuse
-from onnxbind.training._losses import LABEL_NAMES, append_loss
+from onnxbind.training._losses import LABEL_NAMES, append_loss, free_label_name
 from onnxbind.training._opening import open_model
 from onnxbind.training._optimizer_graph import optimizer_model
 from onnxbind.training._optimizers import Optimizer, resolve_optimizer
@@ -136,7 +136,8 @@ def build_artifacts(
         raise ValidationError(Problem("requires_grad", "at least one weight to train", "none"))
 
     arrays = lift_initializers(forward, {*trainable, *frozen, *statistics})
-    first, *others = _declarations(forward, [source, *extras])
+    renamed = free_label_name(forward, loss)
+    first, *others = _declarations(forward, [renamed.get(name, name) for name in (source, *extras)])
     _set_outputs(forward, [append_loss(forward, loss, first, ignore_index), *others])
     replace_all(forward.graph.input, sorted(forward.graph.input, key=lambda value: value.name in arrays))
     training = training_graph(

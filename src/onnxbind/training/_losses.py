@@ -6,39 +6,54 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.training._builder import Builder, graphs_of, replace_all
-from onnxbind.typeinfo import TensorInfo, from_proto
+from onnxbind.typeinfo import ElementType, TensorInfo, from_proto
 
 LABEL_NAMES = _CLASSES, _TARGET = "labels", "target"
 
 
-def _cross_entropy(op: Builder, scores: str, labels: str, loss: str, **attributes: int) -> None:
-    shape = op("Concat", op("Shape", scores, end=1), op("Shape", scores, start=2), axis=0)
-    op("SoftmaxCrossEntropyLoss", scores, _fitted(op, labels, shape), out=loss, **attributes)
+def _cross_entropy(
+    op: Builder, scores: str, labels: str, loss: str, _: TensorInfo, **attributes: int
+) -> None:
+    op("SoftmaxCrossEntropyLoss", scores, labels, out=loss, **attributes)
 
 
-def _mse(op: Builder, prediction: str, target: str, loss: str) -> None:
-    error = op("Sub", prediction, _fitted(op, target, op("Shape", prediction)))
+def _mse(op: Builder, prediction: str, target: str, loss: str, _: TensorInfo) -> None:
+    error = op("Sub", prediction, target)
     op("ReduceMean", op("Mul", error, error), out=loss, keepdims=0)
 
 
-def _l1(op: Builder, prediction: str, target: str, loss: str) -> None:
-    op(
-        "ReduceMean",
-        op("Abs", op("Sub", prediction, _fitted(op, target, op("Shape", prediction)))),
-        out=loss,
-        keepdims=0,
-    )
+def _l1(op: Builder, prediction: str, target: str, loss: str, _: TensorInfo) -> None:
+    op("ReduceMean", op("Abs", op("Sub", prediction, target)), out=loss, keepdims=0)
 
 
-def _bce_with_logits(op: Builder, logits: str, target: str, loss: str) -> None:
+def _bce_with_logits(op: Builder, logits: str, target: str, loss: str, info: TensorInfo) -> None:
     # softplus(z) - y*z takes no logarithm of a sigmoid, which is 0 or 1 for large logits.
-    terms = op("Sub", op("Softplus", logits), op("Mul", logits, _fitted(op, target, op("Shape", logits))))
-    op("ReduceMean", terms, out=loss, keepdims=0)
+    if info.element_type in (ElementType.FLOAT, ElementType.FLOAT16):
+        softplus = op("Softplus", logits)
+    else:  # onnxruntime has no Softplus for double, and ONNX none for bfloat16 before opset 22.
+        first = op.constant([0])
+        stacked = op("Unsqueeze", logits, first)
+        pair = op(
+            "Concat", stacked, op("CastLike", op("ConstantOfShape", op("Shape", stacked)), logits), axis=0
+        )
+        if op.opset >= 18:
+            softplus = op("ReduceLogSumExp", pair, first, keepdims=0)
+        else:
+            softplus = op("ReduceLogSumExp", pair, axes=[0], keepdims=0)
+    op("ReduceMean", op("Sub", softplus, op("Mul", logits, target)), out=loss, keepdims=0)
 
 
-def _fitted(op: Builder, label: str, shape: str) -> str:
-    """A label of another size fails here. The loss itself would broadcast it, or use a part of the batch."""
-    return op("Reshape", label, shape, allowzero=1)
+def _fitted(op: Builder, label: ValueInfoProto, source: str) -> str:
+    """A label of another shape fails here. The loss would broadcast it, or use a part of the batch."""
+    if label.name == _CLASSES:
+        shape = op("Concat", op("Shape", source, end=1), op("Shape", source, start=2), axis=0)
+    else:
+        shape = op("Shape", source)
+    value = label.name
+    if len(label.type.tensor_type.shape.dim) != 1:  # A transposed one has the right number of elements.
+        padded = op("Add", shape, op("Abs", op("Sub", shape, op("Shape", value))))
+        value = op("Reshape", value, padded, allowzero=1)
+    return op("Reshape", value, shape, allowzero=1)
 
 
 LOSSES: dict[str, Callable[..., None]] = {
@@ -47,6 +62,19 @@ LOSSES: dict[str, Callable[..., None]] = {
     "bce_with_logits": _bce_with_logits,
     "l1": _l1,
 }
+
+
+def free_label_name(model: ModelProto, kind: str | None) -> dict[str, str]:
+    """Rename an inner value that has the name of the loss's label. Maps its old name to the new one."""
+    name, op = _CLASSES if kind == "cross_entropy" else _TARGET, Builder(model, "loss")
+    if kind is None or not op.is_taken(name):
+        return {}
+    if any(value.name == name for value in [*model.graph.input, *model.graph.output]):
+        note = f"the {kind} loss needs that name; rename it, or use loss=None if the model has a loss"
+        raise ValidationError(Problem("model", f"no input or output {name!r}", "one", note))
+    new = op.fresh(name)
+    _rename(model, name, new)
+    return {name: new}
 
 
 def append_loss(
@@ -70,13 +98,8 @@ def append_loss(
         return source
     label = _label(kind, source, info)
     op = Builder(model, "loss")
-    if op.is_taken(label.name):
-        if any(value.name == label.name for value in [*model.graph.input, *model.graph.output]):
-            note = f"the {kind} loss needs that name; rename it, or use loss=None if the model has a loss"
-            raise ValidationError(Problem("model", f"no input or output {label.name!r}", "one", note))
-        _rename(model, label.name, op.fresh(label.name))
     loss = op.fresh("loss")
-    LOSSES[kind](op, source.name, label.name, loss, **attributes)
+    LOSSES[kind](op, source.name, _fitted(op, label, source.name), loss, info, **attributes)
     model.graph.input.append(label)
     model.graph.node.extend(op.take())
     return helper.make_tensor_value_info(loss, info.element_type.code, [])

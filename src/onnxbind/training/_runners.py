@@ -161,7 +161,8 @@ class _BoundRunner(Runner):
     def _read(self, name: str, value: Any) -> Array:
         # A copy: a view would pin the runtime's arena, and may be of a parameter or of the caller's input.
         array: Array = np.array(value.numpy())
-        if array.ndim == 0:  # Such as the loss. No batch changes its shape, so it too is bound once.
+        # The loss is bound once too, as no batch changes its shape; an input passed on would not be copied.
+        if array.ndim == 0 and name == self._results[0] and name not in [*self._fed, *self._memory[0]]:
             self._scalars[name] = array.copy()
             for binding in self._bindings:
                 binding.bind_output(name, *_place(self._scalars[name]))

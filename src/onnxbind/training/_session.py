@@ -1,6 +1,5 @@
 """The training session."""
 
-import math
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -177,7 +176,7 @@ class TrainingSession:
     def train_step(self, feeds: Mapping[str, Any] | Sequence[Any]) -> NamedValues:
         """Run one batch forward and backward, and add its gradients to the sum. The loss comes first.
 
-        A step that raises has changed nothing. Running statistics are kept only if the loss is finite.
+        A step that raises has changed nothing. Running statistics are kept if they and the loss are finite.
         """
         with self._lock:
             runner, store = self._need_open(), self._store
@@ -187,7 +186,9 @@ class TrainingSession:
             results = self._train.run(runner, feeds, 1 - store.side)
             outputs = NamedValues((name, results[name]) for name in self._train.signature.outputs)
             store.commit({name: (results[at], results[rows]) for name, (at, rows) in self._tables.items()})
-            if self._statistics and math.isfinite(outputs.at(0).sum()):
+            if self._statistics and all(
+                np.isfinite(a).all() for a in (outputs.at(0), *self._statistics.values())
+            ):
                 for name, value in self._statistics.items():
                     np.copyto(self._arrays[name], value)
             if self._stream is not None:

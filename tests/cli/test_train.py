@@ -101,6 +101,7 @@ def test_a_non_finite_loss_is_a_finding(train):
         (samples(), ["--steps", 1, "--epochs", 1], "one of them"),
         (samples(), ["--momentum", 0.9], "needs --optimizer sgd"),
         (samples(), ["--freeze", "absent"], "'absent'"),
+        (samples(), ["--holdout", "nan"], "--holdout"),
     ],
 )
 def test_unusable_input_is_one_line(train, arrays, arguments, message):

@@ -146,7 +146,7 @@ def test_a_run_that_dies_resumes_from_its_last_periodic_checkpoint(tmp_path):
 def test_bad_testing_data_does_not_cost_the_epoch(tmp_path):
     parameters = settings(checkpoint_path=tmp_path / "c")
     with pytest.raises(ValidationError, match="x"):
-        Trainer(parameters, training_batches=DATA, testing_batches=DATA | {"x": DATA["x"][:, :2]}).run()
+        Trainer(parameters, training_batches=DATA, testing_batches=[DATA | {"x": DATA["x"][:, :2]}]).run()
     assert Checkpoint.load(tmp_path / "c").optimizer_steps == 2
 
 
@@ -240,3 +240,38 @@ def test_the_digits_example_reaches_97_percent(tmp_path):
     # What the example's export_untrained writes, less its metadata; PyTorch takes 20 seconds to make it.
     shutil.copy(DATA_FOLDER / "digits-untrained.onnx", tmp_path / "untrained.onnx")
     assert train_digits.main(tmp_path) >= 0.97
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            {"testing_batches": HELD_OUT | {"x": HELD_OUT["x"][:, :2]}},
+            r"testing data: 'x'.*got float\[23,2\]",
+        ),
+        ({"testing_batches": HELD_OUT | {"labels": np.eye(23, 3, dtype=int)}}, "testing data: 'labels'"),
+        ({"on_evaluation": []}, "on_evaluation: expected a function"),
+        ({"parameters": {"epochs": 2}}, "parameters: expected a TrainingParameters, got dict"),
+    ],
+)
+def test_what_would_fail_after_an_epoch_is_refused_at_once(arguments, message):
+    with pytest.raises(ValidationError, match=message):
+        Trainer(**{"parameters": settings(), "training_batches": DATA} | arguments)
+
+
+def test_a_folder_to_export_to_is_refused_before_the_first_step(tmp_path):
+    trainer = Trainer(settings(export_path=tmp_path), training_batches=DATA)
+    with pytest.raises(IsADirectoryError):
+        trainer.run()
+    assert trainer.step == 0
+
+
+def test_a_total_that_is_no_number_is_named():
+    trainer = Trainer(
+        settings(),
+        training_batches=DATA,
+        testing_batches=HELD_OUT,
+        on_error=lambda feeds, _: {"a": feeds["x"]},
+    )
+    with pytest.raises(ValidationError, match=r"on_error's 'a': expected a number to sum"):
+        trainer.run()

@@ -1,5 +1,6 @@
 """What `onnxbind train` does once its arguments are parsed."""
 
+import math
 import signal
 import threading
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ Table = dict[str, Array]
 
 def read_data(data: Path, test_data: Path | None, holdout: float, seed: int) -> tuple[Table, Table | None]:
     """The training rows and the testing rows, which are a seeded share of `data` if they have no file."""
+    if math.isnan(holdout):  # It passes the option's range check.
+        raise ValidationError(Problem("--holdout", "a share from 0 to below 1", "nan"))
     table = read_npz(data)
     if test_data is not None:
         return table, read_npz(test_data)

@@ -95,6 +95,7 @@ class Trainer:
         on_evaluation: Callable[[Evaluation], object] | None = None,
         on_step: Callable[[TrainingStep], object] | None = None,
     ) -> None:
+        _check_arguments(parameters, on_error=on_error, on_evaluation=on_evaluation, on_step=on_step)
         self._settings = settings = parameters
         self._on_error, self._on_evaluation, self._on_step = on_error, on_evaluation, on_step
         self._stop = threading.Event()
@@ -167,6 +168,8 @@ class Trainer:
         evaluations: list[Evaluation] = []
         for path in filter(None, (settings.checkpoint_path, settings.export_path)):
             Path(path).parent.mkdir(parents=True, exist_ok=True)
+            if os.path.isdir(path):
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
         if self._saved_step is None:
             self._save()  # A path that cannot be written must fail before the work, not after it.
         for step in self._steps():
@@ -274,6 +277,19 @@ class Trainer:
     def _diverged(self, cause: str) -> Diverged:
         saved = "" if self._saved_step is None else f"; the checkpoint of step {self._saved_step} is intact"
         return Diverged(f"{cause}{saved}; check the data, or lower the learning rate")
+
+
+def _check_arguments(parameters: object, **callbacks: object) -> None:
+    """A callback is first called when an epoch's work is done, which is late to find it unusable."""
+    problems = [
+        Problem(name, "a function or None", type(callback).__name__)
+        for name, callback in callbacks.items()
+        if callback is not None and not callable(callback)
+    ]
+    if not isinstance(parameters, TrainingParameters):
+        problems.insert(0, Problem("parameters", "a TrainingParameters", type(parameters).__name__))
+    if problems:
+        raise ValidationError(problems)
 
 
 def _is_due(period: int | None, place: _Place) -> bool:

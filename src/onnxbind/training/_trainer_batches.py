@@ -153,8 +153,10 @@ def _columns(data: Feeds, signature: Signature) -> dict[str, Array]:
         elif name not in data:
             problems.append(Problem(repr(name), str(info), "nothing"))
         else:
+            # Any number of rows, but of the right shape: testing data is first used after an epoch's work.
+            whole = TensorInfo(info.element_type, info.shape and (None, *info.shape[1:]))
             try:
-                arrays[name] = coerce(data[name], TensorInfo(info.element_type, None))
+                arrays[name] = coerce(data[name], whole)
             except ValidationError as error:
                 problems += error.under(repr(name)).problems
     if problems:

@@ -8,9 +8,11 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
+from onnxbind.errors import Problem, ValidationError
 from onnxbind.training._session import TrainingSession
 from onnxbind.training._trainer_batches import Feeds, sample_count
 from onnxbind.values import NamedValues, coerce
+from onnxbind.values._infer import describe
 
 OnError: TypeAlias = Callable[[NamedValues, NamedValues], object]
 
@@ -46,7 +48,7 @@ def evaluate(
             correct += int(np.count_nonzero(hits))
             labelled += hits.size
         if on_error is not None and isinstance(found := on_error(feeds, outputs), Mapping):
-            totals.update({name: _plain(value) for name, value in found.items()})
+            totals.update({name: _plain(name, value) for name, value in found.items()})
     return Evaluation(
         step, samples, loss / max(samples, 1), correct / labelled if labelled else None, dict(totals)
     )
@@ -71,6 +73,9 @@ def _hits(labels: Any, outputs: NamedValues) -> Any:
     return (scores.argmax(axis=1) == labels)[labels >= 0]  # Losses ignore a negative label.
 
 
-def _plain(value: Any) -> Any:
+def _plain(name: str, value: Any) -> Any:
     """A numpy total would keep its narrow type, and wrap or round as it grew."""
-    return int(value) if isinstance(value, numbers.Integral) else float(value)
+    try:
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    except (TypeError, ValueError):
+        raise ValidationError(Problem(f"on_error's {name!r}", "a number to sum", describe(value))) from None

@@ -240,3 +240,36 @@ def test_binary_cross_entropy_in_double_precision():
     loss = session.train_step([np.zeros(4), target]).at(0)
     assert_allclose(loss, np.mean(np.logaddexp(0, logits) - target * logits), rtol=1e-12)
     assert_allclose(session.gradients["w"], (expit(logits) - target) / 4, rtol=1e-12)
+
+
+@pytest.mark.parametrize("free", ["n", "?"])
+@pytest.mark.parametrize("declared", ["1", "n"])
+def test_a_model_whose_batch_size_was_freed_in_its_input_alone_trains(free, declared):
+    x, w, b, target = normal(4, 3), normal(3, 2), normal(1, 2), normal(4, 2)
+    text = f"""(float[{free},3] x) => (float[{declared},2] y)
+        <float[1,2] h, float[1,2] r, int64[2] s = {{-1,2}}>
+        {{ h = MatMul(x, w) r = Reshape(h, s) y = Add(r, b) }}"""
+    session = session_on(model_of(text, w=w, b=b), loss="mse")
+    error = x @ w + b - target
+    assert_allclose(session.train_step([x, target])["loss"], np.mean(error**2), rtol=1e-5)
+    assert_allclose(session.eval_step([x, target])["loss"], np.mean(error**2), rtol=1e-5)
+    assert_allclose(session.gradients["b"], error.sum(axis=0, keepdims=True) / 4, rtol=1e-5)
+
+
+def test_true_sizes_that_cannot_be_inferred_stay_declared():
+    text = "(float[n,6] x, int64[2] s) => (float[n,6] y) { h = Add(x, w) y = Reshape(h, s) }"
+    session = session_on(model_of(text, w=normal(6)), loss="mse")
+    assert session.train_signature.inputs["target"].shape == ("n", 6)
+
+
+def test_a_name_made_up_for_all_free_axes_of_an_output_does_not_tie_the_label_s():
+    text = "(float[n,3,t] x) => (float[y_dim_0,3,y_dim_0] y) { y = Add(x, w) }"
+    session = session_on(model_of(text, w=np.zeros((3, 1), np.float32)))
+    assert session.train_signature.inputs["labels"].shape == (None, None)
+    assert_allclose(session.train_step([np.zeros((2, 3, 4)), np.ones((2, 4), int)])["loss"], np.log(3))
+
+
+def test_a_negative_label_of_any_rank_is_refused():
+    session = session_on(shifted("n,3,t", w=normal(3, 1)))
+    with pytest.raises(ValidationError, match="class numbers from 0, got -1"):
+        session.train_step([normal(1, 3, 2), [[0, -1]]])

@@ -17,6 +17,7 @@ from onnxbind.training import _convention, _modes
 from onnxbind.training._builder import replace_all
 from onnxbind.training._checkpoint import Checkpoint
 from onnxbind.training._convention import Layout
+from onnxbind.training._declared_shapes import correct_declarations
 from onnxbind.training._fusion import fuse
 from onnxbind.training._losses import LABEL_NAMES, append_loss, free_label_name
 from onnxbind.training._opening import open_model
@@ -136,6 +137,7 @@ def build_artifacts(
         raise ValidationError(Problem("requires_grad", "at least one weight to train", "none"))
 
     arrays = lift_initializers(forward, {*trainable, *frozen, *statistics})
+    correct_declarations(forward)
     renamed = free_label_name(forward, loss)
     first, *others = _declarations(forward, [renamed.get(name, name) for name in (source, *extras)])
     _set_outputs(forward, [append_loss(forward, loss, first, ignore_index), *others])

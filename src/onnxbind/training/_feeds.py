@@ -67,11 +67,12 @@ class Feeder:
 
 def _labels(graph: GraphProto) -> list[tuple[str, int | None]]:
     """The values that losses take as class numbers, each with the number that its loss ignores."""
-    reshaped = {
-        node.output[0]: operand(node, 0) for node in graph.node if is_op(node, "Reshape") and node.output
-    }
+    sources: dict[str, str] = {}
+    for node in graph.node:
+        if is_op(node, "Reshape") and node.output:
+            sources[node.output[0]] = sources.get(operand(node, 0), operand(node, 0))
     return [
-        (reshaped.get(operand(node, 1), operand(node, 1)), attribute(node, "ignore_index"))
+        (sources.get(operand(node, 1), operand(node, 1)), attribute(node, "ignore_index"))
         for node in graph.node
         if is_op(node, "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
     ]

@@ -50,10 +50,11 @@ def _fitted(op: Builder, label: ValueInfoProto, source: str) -> str:
     else:
         shape = op("Shape", source)
     value = label.name
+    demand = f"{value} must fit the model's output"  # The runtime's message quotes the name of the node.
     if len(label.type.tensor_type.shape.dim) != 1:  # A transposed one has the right number of elements.
         padded = op("Add", shape, op("Abs", op("Sub", shape, op("Shape", value))))
-        value = op("Reshape", value, padded, allowzero=1)
-    return op("Reshape", value, shape, allowzero=1)
+        value = op("Reshape", value, padded, allowzero=1, name=f"{demand} on each axis")
+    return op("Reshape", value, shape, allowzero=1, name=demand)
 
 
 LOSSES: dict[str, Callable[..., None]] = {
@@ -71,7 +72,7 @@ def free_label_name(model: ModelProto, kind: str | None) -> dict[str, str]:
         return {}
     if any(value.name == name for value in [*model.graph.input, *model.graph.output]):
         note = f"the {kind} loss needs that name; rename it, or use loss=None if the model has a loss"
-        raise ValidationError(Problem("model", f"no input or output {name!r}", "one", note))
+        raise ValidationError(Problem("model", f"no input, output or parameter {name!r}", "one", note))
     new = op.fresh(name)
     _rename(model, name, new)
     return {name: new}

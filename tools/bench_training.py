@@ -35,7 +35,7 @@ from onnxbind.training import generate_artifacts
 
 TOOLS = Path(__file__).parent
 CONTENDER = TOOLS / "training_contenders.py"
-PEER_PACKAGES = ["onnxruntime-training-cpu==1.19.2", "onnx==1.16.2", "numpy==2.0.2", "torch"]
+PEER_PACKAGES = ["onnxruntime-training-cpu==1.19.2", "onnx==1.16.2", "numpy==2.0.2", "torch==2.13.0"]
 ROUNDS = {"mlp": (40, 16), "cnn": (30, 4), "minilm": (12, 1)}  # How many, and the steps in each.
 LONG_RUN = 10_000
 

@@ -13,7 +13,7 @@ from onnxbind.errors import OnnxBindError
 from onnxbind.graphs._opset import lower_opset
 from onnxbind.sessions import Session
 from onnxbind.sessions._backends import backend_identity
-from onnxbind.training._runners import _newest_opset
+from onnxbind.training._runners import newest_opset
 from onnxbind.typeinfo import TensorInfo
 
 _MOST_FOR_REFERENCE = 2000  # Elements. Several of its operators loop over them in Python.
@@ -34,7 +34,7 @@ class Runtime:
 
     def open(self, model: ModelProto) -> Session:
         """An inference session, at the opset that a training session would use."""
-        model = lower_opset(model, _newest_opset()) if self.name == "onnxruntime" else model
+        model = lower_opset(model, newest_opset()) if self.name == "onnxruntime" else model
         return Session(
             model, backend=self.backend, providers=self.providers, threads=self.threads, dims="ignore"
         )

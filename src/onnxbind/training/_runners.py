@@ -54,7 +54,7 @@ class Runtime:
         settings, results = self._settings, list(dict.fromkeys(results))
         model = prune(model, [*results, *targets[0]])
         if self._is_onnxruntime:
-            model = lower_opset(model, _newest_opset())
+            model = lower_opset(model, newest_opset())
             tune(model, {**given, **targets[0]})
         signature = Signature.from_model(model)
         given = {name: array for name, array in given.items() if name in signature.inputs}
@@ -91,7 +91,7 @@ def _for_training(settings: Settings) -> Settings:
 
 
 @functools.cache
-def _newest_opset() -> int:
+def newest_opset() -> int:
     """The newest opset that both onnx and onnxruntime know; onnxruntime tells only by refusing."""
     value = helper.make_tensor_value_info("x", TensorProto.FLOAT, [])
     graph, settings = helper.make_graph([], "probe", [value], [value]), Settings(threads=1)

@@ -110,9 +110,10 @@ def usage() -> tuple[int, int]:
 
 def leaks() -> None:
     for name, call in kinds_of_call().items():
-        for _ in range(CALLS // 20):
-            call()
-        peak, blocks = usage()
+        for _ in range(2):  # The first reading clears a cache, which the second round fills again.
+            for _ in range(CALLS // 5):
+                call()
+            peak, blocks = usage()
         for _ in range(CALLS):
             call()
         peak_after, blocks_after = usage()

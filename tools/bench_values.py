@@ -10,14 +10,16 @@ import os
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir
-from benchmarking import best_times, print_header, print_row, print_speed
+from benchmarking import best_times, duration, print_header, print_row, print_speed
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxbind import Signature, values
@@ -49,7 +51,7 @@ def peak_growth(work: str, setup: str = "") -> float:
 def print_memory(work: str, ours: str, peer: str, bound: float, target: str, setup: str = "") -> None:
     if sys.platform == "linux":
         used, peers = peak_growth(ours, setup), peak_growth(peer, setup)
-        ratio = f"{used / peers:.2g}x its memory"
+        ratio = f"{used / peers:.2f}x its memory"
         print_row(f"{work}: memory", f"{used:.1f} MB", f"{peers:.0f} MB (onnx)", ratio, target, used <= bound)
 
 
@@ -165,6 +167,22 @@ def messages(_: Path) -> None:
     message_codec("A `[2,3]` tensor", RANDOM.random((2, 3), np.float32), (1.5, 1.5), calls=5000)
 
 
+def containers(_: Path) -> None:
+    """onnx-ir has no codec for these."""
+    items, entries = [np.ones(3, np.float32)] * 1000, {number: number / 2 for number in range(1000)}
+    for work, value, write, read in (
+        ("A sequence of 1,000 small tensors", items, numpy_helper.from_list, numpy_helper.to_list),
+        ("A map of 1,000 numbers", entries, numpy_helper.from_dict, numpy_helper.to_dict),
+    ):
+        info, message = values.infer(value), values.to_proto(value)
+        theirs = value if value is items else {key: np.array(item) for key, item in entries.items()}
+        for step, ours, peer in (
+            ("encode", partial(values.to_proto, value, info), partial(write, theirs)),
+            ("decode", partial(values.from_proto, message, info), partial(read, message)),
+        ):
+            print_speed(f"{work}: {step}", best_times({"onnxbind": ours, "onnx": peer}, rounds=25), 1)
+
+
 def write_chain(path: Path, nodes: int, weights: int = 0) -> None:
     chain = [helper.make_node("Relu", [f"v{index}"], [f"v{index + 1}"]) for index in range(nodes)]
     ends = [helper.make_tensor_value_info(f"v{index}", TensorProto.FLOAT, ["n", 4]) for index in (0, nodes)]
@@ -200,38 +218,47 @@ def start_up(_: Path) -> None:
 
 
 def scaling(folder: Path) -> None:
-    """Ten times the size. The slack over 10x is for caches, which only the small size fits in."""
+    """Ten times the size. The slack over 10x is for caches and fresh pages, which cost a large size more."""
 
     def round_trip(value: object) -> Callable[[], object]:
         info = values.infer(value)
         return lambda: values.loads(values.dumps(value, info), info)
+
+    def bare_copies(count: int) -> Callable[[], object]:
+        array = np.ones(count, np.float32)
+        return lambda: np.frombuffer(array.tobytes(), np.float32).copy()
 
     def signature(nodes: int) -> Callable[[], object]:
         write_chain(folder / f"{nodes}.onnx", nodes)
         return lambda: Signature.from_model(folder / f"{nodes}.onnx")
 
     for work, size, make in (
-        ("64 MB tensor", 16 * MEGABYTE, lambda n: round_trip(np.ones(n, np.float32))),
+        ("a 64 MB tensor", 16 * MEGABYTE, lambda n: round_trip(np.ones(n, np.float32))),
+        ("the same two copies in bare numpy", 16 * MEGABYTE, bare_copies),
         ("200,000 strings", 200_000, lambda n: round_trip(np.array([f"w{i}" for i in range(n)], object))),
-        ("sequence of 5,000 tensors", 5000, lambda n: round_trip([np.ones(3, np.float32)] * n)),
-        ("map of 5,000 entries", 5000, lambda n: round_trip({i: i / 2 for i in range(n)})),
-        ("signature of 50,000 nodes", 50_000, signature),
+        ("a sequence of 5,000 tensors", 5000, lambda n: round_trip([np.ones(3, np.float32)] * n)),
+        ("a map of 5,000 entries", 5000, lambda n: round_trip({i: i / 2 for i in range(n)})),
+        ("the signature of 50,000 nodes", 50_000, signature),
     ):
-        times = best_times({"small": make(size), "large": make(size * 10)}, rounds=3)
-        growth = times["large"] / times["small"]
-        shown = [f"{times[key] * 1e3:.3g} ms" for key in ("large", "small")]
-        print_row(
-            f"Ten times a {work}",
-            shown[0],
-            f"{shown[1]} (ours at 1x)",
-            f"{growth:.1f}x",
-            "linear",
-            growth < 15,
-        )
+        runs = {"small": make(size), "large": make(size * 10)}
+        times, peaks = best_times(runs, rounds=5), {key: traced_peak(run) for key, run in runs.items()}
+        growth = times["large"] / times["small"], peaks["large"] / peaks["small"]
+        ratio = "{:.1f}x the time, {:.1f}x the memory".format(*growth)
+        peer = f"{duration(times['small'])} (a tenth)"
+        print_row(f"Ten times {work}", duration(times["large"]), peer, ratio, "linear", max(growth) < 15)
+
+
+def traced_peak(work: Callable[[], object]) -> int:
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
 
 
 GROUPS = {
-    group.__name__: group for group in (large_tensor, typed_fields, messages, signatures, start_up, scaling)
+    group.__name__: group
+    for group in (large_tensor, typed_fields, messages, containers, signatures, start_up, scaling)
 }
 
 if __name__ == "__main__":

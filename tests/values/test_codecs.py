@@ -259,3 +259,12 @@ def test_an_optional_scalar_in_a_map_is_a_python_scalar(tmp_path):
 def test_loads_takes_any_buffer():
     data = values.dumps(np.float32([1, 2]))
     assert values.loads(np.frombuffer(data, np.uint8), parse("float[]")).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "text", ["float", "double", "bfloat16", "int8", "uint64", "complex64", "int4", "bool"]
+)
+def test_a_maps_scalars_are_written_as_its_rank_0_arrays_are(text):
+    info, entries = parse(f"map(string, {text})"), {"a": 1, "b": 0.0, "c": 1.0}
+    arrays = {key: np.array(int(item)).astype(info.value.element_type.dtype) for key, item in entries.items()}
+    assert values.dumps(entries, info) == values.dumps(arrays, info)

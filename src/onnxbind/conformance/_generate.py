@@ -1,32 +1,37 @@
-"""Building the suites that exist only as code. This runs in a process of its own."""
+"""Building the suites that exist only as code. This runs in processes of its own."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
 from onnxbind import values
-from onnxbind.conformance._cache import EncodedCase, write_suite
+from onnxbind.conformance._cache import EncodedCase
 from onnxbind.conformance._entry import Facts
 from onnxbind.typeinfo import Signature, TypeInfo
 
 _ONNX_DEFAULT_RTOL = 1e-3
 
 
-def generate(suite: str, folder: Path) -> None:
-    write_suite(folder, _node_cases() if suite == "node" else _container_cases())
+def generate(suite: str, part: str) -> list[EncodedCase]:
+    """The cases of one part of a suite; for `node`, a part is one of onnx's modules."""
+    return list(_node_cases(part) if suite == "node" else _container_cases())
 
 
-def _node_cases() -> Iterator[EncodedCase]:
-    from onnx.backend.test.case.node import collect_testcases
+def _node_cases(module: str) -> Iterator[EncodedCase]:
+    from onnx.backend.test.case import node
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Many cases overflow or divide by zero on purpose.
-        cases = collect_testcases()
-    for case in sorted(cases, key=lambda case: case.name):
+        import_module(f"{node.__name__}.{module}")  # It adds its cases to a list, with a fresh seed for each.
+        # Should onnx rename that list, the public call still gives the cases, though all at once.
+        gathered = node._NodeTestCases if hasattr(node, "_NodeTestCases") else node.collect_testcases()
+    cases = gathered.copy()
+    gathered.clear()
+    for case in cases:
         assert case.model is not None
         rtol = None if case.rtol == _ONNX_DEFAULT_RTOL else case.rtol
         yield _encoded(case.name, case.model, case.data_sets or (), rtol, case.atol)

@@ -8,13 +8,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxbind.conformance._cache import cached_suite
+from onnxbind.conformance._cache import EncodedCase, cached_suite, write_suite
 from onnxbind.conformance._entry import Entry
 from onnxbind.conformance._pool import Pool
+from onnxbind.conformance._settings import Settings, worker_count
 from onnxbind.errors import ExecutionError, FormatError
 
 if TYPE_CHECKING:
     from onnxbind.testdata_loader import Case
+
+_MOST_GENERATORS = 4  # Two of onnx's modules take most of the time, so more would only cost memory.
 
 
 def suite_names() -> list[str]:
@@ -63,19 +66,29 @@ def _subfolders(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
+def _node_modules() -> list[str]:
+    root = _onnx_tests() / "case" / "node"
+    files = sorted(path for path in root.rglob("*.py") if path.stem != "__init__")
+    return [".".join(path.relative_to(root).with_suffix("").parts) for path in files]
+
+
 def _fill(suite: str, folder: Path) -> None:
+    parts = _node_modules() if suite == "node" else [suite]
+    cases: dict[str, EncodedCase] = {}
     # onnx gathers its cases in a global list, which other code in this process may have filtered or changed.
-    with Pool(os.getpid) as pool:
-        ending = pool.call(partial(_generate, suite, folder), timeout=None)
-    if ending.fault:
-        last_line = ending.output.rpartition("\n")[2]
-        raise ExecutionError(f"cannot generate the {suite} suite: {last_line or ending.fault}")
+    with Pool(os.getpid, size=min(len(parts), worker_count(Settings()), _MOST_GENERATORS)) as pool:
+        for _, ending in pool.map(((part, partial(_generate, suite, part)) for part in parts), timeout=None):
+            if ending.fault:
+                last_line = ending.output.rpartition("\n")[2]
+                raise ExecutionError(f"cannot generate the {suite} suite: {last_line or ending.fault}")
+            cases |= {case.name: case for case in ending.value}
+    write_suite(folder, (cases[name] for name in (sorted(cases) if len(parts) > 1 else cases)))
 
 
-def _generate(suite: str, folder: Path) -> None:
+def _generate(suite: str, part: str) -> list[EncodedCase]:
     from onnxbind.conformance._generate import generate
 
-    generate(suite, folder)
+    return generate(suite, part)
 
 
 def _load(path: str) -> "Case":

@@ -28,10 +28,12 @@ from onnxbind.values._infer import SCALAR_TYPES, describe, is_integer_key
 from onnxbind.values._message_files import Chunks, Spill
 from onnxbind.values._packing import is_packed, pack, payload_size
 from onnxbind.values._sparse import SparseTensor
+from onnxbind.values._tensor_reader import PLAIN_DTYPES
 
 Encoder: TypeAlias = Callable[[Any, str, Spill | None], Chunks]
 
 _COERCE = "use coerce to convert it"
+_TINY = 1024  # Bytes that are copied sooner than viewed, and never go to external data.
 _STRING_BATCH = 8192  # Small enough for the processor's cache.
 _BLANK_STRING_HEAD = field_head(TensorProto.STRING_DATA_FIELD_NUMBER, 0).decode()
 
@@ -131,8 +133,10 @@ def _tensor_fields(shape: tuple[int, ...], element_type: ElementType, name: str)
 
 
 def _write_tensor(info: TensorInfo | SparseTensorInfo, value: Any, name: str, spill: Spill | None) -> Chunks:
-    array = checked_array(info, value)
     element_type = info.element_type
+    if type(value) is np.ndarray and value.dtype is PLAIN_DTYPES.get(element_type) and value.nbytes < _TINY:
+        return [tensor_head(value.shape, element_type, name) + value.tobytes()]
+    array = checked_array(info, value)
     if element_type is ElementType.STRING:
         tail = TensorProto(name=name or None).SerializeToString()
         return [_tensor_fields(array.shape, element_type, ""), *_string_data(array.ravel()), tail]
@@ -218,6 +222,23 @@ def _write_optional(
     return _write_items(info.element, encode, [] if value is None else [(None, value)], name, spill)
 
 
+def _write_scalars(info: TypeInfo, items: list[Any]) -> Chunks | None:
+    """A `SequenceProto` of plain Python numbers, converted together: all their fields have one head."""
+    if not (items and isinstance(info, TensorInfo) and info.element_type in PLAIN_DTYPES):
+        return None
+    if not set(map(type, items)) <= {int, float}:
+        return None
+    try:
+        data = _raw_data(coercer(info)(items), info.element_type).reshape(len(items), -1)
+    except ValidationError:
+        return None  # One at a time, the fault gets its key.
+    tensor, kind = tensor_head((), info.element_type, ""), kind_of(info)
+    head = np.frombuffer(field_head(kind.field_number, len(tensor) + data.shape[1]) + tensor, np.uint8)
+    fields = np.empty((len(items), len(head) + data.shape[1]), np.uint8)
+    fields[:, : len(head)], fields[:, len(head) :] = head, data
+    return [SequenceProto(elem_type=kind.tag).SerializeToString(), fields.reshape(-1).data]
+
+
 def _write_map(info: MapInfo, encode: Encoder, value: Any, name: str, spill: Spill | None) -> Chunks:
     keys = checked_keys(info, value)
     head = MapProto(name=name or None, key_type=info.key_type.code)
@@ -225,5 +246,7 @@ def _write_map(info: MapInfo, encode: Encoder, value: Any, name: str, spill: Spi
         head.string_keys.extend(keys)
     else:  # The field is signed, so the upper half of uint64 is stored wrapped.
         head.keys.extend(key - 2**64 if key >= 2**63 else key for key in keys)
-    items = _write_items(info.value, encode, value.items(), "", spill)
+    items = _write_scalars(info.value, list(value.values())) or _write_items(
+        info.value, encode, value.items(), "", spill
+    )
     return [head.SerializeToString(), *_nested(MapProto.VALUES_FIELD_NUMBER, items)]

@@ -96,7 +96,7 @@ def stored_name(path: StrPath, info: TypeInfo | None = None) -> str:
         source.refuse_lfs_pointer()
         if info is None:
             return load_guessing(path)[0]
-        return _name_in(skim(kind_of(info).message_type, source, Payloads(source)))
+        return _name_in(skim(kind_of(info).message_type, source, Payloads(source), info))
 
 
 def load_guessing(path: StrPath) -> tuple[str, Any, TypeInfo | None]:
@@ -159,7 +159,7 @@ def _read_as(kind: Kind, info: TypeInfo | None, source: Source, payloads: Payloa
     source.refuse_lfs_pointer()
     if source.size == 0 and not isinstance(info, OptionalInfo):
         raise FormatError("it is empty: there are no bytes")
-    message = skim(kind.message_type, source, payloads)
+    message = skim(kind.message_type, source, payloads, info)
     return message, decoder(info, kind)(message, payloads)
 
 

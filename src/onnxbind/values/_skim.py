@@ -4,6 +4,7 @@ Each such payload is replaced by a ticket from `Payloads`. All else keeps its or
 so the message is what protobuf's own parse gives.
 """
 
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from onnx import OptionalProto, TensorProto
 from onnxbind import limits
 from onnxbind._wire import DELIMITED, Buffer, Field, Source, field_head, parse
 from onnxbind.errors import FormatError
+from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, TypeInfo
 from onnxbind.values._payloads import TICKET_SIZE, Payloads
 from onnxbind.values._tensor_reader import numbers_in
 
@@ -31,22 +33,38 @@ _FULL_WIDTH_FIELDS = {
 }
 
 
-def skim(message_type: type[_MessageT], source: Source, payloads: Payloads) -> _MessageT:
-    content = _Skimmer(source, payloads).message(message_type.DESCRIPTOR, 0, source.size, 0, whole=True)
-    return parse(message_type, content)
+def skim(
+    message_type: type[_MessageT], source: Source, payloads: Payloads, info: TypeInfo | None
+) -> _MessageT:
+    def parsed(counts_values: bool) -> _MessageT:
+        skimmer = _Skimmer(source, payloads, counts_values)
+        return parse(message_type, skimmer.message(message_type.DESCRIPTOR, 0, source.size, 0, whole=True))
+
+    if not _may_hold_optionals(info):
+        with suppress(FormatError):  # A look into every container explains it better.
+            return parsed(counts_values=False)
+    return parsed(counts_values=True)
+
+
+def _may_hold_optionals(info: TypeInfo | None) -> bool:
+    while isinstance(info, SequenceInfo | MapInfo):
+        info = info.element if isinstance(info, SequenceInfo) else info.value
+    return info is None or isinstance(info, OptionalInfo)
 
 
 class _Skimmer:
-    def __init__(self, source: Source, payloads: Payloads) -> None:
+    def __init__(self, source: Source, payloads: Payloads, counts_values: bool) -> None:
+        self._counts_values = counts_values  # Of optionals, for which even small containers are entered.
         self._source = source
         self._payloads = payloads
         self._large = 1 if payloads.views else LARGE
 
     def message(self, descriptor: Any, start: int, end: int, depth: int, *, whole: bool) -> Buffer:
         """The new bytes of the message at `start:end`. It is `whole` if no later field can merge into it."""
+        if end - start < self._large and (descriptor is TensorProto.DESCRIPTOR or not self._counts_values):
+            return self._source.read(start, end)
         if descriptor is TensorProto.DESCRIPTOR:
-            small = end - start < self._large
-            return self._source.read(start, end) if small else self._tensor(start, end, whole=whole)
+            return self._tensor(start, end, whole=whole)
         limits.check("depth", depth, "the nesting depth of a value")
         parts: list[Buffer] = []
         values = 0

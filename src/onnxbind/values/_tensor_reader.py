@@ -68,6 +68,15 @@ def read_tensor(declared: ElementType | None, message: TensorProto, payloads: Pa
                 else:
                     if array.nbytes == size and dims[0] > 0:  # numpy reads [-1] as "whatever fits".
                         return array
+        case [(first, code), (last, raw)] if (  # The scalars that fill maps.
+            first is _DATA_TYPE
+            and last is _RAW_DATA
+            and (code == declared or declared is None)
+            and (dtype := PLAIN_DTYPES.get(code)) is not None
+            and len(raw) == dtype.itemsize
+            and not payloads.views
+        ):
+            return np.ndarray((), dtype, bytearray(raw))
     array = _read_any(declared, message, {field.name: value for field, value in fields}, payloads)
     if payloads.views:
         array.flags.writeable = False

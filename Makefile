@@ -33,7 +33,7 @@ bench: $(VENV)/.has-bench
 	$(RUN) tools/bench_calls.py
 	$(RUN) tools/bench_conformance.py
 
-bench-training: peers
+bench-training: $(VENV)/.has-bench peers
 	$(RUN) tools/bench_training.py
 
 fuzz: $(VENV)/.has-test

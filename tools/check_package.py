@@ -34,9 +34,8 @@ def main(scratch: Path) -> None:
     subprocess.run(
         [create(scratch / "build", "build") / "python", "-m", "build", "-o", scratch, ROOT], check=True
     )
-    urls = [next(scratch.glob(pattern)).as_uri() for pattern in ("*.whl", "*.tar.gz")] + [
-        f"git+{ROOT.as_uri()}"
-    ]
+    repository = ROOT.as_uri().replace("file://", "git+file://localhost", 1)  # Older pips insist on a host.
+    urls = [next(scratch.glob(pattern)).as_uri() for pattern in ("*.whl", "*.tar.gz")] + [repository]
     for index, url in enumerate(urls):
         folder = scratch / str(index)
         for extra, backend in (("", "reference"), ("[cpu]", "onnxruntime")):

@@ -53,7 +53,9 @@ def test_onnxs_own_runner_passes_it_and_can_fail_it(works, monkeypatch):
         r"test_(sequence_model\d|expand_shape_model\d|sign_model)_cpu"
     )
     result = unittest.TestResult()
-    cases.test_suite.run(result)
+    suite = cases.test_suite
+    total = suite.countTestCases()  # Python 3.12.1 leaves skipped tests out of `testsRun`.
+    suite.run(result)
     assert result.errors == []
-    assert result.testsRun - len(result.skipped) == 13
+    assert total - len(result.skipped) == 13
     assert len(result.failures) == (0 if works else 13)

@@ -1,6 +1,6 @@
 """Fine-tune every layer of MiniLM, straight from its published ONNX file, to tell four requests apart.
 
-    pip install "onnxbind[cpu]" huggingface_hub "tokenizers>=1"
+    pip install ".[cpu]" huggingface_hub "tokenizers>=1"
     python examples/finetune_minilm.py
 
 It downloads Xenova/all-MiniLM-L6-v2 (90 MB). The sentences are made up for this example.

@@ -2,7 +2,7 @@
 
 PyTorch only defines the network and exports it untrained. Training and inference run on onnxruntime.
 
-    pip install torch onnxscript scikit-learn
+    pip install ".[cpu]" torch onnxscript scikit-learn
     python examples/train_digits.py digits-run
 """
 

@@ -13,3 +13,12 @@ def printable(text: str, *, keep_lines: bool = False) -> str:
 def shortened(text: str, width: int = 80) -> str:
     """Cut `text` to `width` characters, marking the cut."""
     return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def is_unicode(text: str) -> bool:
+    """Whether UTF-8 can hold `text`: it has no lone surrogate."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 from onnx import FunctionProto, NodeProto, TensorProto, TypeProto, defs, helper, parser
 
+from onnxbind.graphs._attributes import attribute
 from onnxbind.graphs._inline import TypeOf, find_schema
 from onnxbind.graphs._upgrades import changes_between
 
@@ -25,10 +25,10 @@ def downgrade_node(node: NodeProto, newer: int, older: int, type_of: TypeOf) -> 
     result = NodeProto()
     result.CopyFrom(node)
     del result.attribute[:]
-    for attribute in node.attribute:
-        if attribute.name in old.attributes:
-            result.attribute.append(attribute)
-        elif not _is_default(node, attribute.name, new):
+    for given in node.attribute:
+        if given.name in old.attributes:
+            result.attribute.append(given)
+        elif not _is_default(node, given.name, new):
             return None
     for names, most in ((result.input, old.max_input), (result.output, old.max_output)):
         if any(names[most:]):
@@ -38,13 +38,9 @@ def downgrade_node(node: NodeProto, newer: int, older: int, type_of: TypeOf) -> 
     return result if fits else None
 
 
-def _attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)
-
-
 def _is_default(node: NodeProto, name: str, schema: defs.OpSchema) -> bool:
     default = schema.attributes[name].default_value if name in schema.attributes else None
-    return bool(default and default.type and helper.get_attribute_value(default) == _attribute(node, name))
+    return bool(default and default.type and helper.get_attribute_value(default) == attribute(node, name))
 
 
 def _types_fit(
@@ -75,15 +71,15 @@ def _element_type(name: str, type_of: TypeOf) -> int:
 
 def _is_general_gemm(node: NodeProto, type_of: TypeOf) -> bool:
     is_matrix = len((type_of(node.input[0]) or TypeProto()).tensor_type.shape.dim) == 2
-    return not is_matrix or (_attribute(node, "beta") == 0 and any(node.input[2:]))
+    return not is_matrix or (attribute(node, "beta") == 0 and any(node.input[2:]))
 
 
 def _is_floored_float_mod(node: NodeProto, type_of: TypeOf) -> bool:
-    return not _attribute(node, "fmod") and "int" not in (_type_text(type_of(node.input[0])) or "")
+    return not attribute(node, "fmod") and "int" not in (_type_text(type_of(node.input[0])) or "")
 
 
 def _has(name: str, value: bytes) -> Callable[[NodeProto, TypeOf], bool]:
-    return lambda node, _: bool(_attribute(node, name) == value)
+    return lambda node, _: bool(attribute(node, name) == value)
 
 
 # What a later opset allowed without any change that the schemas show.
@@ -156,7 +152,7 @@ def earlier_spelling(node: NodeProto, type_of: TypeOf) -> FunctionProto | None:
         return _parse(
             text.replace("WIDE", str(wide)).replace("TYPE", TensorProto.DataType.Name(wide).lower())
         )
-    if node.op_type in ("ScatterElements", "ScatterND") and _attribute(node, "reduction") == b"mean":
+    if node.op_type in ("ScatterElements", "ScatterND") and attribute(node, "reduction") == b"mean":
         if element_type not in (TensorProto.FLOAT, TensorProto.DOUBLE):  # Narrower sums could overflow.
             return None
         axis = "axis: int = @axis," if node.op_type == "ScatterElements" else ""

@@ -11,6 +11,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from onnxbind._files import naming
+from onnxbind._text import is_unicode
 from onnxbind.errors import FormatError
 from onnxbind.graphs._models import (
     ModelSource,
@@ -85,7 +86,8 @@ class StoredModel:
 
     def for_runtime(self) -> str | bytes:
         """The path if a runtime can open it and will find the same model there, and else the bytes."""
-        if self.path is not None and _is_unicode(self.path) and _is_at(self.path, self._version):
+        # Python spells a name that is not UTF-8 with surrogates, which runtimes' bindings refuse.
+        if self.path is not None and is_unicode(str(self.path)) and _is_at(self.path, self._version):
             return str(self.path)
         if self.path is None or (self._data is not None and self.folder is None):
             return self._data or b""
@@ -149,11 +151,6 @@ def _version(path: Path) -> tuple[int, int]:
 
 def _is_at(path: Path, version: tuple[int, int]) -> bool:
     return path.exists() and _version(path) == version
-
-
-def _is_unicode(path: Path) -> bool:
-    """Python spells the bytes of a name that is not UTF-8 as surrogates, which runtimes' bindings refuse."""
-    return not any("\ud800" <= char <= "\udfff" for char in str(path))
 
 
 def _file_contains(path: Path, needle: bytes) -> bool:

@@ -19,10 +19,6 @@ def is_op(node: NodeProto | None, *op_types: str) -> bool:
     return node is not None and node.op_type in op_types and node.domain in ("", "ai.onnx")
 
 
-def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)
-
-
 def set_attribute(node: NodeProto, name: str, value: Any) -> None:
     kept = [item for item in node.attribute if item.name != name]
     replace_all(node.attribute, [*kept, helper.make_attribute(name, value)])

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxbind._files import StrPath
-from onnxbind._text import shortened
+from onnxbind._text import is_unicode, shortened
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.training import _checkpoint_reader, _checkpoint_writer
 from onnxbind.training._checkpoint_format import Array, Contents, OptimizerState, Property
@@ -114,7 +114,7 @@ class Properties(MutableMapping[str, Property]):
 
 
 def _is_text(value: object) -> bool:
-    return isinstance(value, str) and not any("\ud800" <= char <= "\udfff" for char in value)
+    return isinstance(value, str) and is_unicode(value)
 
 
 def _as_property(value: object, path: str) -> Property:

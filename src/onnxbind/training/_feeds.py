@@ -9,7 +9,8 @@ import attrs
 from onnx import GraphProto, ModelProto
 
 from onnxbind.errors import ExecutionError, Problem, SignatureWarning, ValidationError
-from onnxbind.training._builder import attribute, is_op, operand
+from onnxbind.graphs._attributes import attribute
+from onnxbind.training._builder import is_op, operand
 from onnxbind.training._runners import Runner
 from onnxbind.typeinfo import Signature
 from onnxbind.values._validate import DimsMode, FeedChecker

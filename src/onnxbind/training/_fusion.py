@@ -5,9 +5,10 @@ from collections import Counter
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from onnxbind.graphs._attributes import attribute
 from onnxbind.graphs._prune import dependencies
 from onnxbind.graphs._walk import used_names
-from onnxbind.training._builder import attribute, is_op, operand, replace_all
+from onnxbind.training._builder import is_op, operand, replace_all
 
 
 class _Graph:

@@ -7,8 +7,9 @@ from collections.abc import Collection
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from onnxbind.errors import FormatError, UnsupportedError, ValidationError
+from onnxbind.graphs._attributes import attribute
 from onnxbind.graphs._inline import describe_node
-from onnxbind.training._builder import Builder, attribute, operand, replace_all
+from onnxbind.training._builder import Builder, operand, replace_all
 from onnxbind.training._convention import Layout, write_stamp
 from onnxbind.training._modes import set_inference_mode
 from onnxbind.training._optimizers import SGD, AdamW, Optimizer

@@ -4,7 +4,8 @@ import math
 
 from onnx import ModelProto, NodeProto, numpy_helper
 
-from onnxbind.training._builder import attribute, is_op
+from onnxbind.graphs._attributes import attribute
+from onnxbind.training._builder import is_op
 from onnxbind.training._convention import Layout
 from onnxbind.training._flat import Specs
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
+from onnxbind.graphs._attributes import attribute
 from onnxbind.graphs._prune import dependencies
 from onnxbind.graphs._walk import used_names
-from onnxbind.training._builder import Builder, attribute, is_op, operand, replace_all, set_attribute
+from onnxbind.training._builder import Builder, is_op, operand, replace_all, set_attribute
 from onnxbind.training._checkpoint_format import Array
 
 _WIDE = 256  # The shorter side of a matrix that no longer stays in the fastest caches.

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxbind import limits
+from onnxbind._text import is_unicode
 from onnxbind.typeinfo import ElementType
 from onnxbind.typeinfo._elements import element_type_of
 from onnxbind.values._coerce_foreign import is_missing, to_numpy
@@ -139,25 +140,17 @@ def _numbers_of_one_kind(items: list[Any], target: ElementType, strict: bool) ->
 
 def _is_canonical_text(items: list[Any]) -> bool:
     if set(map(type, items)) <= {str}:
-        return all(map(str.isascii, items)) or _is_unicode("".join(items))
+        return all(map(str.isascii, items)) or is_unicode("".join(items))
     try:
         return all(to_text(item) is item for item in items)
     except Refusal:
         return False
 
 
-def _is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
-
-
 def to_text(item: object) -> str | bytes:
     """One item of a string tensor: `str`, or `bytes` that are not UTF-8."""
     if isinstance(item, str):
-        if not (item.isascii() or _is_unicode(item)):
+        if not (item.isascii() or is_unicode(item)):
             raise Refusal(f"{shown(item)} has a lone surrogate, which UTF-8 cannot hold")
         return str.__str__(item)  # A subclass, such as an enum, may print as something else.
     if isinstance(item, bytes | bytearray):

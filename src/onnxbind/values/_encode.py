@@ -23,9 +23,10 @@ from onnxbind.typeinfo import (
 from onnxbind.typeinfo._elements import element_type_of
 from onnxbind.typeinfo._types import concrete
 from onnxbind.values._coerce import coercer
+from onnxbind.values._coerce_numbers import integer_range
 from onnxbind.values._decode import kind_of
 from onnxbind.values._infer import SCALAR_TYPES, describe, is_integer_key
-from onnxbind.values._message_files import Chunks, Spill
+from onnxbind.values._message_files import SMALLEST_EXTERNAL, Chunks, Spill
 from onnxbind.values._packing import is_packed, pack, payload_size
 from onnxbind.values._sparse import SparseTensor
 from onnxbind.values._tensor_reader import PLAIN_DTYPES
@@ -33,7 +34,6 @@ from onnxbind.values._tensor_reader import PLAIN_DTYPES
 Encoder: TypeAlias = Callable[[Any, str, Spill | None], Chunks]
 
 _COERCE = "use coerce to convert it"
-_TINY = 1024  # Bytes that are copied sooner than viewed, and never go to external data.
 _STRING_BATCH = 8192  # Small enough for the processor's cache.
 _BLANK_STRING_HEAD = field_head(TensorProto.STRING_DATA_FIELD_NUMBER, 0).decode()
 
@@ -104,8 +104,7 @@ def checked_keys(info: MapInfo, value: Any) -> list[Any]:
     if info.key_type is ElementType.STRING:
         fits = [isinstance(key, str | bytes) for key in value]
     else:
-        bounds = np.iinfo(info.key_type.dtype)
-        low, high = bounds.min, bounds.max
+        low, high = integer_range(info.key_type)
         fits = [is_integer_key(key) and low <= int(key) <= high for key in value]
     if not all(fits):
         raise ValidationError(Problem("", f"{info.key_type} keys", describe(list(value)[fits.index(False)])))
@@ -134,7 +133,8 @@ def _tensor_fields(shape: tuple[int, ...], element_type: ElementType, name: str)
 
 def _write_tensor(info: TensorInfo | SparseTensorInfo, value: Any, name: str, spill: Spill | None) -> Chunks:
     element_type = info.element_type
-    if type(value) is np.ndarray and value.dtype is PLAIN_DTYPES.get(element_type) and value.nbytes < _TINY:
+    is_plain = type(value) is np.ndarray and value.dtype is PLAIN_DTYPES.get(element_type)
+    if is_plain and value.nbytes < SMALLEST_EXTERNAL:  # Never spilled, and copied sooner than viewed.
         return [tensor_head(value.shape, element_type, name) + value.tobytes()]
     array = checked_array(info, value)
     if element_type is ElementType.STRING:

@@ -91,11 +91,11 @@ def load(path: StrPath, info: TypeInfo | None = None, *, mmap: bool = False) -> 
 
 
 def stored_name(path: StrPath, info: TypeInfo | None = None) -> str:
-    """The name that the value in a file carries; large payloads are not read."""
+    """The name that the value in a file carries; given `info`, large payloads are not read."""
+    if info is None:
+        return load_guessing(path)[0]
     with naming(path), open_source(path) as source:
         source.refuse_lfs_pointer()
-        if info is None:
-            return load_guessing(path)[0]
         return _name_in(skim(kind_of(info).message_type, source, Payloads(source), info))
 
 

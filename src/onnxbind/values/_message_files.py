@@ -17,7 +17,7 @@ Chunks: TypeAlias = list[bytes | memoryview]
 Spill: TypeAlias = Callable[[bytes | memoryview], bytes | None]
 
 _PAGE = 4096  # Lets a reader map each tensor.
-_SMALLEST_EXTERNAL = 1024  # Shape inference reads small tensors, and cannot follow them into a file.
+SMALLEST_EXTERNAL = 1024  # Shape inference reads small tensors, and cannot follow them into a file.
 _SEARCHED_HEAD = 1 << 15
 _DATA_LOCATION = re.compile(
     rb"\x0a\x08location\x12[\x80-\xff]?[\x00-\x7f](.{1,255}?\.[0-9a-f]{12}\.data)\x6a"
@@ -56,7 +56,7 @@ def _write(path: StrPath, chunks: Chunks) -> None:
 
 
 def _spill(file: BinaryIO, location: str, payload: bytes | memoryview) -> bytes | None:
-    if len(payload) < _SMALLEST_EXTERNAL:
+    if len(payload) < SMALLEST_EXTERNAL:
         return None
     file.write(bytes(-file.tell() % _PAGE))
     settings = {"location": location, "offset": file.tell(), "length": len(payload)}

@@ -5,8 +5,6 @@ from typing import Any
 
 import attrs
 
-from onnxbind._text import printable
-
 __all__ = [
     "Cancelled",
     "ExecutionError",
@@ -17,6 +15,15 @@ __all__ = [
     "UnsupportedError",
     "ValidationError",
 ]
+
+
+def printable(text: str, *, keep_lines: bool = False) -> str:
+    """Escape every character that a terminal could act on; `keep_lines` spares line feeds."""
+    if text.isprintable():
+        return text
+    return "".join(
+        char if char.isprintable() or (keep_lines and char == "\n") else ascii(char)[1:-1] for char in text
+    )
 
 
 class OnnxBindError(Exception):

@@ -3,12 +3,12 @@
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO, TypeAlias
 
-from onnxbind.errors import FormatError
+from onnxbind.errors import FormatError, OnnxBindError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -69,28 +69,40 @@ def write_atomically(path: StrPath, data: bytes | str) -> None:
 
 @contextmanager
 def atomic_directory(path: StrPath) -> Iterator[Path]:
-    """Give an empty folder that takes the place of `path`, whole, when the block ends without an error.
+    """Give an empty folder that becomes `path`, whole, when the block ends without an error.
 
-    A folder already at `path` is removed with all that it holds: the caller checks that it may be.
+    If another writer has filled a folder there by then, that is left alone, and `OSError` is raised.
     """
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary, displaced = _sibling(target), _sibling(target)
+    temporary = _sibling(target)
     try:
         with _blamed_on(path, temporary):
             temporary.mkdir()
             yield temporary
-            if target.is_dir():
-                target.rename(displaced)
-            try:
-                temporary.rename(target)
-            except OSError:
-                with suppress(OSError):
-                    displaced.rename(target)
-                raise
-        shutil.rmtree(displaced, ignore_errors=True)
+            temporary.rename(target)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+
+
+def refuse_overwriting(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | None]) -> None:
+    """Raise if a file to be written is one that is read, under any of its names."""
+    read = {_identity(path): path for path in inputs if path is not None}
+    read.pop(None, None)
+    for output in outputs:
+        if output is not None and _identity(output) in read:
+            source = os.fspath(read[_identity(output)])
+            raise OnnxBindError(f"{os.fspath(output)}: writing it would overwrite the input {source}")
+
+
+def _identity(path: StrPath) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+        return status.st_dev, status.st_ino
+    return None  # A terminal may be both read and written.
 
 
 def resolve_inside(folder: StrPath, location: str) -> Path:

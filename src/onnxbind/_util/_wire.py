@@ -1,6 +1,7 @@
 """Protobuf's wire format, as far as is needed to step over large fields without reading them."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,35 @@ _FIRST_WINDOW, _LARGEST_WINDOW = 512, 1 << 18
 _FIRST_FIELD_TAG = 1 << 3 | DELIMITED
 _GUESS_SPAN = 1024
 _LFS_POINTER = b"version https://git-lfs"
+_ORT_FORMAT = b"ORTM"
+_MODEL_START = b"\x08"  # The tag of `ir_version`, which writers put first.
+_HEAD_SIZE = 256
+# How the files start that people take for an ONNX model.
+_OTHER_FORMATS = {
+    rb"\s*(#[^\n]*\n\s*)*(ir_version|producer_name|opset_import|graph)\s*[:{]": (
+        "it is in protobuf's text format; convert it with"
+        " onnx.save(onnx.load(FILE, format='textproto'), 'model.onnx')"
+    ),
+    rb"\s*<\s*(ir_version|opset_import|producer_name)\s*:": (
+        "it is in ONNX's text syntax; convert it with"
+        " onnx.save(onnx.load(FILE, format='onnxtxt'), 'model.onnx')"
+    ),
+    rb'\s*\{\s*"': (
+        "it is JSON text; if it holds a model, convert it with"
+        " onnx.save(onnx.load(FILE, format='json'), 'model.onnx')"
+    ),
+    rb"(?i)\s*<(!doctype|html|\?xml)": "it is HTML or XML text, such as a page saved in place of a download",
+    rb"PK\x03\x04": "it is a zip archive, as PyTorch's and Keras's own files are; unpack it or export it",
+    rb"\x1f\x8b\x08": "it is compressed with gzip; unpack it",
+    rb"\x89HDF\r\n": "it is an HDF5 file, as Keras writes; export it to ONNX",
+    rb"GGUF": "it is a GGUF file",
+    rb"(?s).{4}TFL3": "it is a TensorFlow Lite model; convert it to ONNX",
+    rb'(?s).{4}\x00{4}\{"': "it is a safetensors file, which holds weights and no graph",
+    rb"(?s).{4}" + _ORT_FORMAT: (
+        "it is in onnxruntime's .ort format, which can only be run whole, on onnxruntime;"
+        " use the .onnx file that it was made from"
+    ),
+}
 
 
 class Field(NamedTuple):
@@ -50,7 +80,7 @@ def field_head(number: int, length: int) -> bytes:
     return varint(number << 3 | DELIMITED) + varint(length)
 
 
-def parse(message_type: type[_MessageT], data: Buffer) -> _MessageT:
+def parse_message(message_type: type[_MessageT], data: Buffer) -> _MessageT:
     try:
         return message_type.FromString(data)  # type: ignore[arg-type]
     except (DecodeError, UnicodeDecodeError):
@@ -59,7 +89,7 @@ def parse(message_type: type[_MessageT], data: Buffer) -> _MessageT:
         ) from None
 
 
-def text(field: str | bytes, what: str) -> str:
+def string_field(field: str | bytes, what: str) -> str:
     """A string field's value; protobuf hands over `bytes` where one is not UTF-8."""
     if isinstance(field, bytes):
         raise FormatError(f"{what} {field[:60]!r} is not UTF-8")
@@ -85,6 +115,20 @@ class Source:
     def refuse_lfs_pointer(self) -> None:
         if self.size < 1024 and self.read(0, min(self.size, len(_LFS_POINTER))) == _LFS_POINTER:
             raise FormatError("a Git LFS pointer stands in place of the data; run 'git lfs pull'")
+
+    def is_ort_format(self) -> bool:
+        """Whether this is a model in onnxruntime's own format, `.ort`."""
+        return self.size >= 8 and self.read(4, 8) == _ORT_FORMAT
+
+    def refuse_other_formats(self) -> None:
+        """Name the format of a sound file that is not an ONNX model, which protobuf would call damaged."""
+        self.refuse_lfs_pointer()
+        head = bytes(self.read(0, min(self.size, _HEAD_SIZE))).removeprefix(b"\xef\xbb\xbf")
+        if head.startswith(_MODEL_START):
+            return
+        for start, explanation in _OTHER_FORMATS.items():
+            if re.match(start, head):
+                raise FormatError(f"not a binary ONNX model: {explanation}")
 
     def read(self, start: int, end: int) -> Buffer:
         if self.file is None:
@@ -214,7 +258,11 @@ def _pass_first_fields(window: bytes, stop: int) -> int:
     while (guess := window.find(_FIRST_FIELD_TAG, guess + 1, stop - _GUESS_SPAN // 2)) > 0:
         if stop <= _pass_short_fields(window, guess, stop, {_FIRST_FIELD_TAG}) < stop + _GUESS_SPAN // 2:
             try:
-                return 0 if len(UnknownFieldSet(parse(BytesValue, memoryview(window)[:guess]))) else guess
+                return (
+                    0
+                    if len(UnknownFieldSet(parse_message(BytesValue, memoryview(window)[:guess])))
+                    else guess
+                )
             except FormatError:
                 break
     return 0

@@ -1,7 +1,8 @@
 """Test cases in ONNX's folder layout, read from folders and archives, and written."""
 
-from onnxbind.testdata_loader._case import Case, DataSet
-from onnxbind.testdata_loader._discovery import discover, load_case
-from onnxbind.testdata_loader._saving import save_case
+import lazy_loader
 
 __all__ = ["Case", "DataSet", "discover", "load_case", "save_case"]
+
+__getattr__, _, _ = lazy_loader.attach_stub(__name__, __file__)
+__dir__ = __all__.copy

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
+from onnxbind._util import public
 from onnxbind.testdata_loader._settings import Settings
 
 if TYPE_CHECKING:
@@ -21,9 +22,8 @@ if TYPE_CHECKING:
 DEFAULT_RTOL = 1e-3
 DEFAULT_ATOL = 1e-7
 
-GivenValues: TypeAlias = Mapping[str, Any] | Sequence[Any]
 
-
+@public
 @attrs.frozen(eq=False)
 class DataSet:
     """One call of a model: its `inputs`, and the `outputs` expected, which are empty if none are stored.
@@ -37,9 +37,10 @@ class DataSet:
     notes: tuple[str, ...] = attrs.field(default=(), kw_only=True)
 
 
-GivenDataSet: TypeAlias = DataSet | tuple[GivenValues, GivenValues]
+GivenDataSet: TypeAlias = DataSet | tuple[Any, Mapping[str, Any] | Sequence[Any]]
 
 
+@public
 class Case(ABC):
     """A model with the values that it should give. Get one from `discover`, `load_case` or `in_memory`.
 

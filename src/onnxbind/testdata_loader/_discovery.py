@@ -7,13 +7,13 @@ from pathlib import Path, PurePosixPath
 
 import attrs
 
-from onnxbind._files import StrPath
+from onnxbind._util import StrPath
 from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._archives import archive_stem, is_archive, unpacked
 from onnxbind.testdata_loader._case import Case
 from onnxbind.testdata_loader._layout import MODEL_FILE, Listing
 from onnxbind.testdata_loader._mapping import FileMapping, read_mapping
-from onnxbind.testdata_loader._stored_case import Origin, StoredCase
+from onnxbind.testdata_loader._read import Origin, StoredCase
 
 
 def discover(path: StrPath, *, mapping: FileMapping | StrPath | None = None) -> Iterator[Case]:

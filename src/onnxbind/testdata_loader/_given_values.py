@@ -1,17 +1,22 @@
-"""The inputs and outputs that a caller gives, as a dict or a list, put under the model's names."""
+"""The inputs and outputs that a caller gives, as a dict, a list or a table, put under the model's names."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.testdata_loader._case import GivenValues
 from onnxbind.typeinfo import OptionalInfo, Signature, TypeInfo
-from onnxbind.values import NamedValues
+from onnxbind.values import FeedChecker, NamedValues, as_table, feeds_from_table
 
 
-def name_inputs(given: GivenValues, signature: Signature) -> NamedValues:
+def name_inputs(given: object, signature: Signature) -> NamedValues:
     """Every input, an optional one that is left out as None, then the overridable ones that are given."""
-    values = _by_name(given, signature.inputs, signature.overridable, "input")
+    if as_table(given, signature) is not None:
+        given = feeds_from_table(given, signature)
+    elif isinstance(given, list | tuple) and len(given) < len(signature.inputs):
+        given = dict(zip(signature.inputs, given, strict=False))  # Optional inputs may be left off the end.
+    values = dict(_by_name(given, signature.inputs, signature.overridable, "input"))
+    for name in values.keys() & signature.constraints.columns.keys():
+        values[name] = FeedChecker(signature).coerced(name, values[name])
     missing = [
         Problem(f"input {name!r}", str(info or "a value"), "nothing")
         for name, info in signature.inputs.items()
@@ -23,14 +28,14 @@ def name_inputs(given: GivenValues, signature: Signature) -> NamedValues:
     return NamedValues({name: values.get(name) for name in names})
 
 
-def name_outputs(given: GivenValues, signature: Signature) -> NamedValues:
+def name_outputs(given: object, signature: Signature) -> NamedValues:
     """The outputs that are given, which may be only some."""
     values = _by_name(given, signature.outputs, {}, "output")
     return NamedValues({name: values[name] for name in signature.outputs if name in values})
 
 
 def _by_name(
-    given: GivenValues,
+    given: object,
     positional: Mapping[str, TypeInfo | None],
     named_only: Mapping[str, TypeInfo | None],
     direction: str,

@@ -16,7 +16,7 @@ MODEL_FILE = "model.onnx"
 UNFINISHED_MARK = ".onnxbind-unfinished"
 
 _NUMBERED = re.compile(r"(input|output)_([0-9]{1,18})\.pb", re.IGNORECASE)
-_NPZ_SET = re.compile(r"test_data.*\.npz", re.IGNORECASE | re.DOTALL)
+_NPZ_SET = re.compile(r"(test_data.*|io)\.npz", re.IGNORECASE | re.DOTALL)  # `io.npz` is tract's.
 # What macOS adds to a zip file, and what a tar that knows no pax headers makes of them.
 _ARCHIVE_DEBRIS = re.compile(r"__MACOSX|@?PaxHeaders?(\.[0-9]+)?|pax_global_header")
 _DIGITS = re.compile(r"[0-9]+")

@@ -5,10 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from onnxbind._files import StrPath, naming
-from onnxbind._text import shortened
+from onnxbind._util import StrPath, naming, read_json, shortened
 from onnxbind.errors import FormatError
-from onnxbind.testdata_loader._text_files import read_json
 
 MAPPING_FILE = "onnxbind-mapping.json"
 _FORMAT = 1

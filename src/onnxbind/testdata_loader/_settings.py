@@ -9,10 +9,8 @@ from typing import Any
 
 import attrs
 
-from onnxbind._files import naming
-from onnxbind._text import shortened
+from onnxbind._util import naming, read_json, read_text, shortened
 from onnxbind.errors import FormatError
-from onnxbind.testdata_loader._text_files import read_json, read_text
 
 DATA_JSON = "data.json"
 CONFIG_TXT = "config.txt"

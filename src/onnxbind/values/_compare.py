@@ -7,15 +7,23 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxbind._text import printable, shortened
-from onnxbind.typeinfo import ElementType, MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
-from onnxbind.typeinfo._elements import element_type_of
+from onnxbind._util import printable, public, shortened
+from onnxbind.typeinfo import (
+    ElementType,
+    MapInfo,
+    SequenceInfo,
+    TensorInfo,
+    TypeInfo,
+    element_type_of,
+    without_optional,
+)
 from onnxbind.values._infer import SCALAR_TYPES, describe, is_integer_key, type_text
 from onnxbind.values._sparse import SparseTensor
 
 _CHUNK = 1 << 18  # Elements compared at once, which bounds the float64 temporaries.
 
 
+@public
 @attrs.frozen
 class Mismatch:
     """One place where two values differ.
@@ -76,8 +84,7 @@ class _Comparison:
     atol: float
 
     def values(self, actual: Any, expected: Any, info: TypeInfo | None, path: str) -> Iterator[Mismatch]:
-        while isinstance(info, OptionalInfo):
-            info = info.element
+        info = without_optional(info)
         kind = _kind(expected)
         if _kind(actual) != kind:
             yield _mismatch(actual, expected, path, f"it is {_kind(actual)}, and should be {kind}")
@@ -187,8 +194,7 @@ def _as_array(value: Any) -> NDArray[Any]:
 def _map_values(actual: Any, expected: Any, info: TypeInfo | None) -> tuple[Any, Any]:
     """Two values of a map, with each Python scalar as the rank-0 tensor that it stands for."""
     dtypes = [value.dtype for value in (expected, actual) if isinstance(value, np.ndarray | np.generic)]
-    while isinstance(info, OptionalInfo):
-        info = info.element
+    info = without_optional(info)
     if isinstance(info, TensorInfo):
         element_type: ElementType | None = info.element_type
     elif dtypes:

@@ -6,19 +6,19 @@ from typing import Any, NoReturn
 import numpy as np
 
 from onnxbind import limits
-from onnxbind._text import shortened
+from onnxbind._util import shortened
 from onnxbind.errors import OnnxBindError, Problem, ValidationError
 from onnxbind.typeinfo import (
     ElementType,
     MapInfo,
     OptionalInfo,
     SequenceInfo,
+    Shape,
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    element_type_of,
 )
-from onnxbind.typeinfo._elements import element_type_of
-from onnxbind.typeinfo._types import Shape
 from onnxbind.values._sparse import SparseTensor
 
 SCALAR_TYPES: dict[type, ElementType] = {
@@ -147,3 +147,12 @@ def _key_type(keys: list[Any], path: str) -> ElementType:
             return ElementType.UINT64
     examples = {type(key): key for key in keys}.values()
     _refuse(path, "keys that are all strings or all 64-bit integers", " and ".join(map(describe, examples)))
+
+
+def shown(item: object) -> str:
+    """A short spelling of one item, for a message."""
+    if isinstance(item, int) and item.bit_length() > 256:  # Python refuses to print the very long ones.
+        return f"an integer of {item.bit_length()} bits"
+    if isinstance(item, str):
+        return shortened(str.__repr__(item[:60]), 50)
+    return shortened(str(item), 50)

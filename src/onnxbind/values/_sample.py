@@ -7,22 +7,29 @@ from typing import Any, assert_never
 import numpy as np
 
 from onnxbind import limits
-from onnxbind.errors import FormatError, UnsupportedError
+from onnxbind._util import listed, suggestion
+from onnxbind.errors import FormatError, Problem, UnsupportedError, ValidationError
 from onnxbind.typeinfo import (
+    Dim,
     ElementType,
     MapInfo,
     OpaqueInfo,
     OptionalInfo,
+    Range,
     SequenceInfo,
     Signature,
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    concrete,
+    fixed_size,
+    is_anonymous,
+    parse_expression,
 )
-from onnxbind.typeinfo._dims import fixed_size, is_anonymous, parse_expression
-from onnxbind.typeinfo._types import Dim, concrete
-from onnxbind.values._coerce_numbers import Array, integer_range
-from onnxbind.values._named import NamedValues
+from onnxbind.values._checks import range_text
+from onnxbind.values._coerce import Array, integer_range
+from onnxbind.values._containers import NamedValues
+from onnxbind.values._plausible import drawn_range, make_plausible
 from onnxbind.values._sparse import SparseTensor
 
 _WORDS = ("alpha", "bravo", "charlie", "delta", "écho", "fox trot", "golf", "東京")
@@ -34,18 +41,25 @@ def sample(info: TypeInfo | Signature, *, seed: int = 0, dims: Mapping[str, int]
 
     The same `seed` gives the same value. `dims` sets the sizes of dimension names; the others are chosen,
     and arithmetic follows from them. All anonymous dimensions get one size, as they are mostly the batch.
-    Floats lie in [-1, 1]. A signature's integers are 0 or 1, which suits masks and indices alike.
+    A signature's values and sizes stay inside its constraints. Without a range, floats lie in [-1, 1] and
+    integers are 0 or 1, unless the input's name says that it is a mask, a position, a length or a speed.
 
     >>> from onnxbind.typeinfo import parse
     >>> sample(parse("float[batch,3]"), dims={"batch": 2}).shape
     (2, 3)
     """
     rng = np.random.default_rng(seed)
-    infos = info.inputs if isinstance(info, Signature) else {"": info}
-    sizes = choose_sizes(infos.values(), dims or {}, lambda least: least + int(rng.integers(2, 5)))
+    signature = info if isinstance(info, Signature) else Signature({"": info}, {})
+    sizes = choose_sizes(signature, dims or {}, lambda least: least + int(rng.integers(2, 5)))
     sampler = _Sampler(rng, sizes, largest_integer=1 if isinstance(info, Signature) else 99)
-    values = {name: sampler.value(declared(each, name), 0) for name, each in infos.items()}
-    return NamedValues(values) if isinstance(info, Signature) else values[""]
+    ranges, values = signature.constraints.ranges, NamedValues()
+    for name, each in signature.inputs.items():
+        sampler.limits = ranges.get(name)
+        values[name] = sampler.value(declared(each, name), 0)
+    if not isinstance(info, Signature):
+        return values[""]
+    make_plausible(values, ranges)
+    return values
 
 
 def declared(info: TypeInfo | None, name: str) -> TypeInfo:
@@ -55,13 +69,40 @@ def declared(info: TypeInfo | None, name: str) -> TypeInfo:
     return info
 
 
-def choose_sizes(
-    infos: Iterable[TypeInfo | None], dims: Mapping[str, int], pick: Callable[[int], int]
-) -> dict[str, int]:
-    """A size for every named or arithmetic dimension in `infos`. `pick(least)` chooses a free one."""
+def dimension_names(infos: Iterable[TypeInfo | None]) -> list[str]:
+    """The texts of the named dimensions, and the names inside their arithmetic."""
+    names = []
+    for text in (dim for info in infos for dim in _named_dims(info)):
+        expression = parse_expression(text)
+        names += [*(expression.names if expression else ()), text]
+    return list(dict.fromkeys(names))
+
+
+def _check_dims(signature: Signature, dims: Mapping[str, int]) -> None:
+    sections = signature.inputs, signature.overridable, signature.outputs
+    known = dimension_names(info for section in sections for info in section.values())
     for name, size in dims.items():
         if not isinstance(size, int | np.integer) or size < 0:
             raise ValueError(f"the size of {name!r} must be a whole number from 0, not {size!r}")
+        if name not in known:
+            expected = f"one of the dimensions ({listed(known)})"
+            raise ValidationError(Problem("dims", expected, repr(name), suggestion(name, known)))
+        if _size_within(signature, name, size) != size:
+            expected = f"a size of {range_text(signature.constraints.ranges[name])}"
+            raise ValidationError(Problem(f"dims[{name!r}]", expected, str(size)))
+
+
+def _size_within(signature: Signature, name: str, size: int) -> int:
+    limits = None if name in signature.inputs else signature.constraints.ranges.get(name)
+    low, high = limits or (None, None)
+    size = max(size, math.ceil(low or 0))
+    return size if high is None else min(size, math.floor(high))
+
+
+def choose_sizes(signature: Signature, dims: Mapping[str, int], pick: Callable[[int], int]) -> dict[str, int]:
+    """A size for every named or arithmetic dimension of the inputs. `pick(least)` chooses a free one."""
+    _check_dims(signature, dims)
+    infos = signature.inputs.values()
     texts = dict.fromkeys(dim for info in infos for dim in _named_dims(info) if dim not in dims)
     arithmetic = {text: expression for text in texts if (expression := parse_expression(text))}
     names = dict.fromkeys(
@@ -69,7 +110,8 @@ def choose_sizes(
     )
     # Sizes such as `height - 6` or `n/8` need larger or rounder names than small ones.
     for least in (0, 0, 0, 8, 8, 32, 32, 256, 2048):
-        sizes = {name: pick(least) for name in names} | {name: int(size) for name, size in dims.items()}
+        sizes = {name: _size_within(signature, name, pick(least)) for name in names}
+        sizes |= {name: int(size) for name, size in dims.items()}
         results = {text: expression.evaluate(sizes) for text, expression in arithmetic.items()}
         usable = {text: math.floor(size) for text, size in results.items() if size is not None and size >= 0}
         if len(usable) == len(results):
@@ -106,6 +148,7 @@ class _Sampler:
     def __init__(self, rng: np.random.Generator, sizes: Mapping[str, int], largest_integer: int) -> None:
         self._rng, self._sizes, self._largest_integer = rng, sizes, largest_integer
         self._anonymous = int(rng.integers(2, 5))
+        self.limits: Range | None = None
 
     def value(self, info: TypeInfo, level: int, in_map: bool = False) -> Any:
         match known := concrete(info):
@@ -151,6 +194,8 @@ class _Sampler:
         items: Array
         if element_type is ElementType.STRING:
             items = np.array(_WORDS, object)[rng.integers(len(_WORDS), size=count, dtype=np.uint8)]
+        elif self.limits is not None and not element_type.is_complex:
+            items = self._within(count, element_type, *drawn_range(self.limits, element_type))
         elif element_type is ElementType.FLOAT8E8M0:  # It has neither zero nor a sign.
             items = np.exp2(rng.integers(-4, 1, count, np.int8))
         elif element_type.is_complex:
@@ -162,3 +207,9 @@ class _Sampler:
                 0, min(integer_range(element_type)[1], self._largest_integer) + 1, count, np.int8
             )
         return items.astype(element_type.dtype, copy=False).reshape(shape)
+
+    def _within(self, count: int, element_type: ElementType, low: Any, high: Any) -> Array:
+        if not element_type.is_floating:
+            return self._rng.integers(low, high, count, np.int64 if low < 0 else np.uint64, endpoint=True)
+        share = self._rng.random(count)
+        return np.asarray(np.clip(low * (1 - share) + high * share, low, high))

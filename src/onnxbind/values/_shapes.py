@@ -8,9 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxbind.errors import Problem
-from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, SparseTensorInfo, TensorInfo, TypeInfo
-from onnxbind.typeinfo._dims import Expression, fixed_size, is_anonymous, parse_expression
-from onnxbind.values._coerce_numbers import shown
+from onnxbind.typeinfo import (
+    Expression,
+    MapInfo,
+    OptionalInfo,
+    SequenceInfo,
+    SparseTensorInfo,
+    TensorInfo,
+    TypeInfo,
+    fixed_size,
+    is_anonymous,
+    parse_expression,
+)
+from onnxbind.values._infer import shown
 
 
 def key_path(key: object) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from onnxbind import limits
+from onnxbind._util import public
 from onnxbind.errors import FormatError, Problem, ValidationError
 
 
@@ -17,6 +18,7 @@ def _refuse(expected: str, actual: str) -> NoReturn:
     raise ValidationError(Problem("", expected, actual))
 
 
+@public
 @attrs.frozen(init=False, eq=False)
 class SparseTensor:
     """The elements of a tensor that are not zero (for strings: not empty), as in `SparseTensorProto`.

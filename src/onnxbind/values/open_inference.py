@@ -1,31 +1,46 @@
-"""The JSON bodies of the Open Inference Protocol (KServe v2, Triton): metadata, requests and responses.
+"""The bodies of the Open Inference Protocol (KServe v2, Triton): metadata, requests and responses.
+
+The `_json` functions work on plain data. The `_bytes` functions work on HTTP bodies, with or without the
+binary tensor extension.
 
 The protocol carries dense tensors of its own datatypes. An optional tensor is left out when it is absent;
 any other type raises `UnsupportedError`.
 """
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from onnxbind.errors import ExecutionError, Problem, UnsupportedError, ValidationError
-from onnxbind.typeinfo import ElementType, OptionalInfo, Signature, TensorInfo, TypeInfo
-from onnxbind.typeinfo._dims import fixed_size
+from onnxbind._util import PickledByName, decode_text, listed, parse_json, suggestion
+from onnxbind.errors import ExecutionError, FormatError, Problem, UnsupportedError, ValidationError
+from onnxbind.typeinfo import (
+    ElementType,
+    Signature,
+    TensorInfo,
+    TypeInfo,
+    fixed_size,
+    without_optional,
+)
+from onnxbind.values._binary_tensors import attach_payloads, tensor_bytes, tensor_from_bytes
+from onnxbind.values._checks import FeedChecker
 from onnxbind.values._coerce import coercer
+from onnxbind.values._containers import NamedValues
 from onnxbind.values._infer import describe, infer
-from onnxbind.values._json import Types, check_read_feeds, shaped
-from onnxbind.values._json_items import to_items
-from onnxbind.values._named import NamedValues
-from onnxbind.values._validate import FeedChecker
-from onnxbind.values._validate_names import listed, suggestion
+from onnxbind.values._json import Types, check_read_feeds, read_shape, shaped, to_items
 
 __all__ = [
+    "Body",
     "Request",
     "model_metadata",
+    "request_from_bytes",
     "request_from_json",
+    "request_to_bytes",
     "request_to_json",
+    "response_from_bytes",
     "response_from_json",
+    "response_to_bytes",
     "response_to_json",
 ]
 
@@ -37,17 +52,32 @@ _DATATYPES = {member: member.name for member in ElementType if member.is_integer
     ElementType.BFLOAT16: "BF16",
     ElementType.STRING: "BYTES",
 }
+_LENGTH_HEADER = "Inference-Header-Content-Length"
+# Answering without these would give other values than the client asked for.
+_REFUSED_PARAMETERS = ("classification", "shared_memory_region")
 _ELEMENT_TYPES = {datatype: member for member, datatype in _DATATYPES.items()}
 
 
-@attrs.frozen(eq=False)
-class Request:
-    """A checked request: `session.run(request.inputs, outputs=request.outputs)` serves it."""
+@attrs.frozen(eq=False, getstate_setstate=False)
+class Request(PickledByName):
+    """A checked request: `session.run(request.inputs, outputs=request.outputs)` serves it.
+
+    `binary_outputs` are those that the client wants as bytes.
+    """
 
     inputs: NamedValues
     outputs: list[str] | None = None
     id: str | None = None
     parameters: dict[str, Any] = attrs.field(factory=dict)
+    binary_outputs: frozenset[str] = frozenset()
+
+
+@attrs.frozen
+class Body:
+    """An HTTP body, and the headers to send with it."""
+
+    content: bytes = attrs.field(repr=False)
+    headers: dict[str, str]
 
 
 def model_metadata(signature: Signature, name: str, *, versions: Sequence[str] = ()) -> dict[str, Any]:
@@ -60,23 +90,53 @@ def request_to_json(
     feeds: object, signature: Signature, *, outputs: Sequence[str] | None = None, id: str | None = None
 ) -> dict[str, Any]:
     """The body of an inference request, from anything that `Session.run` takes as feeds."""
+    return _request(feeds, signature, outputs, id, binary=())
+
+
+def request_to_bytes(
+    feeds: object, signature: Signature, *, outputs: Sequence[str] | None = None, id: str | None = None
+) -> Body:
+    """A request with binary tensors, which asks for binary outputs."""
+    body = _request(feeds, signature, outputs, id, binary=signature.inputs | signature.overridable)
+    return _packed(body | {"parameters": {"binary_data_output": True}}, "inputs")
+
+
+def _request(
+    feeds: object,
+    signature: Signature,
+    outputs: Sequence[str] | None,
+    id: str | None,
+    binary: Collection[str],
+) -> dict[str, Any]:
     checked = FeedChecker(signature, dims="ignore").check(feeds)
     body: dict[str, Any] = {} if id is None else {"id": id}
-    body["inputs"] = _tensors(checked.values, signature.inputs | signature.overridable)
+    body["inputs"] = _tensors(checked.values, signature.inputs | signature.overridable, binary)
     if outputs is not None:
         body["outputs"] = [{"name": name} for name in outputs]
     return body
 
 
+def request_from_bytes(content: bytes, headers: Mapping[str, str], signature: Signature) -> Request:
+    """The request in an HTTP body. A body that is not JSON where it should be is a `FormatError`."""
+    return request_from_json(_unpacked(content, headers, "inputs"), signature)
+
+
 def request_from_json(body: Any, signature: Signature) -> Request:
     """The request in a body. One `ValidationError` lists every problem of its inputs and output names."""
     entries = _entries(body, "inputs")
-    wanted = list(_entries(body, "outputs")) if body.get("outputs") else None
+    asked = _entries(body, "outputs") if body.get("outputs") else {}
+    wanted = list(asked) or None
     problems = [
         Problem(name, f"one of the outputs ({listed(signature.outputs)})", "an unknown name", hint)
         for name in wanted or ()
         if name not in signature.outputs
         for hint in [suggestion(name, signature.outputs)]
+    ]
+    problems += [
+        Problem(name, f"no {key!r}", "that parameter", "the extension is not supported")
+        for name, entry in asked.items()
+        for key in _REFUSED_PARAMETERS
+        if _parameter(entry, key, None)
     ]
     for key, kind in (("id", str), ("parameters", dict)):
         if not isinstance(body.get(key), kind | None):
@@ -87,7 +147,18 @@ def request_from_json(body: Any, signature: Signature) -> Request:
         problems = error.problems + problems
     if problems:
         raise ValidationError(problems)
-    return Request(NamedValues(checked.values), wanted, body.get("id"), body.get("parameters") or {})
+    by_default = _parameter(body, "binary_data_output", False)
+    binary = frozenset(
+        name
+        for name in wanted or signature.outputs
+        if _parameter(asked.get(name, {}), "binary_data", by_default)
+    )
+    return Request(NamedValues(checked.values), wanted, body.get("id"), body.get("parameters") or {}, binary)
+
+
+def _parameter(entry: dict[str, Any], key: str, default: object) -> object:
+    parameters = entry.get("parameters")
+    return parameters.get(key, default) if isinstance(parameters, dict) else default
 
 
 def response_to_json(
@@ -101,7 +172,29 @@ def response_to_json(
     """The body of an inference response, from what `Session.run` returned."""
     head = {"model_name": model_name, "model_version": model_version, "id": id}
     present = {key: text for key, text in head.items() if text is not None}
-    return present | {"outputs": _tensors(outputs, signature.outputs)}
+    return present | {"outputs": _tensors(outputs, signature.outputs, binary=())}
+
+
+def response_to_bytes(
+    outputs: Mapping[str, Any],
+    signature: Signature,
+    model_name: str,
+    request: Request,
+    *,
+    model_version: str | None = None,
+) -> Body:
+    """The answer to `request`, with each output as bytes or as JSON, as the client asked."""
+    body = response_to_json({}, signature, model_name, model_version=model_version, id=request.id)
+    return _packed(
+        body | {"outputs": _tensors(outputs, signature.outputs, request.binary_outputs)}, "outputs"
+    )
+
+
+def response_from_bytes(
+    content: bytes, headers: Mapping[str, str], signature: Signature | None = None
+) -> NamedValues:
+    """As `response_from_json`, for an HTTP body."""
+    return response_from_json(_unpacked(content, headers, "outputs"), signature)
 
 
 def response_from_json(body: Any, signature: Signature | None = None) -> NamedValues:
@@ -122,7 +215,7 @@ def response_from_json(body: Any, signature: Signature | None = None) -> NamedVa
 
 
 def _tensor_type(name: str, info: TypeInfo | None) -> TensorInfo:
-    tensor = info.element if isinstance(info, OptionalInfo) else info
+    tensor = without_optional(info)
     if not isinstance(tensor, TensorInfo) or tensor.element_type not in _DATATYPES:
         raise UnsupportedError(
             f"{name!r} has the type {info}, which the Open Inference Protocol cannot carry"
@@ -141,7 +234,7 @@ def _metadata(types: Types) -> list[dict[str, Any]]:
     return entries
 
 
-def _tensors(values: Mapping[str, Any], types: Types) -> list[dict[str, Any]]:
+def _tensors(values: Mapping[str, Any], types: Types, binary: Collection[str]) -> list[dict[str, Any]]:
     entries = []
     for name, value in values.items():
         if value is None:
@@ -151,14 +244,43 @@ def _tensors(values: Mapping[str, Any], types: Types) -> list[dict[str, Any]]:
             array = coercer(tensor)(value)
         except ValidationError as error:
             raise error.under(name) from None
+        entry = {"name": name, "shape": list(array.shape), "datatype": _DATATYPES[tensor.element_type]}
+        if name in binary:
+            entries.append(entry | {"payload": tensor_bytes(array, tensor.element_type)})
+            continue
         data = to_items(array.ravel(), tensor.element_type, quote_long_integers=False)
         if tensor.element_type is ElementType.STRING and not all(isinstance(item, str) for item in data):
             raise UnsupportedError(
                 f"{name!r} holds bytes that are not UTF-8, which the protocol's JSON cannot"
             )
-        datatype = _DATATYPES[tensor.element_type]
-        entries.append({"name": name, "shape": list(array.shape), "datatype": datatype, "data": data})
+        entries.append(entry | {"data": data})
     return entries
+
+
+def _packed(body: dict[str, Any], key: str) -> Body:
+    payloads = []
+    for entry in body[key]:
+        if "payload" in entry:
+            payloads.append(entry.pop("payload"))
+            entry["parameters"] = {"binary_data_size": len(payloads[-1])}
+    head = json.dumps(body, allow_nan=False).encode()
+    if not payloads:
+        return Body(head, {"Content-Type": "application/json"})
+    headers = {"Content-Type": "application/octet-stream", _LENGTH_HEADER: str(len(head))}
+    return Body(b"".join([head, *payloads]), headers)
+
+
+def _unpacked(content: bytes, headers: Mapping[str, str], key: str) -> Any:
+    stated = (text for name, text in headers.items() if name.lower() == _LENGTH_HEADER.lower())
+    text = next(stated, str(len(content)))
+    if not (text.isascii() and text.isdecimal() and len(text) < 20) or int(text) > len(content):
+        raise FormatError(f"{_LENGTH_HEADER} is {text[:20]!r}, and the body has {len(content)} bytes")
+    if not int(text):
+        raise FormatError("the body has no JSON")
+    body = parse_json(decode_text(content[: int(text)], "utf-8")[0])
+    if not (isinstance(body, dict) and body.get("error")):
+        attach_payloads(list(_entries(body, key).values()), memoryview(content)[int(text) :])
+    return body
 
 
 def _entries(body: Any, key: str) -> dict[str, dict[str, Any]]:
@@ -184,4 +306,6 @@ def _read_tensor(entry: dict[str, Any], declared: TypeInfo | None) -> Any:
     datatype = entry["datatype"]
     if not isinstance(datatype, str) or datatype not in _ELEMENT_TYPES:
         raise ValidationError(Problem("", f"a datatype ({', '.join(_ELEMENT_TYPES)})", describe(datatype)))
+    if isinstance(entry["data"], memoryview):
+        return tensor_from_bytes(entry["data"], _ELEMENT_TYPES[datatype], read_shape(entry["shape"]))
     return shaped(entry["data"], entry["shape"], TensorInfo(_ELEMENT_TYPES[datatype]))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from onnxbind.errors import FormatError
-from onnxbind.testdata_loader._zip import check_expansion, check_members
+from onnxbind.testdata_loader._archives._zip import check_expansion, check_members
 
 DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -21,6 +21,7 @@ DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
 }
 _CHUNK = 1 << 20
 _PREVIEW = 8 << 20  # Of the file as it is stored: a bomb shows within that, and real weights cost little.
+_LARGEST_HEADER = 2 << 20
 _BLOCK = tarfile.BLOCKSIZE
 _SIZE_FIELD, _TYPE_FIELD = slice(124, 136), 156
 _EXTENDED_HEADERS = b"xgXLK"
@@ -33,7 +34,7 @@ def open_tar(path: Path) -> Iterator[tarfile.TarFile]:
         _preview(_Stream(file))
         stream = _Stream(file)
         try:
-            yield tarfile.TarFile(fileobj=stream)  # type: ignore[arg-type]
+            yield tarfile.TarFile(fileobj=stream, tarinfo=_BoundedHeader)  # type: ignore[arg-type]
         except FormatError:
             raise
         except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
@@ -45,8 +46,18 @@ def open_tar(path: Path) -> Iterator[tarfile.TarFile]:
             pass
 
 
+class _BoundedHeader(tarfile.TarInfo):
+    """Refuses a long extended header by its claim, as tarfile would hold it in memory whole."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        # tarfile's source names this method as the one for subclasses to override.
+        if self.type in _EXTENDED_HEADERS and not 0 <= self.size <= _LARGEST_HEADER:
+            raise FormatError(f"the archive has a header that claims {self.size} bytes")
+        return super()._proc_member(archive)  # type: ignore[misc,no-any-return]
+
+
 class _Stream:
-    """What tarfile reads from. It bounds what is expanded, also for headers, which tarfile reads whole."""
+    """What tarfile reads from. It bounds what is expanded."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
@@ -61,8 +72,8 @@ class _Stream:
         self.last_block = b""
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= 2 * _CHUNK:
-            raise FormatError(f"the archive has a header that claims {size} bytes")
+        if size < 0:
+            raise FormatError("the archive is damaged (a size in it is negative)")
         try:
             data: bytes = self._expanded.read(size)
         except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:

@@ -10,13 +10,11 @@ import threading
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
-from onnxbind._files import naming, resolve_inside
-from onnxbind._text import shortened
-from onnxbind._wire import Source
+from onnxbind._util import Source, naming, resolve_inside, shortened
 from onnxbind.errors import FormatError
+from onnxbind.testdata_loader._archives._tar import DECOMPRESSORS, open_tar
+from onnxbind.testdata_loader._archives._zip import check_expansion, check_members, open_zip
 from onnxbind.testdata_loader._layout import UNFINISHED_MARK, is_ignored
-from onnxbind.testdata_loader._tar import DECOMPRESSORS, open_tar
-from onnxbind.testdata_loader._zip import check_expansion, check_members, open_zip
 
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _CHUNK = 1 << 20

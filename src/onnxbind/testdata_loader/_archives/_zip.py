@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 from onnxbind import limits
-from onnxbind._files import StrPath
-from onnxbind._wire import Source
+from onnxbind._util import Source, StrPath
 from onnxbind.errors import FormatError
 
 # A tensor of zeros shrinks a thousandfold, so only what expands to more than this is held to the ratio.

@@ -9,10 +9,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
-from onnxbind._files import naming
-from onnxbind._wire import Source
+from onnxbind._util import Source, naming
 from onnxbind.errors import FormatError
-from onnxbind.testdata_loader._stored_values import Member, StoredValue
+from onnxbind.testdata_loader._read._stored_values import Member, StoredValue
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _TEXT, _INT64, _FLOAT, _DOUBLE = _Field.TYPE_BYTES, _Field.TYPE_INT64, _Field.TYPE_FLOAT, _Field.TYPE_DOUBLE

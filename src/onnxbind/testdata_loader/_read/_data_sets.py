@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import attrs
 import numpy as np
 
 from onnxbind import limits
-from onnxbind._files import StrPath, naming
+from onnxbind._util import StrPath, naming
 from onnxbind.errors import FormatError, UnsupportedError
-from onnxbind.graphs._models import external_tensors, load_model
-from onnxbind.testdata_loader._bundle import read_bundle
+from onnxbind.graphs import external_tensors, load_model
 from onnxbind.testdata_loader._case import DataSet
 from onnxbind.testdata_loader._layout import (
     DIRECTIONS,
@@ -25,12 +25,13 @@ from onnxbind.testdata_loader._layout import (
     value_files,
 )
 from onnxbind.testdata_loader._mapping import MAPPING_FILE, FileMapping, read_mapping
-from onnxbind.testdata_loader._matching import listed, match
-from onnxbind.testdata_loader._npz_sets import npz_values
+from onnxbind.testdata_loader._read._bundle import read_bundle
+from onnxbind.testdata_loader._read._matching import listed, match
+from onnxbind.testdata_loader._read._npz_sets import npz_values
+from onnxbind.testdata_loader._read._stored_values import StoredValue, ValueFile
 from onnxbind.testdata_loader._settings import CONFIG_TXT, DATA_JSON
-from onnxbind.testdata_loader._stored_values import StoredValue, ValueFile
 from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo
-from onnxbind.values import NamedValues
+from onnxbind.values import NamedValues, compare
 
 _SMALL_FILE = 1 << 16
 
@@ -85,7 +86,23 @@ class CaseFolder:
     def _read_folder(self, folder: Listing, signature: Signature) -> DataSet:
         stored = {direction: _stored_in(folder, direction) for direction in DIRECTIONS}
         notes = [] if folder is self._listing else _stray_notes(folder, stored)
+        if len(stored["output"]) > len(signature.outputs) and not self._mapping(folder):
+            stored["output"] = self._without_repeats(stored["output"], signature)
         return _matched(stored, signature, self._mapping(folder), folder.path, notes)
+
+    def _without_repeats(self, stored: list[StoredValue], signature: Signature) -> list[StoredValue]:
+        """A graph may list an output twice. It then has a file for each place, and is still one value."""
+        model = load_model(self._listing.path / self._model, external_data=False)
+        places = [output.name for output in model.graph.output]
+        if [item.number for item in stored] != list(range(len(places))):
+            return stored
+        first: dict[str, StoredValue] = {}
+        for name, item in zip(places, stored, strict=True):
+            earlier = first.setdefault(name, item)
+            info = signature.outputs[name]
+            if earlier is not item and compare(item.read(info), earlier.read(info), rtol=0, atol=0):
+                raise FormatError(f"{item.path}: it differs from {earlier.label}, though both are {name!r}")
+        return [attrs.evolve(item, number=number) for number, item in enumerate(first.values())]
 
     def _read_npz(self, path: Path, signature: Signature) -> DataSet:
         stored, notes = npz_values(path, signature)

@@ -9,12 +9,12 @@ import attrs
 import numpy as np
 
 from onnxbind import values
-from onnxbind._text import shortened
+from onnxbind._util import shortened
 from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._layout import Direction
 from onnxbind.testdata_loader._mapping import MAPPING_FILE, FileMapping
-from onnxbind.testdata_loader._stored_values import StoredValue
-from onnxbind.typeinfo import OptionalInfo, Signature, TensorInfo, TypeInfo
+from onnxbind.testdata_loader._read._stored_values import StoredValue
+from onnxbind.typeinfo import OptionalInfo, Signature, TensorInfo, TypeInfo, without_optional
 from onnxbind.values import NamedValues
 
 Slots: TypeAlias = Mapping[str, TypeInfo | None]
@@ -106,7 +106,7 @@ class _Matcher:
         if by_name is not None and (
             by_position is None
             or by_position == by_name
-            or self._misfits(by_name) <= self._misfits(by_position)
+            or self._count_unfit(by_name) <= self._count_unfit(by_position)
         ):
             if extra := [item for item in stored if item not in by_name.values()]:
                 self.notes.append(f"{_labels(extra)}: extra, as every {self.direction} has its file")
@@ -162,18 +162,20 @@ class _Matcher:
         )
 
     def _check_positions(self, assignment: Assignment) -> None:
-        """Refuse files that are plainly out of order: each misfit would fit in the place of another."""
-        misfits = {name: item for name, item in assignment.items() if not self._fits(item, name)}
-        if not misfits:
+        """Refuse files that are plainly out of order: each value that does not fit its place would fit
+        another.
+        """
+        unfit = {name: item for name, item in assignment.items() if not self._fits(item, name)}
+        if not unfit:
             return
-        homeless = [name for name, item in misfits.items() if not any(self._fits(item, to) for to in misfits)]
+        homeless = [name for name, item in unfit.items() if not any(self._fits(item, to) for to in unfit)]
         if not homeless:
             places = listed(
-                f"{item.label} is no {name!r} ({self.declared[name]})" for name, item in misfits.items()
+                f"{item.label} is no {name!r} ({self.declared[name]})" for name, item in unfit.items()
             )
             raise self._fault(f"the files seem out of order: {places}; {_ASK_FOR_MAPPING}")
         for name in homeless:  # A broken file is the fault to tell, not the others that it leaves misplaced.
-            self.read(misfits[name], name)
+            self.read(unfit[name], name)
 
     def _unmatched(
         self, stored: Sequence[StoredValue], names: dict[StoredValue, str], slots: list[str]
@@ -198,7 +200,7 @@ class _Matcher:
         )
         return self._fault(f"{counts}: {extra}{cause}; {_ASK_FOR_MAPPING}")
 
-    def _misfits(self, assignment: Assignment) -> tuple[int, int]:
+    def _count_unfit(self, assignment: Assignment) -> tuple[int, int]:
         """How many values are of the wrong type, and how many of the wrong type or shape."""
         pairs = assignment.items()
         unreadable = sum(isinstance(self._attempt(item, name), FormatError) for name, item in pairs)
@@ -224,8 +226,7 @@ class _Matcher:
 
 def has_declared_shape(value: Any, info: TypeInfo | None) -> bool:
     """Whether a tensor has the rank and the fixed sizes of `info`. Any other value does."""
-    if isinstance(info, OptionalInfo):
-        info = info.element
+    info = without_optional(info)
     if not isinstance(info, TensorInfo) or info.shape is None or not isinstance(value, np.ndarray):
         return True
     return value.ndim == len(info.shape) and all(

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from onnxbind import limits
-from onnxbind._files import StrPath, naming
+from onnxbind._util import StrPath, naming
 from onnxbind.errors import FormatError
+from onnxbind.testdata_loader._archives import open_zip
 from onnxbind.testdata_loader._layout import is_ignored
-from onnxbind.testdata_loader._zip import open_zip
 
 _CHUNK = 1 << 20
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._layout import Direction, file_number, natural_order
-from onnxbind.testdata_loader._matching import Slots, listed
-from onnxbind.testdata_loader._npz import read_npz
-from onnxbind.testdata_loader._stored_values import Member, StoredValue
+from onnxbind.testdata_loader._read._matching import Slots, listed
+from onnxbind.testdata_loader._read._npz import read_npz
+from onnxbind.testdata_loader._read._stored_values import Member, StoredValue
 from onnxbind.typeinfo import Signature, TensorInfo
 
 

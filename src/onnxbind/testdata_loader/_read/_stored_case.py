@@ -19,7 +19,7 @@ from onnxbind.testdata_loader._settings import Settings, read_settings
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from onnxbind.testdata_loader._data_sets import CaseFolder
+    from onnxbind.testdata_loader._read._data_sets import CaseFolder
     from onnxbind.typeinfo import Signature
 
 
@@ -46,7 +46,7 @@ class StoredCase(Case):
 
     @cached_property
     def model(self) -> ModelProto:
-        from onnxbind.graphs._models import load_model
+        from onnxbind.graphs import load_model
 
         with self._reading():
             return load_model(self._onnx_file, external_data=True)
@@ -95,7 +95,7 @@ class StoredCase(Case):
 
     @cached_property
     def _folder(self) -> CaseFolder:
-        from onnxbind.testdata_loader._data_sets import CaseFolder
+        from onnxbind.testdata_loader._read._data_sets import CaseFolder
 
         with self._reading():
             return CaseFolder(self._listing, self._onnx_file.name, self._origin.mapping)

@@ -8,11 +8,10 @@ import attrs
 import numpy as np
 
 from onnxbind import values
-from onnxbind._files import naming
+from onnxbind._util import data_folder, naming
 from onnxbind.errors import FormatError, ValidationError
 from onnxbind.typeinfo import TensorInfo, TypeInfo
-from onnxbind.values._coerce import coercer
-from onnxbind.values._io import stored_name
+from onnxbind.values import coercer, stored_name
 
 
 @attrs.frozen(eq=False)
@@ -60,7 +59,7 @@ class Member(StoredValue):
         with naming(f"{self.path}, {self.label}"):
             try:
                 if hasattr(self.content, "DESCRIPTOR"):
-                    return values.from_proto(self.content, info, base_dir=self.path.parent)
+                    return values.from_proto(self.content, info, base_dir=data_folder(self.path))
                 return coercer(info or values.infer(self.content))(_retyped(self.content, info))
             except ValidationError as error:
                 raise FormatError(str(error)) from None

@@ -12,16 +12,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxbind._files import StrPath, atomic_directory
+from onnxbind._util import StrPath, locked, read_json
 from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._case import GivenDataSet
-from onnxbind.testdata_loader._layout import DIRECTIONS, MODEL_FILE, UNFINISHED_MARK, Listing, value_files
+from onnxbind.testdata_loader._layout import (
+    DIRECTIONS,
+    MODEL_FILE,
+    UNFINISHED_MARK,
+    Listing,
+    value_files,
+)
 from onnxbind.testdata_loader._mapping import MAPPING_FILE
 from onnxbind.testdata_loader._settings import DATA_JSON, Settings
-from onnxbind.testdata_loader._text_files import read_json
 
 if TYPE_CHECKING:
-    from onnxbind.graphs._models import ModelSource
+    from onnxbind.graphs import ModelSource
 
 _OUR_SET = re.compile(r"test_data_set_[0-9]+")
 _TEMPORARY = re.compile(r"[0-9a-f]{12}\.tmp")
@@ -38,32 +43,51 @@ def save_case(
     """Write a case in ONNX's layout: `model.onnx` and `test_data_set_N/{input,output}_K.pb`.
 
     `model` is a path, whose external data is copied too, bytes or a `ModelProto`. Each data set is a
-    `DataSet` or an `(inputs, outputs)` pair of dicts or lists. Tolerances go into `data.json`.
+    `DataSet` or an `(inputs, outputs)` pair. The inputs are anything that `Session.run` takes, and the
+    outputs a dict or a list. Tolerances go into `data.json`.
 
     A case already in `directory` is replaced, and other files there are kept. If one of them is in the
     way, `FileExistsError` is raised and nothing changes. A save that fails leaves the folder as it was.
+    Of several saves at once, the last one's case stays, whole.
     """
-    from onnxbind.testdata_loader._writing import write_case
+    from onnxbind.testdata_loader._write._files import write_case
 
     settings = Settings(rtol=rtol, atol=atol)
     target = Path(directory)
-    if target.exists() and not target.is_dir():
-        raise NotADirectoryError(errno.ENOTDIR, "a case needs a folder, and this is a file", str(target))
-    stage = _staging_inside if target.exists() else atomic_directory
-    with _blamed_on(target), stage(target) as staging:
+    with staged(target) as staging:
         write_case(staging, model, data_sets, settings)
+        if not became_folder(staging, target):
+            with locked(target):
+                replace_case(target, staging)
 
 
 @contextmanager
-def _staging_inside(target: Path) -> Iterator[Path]:
-    """Not beside `target`, which may be the working directory, a mount point or all that we may write to."""
-    staging = target / f".onnxbind-{os.urandom(6).hex()}.tmp"
+def staged(target: Path) -> Iterator[Path]:
+    """A hidden, empty folder for files that are to move into `target`. It is removed afterwards."""
+    if target.exists() and not target.is_dir():
+        raise NotADirectoryError(errno.ENOTDIR, "a case needs a folder, and this is a file", str(target))
+    # A folder that exists may be the working directory, a mount point or all that we may write to.
+    parent = target if target.exists() else Path(os.path.realpath(target)).parent
+    staging = parent / f".onnxbind-{os.urandom(6).hex()}.tmp"
     try:
-        staging.mkdir()
-        yield staging
-        _replace_case(target, staging)
+        with _blamed_on(target):
+            staging.mkdir(parents=True)
+            yield staging
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def became_folder(staging: Path, target: Path) -> bool:
+    """Rename `staging` to `target`, unless there is such a folder by now."""
+    if target.exists():
+        return False
+    try:
+        staging.rename(os.path.realpath(target))
+    except OSError:
+        if not target.is_dir():
+            raise
+        return False
+    return True
 
 
 @contextmanager
@@ -78,7 +102,8 @@ def _blamed_on(target: Path) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, str(target)) from None
 
 
-def _replace_case(target: Path, staging: Path) -> None:
+def replace_case(target: Path, staging: Path) -> None:
+    """Move the case in `staging` into `target`, in place of the one that is there."""
     new = [path.relative_to(staging) for path in sorted(staging.rglob("*")) if path.is_file()]
     old = _files_of_case(Listing.of(target))
     unchanged = {name for name in new if _same_content(target / name, staging / name)}
@@ -119,7 +144,7 @@ def _same_content(existing: Path, staged: Path) -> bool:
 
 def _files_of_case(listing: Listing) -> set[Path]:
     """The files of the case in this folder, which a new one replaces. Without a data set there is none."""
-    from onnxbind.testdata_loader._writing import external_files
+    from onnxbind.testdata_loader._write._files import external_files
 
     folder = listing.path
     sets = [Listing.of(folder / name) for name in listing.folders]

@@ -1,31 +1,28 @@
 """A whole call against a signature."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from onnxbind._util import MOST_SUGGESTIONS, listed, suggestion, warn
 from onnxbind.errors import Problem, SignatureWarning, ValidationError
-from onnxbind.typeinfo import ElementType, OptionalInfo, Signature, TensorInfo, TypeInfo
-from onnxbind.values._coerce import coercer
-from onnxbind.values._coerce_foreign import table_columns
+from onnxbind.typeinfo import OptionalInfo, SequenceInfo, Signature, TensorInfo, TypeInfo, without_optional
+from onnxbind.values._checks._compiled import NO_SIZES, CompiledShapes
+from onnxbind.values._checks._ranges import Ranges
+from onnxbind.values._coerce import coercer, table_columns
 from onnxbind.values._infer import describe
-from onnxbind.values._tables import split_table
-from onnxbind.values._validate_names import listed, suggestion
-from onnxbind.values._validate_shapes import Bindings
+from onnxbind.values._shapes import Bindings
+from onnxbind.values._tables import as_table, matrix_by_name, split_table
 
 DimsMode: TypeAlias = Literal["error", "warn", "ignore"]
-
-_REMEMBERED_SHAPES = 256
-_SUGGESTIONS = 10  # Each compares a name with every input's.
 
 
 class CheckedFeeds(NamedTuple):
     """A call that may run. `sizes` is shared between calls, and must not be changed."""
 
     values: dict[str, Any]
-    sizes: dict[str, int]
+    sizes: Mapping[str, int]
     findings: list[Problem]
 
 
@@ -34,8 +31,9 @@ def validate(
 ) -> dict[str, int]:
     """Check a whole call, and return the size that each dimension name took.
 
-    `feeds` is a mapping of input names to values, a list in the order of the inputs, or a table. One
-    `ValidationError` lists every problem. `dims` says what a fault is when an untrue signature could be
+    `feeds` is a mapping of input names to values, a list in the order of the inputs, a table or a list of
+    records. One `ValidationError` lists every problem, broken constraints among them. `dims` says what a
+    fault is when an untrue signature could be
     its cause: sizes that disagree with a dimension's name, and the shapes of a sequence's elements.
 
     >>> from onnxbind.typeinfo import parse
@@ -44,8 +42,8 @@ def validate(
     """
     checked = FeedChecker(signature, dims=dims, strict=strict).check(feeds)
     if checked.findings:
-        warnings.warn(SignatureWarning(str(ValidationError(checked.findings))), stacklevel=2)
-    return checked.sizes
+        warn(SignatureWarning(str(ValidationError(checked.findings))))
+    return dict(checked.sizes)
 
 
 class FeedChecker:
@@ -57,33 +55,37 @@ class FeedChecker:
         self._signature, self._dims, self._strict = signature, dims, strict
         self._infos = {**signature.inputs, **signature.overridable}
         self._coercers = {name: coercer(info, strict=strict) for name, info in self._infos.items()}
-        # When every input is a numeric tensor, canonical arrays are judged by their shapes alone.
-        self._dtypes = [
-            (name, info.element_type.dtype)
-            for name, info in signature.inputs.items()
-            if isinstance(info, TensorInfo) and info.element_type is not ElementType.STRING
-        ]
-        self._plain_count = len(self._dtypes) if len(self._dtypes) == len(signature.inputs) else -1
-        self._verdicts: dict[tuple[Any, ...], tuple[dict[str, int], list[Problem]]] = {}
+        self._ranges = Ranges(signature) or None
+        self._shapes = CompiledShapes(signature.inputs.items())
+        self._plain_names = signature.inputs.keys() if self._shapes.covers_all else None
+        # The sizes of a call of just the inputs, if it has nothing to convert or to report; else None.
+        self.quick_sizes = (
+            self._shapes.sizes if self._shapes.covers_all and not self._ranges else self._quick_sizes
+        )
 
     def check(self, feeds: Any) -> CheckedFeeds:
         """The canonical values of a call, or one `ValidationError` with all that is wrong."""
-        if type(feeds) is not dict or len(feeds) != self._plain_count:
-            return self._check_fully(feeds)
-        values = {}
-        shapes: tuple[Any, ...] = ()
-        for name, dtype in self._dtypes:
-            value = values[name] = feeds.get(name)
-            if type(value) is not np.ndarray or value.dtype is not dtype:
-                return self._check_fully(feeds)
-            shapes += (value.shape,)
-        if (verdict := self._verdicts.get(shapes)) is None:
-            checked = self._check_fully(feeds)
-            if len(self._verdicts) >= _REMEMBERED_SHAPES:
-                self._verdicts.clear()
-            self._verdicts[shapes] = checked[1:]
-            return checked
-        return tuple.__new__(CheckedFeeds, (values, verdict[0], verdict[1]))  # Skips a Python-level call.
+        if type(feeds) is dict and feeds.keys() == self._plain_names:
+            sizes = self.quick_sizes(feeds)
+            if sizes is not None:
+                return CheckedFeeds({name: feeds[name] for name in self._signature.inputs}, sizes, [])
+        return self._check_fully(feeds)
+
+    def _quick_sizes(
+        self, values: Any, known: Mapping[str, int] = NO_SIZES, also: Any = None
+    ) -> Mapping[str, int] | None:
+        sizes = self._shapes.sizes(values, known, also) if self._shapes.covers_all else None
+        if sizes is None or (self._ranges is not None and self._ranges.problems(values)):
+            return None
+        return sizes
+
+    def coerced(self, name: str, value: object) -> Any:
+        """The canonical value of one input. Its shape is not checked."""
+        titles = self._signature.constraints.columns.get(name)
+        columns = None if titles is None else table_columns(value)
+        if titles is not None and columns is not None:
+            return matrix_by_name(columns, titles, self._infos[name], self._strict)
+        return self._coercers[name](value)
 
     def _check_fully(self, feeds: object) -> CheckedFeeds:
         return self.check_table(*self._by_name(feeds))
@@ -97,7 +99,7 @@ class FeedChecker:
         for name, info in self._infos.items():
             if name in given:
                 try:
-                    values[name] = self._coercers[name](given[name])
+                    values[name] = self.coerced(name, given[name])
                 except ValidationError as error:
                     bindings.problems += error.under(name).problems
                     if isinstance(given[name], np.ndarray) and given[name].dtype.kind not in "OV":
@@ -112,7 +114,11 @@ class FeedChecker:
                 bindings.problems.append(_missing(name, info))
         bindings.check_arithmetic()
         problems += bindings.problems
-        problems += [self._unknown(name, given, index < _SUGGESTIONS) for index, name in enumerate(strangers)]
+        if self._ranges is not None:
+            problems += self._ranges.problems(values)
+        problems += [
+            self._unknown(name, given, index < MOST_SUGGESTIONS) for index, name in enumerate(strangers)
+        ]
         if self._dims == "error":
             problems += bindings.findings
         if problems:
@@ -122,14 +128,15 @@ class FeedChecker:
     def _by_name(self, feeds: object) -> tuple[Mapping[str, Any], list[Problem]]:
         if isinstance(feeds, Mapping):
             return feeds, []
+        columns = as_table(feeds, self._signature)
+        if columns is not None:
+            return split_table(columns, self._signature, self._strict)
         names = list(self._signature.inputs)
         if isinstance(feeds, list | tuple):
             if len(feeds) > len(names):
                 expected = f"one value for each input ({listed(names)})"
                 raise ValidationError(Problem("", expected, f"{len(feeds)} values"))
             return dict(zip(names, feeds, strict=False)), []
-        if (columns := table_columns(feeds)) is not None:
-            return split_table(columns, self._signature, self._strict)
         expected = f"a mapping, a list or a table of the inputs ({listed(names)})"
         raise ValidationError(Problem("", expected, describe(feeds)))
 
@@ -145,14 +152,31 @@ class FeedChecker:
         )
 
     def check_outputs(self, outputs: Mapping[str, Any], sizes: Mapping[str, int]) -> list[Problem]:
-        """How the shapes of canonical `outputs` differ from the declared ones, given the inputs' `sizes`."""
+        """How canonical `outputs` differ from the declared ones, given the inputs' `sizes`."""
+        types = self._signature.outputs
+        problems = [
+            found for name, value in outputs.items() if (found := _other_type(name, value, types[name]))
+        ]
         if self._dims == "ignore":
-            return []
+            return problems
         bindings = Bindings(role="output", sizes=sizes)
         for name, value in outputs.items():
-            bindings.check(self._signature.outputs.get(name), value, name)
+            bindings.check(types[name], value, name)
         bindings.check_arithmetic()
-        return bindings.problems + bindings.findings
+        return problems + bindings.problems + bindings.findings
+
+
+def _other_type(name: str, value: Any, declared: TypeInfo | None) -> Problem | None:
+    info = without_optional(declared)
+    if isinstance(info, SequenceInfo) and isinstance(value, list) and value:
+        return _other_type(f"{name}[0]", value[0], info.element)
+    if (
+        isinstance(info, TensorInfo)
+        and isinstance(value, np.ndarray)
+        and value.dtype != info.element_type.dtype
+    ):
+        return Problem(name, str(declared), describe(value), "the model declares another element type")
+    return None
 
 
 def _missing(name: str, info: TypeInfo | None) -> Problem:

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from onnxbind.values._coerce_numbers import Array
+from onnxbind.values._coerce._numbers import Array
 
 _CPU = 1
 _UNSIGNED = 1

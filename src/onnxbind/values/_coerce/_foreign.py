@@ -12,9 +12,10 @@ import ml_dtypes
 import numpy as np
 
 from onnxbind import limits
+from onnxbind._util import and_more
 from onnxbind.errors import OnnxBindError
-from onnxbind.values._coerce_dlpack import from_dlpack
-from onnxbind.values._coerce_numbers import Array, Refusal
+from onnxbind.values._coerce._dlpack import from_dlpack
+from onnxbind.values._coerce._numbers import Array, Refusal
 from onnxbind.values._sparse import SparseTensor
 
 
@@ -124,7 +125,7 @@ def _from_protocols(obj: Any) -> Array:
 
 def _refuse_missing(missing: Array) -> None:
     if count := np.count_nonzero(missing):
-        others = f" (and {count - 1} more)" if count > 1 else ""
+        others = and_more(int(count) - 1, " ({})")
         note = f"a value is missing{others}; fill it in, with NaN if that is what the model expects"
         raise Refusal(note, int(np.argmax(missing))).located(missing.shape)
 

@@ -18,15 +18,15 @@ from onnxbind.typeinfo import (
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    concrete,
+    fixed_size,
 )
-from onnxbind.typeinfo._dims import fixed_size
-from onnxbind.typeinfo._types import concrete
-from onnxbind.values._coerce_foreign import column_items, is_missing, map_entries, table_columns, to_sparse
-from onnxbind.values._coerce_numbers import Array, Refusal, integer_range, shown
-from onnxbind.values._coerce_tensor import is_list_type, to_tensor, to_text
-from onnxbind.values._infer import describe
+from onnxbind.values._coerce._foreign import column_items, is_missing, map_entries, table_columns, to_sparse
+from onnxbind.values._coerce._numbers import Array, Refusal, integer_range
+from onnxbind.values._coerce._tensor import is_list_type, to_tensor, to_text
+from onnxbind.values._infer import describe, shown
+from onnxbind.values._shapes import Bindings, key_path
 from onnxbind.values._sparse import SparseTensor
-from onnxbind.values._validate_shapes import Bindings, key_path
 
 Coercer: TypeAlias = Callable[[Any], Any]
 

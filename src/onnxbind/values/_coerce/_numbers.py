@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxbind._text import shortened
-from onnxbind.typeinfo import ElementType
-from onnxbind.typeinfo._elements import element_type_of
+from onnxbind._util import and_more
+from onnxbind.typeinfo import ElementType, element_type_of
+from onnxbind.values._infer import shown
 
 Array: TypeAlias = NDArray[Any]
 
@@ -33,15 +33,6 @@ class Refusal(Exception):
             return Refusal(self.note)
         position = ", ".join(map(str, np.unravel_index(self.index, shape)))
         return Refusal(f"at [{position}], {self.note}")
-
-
-def shown(item: object) -> str:
-    """A short spelling of one item, for a message."""
-    if isinstance(item, int) and item.bit_length() > 256:  # Python refuses to print the very long ones.
-        return f"an integer of {item.bit_length()} bits"
-    if isinstance(item, str):
-        return shortened(str.__repr__(item[:60]), 50)
-    return shortened(str(item), 50)
 
 
 def cast(source: Array, target: ElementType) -> Array:
@@ -129,7 +120,7 @@ def _refuse_any(faulty: Any, source: Array | list[Any], fault: str) -> None:
     if count := np.count_nonzero(faulty):
         index = int(np.argmax(faulty))
         item = source[index] if isinstance(source, list) else source.ravel()[index]
-        others = f" (and {count - 1} more)" if count > 1 else ""
+        others = and_more(int(count) - 1, " ({})")
         raise Refusal(f"{shown(item)} {fault}{others}", index)
 
 

@@ -10,18 +10,11 @@ from typing import Any
 import numpy as np
 
 from onnxbind import limits
-from onnxbind._text import is_unicode
-from onnxbind.typeinfo import ElementType
-from onnxbind.typeinfo._elements import element_type_of
-from onnxbind.values._coerce_foreign import is_missing, to_numpy
-from onnxbind.values._coerce_numbers import (
-    EXACT_NUMBERS,
-    Array,
-    Refusal,
-    cast,
-    cast_exact_numbers,
-    shown,
-)
+from onnxbind._util import is_unicode
+from onnxbind.typeinfo import ElementType, element_type_of
+from onnxbind.values._coerce._foreign import is_missing, to_numpy
+from onnxbind.values._coerce._numbers import EXACT_NUMBERS, Array, Refusal, cast, cast_exact_numbers
+from onnxbind.values._infer import shown
 
 _TEXT = (str, bytes, bytearray)
 _SCALARS = (*_TEXT, *EXACT_NUMBERS, float, complex, np.generic, type(None))

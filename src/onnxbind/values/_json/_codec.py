@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeAlias, assert_never
 
 from numpy.typing import NDArray
@@ -19,16 +20,16 @@ from onnxbind.typeinfo import (
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    concrete,
 )
-from onnxbind.typeinfo._types import concrete
+from onnxbind.values._checks import CheckedFeeds, FeedChecker
 from onnxbind.values._coerce import coercer
-from onnxbind.values._encode import checked_array, checked_keys, refuse
+from onnxbind.values._containers import NamedValues
 from onnxbind.values._infer import SCALAR_TYPES, describe, infer
-from onnxbind.values._json_items import from_items, text_item, to_items
-from onnxbind.values._named import NamedValues
+from onnxbind.values._json._items import from_items, text_item, to_items
+from onnxbind.values._proto import checked_array, checked_keys, refuse
+from onnxbind.values._shapes import key_path
 from onnxbind.values._sparse import SparseTensor
-from onnxbind.values._validate import CheckedFeeds, FeedChecker
-from onnxbind.values._validate_shapes import key_path
 
 Types: TypeAlias = Mapping[str, TypeInfo | None]
 
@@ -100,7 +101,7 @@ def check_read_feeds(
 
 def shaped(items: Any, shape: Any, info: TensorInfo) -> NDArray[Any]:
     """The tensor of `shape` whose elements, flat or nested, are `items`."""
-    sizes = _sizes(shape)
+    sizes = read_shape(shape)
     array: NDArray[Any] = coercer(TensorInfo(info.element_type))(from_items(items, info.element_type))
     if array.size != math.prod(sizes) or (array.size and array.ndim > 1 and array.shape != sizes):
         actual = f"data of shape {list(array.shape)}"
@@ -155,15 +156,40 @@ def _write(value: Any, info: TypeInfo) -> Any:
         case SequenceInfo(element):
             if not isinstance(value, list | tuple):
                 refuse(info, value)
-            return _each(_numbered(value), lambda item: _write(item, element))
+            plain = _plain_maps(value, element) if isinstance(element, MapInfo) else None
+            return plain or _each(_numbered(value), lambda item: _write(item, element))
         case MapInfo():
-            return _write_map(value, known)
+            plain = _plain_maps([value], known)
+            return plain[0] if plain else _write_map(value, known)
         case OptionalInfo(element):
             return None if value is None else _write(value, element)
         case OpaqueInfo():
             raise no_json_form(info)
         case _:
             assert_never(known)
+
+
+def _plain_maps(maps: Sequence[Any], info: MapInfo) -> list[dict[str, Any]] | None:
+    """Maps of Python scalars, converted all at once; None if any needs a closer look."""
+    if not isinstance(info.value, TensorInfo) or set(map(type, maps)) != {dict}:
+        return None
+    keys, items = list(chain.from_iterable(maps)), list(chain.from_iterable(map(dict.values, maps)))
+    element_type = info.value.element_type
+    scalar_type = float if element_type.is_floating else int
+    key_type = str if info.key_type is ElementType.STRING else int
+    if not (element_type.is_floating or element_type.is_integer) or set(map(type, items)) != {scalar_type}:
+        return None
+    if set(map(type, keys)) != {key_type}:
+        return None
+    try:
+        checked_keys(info, dict.fromkeys(keys))
+        written = iter(to_items(coercer(TensorInfo(element_type))(items), element_type))
+    except ValidationError:
+        return None
+    return [
+        dict(zip(entries if key_type is str else map(str, entries), written, strict=False))
+        for entries in maps
+    ]
 
 
 def _write_map(value: Any, info: MapInfo) -> Any:
@@ -209,7 +235,7 @@ def _read_sparse(data: Any, info: SparseTensorInfo) -> SparseTensor:
         refuse(info, data, "write it as an object with 'shape', 'indices' and 'values'")
     values = from_json(data["values"], TensorInfo(info.element_type))
     return SparseTensor(
-        values, from_json(data["indices"], TensorInfo(ElementType.INT64)), _sizes(data["shape"])
+        values, from_json(data["indices"], TensorInfo(ElementType.INT64)), read_shape(data["shape"])
     )
 
 
@@ -237,7 +263,7 @@ def _read_key(key: Any, key_type: ElementType) -> Any:
     return key
 
 
-def _sizes(shape: Any) -> tuple[int, ...]:
+def read_shape(shape: Any) -> tuple[int, ...]:
     if not (isinstance(shape, list) and all(type(size) is int and 0 <= size < 2**63 for size in shape)):
         raise ValidationError(Problem("", "a shape that is a list of sizes, each 0 or more", describe(shape)))
     limits.check("rank", len(shape), "the rank of a tensor")
@@ -250,7 +276,7 @@ def _plain_tensor_type(data: Any) -> TensorInfo:
         if not (items and all(isinstance(item, list) for item in items)):
             break
         items = [inner for item in items for inner in item]
-    kinds = set(map(type, items))
+    kinds = {float if isinstance(item, float) else type(item) for item in items}
     if kinds == {int, float}:
         return TensorInfo(ElementType.DOUBLE)
     if len(kinds) == 1 and kinds <= {bool, int, float, str}:

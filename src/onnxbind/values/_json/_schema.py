@@ -7,22 +7,26 @@ from typing import Any, TypeAlias, assert_never
 import numpy as np
 
 from onnxbind.typeinfo import (
+    Constraints,
+    Dim,
     ElementType,
     MapInfo,
     OpaqueInfo,
     OptionalInfo,
+    Range,
     SequenceInfo,
     Signature,
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    concrete,
+    fixed_size,
 )
-from onnxbind.typeinfo._dims import fixed_size
-from onnxbind.typeinfo._types import Dim, concrete
-from onnxbind.values._coerce_numbers import integer_range, overflow_threshold
-from onnxbind.values._json import INTEGER_KEY, Types, no_json_form
-from onnxbind.values._json_items import LONG_INTEGER, NON_FINITE
-from onnxbind.values._validate_shapes import boxes_scalars
+from onnxbind.values._checks import constraint_notes
+from onnxbind.values._coerce import integer_range, overflow_threshold
+from onnxbind.values._json._codec import INTEGER_KEY, Types, no_json_form
+from onnxbind.values._json._items import LONG_INTEGER, NON_FINITE
+from onnxbind.values._shapes import boxes_scalars
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -31,12 +35,16 @@ _BASE64 = r"^(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 
 
 def json_schema(info: TypeInfo | Signature | Types) -> Schema:
-    """A JSON Schema (2020-12) for what `to_json` writes, given a type, a `Signature` or names and types.
+    """A JSON Schema (2020-12) for what `from_json` reads, given a type, a `Signature` or names and types.
 
-    A `Signature` stands for its inputs. The schema holds element ranges, ranks and fixed sizes. It cannot
-    say that rows have equal lengths or that two dimensions share a name: `from_json` and `validate` do.
+    A `Signature` stands for its inputs. The schema holds element ranges, ranks, fixed sizes and constraints.
+    It cannot say that rows have equal lengths or that two dimensions share a name: `validate` does.
     """
-    builder = _Builder()
+    return schema_within(info, info.constraints if isinstance(info, Signature) else Constraints())
+
+
+def schema_within(info: TypeInfo | Signature | Types, constraints: Constraints) -> Schema:
+    builder = _Builder(constraints)
     if isinstance(info, Signature):
         schema = builder.named(info.inputs, info.overridable)
     elif isinstance(info, Mapping):
@@ -72,26 +80,39 @@ def _sizes(shape: tuple[Dim, ...] | None) -> Schema:
     return _tuple_of([dict(size) if fixed_size(dim) is None else {"const": dim} for dim in shape])
 
 
-def _element(element_type: ElementType) -> Schema:
-    if element_type is ElementType.BOOL:
-        return {"type": "boolean"}
+def _element(element_type: ElementType, limits: Range | None = None) -> Schema:
     if element_type is ElementType.STRING:
         return {"anyOf": [{"type": "string"}, _record(base64={"type": "string", "pattern": _BASE64})]}
     if element_type.is_complex:
-        part = ElementType.FLOAT if element_type is ElementType.COMPLEX64 else ElementType.DOUBLE
-        return _record(re=_element(part), im=_element(part))
+        part = _element(ElementType.FLOAT if element_type is ElementType.COMPLEX64 else ElementType.DOUBLE)
+        return {"anyOf": [_record(re=part, im=part), part]}
+    stated = _bounds(limits, "minimum", "maximum")
     if element_type.is_floating:
-        return _floating(element_type)
+        return _floating(element_type, stated)
     low, high = integer_range(element_type)
-    number = {"type": "integer", "minimum": low, "maximum": high}
-    if element_type.bits != 64:
-        return number
-    digits = LONG_INTEGER if low else LONG_INTEGER.removeprefix("-?")
-    return {"anyOf": [number, {"type": "string", "pattern": f"^{digits}$"}]}
+    least, most = max(low, stated.get("minimum", low)), min(high, stated.get("maximum", high))
+    number = {"type": "integer", "minimum": least, "maximum": most}
+    if element_type is ElementType.BOOL:
+        return {"anyOf": [{"type": "boolean"}, number]}
+    forms = [number, *_booleans(stated)]
+    if max(-least, most) >= 10**15:
+        digits = LONG_INTEGER if low else LONG_INTEGER.removeprefix("-?")
+        forms.append({"type": "string", "pattern": f"^{digits}$"})
+    return {"anyOf": forms}
 
 
-def _floating(element_type: ElementType) -> Schema:
-    number: Schema = {"type": "number"}
+def _bounds(limits: Range | None, *keys: str) -> Schema:
+    return {key: end for key, end in zip(keys, limits or (), strict=False) if end is not None}
+
+
+def _booleans(bounds: Schema) -> list[Schema]:
+    """They are read as 0 and 1."""
+    inside = [each for each in (False, True) if bounds.get("minimum", 0) <= each <= bounds.get("maximum", 1)]
+    return [{"enum": inside}] if inside else []
+
+
+def _floating(element_type: ElementType, bounds: Schema) -> Schema:
+    number: Schema = {"type": "number", **bounds}
     if element_type is not ElementType.DOUBLE:
         bound = float(overflow_threshold(element_type))
         number |= {"exclusiveMinimum": -bound, "exclusiveMaximum": bound}
@@ -102,18 +123,31 @@ def _floating(element_type: ElementType) -> Schema:
         for (name, value), kept in zip(NON_FINITE.items(), held, strict=True)
         if kept == value or (math.isnan(kept) and math.isnan(value))
     ]
-    return {"anyOf": [number, {"enum": spellings}]} if spellings else number
+    if bounds:
+        open_ends = {"Infinity": "maximum" not in bounds, "-Infinity": "minimum" not in bounds}
+        spellings = [name for name in spellings if open_ends.get(name)]
+    return {"anyOf": [number, *_booleans(bounds), *([{"enum": spellings}] if spellings else [])]}
+
+
+def _of_any_shape(info: TypeInfo) -> TypeInfo:
+    """Exporters declare untrue shapes for what is inside a container, so the reader takes any."""
+    if isinstance(info, OptionalInfo):
+        return OptionalInfo(_of_any_shape(info.element))
+    return type(info)(info.element_type) if isinstance(info, TensorInfo | SparseTensorInfo) else info
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, constraints: Constraints) -> None:
         self.definitions: dict[str, Schema] = {}
+        self._constraints = constraints
+        self._limits: Range | None = None  # Of the input whose schema is being built.
 
     def named(self, needed: Types, overridable: Types) -> Schema:
-        properties = {
-            name: {} if info is None else {"description": str(info), **self.value(info)}
-            for name, info in {**needed, **overridable}.items()
-        }
+        properties: Schema = {}
+        for name, info in {**needed, **overridable}.items():
+            self._limits = self._constraints.ranges.get(name)
+            description = "; ".join([str(info), *constraint_notes(name, info, self._constraints)])
+            properties[name] = {} if info is None else {"description": description, **self.value(info)}
         required = [name for name, info in needed.items() if not isinstance(info, OptionalInfo)]
         return {**_record(), "properties": properties, "required": required}
 
@@ -125,10 +159,10 @@ class _Builder:
                 return _record(
                     shape=_sizes(shape),
                     indices=self._tensor(ElementType.INT64, None),
-                    values=_list_of(_element(element_type)),
+                    values=self._tensor(element_type, (None,)),
                 )
             case SequenceInfo(element):
-                return _list_of(self.value(element))
+                return _list_of(self.value(_of_any_shape(element)))
             case MapInfo():
                 return self._map(known)
             case OptionalInfo(element):
@@ -139,34 +173,31 @@ class _Builder:
                 assert_never(known)
 
     def _tensor(self, element_type: ElementType, shape: tuple[Dim, ...] | None) -> Schema:
-        if shape is None:
-            name = f"{element_type}_tensor"
-            nested: Schema = {"$ref": f"#/$defs/{name}"}
-            self.definitions[name] = {"anyOf": [_element(element_type), _list_of(dict(nested))]}
-        else:
-            nested = _element(element_type)
-            for dim in reversed(shape):
-                nested = _list_of(nested, dim)
-            if len(shape) < 2 or all(map(fixed_size, shape)):
-                return nested
-        empty = _record(shape=_sizes(shape) | {"contains": {"const": 0}}, data={"const": []})
-        return {"anyOf": [nested, empty]}
+        element = _element(element_type, self._limits)
+        name = f"{element_type}_tensor" + ("" if self._limits is None else f"_{len(self.definitions)}")
+        self.definitions[name] = {"anyOf": [element, _list_of({"$ref": f"#/$defs/{name}"})]}
+        nested = {"$ref": f"#/$defs/{name}"} if shape is None else element
+        for dim in reversed(shape or ()):
+            lengths = self._constraints.ranges.get(dim) if isinstance(dim, str) else None
+            counts = {key: max(0, int(end)) for key, end in _bounds(lengths, "minItems", "maxItems").items()}
+            nested = _list_of(nested, dim) | counts
+        flat = _record(shape=_sizes(shape), data={"$ref": f"#/$defs/{name}"})
+        flat["if"] = {"properties": {"data": {"const": []}}}
+        flat["then"] = {"properties": {"shape": {"contains": {"const": 0}}}}
+        return {"anyOf": [nested, flat]}
 
     def _map(self, info: MapInfo) -> Schema:
-        key_type, schema = info.key_type, self.value(info.value)
+        key_type, schema = info.key_type, self.value(_of_any_shape(info.value))
         if isinstance(info.value, TensorInfo) and boxes_scalars(info):
-            schema = {"anyOf": [_element(info.value.element_type), schema]}
-        if key_type is not ElementType.STRING:
-            digits = INTEGER_KEY if integer_range(key_type)[0] else INTEGER_KEY.replace("-?", "")
-            keys = {"pattern": f"^(?:{digits})$"}
-            return {"type": "object", "propertyNames": keys, "additionalProperties": schema}
+            schema = {"anyOf": [_element(info.value.element_type, self._limits), schema]}
         # Both forms refer to one definition, or nested maps would double the schema at each level.
         name = f"map_value_{len(self.definitions)}"
         self.definitions[name] = schema
-        pair = _tuple_of([_element(key_type), {"$ref": f"#/$defs/{name}"}])
-        return {
-            "anyOf": [
-                {"type": "object", "additionalProperties": {"$ref": f"#/$defs/{name}"}},
-                _list_of(pair) | {"minItems": 1},
-            ]
-        }
+        as_object: Schema = {"type": "object", "additionalProperties": {"$ref": f"#/$defs/{name}"}}
+        key = _element(key_type)
+        if key_type is not ElementType.STRING:
+            digits = INTEGER_KEY if integer_range(key_type)[0] else INTEGER_KEY.replace("-?", "")
+            as_object["propertyNames"] = {"pattern": f"^(?:{digits})$"}
+            key = {"anyOf": [key, {"type": "string", **as_object["propertyNames"]}]}
+        pair = _tuple_of([key, {"$ref": f"#/$defs/{name}"}])
+        return {"anyOf": [as_object, _list_of(pair) | {"minItems": 1}]}

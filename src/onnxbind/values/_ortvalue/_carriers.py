@@ -14,8 +14,8 @@ from onnx import NodeProto, helper
 
 from onnxbind.errors import UnsupportedError
 from onnxbind.typeinfo import ElementType, MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
-from onnxbind.values._ort_import import onnxruntime
-from onnxbind.values._ort_tensors import is_exotic, wrap
+from onnxbind.values._ortvalue._runtime import onnxruntime
+from onnxbind.values._ortvalue._tensors import is_exotic, wrap
 
 _RESULT = "result"
 

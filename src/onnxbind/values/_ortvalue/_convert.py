@@ -15,11 +15,11 @@ from onnxbind.typeinfo import (
     TypeInfo,
     parse,
 )
-from onnxbind.values import _ort_carriers as carriers
-from onnxbind.values import _ort_tensors as tensors
 from onnxbind.values._coerce import coercer
 from onnxbind.values._infer import describe, infer
-from onnxbind.values._ort_import import onnxruntime
+from onnxbind.values._ortvalue import _carriers as carriers
+from onnxbind.values._ortvalue import _tensors as tensors
+from onnxbind.values._ortvalue._runtime import onnxruntime
 
 
 def to_ort(value: object, info: TypeInfo | None = None) -> Any:
@@ -89,7 +89,8 @@ def unwrap_value(value: Any, info: TypeInfo) -> Any:
     """The canonical value in an `OrtValue` that is known to be of the type `info`."""
     match info:
         case TensorInfo():
-            return tensors.unwrap(value, info.element_type)
+            # An untrue declaration must not decide how the bytes are read.
+            return tensors.unwrap(value, ElementType(value.element_type()))
         case SparseTensorInfo():
             return tensors.unwrap_sparse(value.as_sparse_tensor(), info.element_type)
         case SequenceInfo() | MapInfo():

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from onnxbind.errors import UnsupportedError
 from onnxbind.typeinfo import ElementType
-from onnxbind.values._ort_import import onnxruntime
-from onnxbind.values._packing import is_packed, pack, payload_size, unpack
+from onnxbind.values._ortvalue._runtime import onnxruntime
+from onnxbind.values._proto import is_packed, pack, payload_size, unpack
 from onnxbind.values._sparse import SparseTensor
 
 # One buffer type for every size: ctypes takes longer to make a type than a tiny model takes to run.
@@ -102,9 +102,8 @@ def wrap_sparse(tensor: SparseTensor, element_type: ElementType) -> Any:
     _require_sparse_type(element_type)
     ort = onnxruntime()
     if len(tensor.shape) == 2:
-        indices = (
-            tensor.coordinates()
-        )  # Its matrix kernels take no other form, and other ranks lack this one.
+        # Its matrix kernels take no other form, and other ranks lack this one.
+        indices = tensor.coordinates()
     else:
         steps = [math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
         indices = tensor.coordinates() @ np.array(steps, np.int64)

@@ -10,7 +10,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import MapProto, OptionalProto, SequenceProto, SparseTensorProto, TensorProto
 
 from onnxbind import limits
-from onnxbind._files import StrPath
+from onnxbind._util import StrPath
 from onnxbind.errors import FormatError, UnsupportedError, ValidationError
 from onnxbind.typeinfo import (
     ElementType,
@@ -21,12 +21,13 @@ from onnxbind.typeinfo import (
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    checked_key_type,
+    concrete,
+    element_type_from_code,
 )
-from onnxbind.typeinfo._proto import checked_key_type, element_type_from_code
-from onnxbind.typeinfo._types import concrete
-from onnxbind.values._payloads import Payloads
+from onnxbind.values._proto._payloads import Payloads
+from onnxbind.values._proto._tensor_reader import checked_shape, read_tensor, text_or_bytes
 from onnxbind.values._sparse import SparseTensor
-from onnxbind.values._tensor_reader import checked_shape, read_tensor, text_or_bytes
 
 Decoder: TypeAlias = Callable[[Any, Payloads], Any]
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import MapProto, SequenceProto, SparseTensorProto, TensorProto
 
-from onnxbind._wire import field_head
+from onnxbind._util import field_head
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.typeinfo import (
     ElementType,
@@ -19,17 +19,16 @@ from onnxbind.typeinfo import (
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    concrete,
+    element_type_of,
 )
-from onnxbind.typeinfo._elements import element_type_of
-from onnxbind.typeinfo._types import concrete
-from onnxbind.values._coerce import coercer
-from onnxbind.values._coerce_numbers import integer_range
-from onnxbind.values._decode import kind_of
+from onnxbind.values._coerce import coercer, integer_range
 from onnxbind.values._infer import SCALAR_TYPES, describe, is_integer_key
-from onnxbind.values._message_files import SMALLEST_EXTERNAL, Chunks, Spill
-from onnxbind.values._packing import is_packed, pack, payload_size
+from onnxbind.values._proto._decode import kind_of
+from onnxbind.values._proto._message_files import SMALLEST_EXTERNAL, Chunks, Spill
+from onnxbind.values._proto._packing import is_packed, pack, payload_size
+from onnxbind.values._proto._tensor_reader import PLAIN_DTYPES
 from onnxbind.values._sparse import SparseTensor
-from onnxbind.values._tensor_reader import PLAIN_DTYPES
 
 Encoder: TypeAlias = Callable[[Any, str, Spill | None], Chunks]
 
@@ -140,7 +139,7 @@ def _write_tensor(info: TensorInfo | SparseTensorInfo, value: Any, name: str, sp
     if element_type is ElementType.STRING:
         tail = TensorProto(name=name or None).SerializeToString()
         return [_tensor_fields(array.shape, element_type, ""), *_string_data(array.ravel()), tail]
-    payload = _raw_data(array, element_type).data
+    payload = raw_data(array, element_type).data
     if spill is not None and (whereabouts := spill(payload)) is not None:
         return [_tensor_fields(array.shape, element_type, name), whereabouts]
     return [tensor_head(array.shape, element_type, name), payload]
@@ -168,7 +167,7 @@ def _short_string_fields(items: list[Any]) -> memoryview | None:
     return fields.data
 
 
-def _raw_data(array: NDArray[Any], element_type: ElementType) -> NDArray[np.uint8]:
+def raw_data(array: NDArray[Any], element_type: ElementType) -> NDArray[np.uint8]:
     if is_packed(element_type):
         return pack(array, element_type)
     if array.dtype.isnative != np.little_endian:
@@ -229,7 +228,7 @@ def _write_scalars(info: TypeInfo, items: list[Any]) -> Chunks | None:
     if not set(map(type, items)) <= {int, float}:
         return None
     try:
-        data = _raw_data(coercer(info)(items), info.element_type).reshape(len(items), -1)
+        data = raw_data(coercer(info)(items), info.element_type).reshape(len(items), -1)
     except ValidationError:
         return None  # One at a time, the fault gets its key.
     tensor, kind = tensor_head((), info.element_type, ""), kind_of(info)

@@ -2,24 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import MapProto, OptionalProto, SequenceProto, TensorProto
 
-from onnxbind._files import StrPath, naming
-from onnxbind._wire import MESSAGE_LIMIT, Buffer, Source, open_source, parse
+from onnxbind._util import (
+    MESSAGE_LIMIT,
+    Buffer,
+    Source,
+    StrPath,
+    data_folder,
+    naming,
+    open_source,
+    parse_message,
+    read_whole,
+)
 from onnxbind.errors import FormatError, ValidationError
-from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
-from onnxbind.typeinfo._elements import BY_CODE
-from onnxbind.values._decode import KINDS, Kind, decoder, from_proto, kind_of
-from onnxbind.values._encode import encoder, size_of, tensor_head
+from onnxbind.typeinfo import BY_CODE, MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
 from onnxbind.values._infer import infer
-from onnxbind.values._message_files import Chunks, write_message, write_with_external_data
-from onnxbind.values._payloads import Payloads, mapped
-from onnxbind.values._skim import LARGE, skim
-from onnxbind.values._tensor_reader import PLAIN_DTYPES
+from onnxbind.values._proto._decode import KINDS, Kind, decoder, from_proto, kind_of
+from onnxbind.values._proto._encode import encoder, size_of, tensor_head
+from onnxbind.values._proto._message_files import Chunks, write_message, write_with_external_data
+from onnxbind.values._proto._outline import LARGE, parse_outline
+from onnxbind.values._proto._payloads import Payloads, mapped
+from onnxbind.values._proto._tensor_reader import PLAIN_DTYPES
 
 _PLAIN_TYPES = {dtype: BY_CODE[code] for code, dtype in PLAIN_DTYPES.items()}
 
@@ -33,7 +40,7 @@ def to_proto(value: Any, info: TypeInfo | None = None, *, name: str = "") -> Any
     if type(info) is TensorInfo or (info is None and type(value) is np.ndarray):
         return TensorProto.FromString(dumps(value, info, name=name))
     info = infer(value) if info is None else info
-    return parse(kind_of(info).message_type, dumps(value, info, name=name))
+    return parse_message(kind_of(info).message_type, dumps(value, info, name=name))
 
 
 def dumps(value: Any, info: TypeInfo | None = None, *, name: str = "") -> bytes:
@@ -74,7 +81,7 @@ def loads(
     """
     if type(info) is TensorInfo and copy and type(data) is bytes and len(data) < LARGE:
         with suppress(FormatError):  # The long way explains it better.
-            return from_proto(parse(TensorProto, data), info, base_dir=base_dir)
+            return from_proto(parse_message(TensorProto, data), info, base_dir=base_dir)
     source = Source(data)
     return _read(source, info, Payloads(source, base_dir, views=not copy))
 
@@ -85,9 +92,13 @@ def load(path: StrPath, info: TypeInfo | None = None, *, mmap: bool = False) -> 
     The arrays are new and writable. With `mmap`, they are read-only, and views of the file where its bytes
     are the array's: the file must not be changed in place while they are in use.
     """
-    with naming(path), open_source(path) as opened:
-        source = Source(mapped(opened.file)) if mmap and opened.file else opened
-        return _read(source, info, Payloads(source, Path(path).parent, views=mmap))
+
+    def read() -> Any:
+        with naming(path), open_source(path) as opened:
+            source = Source(mapped(opened.file)) if mmap and opened.file else opened
+            return _read(source, info, Payloads(source, data_folder(path), views=mmap))
+
+    return read_whole(path, read)
 
 
 def stored_name(path: StrPath, info: TypeInfo | None = None) -> str:
@@ -96,13 +107,17 @@ def stored_name(path: StrPath, info: TypeInfo | None = None) -> str:
         return load_guessing(path)[0]
     with naming(path), open_source(path) as source:
         source.refuse_lfs_pointer()
-        return _name_in(skim(kind_of(info).message_type, source, Payloads(source), info))
+        return _name_in(parse_outline(kind_of(info).message_type, source, Payloads(source), info))
 
 
 def load_guessing(path: StrPath) -> tuple[str, Any, TypeInfo | None]:
     """The name, value and type in a file, as the first kind of message that it can be."""
-    with naming(path), open_source(path) as source:
-        _, message, value = next(_readings(source, Payloads(source, Path(path).parent)))
+
+    def read() -> tuple[Kind, Any, Any]:
+        with naming(path), open_source(path) as source:
+            return next(_readings(source, Payloads(source, data_folder(path))))
+
+    _, message, value = read_whole(path, read)
     return _name_in(message), value, _stored_type(message, value)
 
 
@@ -159,7 +174,7 @@ def _read_as(kind: Kind, info: TypeInfo | None, source: Source, payloads: Payloa
     source.refuse_lfs_pointer()
     if source.size == 0 and not isinstance(info, OptionalInfo):
         raise FormatError("it is empty: there are no bytes")
-    message = skim(kind.message_type, source, payloads, info)
+    message = parse_outline(kind.message_type, source, payloads, info)
     return message, decoder(info, kind)(message, payloads)
 
 

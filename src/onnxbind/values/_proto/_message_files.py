@@ -2,15 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from onnx import StringStringEntryProto, TensorProto
 
-from onnxbind._files import StrPath, atomic_write
-from onnxbind.values._payloads import mapped
+from onnxbind._util import StrPath, atomic_write
+from onnxbind.values._proto._payloads import mapped
 
 Chunks: TypeAlias = list[bytes | memoryview]
 # Offered a tensor's bytes. If it keeps them, it returns the serialized `TensorProto` fields that say where.
@@ -24,7 +24,7 @@ _DATA_LOCATION = re.compile(
 )
 
 
-def write_message(path: StrPath, chunks: Chunks) -> None:
+def write_message(path: StrPath, chunks: Iterable[bytes | memoryview]) -> None:
     # A search of all of a large file would cost as much as writing it.
     stale = _own_data_file(Path(path), _SEARCHED_HEAD)
     _write(path, chunks)
@@ -50,7 +50,7 @@ def write_with_external_data(path: StrPath, encode: Callable[[Spill], Chunks]) -
         _remove(data_path)
 
 
-def _write(path: StrPath, chunks: Chunks) -> None:
+def _write(path: StrPath, chunks: Iterable[bytes | memoryview]) -> None:
     with atomic_write(path) as file:
         file.writelines(chunks)
 

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from onnx import OptionalProto, TensorProto
 
 from onnxbind import limits
-from onnxbind._wire import DELIMITED, Buffer, Field, Source, field_head, parse
+from onnxbind._util import DELIMITED, Buffer, Field, Source, field_head, parse_message
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, TypeInfo
-from onnxbind.values._payloads import TICKET_SIZE, Payloads
-from onnxbind.values._tensor_reader import numbers_in
+from onnxbind.values._proto._payloads import TICKET_SIZE, Payloads
+from onnxbind.values._proto._tensor_reader import numbers_in
 
 _MessageT = TypeVar("_MessageT", bound=Message)
 
@@ -33,12 +33,14 @@ _FULL_WIDTH_FIELDS = {
 }
 
 
-def skim(
+def parse_outline(
     message_type: type[_MessageT], source: Source, payloads: Payloads, info: TypeInfo | None
 ) -> _MessageT:
     def parsed(counts_values: bool) -> _MessageT:
-        skimmer = _Skimmer(source, payloads, counts_values)
-        return parse(message_type, skimmer.message(message_type.DESCRIPTOR, 0, source.size, 0, whole=True))
+        reader = _OutlineReader(source, payloads, counts_values)
+        return parse_message(
+            message_type, reader.message(message_type.DESCRIPTOR, 0, source.size, 0, whole=True)
+        )
 
     if not _may_hold_optionals(info):
         with suppress(FormatError):  # A look into every container explains it better.
@@ -52,7 +54,7 @@ def _may_hold_optionals(info: TypeInfo | None) -> bool:
     return info is None or isinstance(info, OptionalInfo)
 
 
-class _Skimmer:
+class _OutlineReader:
     def __init__(self, source: Source, payloads: Payloads, counts_values: bool) -> None:
         self._counts_values = counts_values  # Of optionals, for which even small containers are entered.
         self._source = source
@@ -102,7 +104,7 @@ class _Skimmer:
             else:
                 parts.append(self._source.read(field.start, field.end))
         for place, field in numbers.items():
-            parts[place] = self._as_raw_data(field, parse(TensorProto, b"".join(parts)))
+            parts[place] = self._as_raw_data(field, parse_message(TensorProto, b"".join(parts)))
         return b"".join(parts)
 
     def _as_raw_data(self, field: Field, rest: TensorProto) -> Buffer:
@@ -127,6 +129,8 @@ def _integers(varints: memoryview) -> NDArray[np.int64]:
         while end < last and varints[end - 1] >= 0x80:
             end += 1
         head = field_head(TensorProto.INT64_DATA_FIELD_NUMBER, end - start)
-        batches.append(numbers_in(parse(TensorProto, head + varints[start:end]).int64_data, "int64_data"))
+        batches.append(
+            numbers_in(parse_message(TensorProto, head + varints[start:end]).int64_data, "int64_data")
+        )
         start = end
     return np.concatenate(batches)

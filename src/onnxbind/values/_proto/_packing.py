@@ -52,22 +52,22 @@ def _spread_6(words: _Words) -> None:
     words[:] = (words & 0x003F003F) | ((words << 2) & 0x3F003F00)
 
 
-class _Layout(NamedTuple):
+class _Packing(NamedTuple):
     word: np.dtype[Any]  # One byte for each element of a group.
     packed_bytes: int  # The low bytes of the word that a group fills once it is squeezed.
     squeeze: Callable[[_Words], _Words]
     spread: Callable[[_Words], None]
 
 
-_LAYOUTS: dict[int | None, _Layout] = {
-    2: _Layout(np.dtype("<u4"), 1, _squeeze_2, _spread_2),
-    4: _Layout(np.dtype("<u2"), 1, _squeeze_4, _spread_4),
-    6: _Layout(np.dtype("<u4"), 3, _squeeze_6, _spread_6),
+_PACKINGS: dict[int | None, _Packing] = {
+    2: _Packing(np.dtype("<u4"), 1, _squeeze_2, _spread_2),
+    4: _Packing(np.dtype("<u2"), 1, _squeeze_4, _spread_4),
+    6: _Packing(np.dtype("<u4"), 3, _squeeze_6, _spread_6),
 }
 
 
 def is_packed(element_type: ElementType) -> bool:
-    return element_type.bits in _LAYOUTS
+    return element_type.bits in _PACKINGS
 
 
 def payload_size(element_type: ElementType, count: int) -> int:
@@ -77,7 +77,7 @@ def payload_size(element_type: ElementType, count: int) -> int:
 
 def pack(array: NDArray[Any], element_type: ElementType) -> NDArray[np.uint8]:
     """A new flat array with the packed bytes of `array`."""
-    word, step, squeeze, _ = _LAYOUTS[element_type.bits]
+    word, step, squeeze, _ = _PACKINGS[element_type.bits]
     codes = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     group = word.itemsize
     packed = np.empty((-(-codes.size // group), step), np.uint8)
@@ -92,7 +92,7 @@ def pack(array: NDArray[Any], element_type: ElementType) -> NDArray[np.uint8]:
 
 def unpack(buffer: Any, element_type: ElementType, shape: tuple[int, ...]) -> NDArray[Any]:
     """A new array of `shape` from the packed bytes in `buffer`."""
-    word, step, _, spread = _LAYOUTS[element_type.bits]
+    word, step, _, spread = _PACKINGS[element_type.bits]
     count = math.prod(shape)
     packed = np.frombuffer(buffer, np.uint8)
     if packed.size != (size := payload_size(element_type, count)):

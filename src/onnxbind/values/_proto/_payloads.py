@@ -4,15 +4,12 @@ import mmap
 import os
 import stat
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxbind._files import StrPath, resolve_inside
-from onnxbind._text import shortened
-from onnxbind._wire import Source, text
+from onnxbind._util import Source, StrPath, find_data_file, shortened, string_field
 from onnxbind.errors import FormatError
 
 # Random, so that no stored payload can pass for a ticket.
@@ -42,7 +39,7 @@ class Payloads:
         self._source = source or Source(b"")
         self._base_dir = base_dir
         self._held: dict[bytes, range | NDArray[np.uint8]] = {}
-        self._mappings: dict[Path, memoryview] = {}
+        self._mappings: dict[str, memoryview] = {}
 
     def ticket_for(self, payload: range | NDArray[np.uint8]) -> bytes:
         """What stands in `raw_data` for a span of the source, or for bytes that are already decoded."""
@@ -62,7 +59,7 @@ class Payloads:
 
     def external(self, entries: Iterable[Any], size: int) -> NDArray[np.uint8]:
         """The `size` bytes that a tensor's `external_data` points to."""
-        settings = {entry.key: text(entry.value, "the external data entry") for entry in entries}
+        settings = {entry.key: string_field(entry.value, "the external data entry") for entry in entries}
         location = settings.get("location", "")
         if not location:
             raise FormatError("the tensor's data is external, but it has no location")
@@ -71,27 +68,21 @@ class Payloads:
         offset, length = _number(settings, "offset"), _number(settings, "length")
         if length not in (0, size):  # Some writers leave the length at 0; the dims say what it is.
             raise FormatError(f"the dims require {size} bytes of data, but the external length is {length}")
-        try:
-            path = resolve_inside(self._base_dir, location)
-            status = path.stat()
-        except FormatError as error:
-            raise FormatError(f"external data: {error}") from None
-        except OSError as error:
-            kind = MissingExternalData if isinstance(error, FileNotFoundError) else FormatError
-            raise kind(f"external data {shortened(location)!r}: {error.strerror}") from None
-        if not stat.S_ISREG(status.st_mode):
-            raise FormatError(f"external data {location!r} is not a regular file")
-        with open(path, "rb", buffering=0) as file:
-            if self.views and path not in self._mappings:
-                self._mappings[path] = mapped(file)
-            source = Source(self._mappings.get(path, file))
-            if offset + size > source.size:
-                source.refuse_lfs_pointer()
-                raise FormatError(
-                    f"external data {location!r} has {source.size} bytes:"
-                    f" {size} bytes at offset {offset} run past its end"
-                )
-            return self._read(source, offset, size)
+        if location in self._mappings:
+            return self._read_external(Source(self._mappings[location]), location, offset, size)
+        with _open_data_file(self._base_dir, location) as file:
+            if self.views:
+                self._mappings[location] = mapped(file)
+            return self._read_external(Source(self._mappings.get(location, file)), location, offset, size)
+
+    def _read_external(self, source: Source, location: str, offset: int, size: int) -> NDArray[np.uint8]:
+        if offset + size > source.size:
+            source.refuse_lfs_pointer()
+            raise FormatError(
+                f"external data {location!r} has {source.size} bytes:"
+                f" {size} bytes at offset {offset} run past its end"
+            )
+        return self._read(source, offset, size)
 
     def _read(self, source: Source, start: int, size: int) -> NDArray[np.uint8]:
         if self.views:
@@ -99,6 +90,19 @@ class Payloads:
         data = np.empty(size, np.uint8)
         source.read_into(data.data, start)
         return data
+
+
+def _open_data_file(folder: StrPath, location: str) -> BinaryIO:
+    try:
+        path = find_data_file(folder, location)
+        if stat.S_ISREG(path.stat().st_mode):
+            return open(path, "rb", buffering=0)
+    except FormatError as error:
+        raise FormatError(f"external data: {error}") from None
+    except OSError as error:
+        kind = MissingExternalData if isinstance(error, FileNotFoundError) else FormatError
+        raise kind(f"external data {shortened(location)!r}: {error.strerror}") from None
+    raise FormatError(f"external data {location!r} is not a regular file")
 
 
 def _number(settings: dict[str, str], key: str) -> int:

@@ -10,11 +10,9 @@ from onnx import TensorProto
 
 from onnxbind import limits
 from onnxbind.errors import FormatError
-from onnxbind.typeinfo import ElementType
-from onnxbind.typeinfo._elements import BY_CODE
-from onnxbind.typeinfo._proto import element_type_from_code
-from onnxbind.values._packing import is_packed, payload_size, unpack
-from onnxbind.values._payloads import TICKET_SIZE, Payloads
+from onnxbind.typeinfo import BY_CODE, ElementType, element_type_from_code
+from onnxbind.values._proto._packing import is_packed, payload_size, unpack
+from onnxbind.values._proto._payloads import TICKET_SIZE, Payloads
 
 _FIELDS = TensorProto.DESCRIPTOR.fields_by_name
 _DIMS, _DATA_TYPE, _NAME, _RAW_DATA = (_FIELDS[name] for name in ("dims", "data_type", "name", "raw_data"))
@@ -129,15 +127,15 @@ def _read_any(
             raise FormatError(f"{element_type} belongs in {typed_field}, but the payload is in {field}")
         size = payload_size(element_type, count)
         if field == "raw_data":
-            return _from_bytes(payloads.raw(fields[field], size), element_type, shape)
-        return _from_bytes(payloads.external(message.external_data, size), element_type, shape)
+            return array_from_bytes(payloads.raw(fields[field], size), element_type, shape)
+        return array_from_bytes(payloads.external(message.external_data, size), element_type, shape)
     except FormatError as error:
         raise type(error)(f"{element_type}{list(shape)}: {error}") from None
     except ValueError as error:  # Even an empty array has bounds on its rank and sizes.
         raise FormatError(f"numpy cannot hold the dims {list(shape)}: {error}") from None
 
 
-def _from_bytes(data: NDArray[Any], element_type: ElementType, shape: tuple[int, ...]) -> NDArray[Any]:
+def array_from_bytes(data: NDArray[Any], element_type: ElementType, shape: tuple[int, ...]) -> NDArray[Any]:
     if is_packed(element_type):
         return unpack(data, element_type, shape)
     if element_type is ElementType.BOOL and data.max(initial=0) > 1:
@@ -153,7 +151,7 @@ def _from_items(items: Any, field: str, element_type: ElementType, shape: tuple[
     if len(items) != needed:
         raise FormatError(f"the dims require {needed} items in {field}, but it has {len(items)}")
     if element_type is ElementType.STRING:
-        return _strings(items).reshape(shape)
+        return string_array(items).reshape(shape)
     numbers = numbers_in(items, field)
     if numbers.dtype.kind != "f" and numbers.itemsize != element_type.dtype.itemsize:
         low, high = _item_range(element_type)
@@ -163,7 +161,7 @@ def _from_items(items: Any, field: str, element_type: ElementType, shape: tuple[
         numbers = numbers.astype(f"<u{element_type.dtype.itemsize}")
     if element_type.bits == 6:  # Here each item is one element.
         return numbers.view(element_type.dtype).reshape(shape)
-    return _from_bytes(numbers.view(np.uint8), element_type, shape)
+    return array_from_bytes(numbers.view(np.uint8), element_type, shape)
 
 
 def numbers_in(items: Any, field: str) -> NDArray[Any]:
@@ -192,7 +190,7 @@ def text_or_bytes(item: bytes) -> str | bytes:
         return item
 
 
-def _strings(items: Sequence[bytes]) -> NDArray[np.object_]:
+def string_array(items: Sequence[bytes]) -> NDArray[np.object_]:
     try:
         return np.fromiter(map(bytes.decode, items), object, len(items))
     except UnicodeDecodeError:

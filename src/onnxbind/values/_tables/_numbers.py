@@ -50,42 +50,55 @@ def is_number(cell: str) -> bool:
     return any(read_number(cell, mark) is not None for mark in _MARKS)
 
 
-def decimal_marks(
-    columns: Mapping[int, Sequence[str]], lines: Sequence[int], delimiter: str
-) -> dict[int, str]:
-    """The decimal mark of each column. `1,5` shows it; `1,500` could be read either way."""
-    shown: dict[int, dict[str, int]] = {index: {} for index in columns}
-    doubtful: dict[int, int] = {}
-    for index, cells in columns.items():
+class DecimalMarks:
+    """The decimal mark of each column, learnt as its cells come. `1,5` shows it; `1,500` could be either."""
+
+    def __init__(self, delimiter: str, given: str | None) -> None:
+        self._delimiter, self._given = delimiter, given
+        self._shown: dict[int, dict[str, str]] = {}  # For each column and mark, the cell that shows it.
+        self._settled: dict[int, str] = {}
+
+    def settled(self, column: int) -> str | None:
+        """The mark that the user gave, or that the column's fractions have been read with so far."""
+        return self._given or self._settled.get(column)
+
+    def of(self, columns: Mapping[int, Sequence[str]], lines: Sequence[int]) -> dict[int, str]:
+        if self._given:
+            return dict.fromkeys(columns, self._given)
+        doubts = {column: self._learn(column, cells, lines) for column, cells in columns.items()}
+        in_file = {mark for own in self._shown.values() for mark in own}
+        chosen = {}
+        for column, doubtful in doubts.items():
+            marks = set(self._shown[column]) or in_file
+            chosen[column] = next(iter(marks)) if len(marks) == 1 else "."
+            # Semicolons come from places that write 1.500 for 1500, but not only from those.
+            if len(marks) != 1 and doubtful and (self._delimiter == ";" or "," in "".join(columns[column])):
+                raise FormatError(
+                    f"{doubtful} is ambiguous: its mark may be a decimal one or separate"
+                    " thousands; say which is decimal with --decimal . or --decimal ,"
+                )
+            if (doubtful or self._shown[column]) and self._settled.setdefault(
+                column, chosen[column]
+            ) != chosen[column]:
+                cell = next(iter(self._shown[column].values()), doubtful)
+                raise FormatError(
+                    f"{cell} has another decimal mark than the rows above; say which with --decimal"
+                )
+        return chosen
+
+    def _learn(self, column: int, cells: Sequence[str], lines: Sequence[int]) -> str | None:
+        """Note the marks that the cells show, and give the first cell that could be read either way."""
+        shown, doubtful = self._shown.setdefault(column, {}), None
         has_commas = "," in "".join(cells)
-        for row, cell in enumerate(cells):
-            if shown[index] and not has_commas:
+        for line, cell in zip(lines, cells, strict=True):
+            if "." in shown and not has_commas:
                 break
             if "." in cell or "," in cell:
                 fitting = [mark for mark in _MARKS if read_number(cell, mark) is not None]
                 if len(fitting) == 1:
-                    shown[index].setdefault(fitting[0], row)
+                    shown.setdefault(fitting[0], f"{cell.strip()!r} in line {line}")
                 elif fitting:
-                    doubtful.setdefault(index, row)
-
-    def quoted(index: int, row: int) -> str:
-        return f"{columns[index][row].strip()!r} in line {lines[row]}"
-
-    in_file = {mark for marks in shown.values() for mark in marks}
-    chosen = {}
-    for index, own in shown.items():
-        if len(own) > 1:
-            both = " and ".join(quoted(index, row) for row in own.values())
-            raise FormatError(f"a column mixes decimal points and commas: {both}")
-        marks = set(own) or in_file
-        if len(marks) == 1:
-            chosen[index] = marks.pop()
-            continue
-        chosen[index] = "."
-        # Semicolons come from places that write 1.500 for 1500, but not only from those.
-        if index in doubtful and (delimiter == ";" or any("," in cell for cell in columns[index])):
-            raise FormatError(
-                f"{quoted(index, doubtful[index])} is ambiguous: its mark may be a decimal one or separate"
-                " thousands; say which is decimal with --decimal . or --decimal ,"
-            )
-    return chosen
+                    doubtful = doubtful or f"{cell.strip()!r} in line {line}"
+        if len(shown) > 1:
+            raise FormatError(f"a column mixes decimal points and commas: {' and '.join(shown.values())}")
+        return doubtful

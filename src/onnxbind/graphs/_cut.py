@@ -17,7 +17,8 @@ from onnx import (
 from onnx.shape_inference import InferenceError, infer_shapes
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs._prune import declarations, extract, require_values, without_graph
+from onnxbind.graphs._boundary import declared_dims
+from onnxbind.graphs._extract import declarations, extract, require_values, without_graph
 from onnxbind.graphs._walk import captured_names, defined_names, initializer_names, nested_graphs
 
 # The node and attribute that hold a nested graph, at each level from the main graph down.
@@ -46,6 +47,14 @@ def annotate_types(model: ModelProto) -> None:
                 value.type.CopyFrom(found[value.name].type)
         del graph.value_info[:]
         graph.value_info.extend(typed.value_info)
+
+
+def inferred_declarations(model: ModelProto) -> dict[str, ValueInfoProto]:
+    """What `model` declares and ONNX's inference adds about the values of its main graph."""
+    try:
+        return declarations(infer_shapes(_without_weights(model), data_prop=True).graph)
+    except InferenceError:
+        return declarations(model.graph)
 
 
 def has_type(value: ValueInfoProto) -> bool:
@@ -149,9 +158,4 @@ def _declared_types(graph: GraphProto) -> Iterator[TypeProto]:
 
 
 def _dims(types: Iterable[TypeProto]) -> Iterator[TensorShapeProto.Dimension]:
-    for proto in types:
-        match proto.WhichOneof("value"):
-            case "tensor_type":
-                yield from proto.tensor_type.shape.dim
-            case "sequence_type" | "optional_type" as kind:
-                yield from _dims([getattr(proto, kind).elem_type])
+    return (dim for proto in types for dim in declared_dims(proto))

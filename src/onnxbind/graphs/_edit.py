@@ -70,3 +70,7 @@ class Builder:
     def take(self) -> list[NodeProto]:
         nodes, self.nodes = self.nodes, []
         return nodes
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, defs, helper
 
-from onnxbind._text import printable
+from onnxbind._util import printable
 from onnxbind.graphs._walk import defined_names, fresh_name, subgraphs
 
 TypeOf = Callable[[str], TypeProto | None]
@@ -18,7 +18,7 @@ def standard_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def opsets(owner: ModelProto | FunctionProto) -> dict[str, int]:
+def opset_versions(owner: ModelProto | FunctionProto) -> dict[str, int]:
     """The version that `owner` imports of each domain."""
     return {standard_domain(entry.domain): entry.version for entry in owner.opset_import}
 

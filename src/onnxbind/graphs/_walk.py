@@ -1,5 +1,7 @@
 """Traversal of graphs, the subgraphs nested in their nodes, and the names that they use."""
 
+import heapq
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
@@ -66,6 +68,46 @@ def used_names(node: NodeProto) -> list[str]:
     return names
 
 
+def use_counts(graph: GraphProto) -> Counter[str]:
+    """How many operands and outputs of `graph` refer to each value."""
+    counts = Counter(name for node in graph.node for name in used_names(node))
+    counts.update(value.name for value in graph.output)
+    return counts
+
+
+def consumers(graph: GraphProto) -> dict[str, list[NodeProto]]:
+    """The nodes of `graph` that read each value, themselves or in a subgraph."""
+    found: dict[str, list[NodeProto]] = {}
+    for node in graph.node:
+        for name in dict.fromkeys(used_names(node)):
+            found.setdefault(name, []).append(node)
+    return found
+
+
+def sorted_nodes(graph: GraphProto) -> list[NodeProto]:
+    """The nodes in an order that they can run in, which is the graph's own where that allows it.
+
+    ONNX demands such an order, but runtimes do not, and some exporters break it. Nodes on a cycle come last.
+    """
+    nodes = list(graph.node)
+    index_of = {name: index for index, node in enumerate(nodes) for name in node.output}
+    awaited = [{index_of[name] for name in used_names(node) if name in index_of} for node in nodes]
+    followers: list[list[int]] = [[] for _ in nodes]
+    for index, sources in enumerate(awaited):
+        for source in sources:
+            followers[source].append(index)
+    ready = [index for index, sources in enumerate(awaited) if not sources]
+    result = []
+    while ready:
+        index = heapq.heappop(ready)
+        result.append(nodes[index])
+        for follower in followers[index]:
+            awaited[follower].remove(index)
+            if not awaited[follower]:
+                heapq.heappush(ready, follower)
+    return result + [node for node, sources in zip(nodes, awaited, strict=True) if sources]
+
+
 def every_name(graph: GraphProto) -> set[str]:
     """The values defined in `graph` or in any subgraph, which a new name must avoid."""
     return set().union(*map(defined_names, nested_graphs(graph)))
@@ -122,3 +164,13 @@ def _in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto
             yield from _initializers(graph)
             for node in graph.node:
                 yield from _in_attributes(node.attribute)
+
+
+def producers(nodes: Iterable[NodeProto]) -> dict[str, NodeProto]:
+    """The node that computes each value."""
+    return {name: node for node in nodes for name in node.output if name}
+
+
+def node_title(node: NodeProto) -> str:
+    """What messages call a node: its name, or else its first output."""
+    return node.name or next(filter(None, node.output), node.op_type)

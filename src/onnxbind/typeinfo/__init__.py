@@ -1,5 +1,6 @@
 """ONNX's types: element types, the type hierarchy and model signatures."""
 
+from onnxbind.typeinfo._constraints import Constraints
 from onnxbind.typeinfo._diff import Change
 from onnxbind.typeinfo._elements import ElementType
 from onnxbind.typeinfo._proto import from_proto
@@ -15,8 +16,30 @@ from onnxbind.typeinfo._types import (
     TypeInfo,
 )
 
+# isort: split
+# Not public: for the other packages of onnxbind.
+from onnxbind.typeinfo._constraints import METADATA_KEY as METADATA_KEY
+from onnxbind.typeinfo._constraints import Range as Range
+from onnxbind.typeinfo._diff import RULES as RULES
+from onnxbind.typeinfo._dims import Expression as Expression
+from onnxbind.typeinfo._dims import fixed_size as fixed_size
+from onnxbind.typeinfo._dims import is_anonymous as is_anonymous
+from onnxbind.typeinfo._dims import parse_expression as parse_expression
+from onnxbind.typeinfo._elements import BY_CODE as BY_CODE
+from onnxbind.typeinfo._elements import MAP_KEY_TYPES as MAP_KEY_TYPES
+from onnxbind.typeinfo._elements import element_type_of as element_type_of
+from onnxbind.typeinfo._outline import read_outline as read_outline
+from onnxbind.typeinfo._proto import checked_key_type as checked_key_type
+from onnxbind.typeinfo._proto import element_type_from_code as element_type_from_code
+from onnxbind.typeinfo._signature import stated_constraints as stated_constraints
+from onnxbind.typeinfo._types import Dim as Dim
+from onnxbind.typeinfo._types import Shape as Shape
+from onnxbind.typeinfo._types import concrete as concrete
+from onnxbind.typeinfo._types import without_optional as without_optional
+
 __all__ = [
     "Change",
+    "Constraints",
     "ElementType",
     "MapInfo",
     "ModelMetadata",

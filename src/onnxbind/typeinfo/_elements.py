@@ -7,7 +7,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from onnxbind._util import public
 
+
+@public
 class ElementType(IntEnum):
     """An element type, equal to its `TensorProto.DataType` code: `ElementType(1)` is `ElementType.FLOAT`.
 

@@ -1,8 +1,8 @@
 """A serialized model without its nodes and weights, which are stepped over unread."""
 
-from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
-from onnxbind._wire import DELIMITED, Buffer, Field, Source, field_head, parse
+from onnxbind._util import DELIMITED, Buffer, Field, Source, field_head, parse_message
 
 _MODEL_BULK = frozenset({ModelProto.FUNCTIONS_FIELD_NUMBER, ModelProto.TRAINING_INFO_FIELD_NUMBER})
 _GRAPH_BULK = frozenset(
@@ -30,17 +30,41 @@ _GRAPH: _Plan = (
 )
 _MODEL: _Plan = (_MODEL_BULK, {ModelProto.GRAPH_FIELD_NUMBER: _GRAPH})
 
+# The same with the nodes, and with each tensor's type and sizes.
+_SIZED_TENSOR: _Plan = (
+    _TENSOR_BULK - {TensorProto.DIMS_FIELD_NUMBER, TensorProto.DATA_TYPE_FIELD_NUMBER},
+    {},
+)
+_ATTRIBUTE: _Plan = (
+    frozenset({AttributeProto.FLOATS_FIELD_NUMBER, AttributeProto.G_FIELD_NUMBER}),
+    {AttributeProto.T_FIELD_NUMBER: _SIZED_TENSOR},
+)
+_GRAPH_WITH_NODES: _Plan = (
+    _GRAPH_BULK - {GraphProto.NODE_FIELD_NUMBER},
+    {
+        GraphProto.NODE_FIELD_NUMBER: (frozenset(), {NodeProto.ATTRIBUTE_FIELD_NUMBER: _ATTRIBUTE}),
+        GraphProto.INITIALIZER_FIELD_NUMBER: _SIZED_TENSOR,
+        GraphProto.SPARSE_INITIALIZER_FIELD_NUMBER: _SPARSE_TENSOR,
+    },
+)
+_MODEL_WITH_NODES: _Plan = (_MODEL_BULK, {ModelProto.GRAPH_FIELD_NUMBER: _GRAPH_WITH_NODES})
+
 _SMALL = 256  # Protobuf parses a message of this size sooner than we look into it.
 
 
-def read_outline(source: Source) -> ModelProto:
-    """The model's metadata, inputs, outputs and initializer names.
+def read_outline(source: Source, *, nodes: bool = False) -> ModelProto:
+    """The model's metadata, inputs, outputs and initializer names; with `nodes`, all but its weights.
 
     What is kept stays in its order and goes to protobuf, so repeated and shuffled fields merge as they
     do in a full parse.
     """
-    source.refuse_lfs_pointer()
-    return parse(ModelProto, _without_bulk(source, 0, source.size, _MODEL))
+    if source.is_ort_format():
+        from onnxbind.typeinfo._ort_format import read_ort_outline
+
+        return read_ort_outline(source.read(0, source.size))
+    source.refuse_other_formats()
+    plan = _MODEL_WITH_NODES if nodes else _MODEL
+    return parse_message(ModelProto, _without_bulk(source, 0, source.size, plan))
 
 
 def _without_bulk(source: Source, start: int, end: int, plan: _Plan) -> bytes:

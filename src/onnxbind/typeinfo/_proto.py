@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from onnx import TypeProto
 
 from onnxbind import limits
-from onnxbind._wire import text
+from onnxbind._util import string_field
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo._elements import BY_CODE, MAP_KEY_TYPES, ElementType
 from onnxbind.typeinfo._types import (
@@ -50,7 +50,7 @@ def checked_key_type(key_type: ElementType) -> ElementType:
 def _read(proto: TypeProto, depth: int) -> TypeInfo:
     if depth:
         limits.check("depth", depth, "the nesting depth of a type")
-    denotation = text(proto.denotation, "the denotation")
+    denotation = string_field(proto.denotation, "the denotation")
     match proto.WhichOneof("value"):
         case "tensor_type":
             return _read_shaped(TensorInfo, proto.tensor_type, denotation)
@@ -65,7 +65,9 @@ def _read(proto: TypeProto, depth: int) -> TypeInfo:
             return MapInfo(key_type, _read(proto.map_type.value_type, depth + 1), denotation=denotation)
         case "opaque_type":
             domain, name = proto.opaque_type.domain, proto.opaque_type.name
-            return OpaqueInfo(text(domain, "the domain"), text(name, "the name"), denotation=denotation)
+            return OpaqueInfo(
+                string_field(domain, "the domain"), string_field(name, "the name"), denotation=denotation
+            )
         case _:
             raise IncompleteType("the TypeProto does not say what kind of type it is")
 
@@ -76,7 +78,7 @@ def _read_shaped(kind: type[_ShapedT], proto: Any, denotation: str) -> _ShapedT:
         return kind(element_type, None, denotation=denotation)
     dims = proto.shape.dim
     limits.check("rank", len(dims), "the rank of a type")
-    denotations = tuple(text(dim.denotation, "the denotation") for dim in dims)
+    denotations = tuple(string_field(dim.denotation, "the denotation") for dim in dims)
     return kind(
         element_type,
         map(_read_dim, dims),
@@ -90,6 +92,6 @@ def _read_dim(dim: Any) -> Dim:
         case "dim_value":
             return int(dim.dim_value)
         case "dim_param":
-            return text(dim.dim_param, "the dimension name")
+            return string_field(dim.dim_param, "the dimension name")
         case _:
             return None

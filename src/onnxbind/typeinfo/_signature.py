@@ -3,23 +3,20 @@
 import os
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 from onnx import ModelProto, TypeProto, ValueInfoProto
 
 from onnxbind import limits
-from onnxbind._files import naming
-from onnxbind._wire import Source, open_source, text
-from onnxbind._wire import parse as parse_message
+from onnxbind._util import PickledByName, Source, naming, open_source, parse_message, public, string_field
 from onnxbind.errors import FormatError
+from onnxbind.typeinfo._constraints import Constraints, stated_in, with_derived
+from onnxbind.typeinfo._diff import Change, diff
 from onnxbind.typeinfo._outline import read_outline
 from onnxbind.typeinfo._proto import IncompleteType, from_proto
 from onnxbind.typeinfo._syntax import parse
 from onnxbind.typeinfo._types import TypeInfo
-
-if TYPE_CHECKING:
-    from onnxbind.typeinfo._diff import Change
 
 _JSON_FORMAT = 1
 _SECTIONS = ("inputs", "outputs", "overridable")
@@ -29,6 +26,7 @@ def _lenient(field: str | bytes) -> str:
     return field.decode(errors="replace") if isinstance(field, bytes) else field
 
 
+@public
 @attrs.frozen(kw_only=True)
 class ModelMetadata:
     """What a model says about itself. `opsets` maps domains to versions; `properties` is `metadata_props`."""
@@ -52,36 +50,46 @@ def _in_order(types: dict[str, TypeInfo | None]) -> tuple[tuple[str, TypeInfo | 
     return tuple(types.items())
 
 
-@attrs.frozen
-class Signature:
+@public
+@attrs.frozen(getstate_setstate=False)
+class Signature(PickledByName):
     """The names and types of a model's inputs and outputs, in graph order.
 
     An input that has an initializer is in `overridable`, not in `inputs`. A value whose type the model
-    leaves out maps to `None`. Equality is that of names, order and types; `metadata` does not count.
+    leaves out maps to `None`. Equality is that of names, order and types; `metadata` and `constraints` do not
+    count.
     """
 
     inputs: dict[str, TypeInfo | None] = attrs.field(converter=_types, eq=_in_order)
     outputs: dict[str, TypeInfo | None] = attrs.field(converter=_types, eq=_in_order)
     overridable: dict[str, TypeInfo | None] = attrs.field(converter=_types, eq=_in_order, factory=dict)
     metadata: ModelMetadata = attrs.field(factory=ModelMetadata, eq=False, repr=False)
+    constraints: Constraints = attrs.field(factory=Constraints, eq=False, repr=False, kw_only=True)
 
     @classmethod
     def from_model(
-        cls, model: str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
+        cls,
+        model: str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto,
+        *,
+        derive: bool = False,
     ) -> "Signature":
-        """The signature of a model file, its bytes or a `ModelProto`. Nodes and weights are not read."""
+        """The signature of a model file, its bytes or a `ModelProto`. Weights are not read.
+
+        With `derive`, the nodes are read too, and the constraints that they prove join the stated ones.
+        """
         if isinstance(model, ModelProto):
-            return _from_proto(model)
+            return _from_proto(model, derive)
         if isinstance(model, bytes | bytearray | memoryview):
-            return _from_proto(read_outline(Source(model)))
+            return _from_proto(read_outline(Source(model), nodes=derive), derive)
         with naming(os.fspath(model)), open_source(model) as source:
-            return _from_proto(read_outline(source))
+            return _from_proto(read_outline(source, nodes=derive), derive)
 
-    def diff(self, new: "Signature") -> "list[Change]":
+    def diff(self, new: "Signature") -> list[Change]:
         """What changed from this signature to `new`, and whether each change breaks a caller."""
-        from onnxbind.typeinfo._diff import diff
-
-        return diff(self, new)
+        old_constraints, new_constraints = self.constraints, new.constraints
+        if old_constraints.derived != new_constraints.derived:  # One side was never asked what it proves.
+            old_constraints, new_constraints = stated_constraints(self), stated_constraints(new)
+        return diff(self, new, old_constraints, new_constraints)
 
     def to_json(self) -> dict[str, Any]:
         """Plain, versioned JSON data that `from_json` reads back."""
@@ -91,6 +99,8 @@ class Signature:
                 {"name": name, "type": None if info is None else str(info)}
                 for name, info in getattr(self, section).items()
             ]
+        if self.constraints or self.constraints.derived:
+            data["constraints"] = self.constraints.to_json()
         return data | {"metadata": attrs.asdict(self.metadata)}
 
     @classmethod
@@ -103,16 +113,27 @@ class Signature:
                 f"the signature has format {data['format']!r}; this onnxbind reads format {_JSON_FORMAT}"
             )
         inputs, outputs, overridable = (_section_from_json(data.get(name, []), name) for name in _SECTIONS)
-        return cls(inputs, outputs, overridable, _metadata_from_json(data.get("metadata", {})))
+        metadata = _metadata_from_json(data.get("metadata", {}))
+        constraints = Constraints.from_json(data.get("constraints", {}))
+        return cls(inputs, outputs, overridable, metadata, constraints=constraints)
 
 
-def _from_proto(model: ModelProto) -> Signature:
+def stated_constraints(signature: Signature) -> Constraints:
+    """The constraints without those that were derived."""
+    if signature.constraints.derived:
+        return stated_in(signature.metadata.properties)
+    return signature.constraints
+
+
+def _from_proto(model: ModelProto, derive: bool) -> Signature:
     if not model.HasField("graph"):
         raise FormatError("not an ONNX model: it has no graph")
     graph = model.graph
     initialized = {tensor.name for tensor in graph.initializer}
     initialized.update(sparse.values.name for sparse in graph.sparse_initializer)
     declared = _declared(graph.input, "input")
+    properties = {_lenient(entry.key): _lenient(entry.value) for entry in model.metadata_props}
+    constraints = stated_in(properties)
     return Signature(
         {name: info for name, info in declared.items() if name not in initialized},
         _declared(graph.output, "output"),
@@ -126,15 +147,16 @@ def _from_proto(model: ModelProto) -> Signature:
             domain=_lenient(model.domain),
             model_version=model.model_version,
             doc_string=_lenient(model.doc_string),
-            properties={_lenient(entry.key): _lenient(entry.value) for entry in model.metadata_props},
+            properties=properties,
         ),
+        constraints=with_derived(constraints, graph) if derive else constraints,
     )
 
 
 def _declared(values: Iterable[ValueInfoProto], role: str) -> dict[str, TypeInfo | None]:
     types: dict[str, TypeInfo | None] = {}
     for value in values:
-        name = text(value.name, f"the {role} name")
+        name = string_field(value.name, f"the {role} name")
         if name in types and role == "input":  # An output may be listed twice; it is still one value.
             raise FormatError(f"the graph has two inputs named {name!r}")
         try:

@@ -4,7 +4,7 @@ import re
 from typing import NoReturn
 
 from onnxbind import limits
-from onnxbind._text import shortened
+from onnxbind._util import shortened
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo._elements import BY_NAME, ElementType
 from onnxbind.typeinfo._proto import checked_key_type

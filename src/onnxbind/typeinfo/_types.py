@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import attrs
 from onnx import TypeProto
 
+from onnxbind._util import public
 from onnxbind.typeinfo._elements import BY_NAME, MAP_KEY_TYPES, ElementType
 
 Dim: TypeAlias = int | str | None
@@ -46,6 +47,7 @@ def _quoted(name: str, bare: str = IDENTIFIER) -> str:
     return '"' + name.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
+@public
 @attrs.frozen
 class TypeInfo(ABC):
     """The base of all types. `str(info)` is ONNX's text syntax, which `parse` reads back.
@@ -101,6 +103,7 @@ class _ShapedInfo(TypeInfo):
         return f"{self.element_type}[{','.join(dims)}]"
 
 
+@public
 @attrs.frozen(cache_hash=True)
 class TensorInfo(_ShapedInfo):
     """A dense tensor. `shape` is `None` for an unknown rank, else a tuple of sizes, names and `None`s."""
@@ -112,6 +115,7 @@ class TensorInfo(_ShapedInfo):
         return self._text()
 
 
+@public
 @attrs.frozen(cache_hash=True)
 class SparseTensorInfo(_ShapedInfo):
     """A sparse tensor; `shape` is that of its dense form."""
@@ -126,6 +130,7 @@ class SparseTensorInfo(_ShapedInfo):
 _IS_TYPE = attrs.validators.instance_of(TypeInfo)  # type: ignore[type-abstract]
 
 
+@public
 @attrs.frozen(cache_hash=True)
 class SequenceInfo(TypeInfo):
     """A sequence whose items all have the type `element`."""
@@ -139,6 +144,7 @@ class SequenceInfo(TypeInfo):
         return f"seq({self.element})"
 
 
+@public
 @attrs.frozen(cache_hash=True)
 class MapInfo(TypeInfo):
     """A map from strings or integers to values of the type `value`."""
@@ -154,6 +160,7 @@ class MapInfo(TypeInfo):
         return f"map({self.key_type}, {self.value})"
 
 
+@public
 @attrs.frozen(cache_hash=True)
 class OptionalInfo(TypeInfo):
     """A value of the type `element`, or none."""
@@ -167,6 +174,7 @@ class OptionalInfo(TypeInfo):
         return f"optional({self.element})"
 
 
+@public
 @attrs.frozen(cache_hash=True)
 class OpaqueInfo(TypeInfo):
     """A type that only a runtime knows. It can be described, but has no Python value."""
@@ -194,4 +202,11 @@ def concrete(info: TypeInfo) -> AnyInfo:
     """`info` as one of the six kinds, for an exhaustive `match`."""
     if not isinstance(info, AnyInfo):
         raise TypeError(f"expected a TypeInfo, such as typeinfo.parse('float[2]'), got {info!r}")
+    return info
+
+
+def without_optional(info: TypeInfo | None) -> TypeInfo | None:
+    """The type of a value of `info` that is present."""
+    while isinstance(info, OptionalInfo):
+        info = info.element
     return info

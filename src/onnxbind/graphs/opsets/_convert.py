@@ -9,6 +9,7 @@ from onnx import (
     GraphProto,
     ModelProto,
     NodeProto,
+    TensorProto,
     TypeProto,
     checker,
     helper,
@@ -17,9 +18,10 @@ from onnx import (
 )
 
 from onnxbind import limits
-from onnxbind._text import printable
+from onnxbind._util import printable
 from onnxbind.errors import UnsupportedError
-from onnxbind.graphs._downgrades import downgrade_node, earlier_spelling
+from onnxbind.graphs._edit import replace_all
+from onnxbind.graphs._extract import without_graph
 from onnxbind.graphs._inline import (
     TypeOf,
     call_key,
@@ -27,12 +29,12 @@ from onnxbind.graphs._inline import (
     instantiate,
     local_functions,
     operator_function,
-    opsets,
+    opset_versions,
     standard_domain,
 )
-from onnxbind.graphs._prune import without_graph
-from onnxbind.graphs._upgrades import OLDEST, upgrade_node
-from onnxbind.graphs._walk import every_name, nested_graphs, nested_nodes, subgraphs
+from onnxbind.graphs._walk import every_name, nested_graphs, nested_nodes, sorted_nodes, subgraphs
+from onnxbind.graphs.opsets._downgrades import downgrade_node, earlier_spelling
+from onnxbind.graphs.opsets._upgrades import OLDEST, upgrade_node
 
 _SHAPE_SIZED = 128  # Elements. Inference reads shapes, axes and scales from initializers, but no weights.
 
@@ -41,13 +43,13 @@ _Rewrite = Callable[[NodeProto], list[NodeProto]]
 
 def default_opset(model: ModelProto) -> int | None:
     """The version of the default domain that `model` imports."""
-    return opsets(model).get("")
+    return opset_versions(model).get("")
 
 
 def combined_opsets(model: ModelProto, at_least: int) -> dict[str, int]:
     """The versions that the graph needs once its local functions are inlined."""
     versions = {"": at_least}
-    for imports in [opsets(model), *map(opsets, model.functions)]:
+    for imports in [opset_versions(model), *map(opset_versions, model.functions)]:
         versions |= {domain: max(version, versions.get(domain, 0)) for domain, version in imports.items()}
     return versions
 
@@ -58,12 +60,13 @@ def raise_opset(model: ModelProto, at_least: int) -> ModelProto:
     result = ModelProto()
     result.CopyFrom(model)
     versions = combined_opsets(model, at_least)
-    inliner = _Inliner(model, versions[""], _Types(model).get)
-    nodes = inliner.expand(result.graph.node, default_opset(model) or versions[""])
+    inliner = _Inliner(model, versions[""], ValueTypes(model).get)
+    nodes = inliner.expand(sorted_nodes(result.graph), default_opset(model) or versions[""])
     _set_nodes(result.graph, nodes)
     del result.functions[:]
     called = {standard_domain(node.domain) for node in nested_nodes(result.graph.node)} | {""}
-    set_opsets(result, {domain: version for domain, version in versions.items() if domain in called})
+    # onnxruntime runs a model that forgot to import a domain.
+    set_opsets(result, {domain: versions.get(domain, 1) for domain in sorted(called)})
     return result
 
 
@@ -84,7 +87,7 @@ def lower_opset(model: ModelProto, at_most: int) -> ModelProto:
             break
     _rewrite(result.graph, step.respell)
     result.ir_version = 0
-    set_opsets(result, opsets(result) | {"": at_most})
+    set_opsets(result, opset_versions(result) | {"": at_most})
     return result
 
 
@@ -93,14 +96,45 @@ def from_oldest_opsets(model: ModelProto) -> ModelProto:
     version = default_opset(model)
     if version is None or version >= OLDEST:
         return model
+    light, weights = _for_converter(model)
     try:
-        result = version_converter.convert_version(model, OLDEST)
+        result = version_converter.convert_version(light, OLDEST)
     except (RuntimeError, version_converter.ConvertError, shape_inference.InferenceError) as error:
         raise UnsupportedError(
             printable(f"cannot convert this model from opset {version}: {error}")
         ) from None
-    del result.graph.value_info[:]  # The converter declares the values that it adds without a type.
+    graph = result.graph
+    del graph.value_info[:]  # The converter declares the values that it adds without a type.
+    graph.initializer.extend(weights)
+    listed = {value.name for value in model.graph.input}
+    stored = {tensor.name for tensor in graph.initializer}
+    replace_all(
+        graph.input, [value for value in graph.input if value.name in listed or value.name not in stored]
+    )
     return result
+
+
+def _for_converter(model: ModelProto) -> tuple[ModelProto, list[TensorProto]]:
+    """A copy that onnx's converter accepts, and the weights that were left out of it.
+
+    The converter serialises the model, and wants sorted nodes and every initializer among the inputs.
+    """
+    source, light = model.graph, without_graph(model)
+    graph = light.graph
+    graph.name = source.name
+    graph.node.extend(sorted_nodes(source))
+    for field in ("input", "output", "value_info"):
+        getattr(graph, field).extend(getattr(source, field))
+    listed = {value.name for value in source.input}
+    weights = []
+    for tensor in source.initializer:
+        if tensor.name not in listed:
+            graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        if math.prod(tensor.dims) <= _SHAPE_SIZED and not tensor.external_data:
+            graph.initializer.append(tensor)
+        else:
+            weights.append(tensor)
+    return light, weights
 
 
 def set_opsets(model: ModelProto, versions: Mapping[str, int]) -> None:
@@ -116,7 +150,7 @@ def set_opsets(model: ModelProto, versions: Mapping[str, int]) -> None:
     model.ir_version = max(model.ir_version, needed)
 
 
-class _Types:
+class ValueTypes:
     """The types of a model's values, inferred when the first is asked for."""
 
     def __init__(self, model: ModelProto) -> None:
@@ -134,7 +168,10 @@ class _Types:
         light.functions.extend(self._model.functions)
         light.graph.CopyFrom(
             GraphProto(
-                node=source.node, input=source.input, output=source.output, value_info=source.value_info
+                node=sorted_nodes(source),
+                input=source.input,
+                output=source.output,
+                value_info=source.value_info,
             )
         )
         declared = {value.name for value in source.input}
@@ -171,7 +208,7 @@ class _Inliner:
         result = []
         for node in nodes:
             for graph in subgraphs(node):
-                _set_nodes(graph, self.expand(graph.node, version, depth))
+                _set_nodes(graph, self.expand(sorted_nodes(graph), version, depth))
             if function := self._functions.get(call_key(node)):
                 result += self.body(function, node, depth)
             else:
@@ -180,7 +217,7 @@ class _Inliner:
 
     def body(self, function: FunctionProto, call: NodeProto, depth: int = 0) -> list[NodeProto]:
         limits.check("depth", depth + 1, "the nesting of function calls")
-        version = opsets(function).get("", self._target)
+        version = opset_versions(function).get("", self._target)
         return self.expand(instantiate(function, call, self._taken), version, depth + 1)
 
 
@@ -189,17 +226,16 @@ class _Lowering:
 
     def __init__(self, model: ModelProto, newer: int, older: int) -> None:
         self.changed = False
-        self._versions = opsets(model)
+        self._versions = opset_versions(model)
         self._newer, self._older = newer, older
-        self._type_of = _Types(model).get
+        self._type_of = ValueTypes(model).get
         self._inliner = _Inliner(model, newer, self._type_of)
 
     def _downgrade(self, node: NodeProto) -> NodeProto | None:
-        return (
-            node
-            if standard_domain(node.domain)
-            else downgrade_node(node, self._newer, self._older, self._type_of)
-        )
+        # onnxruntime has a few operators of its own in the default domain, which no opset changes.
+        if standard_domain(node.domain) or node.op_type == "SimplifiedLayerNormalization":
+            return node
+        return downgrade_node(node, self._newer, self._older, self._type_of)
 
     def expand(self, node: NodeProto) -> list[NodeProto]:
         if self._downgrade(node) is None:

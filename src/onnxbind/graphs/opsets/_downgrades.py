@@ -5,22 +5,27 @@ from functools import cache
 
 from onnx import FunctionProto, NodeProto, TensorProto, TypeProto, defs, helper, parser
 
-from onnxbind.graphs._attributes import attribute
+from onnxbind.graphs._edit import attribute
 from onnxbind.graphs._inline import TypeOf, find_schema
-from onnxbind.graphs._upgrades import changes_between
+from onnxbind.graphs.opsets._upgrades import changes_between
 
 
-def downgrade_node(node: NodeProto, newer: int, older: int, type_of: TypeOf) -> NodeProto | None:
-    """`node` as opset `older` spells it, or None if it uses something that came later."""
+def downgrade_node(
+    node: NodeProto, newer: int, older: int, type_of: TypeOf, *, is_respelt: bool = False
+) -> NodeProto | None:
+    """`node` as opset `older` spells it, or None if it uses something that came later.
+
+    `is_respelt` says that the caller has undone the changes in its form.
+    """
     new, old = find_schema(node.op_type, "", newer), find_schema(node.op_type, "", older)
     if new is None or old is None:
         return None
     if new.since_version == old.since_version:
         return node
-    if old.deprecated or changes_between(node.op_type, older, newer):
+    if old.deprecated or (changes_between(node.op_type, older, newer) and not is_respelt):
         return None
-    version, is_new_use = _NEW_USES.get(node.op_type, (0, None))
-    if is_new_use and older < version <= newer and is_new_use(node, type_of):
+    new_uses = {11: _counts_from_the_end, **_NEW_USES.get(node.op_type, {})}
+    if any(older < version <= newer and is_new(node, type_of) for version, is_new in new_uses.items()):
         return None
     result = NodeProto()
     result.CopyFrom(node)
@@ -34,6 +39,8 @@ def downgrade_node(node: NodeProto, newer: int, older: int, type_of: TypeOf) -> 
         if any(names[most:]):
             return None
         del names[most:]
+    if len(result.input) < old.min_input:
+        return None
     fits = _types_fit(result.input, old.inputs, type_of) and _types_fit(result.output, old.outputs, type_of)
     return result if fits else None
 
@@ -78,18 +85,40 @@ def _is_floored_float_mod(node: NodeProto, type_of: TypeOf) -> bool:
     return not attribute(node, "fmod") and "int" not in (_type_text(type_of(node.input[0])) or "")
 
 
-def _has(name: str, value: bytes) -> Callable[[NodeProto, TypeOf], bool]:
-    return lambda node, _: bool(attribute(node, name) == value)
+def _counts_from_the_end(node: NodeProto, _: TypeOf) -> bool:
+    axes = [attribute(node, "axis", 0), *attribute(node, "axes", [])]
+    return min(axes) < 0 or node.op_type in ("Gather", "OneHot", "Scan")  # These may, in their inputs.
+
+
+def _has_unlike_shapes(node: NodeProto, type_of: TypeOf) -> bool:
+    return len({(type_of(name) or TypeProto()).SerializeToString() for name in node.input}) > 1
+
+
+def _has_several_scales(node: NodeProto, type_of: TypeOf) -> bool:
+    return bool((type_of(node.input[1]) or TypeProto()).tensor_type.shape.dim)
+
+
+def _has_mixed_types(node: NodeProto, type_of: TypeOf) -> bool:
+    return _element_type(node.input[0], type_of) != _element_type(node.input[1], type_of)
+
+
+def _has(name: str, *values: bytes) -> Callable[[NodeProto, TypeOf], bool]:
+    return lambda node, _: attribute(node, name) in values
 
 
 # What a later opset allowed without any change that the schemas show.
-_NEW_USES: dict[str, tuple[int, Callable[[NodeProto, TypeOf], bool] | None]] = {
-    "Gemm": (29, _is_general_gemm),
-    "Mod": (28, _is_floored_float_mod),
-    "Pad": (19, _has("mode", b"wrap")),
-    "Resize": (19, _has("coordinate_transformation_mode", b"half_pixel_symmetric")),
-    "ScatterElements": (29, _has("reduction", b"mean")),
-    "ScatterND": (29, _has("reduction", b"mean")),
+_NEW_USES: dict[str, dict[int, Callable[[NodeProto, TypeOf], bool]]] = {
+    "Gemm": {29: _is_general_gemm},
+    "Mod": {28: _is_floored_float_mod},
+    "Pad": {19: _has("mode", b"wrap")},
+    "Pow": {12: _has_mixed_types},
+    "Resize": {19: _has("coordinate_transformation_mode", b"half_pixel_symmetric")},
+    **{name: {8: _has_unlike_shapes} for name in ("Max", "Mean", "Min", "Sum")},
+    **{name: {13: _has_several_scales} for name in ("DequantizeLinear", "QuantizeLinear")},
+    **{
+        name: {18: _has("reduction", b"max", b"min"), 29: _has("reduction", b"mean")}
+        for name in ("ScatterElements", "ScatterND")
+    },
 }
 
 # Kahan's forms: the rounding error of `u` cancels between the two factors, so small results stay accurate.

@@ -21,7 +21,8 @@ OLDEST = 7
 class _Edit:
     """A copy of a node being changed, with the nodes added around it."""
 
-    def __init__(self, node: NodeProto, type_of: TypeOf, taken: set[str]) -> None:
+    def __init__(self, node: NodeProto, target: int, type_of: TypeOf, taken: set[str]) -> None:
+        self.target = target
         self.node = NodeProto()
         self.node.CopyFrom(node)
         self.before: list[NodeProto] = []
@@ -88,6 +89,21 @@ def _batch_normalization_14(edit: _Edit) -> None:
         edit.put(training_mode=1)
     else:
         del edit.node.output[1:]
+
+
+def _mean_variance_normalization_9(edit: _Edit) -> None:
+    """The experimental operator before it had switches in place of `axes`."""
+    axes = [0, 1, 2, 3] if edit.take("across_channels", 0) else [0, 2, 3]
+    if edit.take("normalize_variance", 1):
+        edit.put(axes=axes)
+    else:
+        inputs = [edit.node.input[0]]
+        if edit.target >= 18:
+            mean = edit.prepend("ReduceMean", [*inputs, edit.constant(axes, np.int64)])
+        else:
+            mean = edit.prepend("ReduceMean", inputs, axes=axes)
+        edit.node.op_type = "Sub"
+        edit.node.input.append(mean)
 
 
 def _scan_9(edit: _Edit) -> None:
@@ -186,7 +202,14 @@ def _group_normalization_21(edit: _Edit) -> None:
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 
+
 # By operator, in order: the opset that made a change, and the rewrite that keeps the node's meaning.
+def _hamming_window_29(edit: _Edit) -> None:
+    """The coefficients became attributes, with other defaults."""
+    coefficients = {"alpha": 25 / 46, "beta": 21 / 46}
+    edit.node.attribute.extend(helper.make_attribute(*pair) for pair in coefficients.items())
+
+
 _STEPS: dict[str, dict[int, Callable[[_Edit], None]]] = {
     "BatchNormalization": {9: _batch_normalization_9, 14: _batch_normalization_14},
     "Clip": {11: _clip_11},
@@ -194,6 +217,8 @@ _STEPS: dict[str, dict[int, Callable[[_Edit], None]]] = {
     "Dropout": {12: lambda edit: edit.move("ratio", 1, np.float32)},
     "GridSample": {20: _grid_sample_20},
     "GroupNormalization": {21: _group_normalization_21},
+    "HammingWindow": {29: _hamming_window_29},
+    "MeanVarianceNormalization": {9: _mean_variance_normalization_9},
     "Pad": {11: _pad_11},
     "Resize": {11: _resize_11},
     "RoiAlign": {16: _roi_align_16},
@@ -214,6 +239,11 @@ def changes_between(op_type: str, older: int, newer: int) -> list[Callable[[_Edi
     return [step for version, step in _STEPS.get(op_type, {}).items() if older < version <= newer]
 
 
+def change_versions(op_type: str, older: int, newer: int) -> list[int]:
+    """The opsets that made those changes."""
+    return [version for version in _STEPS.get(op_type, {}) if older < version <= newer]
+
+
 def upgrade_node(
     node: NodeProto, older: int, newer: int, type_of: TypeOf, taken: set[str]
 ) -> list[NodeProto]:
@@ -221,7 +251,7 @@ def upgrade_node(
     steps = [] if standard_domain(node.domain) else changes_between(node.op_type, older, newer)
     if not steps:
         return [node]
-    edit = _Edit(node, type_of, taken)
+    edit = _Edit(node, newer, type_of, taken)
     for step in steps:
         step(edit)
     return [*edit.before, edit.node, *edit.after]

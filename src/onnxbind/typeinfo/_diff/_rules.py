@@ -1,14 +1,15 @@
 """What changed between two signatures. Inputs may only widen, and outputs only narrow."""
 
 from collections.abc import Mapping
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 import attrs
 
-from onnxbind._text import printable
-from onnxbind.typeinfo._diff_sizes import Axis, unmet, without
+from onnxbind._util import and_more, printable, public
+from onnxbind.typeinfo._constraints import Constraints
+from onnxbind.typeinfo._diff._constraints import CONSTRAINT_RULES, constraint_changes
+from onnxbind.typeinfo._diff._sizes import Axis, unmet, without
 from onnxbind.typeinfo._dims import fixed_size, is_anonymous
-from onnxbind.typeinfo._signature import Signature
 from onnxbind.typeinfo._types import (
     Dim,
     MapInfo,
@@ -22,6 +23,20 @@ from onnxbind.typeinfo._types import (
 
 _Role: TypeAlias = Literal["input", "output"]
 _Types: TypeAlias = Mapping[str, TypeInfo | None]
+
+
+class _Interface(Protocol):
+    """The types of a `Signature`."""
+
+    @property
+    def inputs(self) -> dict[str, TypeInfo | None]: ...
+
+    @property
+    def outputs(self) -> dict[str, TypeInfo | None]: ...
+
+    @property
+    def overridable(self) -> dict[str, TypeInfo | None]: ...
+
 
 # Each pair is what a type does when it narrows, and when it widens.
 _DIRECTED = (
@@ -58,9 +73,11 @@ RULES: dict[str, bool] = {
         for role in ("input", "output")
         for change in (narrowing, widening)
     },
+    **CONSTRAINT_RULES,
 }
 
 
+@public
 @attrs.frozen
 class Change:
     """One difference between two signatures, as `Signature.diff` gives it.
@@ -78,27 +95,34 @@ class Change:
         return printable(f"{self.message} [{self.rule}]")
 
 
-def diff(old: Signature, new: Signature) -> list[Change]:
+def diff(
+    old: _Interface, new: _Interface, old_constraints: Constraints, new_constraints: Constraints
+) -> list[Change]:
     """The changes from `old` to `new`, the breaking ones first."""
     comparison = _Comparison()
     comparison.compare_inputs(old, new)
     comparison.compare_outputs(old.outputs, new.outputs)
     comparison.compare_sizes()
+    for rule, name, message in constraint_changes(old_constraints, new_constraints, comparison.successors):
+        comparison.changes.append(Change(rule, name, RULES[rule], message))
     return sorted(dict.fromkeys(comparison.changes), key=lambda change: not change.breaking)
 
 
 class _Comparison:
     def __init__(self) -> None:
         self.changes: list[Change] = []
+        # The new name of each old input, output and dimension; None for one that is gone.
+        self.successors: dict[str, str | None] = {}
         self._axes: dict[_Role, list[Axis]] = {"input": [], "output": []}
 
     def _report(self, rule: str, role: _Role, path: str, what: str) -> None:
         self.changes.append(Change(rule, path, RULES[rule], f"{role} {path!r} {what}"))
 
-    def compare_inputs(self, old: Signature, new: Signature) -> None:
+    def compare_inputs(self, old: _Interface, new: _Interface) -> None:
         before, after = old.inputs | old.overridable, new.inputs | new.overridable
         successors = {name: name for name in before if name in after}
         successors |= _renamings(old.inputs, new.inputs, taken=set(successors))
+        self.successors |= dict.fromkeys(before) | successors
         for name in before:
             if name not in successors:
                 rule = "input-removed" if name in old.inputs else "overridable-removed"
@@ -128,6 +152,7 @@ class _Comparison:
     def compare_outputs(self, old: _Types, new: _Types) -> None:
         successors = {name: name for name in old if name in new}
         successors |= _renamings(old, new, taken=set(successors))
+        self.successors |= dict.fromkeys(old) | successors
         for name in old:
             if name in successors:
                 self._compare_pair("output", name, successors[name], old[name], new[successors[name]])
@@ -143,7 +168,7 @@ class _Comparison:
         positions = {name: position for position, name in enumerate(new)}
         moved = [name for position, name in enumerate(old) if positions.get(name, position) != position]
         if moved:
-            others = f", and {len(moved) - 1} more moved too" if len(moved) > 1 else ""
+            others = and_more(len(moved) - 1, ", {} moved too")
             what = f"has another position{others}; callers that go by position get the wrong one"
             self._report(f"{role}s-reordered", role, moved[0], what)
 
@@ -201,6 +226,9 @@ class _Comparison:
 
     def compare_sizes(self) -> None:
         inputs, outputs = self._axes["input"], self._axes["output"]
+        for axis in inputs:
+            if isinstance(axis.old, str):
+                self.successors.setdefault(axis.old, axis.new if isinstance(axis.new, str) else None)
         breaking = unmet(inputs, outputs)
         # What would break on the way back is what the new signature gains.
         gained = unmet(_reversed(inputs), _reversed(outputs))

@@ -1,0 +1,97 @@
+"""Changing what a model takes and returns, in place."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from onnx import GraphProto, ModelProto, TensorShapeProto, TypeProto, ValueInfoProto, helper
+
+from onnxbind.graphs._edit import replace_all, standard_opset
+from onnxbind.graphs._walk import every_name, fresh_name, nested_graphs
+from onnxbind.typeinfo import Dim, parse_expression
+
+_OLDEST_FULL_CAST = 9
+
+
+def rename_values(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Rename all at once, at every depth. An inner value that has one of the new names moves aside."""
+    taken = every_name(graph)
+    aside = [name for name in names.values() if name in taken and name not in names]
+    taken.update(names.values())
+    renamed = {**names, **{name: fresh_name(name, taken) for name in aside}}
+    for scope in nested_graphs(graph):
+        tensors = [*scope.initializer, *(sparse.values for sparse in scope.sparse_initializer)]
+        named: list[Any] = [*scope.input, *scope.output, *scope.value_info, *tensors]
+        for item in named:
+            item.name = renamed.get(item.name, item.name)
+        for note in scope.quantization_annotation:
+            note.tensor_name = renamed.get(note.tensor_name, note.tensor_name)
+        for node in scope.node:
+            node.input[:] = [renamed.get(name, name) for name in node.input]
+            node.output[:] = [renamed.get(name, name) for name in node.output]
+
+
+def cast_at_boundary(model: ModelProto, name: str, element_type: int) -> None:
+    """Give a tensor that is an input or an output, but not both, another element type."""
+    graph = model.graph
+    inner = fresh_name(f"{name}_uncast", every_name(graph))
+    rename_values(graph, {name: inner})
+    is_input = any(value.name == inner for value in graph.input)
+    declarations = [value for value in (graph.input if is_input else graph.output) if value.name == inner]
+    if is_input:
+        cast = helper.make_node("Cast", [name], [inner], to=declarations[0].type.tensor_type.elem_type)
+        replace_all(graph.node, [cast, *graph.node])
+    else:
+        graph.node.append(helper.make_node("Cast", [inner], [name], to=element_type))
+    for value in declarations:
+        value.name = name
+        value.type.tensor_type.elem_type = element_type
+    if not standard_opset(model):
+        model.opset_import.add(domain="", version=_OLDEST_FULL_CAST)
+
+
+def replace_dimension(graph: GraphProto, name: str, new: Dim) -> None:
+    """Put a size or another name wherever a declaration has `name`, also inside arithmetic."""
+    for scope in nested_graphs(graph):
+        for value in (*scope.input, *scope.output, *scope.value_info):
+            for dim in declared_dims(value.type):
+                expression = parse_expression(dim.dim_param)
+                if dim.dim_param == name:
+                    set_dim(dim, new)
+                elif expression is not None and name in expression.names:
+                    set_dim(dim, _substituted(dim.dim_param, name, new))
+
+
+def _substituted(text: str, name: str, new: Dim) -> Dim:
+    if new is None:
+        return None
+    spelt = f"({new})" if parse_expression(str(new)) else str(new)
+    text = re.sub(rf"(?<![\w.]){re.escape(name)}(?![\w.])", lambda _: spelt, text)
+    expression = parse_expression(text)
+    size = expression.evaluate({}) if expression else None
+    return text if size is None else int(size)
+
+
+def set_dim(dim: TensorShapeProto.Dimension, new: Dim) -> None:
+    dim.ClearField("value")
+    if isinstance(new, int):
+        dim.dim_value = new
+    elif new is not None:
+        dim.dim_param = new
+
+
+def declared_dims(proto: TypeProto) -> Iterator[TensorShapeProto.Dimension]:
+    match proto.WhichOneof("value"):
+        case "tensor_type" | "sparse_tensor_type" as kind:
+            yield from getattr(proto, kind).shape.dim
+        case "sequence_type" | "optional_type" as kind:
+            yield from declared_dims(getattr(proto, kind).elem_type)
+
+
+def forget_inner_sizes(graph: GraphProto) -> None:
+    """A runtime believes the sizes that were recorded for inner values, though an input has been freed."""
+    for depth, scope in enumerate(nested_graphs(graph)):
+        del scope.value_info[:]
+        values: list[ValueInfoProto] = [*scope.input, *scope.output] if depth else []
+        for dim in (dim for value in values for dim in declared_dims(value.type)):
+            dim.ClearField("value")

@@ -14,8 +14,9 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper
 from onnx.backend import base
 
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
-from onnxbind.graphs._models import ModelSource
-from onnxbind.sessions import Session
+from onnxbind.graphs import ModelSource
+from onnxbind.graphs.opsets import lower_opset
+from onnxbind.sessions import Session, engines_of, resolve
 from onnxbind.typeinfo import ElementType, TensorInfo
 from onnxbind.values import infer
 
@@ -42,7 +43,12 @@ class BackendRep(base.BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Run on a list, a mapping or a lone array. The outputs can be indexed by position and by name."""
         outputs = self.session.run([inputs] if isinstance(inputs, np.ndarray) else inputs, **kwargs)
-        return base.namedtupledict("Outputs", list(outputs))(*outputs.values())
+        names = list(outputs) if kwargs.get("outputs") else self._places()
+        return base.namedtupledict("Outputs", names)(*(outputs[name] for name in names))
+
+    def _places(self) -> list[str]:
+        """The graph's outputs in order. One may be listed twice."""
+        return engines_of(self.session).loaded()[0].output_places
 
 
 class Backend(base.Backend):
@@ -90,7 +96,8 @@ class Backend(base.Backend):
     ) -> tuple[Any, ...]:
         """Run one node on `inputs`, whose types are inferred.
 
-        Without `opset_version`, the node means what the installed onnx's newest definition says.
+        Without `opset_version`, the node means what the installed onnx's newest definition says. It is
+        lowered to an opset that the runtime has.
         """
         names = [name for name in node.input if name]
         if not isinstance(inputs, Mapping):
@@ -103,8 +110,14 @@ class Backend(base.Backend):
         outputs = [ValueInfoProto(name=name) for name in node.output if name]
         for output, (dtype, shape) in zip(outputs, outputs_info or (), strict=False):
             output.type.CopyFrom(TensorInfo(ElementType.from_dtype(dtype), tuple(shape)).to_proto())
+        is_stated = bool(kwargs.get("opset_version"))
         version = kwargs.pop("opset_version", None) or _newest_version(node)
-        return cls.run_model(_model_of(node, version, declared, outputs), inputs, device, **kwargs)
+        model = _model_of(node, version, declared, outputs)
+        newest = resolve(kwargs.get("backend")).engine.newest_opset()
+        if newest is not None and not is_stated and node.domain in ("", "ai.onnx") and version > newest:
+            model = lower_opset(model, newest)
+            model.ir_version = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+        return cls.run_model(model, inputs, device, **kwargs)
 
 
 def _newest_version(node: NodeProto) -> int:

@@ -4,7 +4,6 @@ This one module takes the place of both `onnxruntime.training.api` and `onnxrunt
 """
 
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from pathlib import Path
@@ -12,11 +11,10 @@ from typing import Any, Self
 
 from onnx import ModelProto
 
-from onnxbind._files import StrPath
+from onnxbind._util import StrPath, warn
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
-from onnxbind.graphs._models import load_model
-from onnxbind.training import SGD, AdamW, Checkpoint, TrainingSession
-from onnxbind.training._checkpoint_format import Array, Property
+from onnxbind.graphs import load_model
+from onnxbind.training import SGD, AdamW, Array, Checkpoint, Property, TrainingSession, core_of
 
 __all__ = [
     "CheckpointState",
@@ -73,7 +71,7 @@ def generate_artifacts(
     An `AdamW` or `SGD` from `onnxbind.training` takes the place of an onnxblock optimizer.
     `custom_op_library` is not needed, as generating loads no runtime.
     """
-    from onnxbind.training._artifacts import build_artifacts
+    from onnxbind.training import build_artifacts
 
     if ort_format:
         raise UnsupportedError("ort_format is not supported: a training session reads .onnx files")
@@ -121,7 +119,7 @@ class _Parameter:
     @property
     def grad(self) -> Array | None:
         session = self._state._session
-        return session._store.view(self.name) if session and self.requires_grad else None
+        return core_of(session).gradients.view(self.name) if session and self.requires_grad else None
 
     def __repr__(self) -> str:
         return f"Parameter(name={self.name}, requires_grad={self.requires_grad})"
@@ -273,7 +271,7 @@ class Module:
 
     def get_parameters_size(self, trainable_only: bool = True) -> int:
         """The number of elements in the parameters."""
-        return sum(array.size for array in self.session._buffered(trainable_only).values())
+        return sum(array.size for array in core_of(self.session).buffered(trainable_only).values())
 
     def copy_buffer_to_parameters(self, buffer: Any, trainable_only: bool | None = None) -> None:
         """Set the parameters from a flat `OrtValue` or array.
@@ -332,7 +330,7 @@ class LinearLRScheduler:
     ) -> None:
         warmup, total = sorted((warmup_step_count, total_step_count))
         if warmup != warmup_step_count:
-            warnings.warn(f"the step counts look swapped; warming up for {warmup} of {total}", stacklevel=2)
+            warn(UserWarning(f"the step counts look swapped; warming up for {warmup} of {total}"))
         self._session = optimizer._session
         self._session.register_linear_scheduler(warmup_steps=warmup, total_steps=total, initial_lr=initial_lr)
 

@@ -1,6 +1,18 @@
 """Running a model on a backend, with its signature enforced."""
 
-from onnxbind.sessions._plan import Plan
-from onnxbind.sessions._session import Session
+import lazy_loader
 
-__all__ = ["Plan", "Session"]
+__all__ = [
+    "Engine",
+    "EngineSettings",
+    "Plan",
+    "Profile",
+    "Resident",
+    "Session",
+    "Stop",
+    "StoredModel",
+    "Stream",
+]
+
+__getattr__, _, _ = lazy_loader.attach_stub(__name__, __file__)
+__dir__ = __all__.copy

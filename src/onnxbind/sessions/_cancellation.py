@@ -5,33 +5,48 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
+from onnxbind._util import public
 from onnxbind.errors import Cancelled, Problem, ValidationError
+from onnxbind.sessions._watcher import POLL_SECONDS, WATCHER
 
-_POLL_SECONDS = 0.005  # An Event cannot call back, nor be waited on together with another.
+_LONGEST_WAIT = 0.5  # On Windows, Ctrl-C is seen only between waits.
 
 
+_T = TypeVar("_T")
+
+
+@public
 class Stop:
-    """Says when a call has to end. The clock starts when it is made."""
+    """Says when a call has to end: at its timeout, when it is cancelled, or at Ctrl-C.
+
+    An engine calls `check` between its steps, or runs its runtime through `interruptible`.
+    """
+
+    __slots__ = ("_cancel", "_deadline", "_reason", "_timeout")
 
     def __init__(self, timeout: float | None, cancel: threading.Event | None) -> None:
-        if timeout is not None and not timeout >= 0:
+        if timeout is None:
+            timeout = math.inf
+        elif not timeout >= 0:
             raise ValidationError(Problem("timeout", "zero or more seconds", repr(timeout)))
         if cancel is not None and not hasattr(cancel, "is_set"):
             raise ValidationError(Problem("cancel", "a threading.Event", type(cancel).__name__))
-        self._timeout = math.inf if timeout is None else timeout
-        self._deadline = time.monotonic() + self._timeout
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout
         self._cancel = cancel
         self._reason = ""
 
     def is_due(self) -> bool:
         """Whether the call has to end. Once true it stays so, even if the event is cleared again."""
-        if not self._reason:
-            if self._cancel is not None and self._cancel.is_set():
-                self._reason = "the call was cancelled"
-            elif time.monotonic() >= self._deadline:
-                self._reason = f"the call passed its timeout of {self._timeout:g} s"
-        return bool(self._reason)
+        if self._reason:
+            return True
+        if self._cancel is not None and self._cancel.is_set():
+            self._reason = "the call was cancelled"
+        elif time.monotonic() >= self._deadline:
+            self._reason = f"the call passed its timeout of {self._timeout:g} s"
+        return self._reason != ""
 
     def check(self) -> None:
         """Raise `Cancelled` if the call has to end."""
@@ -40,36 +55,27 @@ class Stop:
 
     def patience(self) -> float:
         """Seconds that may pass before the next check."""
-        longest = threading.TIMEOUT_MAX if self._cancel is None else _POLL_SECONDS
+        longest = _LONGEST_WAIT if self._cancel is None else POLL_SECONDS
         return max(0.0, min(longest, self._deadline - time.monotonic()))
 
-    def wait_for(self, event: threading.Event) -> bool:
-        """Wait until `event` is set, and say so, or until the call has to end."""
-        while not event.wait(self.patience()):
-            if self.is_due():
-                return False
-        return True
-
-    @contextmanager
-    def interrupting(self, interrupt: Callable[[], object]) -> Iterator[None]:
-        """Call `interrupt` from another thread if the call has to end while the block runs."""
-        finished = threading.Event()
-
-        def watch() -> None:
-            if not self.wait_for(finished):
-                interrupt()
-
-        watcher = threading.Thread(target=watch, name="onnxbind-stop", daemon=True)
-        watcher.start()
+    def interruptible(self, interrupt: Callable[[], object], work: Callable[..., _T], *arguments: Any) -> _T:
+        """Give `work(*arguments)`. If the call has to end first, another thread calls `interrupt`."""
+        watcher = WATCHER
+        previous = watcher.add(self, interrupt)
         try:
-            yield
+            return work(*arguments)
         except Exception:
             if self._reason:  # The runtime reports an interruption as any other failure.
                 raise Cancelled(self._reason) from None
             raise
         finally:
-            finished.set()
-            watcher.join()
+            watcher.remove(self, previous)
+
+
+def wait_for(event: threading.Event, stop: Stop) -> None:
+    """Wait until `event` is set, or until the call has to end."""
+    while not event.wait(stop.patience()) and not stop.is_due():
+        pass
 
 
 @contextmanager

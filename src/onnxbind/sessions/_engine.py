@@ -1,106 +1,94 @@
-"""What a session needs from a backend."""
+"""What a session needs from a runtime. A third party's runtime joins by deriving from `Engine`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, ClassVar, TypeAlias
 
 import attrs
+import numpy as np
 from numpy.typing import NDArray
 
-from onnxbind.errors import Problem, UnsupportedError, ValidationError
+from onnxbind._util import public
+from onnxbind.errors import ExecutionError, FormatError, UnsupportedError
+from onnxbind.sessions._cancellation import Stop
 from onnxbind.sessions._model import StoredModel
-from onnxbind.sessions._stop import Stop
+from onnxbind.sessions._settings import EngineSettings
 from onnxbind.typeinfo import TypeInfo
 
-Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
+Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 Route: TypeAlias = Callable[[dict[str, Any], Stop | None], list[Any]]
-"""Takes canonical values by name and gives canonical values that nothing else refers to."""
+BoundRoute: TypeAlias = Callable[[dict[str, Any], Arrays, Stop | None], list[Any] | None]
 
 
-@attrs.frozen
-class Settings:
-    """How a model is to be loaded. `providers` maps each name to its options, in order of preference."""
-
-    providers: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
-    threads: int | None = None
-    options: Any = None
-
-    @classmethod
-    def checked(
-        cls,
-        *,
-        providers: str | Sequence[Provider] | None = None,
-        threads: int | None = None,
-        options: Any = None,
-    ) -> "Settings":
-        """Settings from a caller's arguments."""
-        if threads is not None and (type(threads) is bool or not isinstance(threads, int) or threads < 1):
-            raise ValidationError(Problem("threads", "a positive whole number", repr(threads)))
-        named: dict[str, Mapping[str, Any]] = {}
-        for provider in [providers] if isinstance(providers, str) else providers or ():
-            match provider:
-                case str():
-                    named.setdefault(provider, {})
-                case (str(name), Mapping() as values):
-                    named.setdefault(name, dict(values))
-                case _:
-                    raise ValidationError(Problem("providers", "a name or (name, options)", repr(provider)))
-        return cls(named, threads, options)
-
-    def device(self) -> str:
-        """The one provider, as ONNX's Backend API names devices: `CPU`, `CUDA:1`."""
-        if len(self.providers) > 1:
-            raise UnsupportedError(f"only onnxruntime can combine providers: {', '.join(self.providers)}")
-        name, options = next(iter(self.providers.items()), ("CPU", {}))
-        device = name.removesuffix("ExecutionProvider").upper()
-        return f"{device}:{options['device_id']}" if "device_id" in options else device
-
-    def require_cpu(self, backend: str) -> None:
-        """Refuse any provider but the CPU."""
-        if self.device() != "CPU":
-            raise UnsupportedError(f"{backend} runs on the CPU only, not on {self.device()}")
-
-    def keywords(self, backend: str) -> dict[str, Any]:
-        """The options, for a backend that takes them by name."""
-        if self.options is not None and not isinstance(self.options, Mapping):
-            raise ValidationError(Problem("options", f"a dict for {backend}", type(self.options).__name__))
-        return dict(self.options or {})
-
-
-@attrs.frozen
+@public
+@attrs.define(eq=False, weakref_slot=False)
 class Resident:
-    """A tensor that the runtime takes where it is. `outline` has its dtype and shape, and no data."""
+    """A tensor that the runtime takes where it is, through its own `handle`."""
 
     handle: Any
-    outline: NDArray[Any]
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
 
 
+@public
 class Engine(ABC):
-    """A model loaded in a backend. It may be called from several threads at once."""
+    """A model loaded in a runtime. Give the class as a session's `backend`.
 
+    Only `route` is required. The session checks every feed first, and may call from several threads at once.
+
+    Attributes:
+        name, version: What reports call the runtime; by default, the class's name and "unknown".
+        switches: Which of the settings `optimization`, `parallel_executor`, `custom_ops` and `profile` it
+            obeys. A session refuses the others.
+        computes_double: Whether it computes float64 in float64, so that it can judge a gradient.
+        providers: The providers in use.
+    """
+
+    name: ClassVar[str] = ""
+    version: ClassVar[str] = "unknown"
+    switches: ClassVar[Collection[str]] = ()
+    computes_double: ClassVar[bool] = False
     providers: tuple[str, ...] = ("CPU",)
 
-    def __init__(self, model: StoredModel) -> None:
+    def __init__(self, model: StoredModel, settings: EngineSettings) -> None:
         self.signature = model.signature
+
+    @classmethod
+    def newest_opset(cls) -> int | None:
+        """The newest opset that the runtime loads, if it is known. Training graphs are lowered to it."""
+        return None
+
+    @classmethod
+    def supplied_data(cls, settings: EngineSettings) -> Path | bool:
+        """The folder in which `settings` say that external data lies; or whether they may hold that data."""
+        return False
 
     @abstractmethod
     def route(self, inputs: Sequence[str], outputs: Sequence[str]) -> Route:
-        """The way from `inputs` to `outputs`. An absent optional input is None, or left out."""
+        """A function `run(feeds, stop)` that gives `outputs` as a list. It is asked for once for each plan.
 
-    def run_in_place(
-        self,
-        feeds: dict[str, Any],
-        outputs: Sequence[str],
-        buffers: Mapping[str, NDArray[Any]],
-        on_device: Collection[str],
-        stop: Stop | None,
-    ) -> list[Any] | None:
-        """Run with `Resident` feeds, and with outputs left on the device or written into `buffers`.
+        `feeds` has the canonical values of `inputs`, uncopied, and must not be written to. An absent optional
+        is None. The results become the caller's, so nothing else may refer to them. `stop` is a `Stop` when
+        the call has a timeout or can be cancelled, and otherwise None.
+        """
 
-        A result is the buffer itself if it was written. None means: take the route and copy.
+    def bound_route(
+        self, inputs: Sequence[str], outputs: Sequence[str], on_device: Collection[str]
+    ) -> BoundRoute | None:
+        """A function `run(feeds, buffers, stop)` for calls without copies; None if the runtime has none.
+
+        A feed may be a `Resident`. Each output in `buffers` is written into its array, which is then the
+        result, and each in `on_device` stays where it is. The function may give None to have a call copied.
         """
         if on_device:
-            raise UnsupportedError("only onnxruntime can leave outputs on the device")
+            raise UnsupportedError("this backend cannot leave outputs on the device")
+        return None
+
+    def fixed_call(self, inputs: Arrays, outputs: Arrays) -> Callable[[Stop | None], object] | None:
+        """A function that runs on whatever the arrays of `inputs` then hold, and writes those of
+        `outputs`.
+        """
         return None
 
     def adopt(self, value: object) -> Resident | None:
@@ -119,6 +107,10 @@ class Engine(ABC):
         """Where the runtime keeps an input or output."""
         return "cpu"
 
+    def end_profiling(self) -> list[dict[str, Any]]:
+        """Stop recording, and give the events in Chrome's trace format."""
+        raise UnsupportedError("this backend has no profiler")
+
     def let_calls_overlap(self) -> None:  # noqa: B027
         """Stop shielding a runtime from concurrent calls, so that a test can find its races."""
 
@@ -128,8 +120,27 @@ class Engine(ABC):
 
 @attrs.frozen
 class Backend:
-    """A runtime that can load models."""
+    """A runtime that can load models. `spec` is what the caller named it by."""
 
     name: str
     version: str
-    load: Callable[[StoredModel, Settings], Engine]
+    engine: type[Engine]
+    load: Callable[[StoredModel, EngineSettings], Engine] = attrs.field(
+        default=attrs.Factory(lambda self: self.engine, takes_self=True)
+    )
+    spec: object = None
+
+
+class InvalidModel(FormatError, ExecutionError):
+    """The runtime found the model malformed.
+
+    It is both, since it was once reported as the runtime's failure.
+    """
+
+
+class MalformedOutputs(ExecutionError):
+    """The backend answered, but with the wrong number or kind of outputs."""
+
+
+class BackendDied(ExecutionError):
+    """The program behind an `exec:` backend ended without an answer."""

@@ -1,17 +1,23 @@
 """The loaded forms of one model: whole, and pruned for the outputs that calls ask for."""
 
+import pickle
 import threading
 import weakref
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 from onnx import ModelProto
 
-from onnxbind.errors import ExecutionError
-from onnxbind.graphs._prune import dependencies, prune
-from onnxbind.sessions._engine import Backend, Engine, Settings
+from onnxbind.errors import ExecutionError, UnsupportedError
+from onnxbind.graphs import ModelSource, dependencies, prune
+from onnxbind.sessions._backends import resolve
+from onnxbind.sessions._engine import Backend, Engine
+from onnxbind.sessions._loading import load_engine
 from onnxbind.sessions._model import StoredModel
+from onnxbind.sessions._settings import EngineSettings
 from onnxbind.typeinfo import OptionalInfo, TypeInfo
+from onnxbind.values import DimsMode
 
 
 class Needs(NamedTuple):
@@ -21,15 +27,67 @@ class Needs(NamedTuple):
     every_node: bool
 
 
-class Engines:
-    """A pruned engine holds its own copy of the weights, so it lives only as long as a plan that uses it."""
+class _User(Protocol):
+    def close(self) -> None: ...
 
-    def __init__(self, backend: Backend, model: StoredModel, settings: Settings) -> None:
+
+def open_engines(
+    model: ModelSource | StoredModel, backend: object, settings: EngineSettings, dims: DimsMode, strict: bool
+) -> "Engines":
+    runtime = resolve(backend)
+    if isinstance(model, StoredModel):
+        return Engines(runtime, model, settings, dims, strict)
+    supplied = runtime.engine.supplied_data(settings)
+    folder = supplied if isinstance(supplied, Path) else None
+    return Engines(runtime, StoredModel(model, folder, data_supplied=bool(supplied)), settings, dims, strict)
+
+
+def _unpickled(spec: object, *arguments: Any) -> "Engines":
+    return Engines(resolve(spec), *arguments)
+
+
+class Engines:
+    """All that a session and its plans share.
+
+    A pruned engine holds its own copy of the weights, so it lives only as long as a plan that uses it.
+    `reported` has the values whose untrue declaration has had its warning.
+    """
+
+    def __init__(
+        self, backend: Backend, model: StoredModel, settings: EngineSettings, dims: DimsMode, strict: bool
+    ) -> None:
         self.backend, self.settings, self.signature = backend, settings, model.signature
-        self._loaded: tuple[StoredModel, Engine] | None = (model, backend.load(model, settings))
+        self.dims, self.strict = dims, strict
+        self.reported: set[tuple[str, str]] = set()
+        self._loaded: tuple[StoredModel, Engine] | None = (model, load_engine(backend, model, settings))
         self._variants: weakref.WeakValueDictionary[object, Engine] = weakref.WeakValueDictionary()
         self._needs: dict[frozenset[str], Needs] = {}
+        self._users: weakref.WeakSet[_User] = weakref.WeakSet()
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            pickle.dumps(self.settings)
+        except (TypeError, pickle.PicklingError):
+            raise UnsupportedError(
+                f"a session cannot be pickled with options of type {type(self.settings.options).__name__};"
+                " give them as a dict, or make the session in the worker"
+            ) from None
+        return _unpickled, (self.backend.spec, self.loaded()[0], self.settings, self.dims, self.strict)
+
+    def for_part(self, part: ModelProto) -> "Engines":
+        """The like of these for a model that was made from this one."""
+        return Engines(self.backend, self.loaded()[0].derive(part), self.settings, self.dims, self.strict)
+
+    def close_with(self, user: _User) -> None:
+        """Have `user` let go of its engine when the session closes."""
+        with self._lock:
+            self.loaded()
+            self._users.add(user)
+
+    def all(self) -> list[Engine]:
+        with self._lock:
+            return [self.loaded()[1], *self._variants.values()]
 
     @property
     def closed(self) -> bool:
@@ -43,7 +101,7 @@ class Engines:
 
     def needs(self, outputs: Sequence[str]) -> Needs:
         wanted = frozenset(outputs)
-        if len(wanted) == len(self.signature.outputs):
+        if len(wanted) == len(self.signature.outputs) or self.loaded()[0].is_ort_format:
             return Needs(frozenset([*self.signature.inputs, *self.signature.overridable]), True)
         if wanted not in self._needs:
             graph = self.loaded()[0].parse().graph
@@ -55,6 +113,7 @@ class Engines:
     def serving(self, inputs: Collection[str], outputs: Sequence[str]) -> Engine:
         """An engine that takes `inputs` and runs no node that `outputs` do not need."""
         model, whole = self.loaded()
+        inputs = set(inputs)
         needs = self.needs(outputs)
         overridden = frozenset(n for n in inputs if n in self.signature.overridable and n in needs.inputs)
         if all(map(whole.overrides, overridden)):
@@ -62,19 +121,20 @@ class Engines:
         is_fed = all(n in inputs or isinstance(t, OptionalInfo) for n, t in self.signature.inputs.items())
         if needs.every_node and is_fed and not overridden:
             return whole
-        kept = tuple(name for name in self.signature.outputs if name in outputs)
+        wanted = set(outputs)
+        kept = tuple(name for name in self.signature.outputs if name in wanted)
         with self._lock:
             engine = self._variants.get((kept, overridden))
             if engine is None:
                 variant = prune(model.parse(), kept)
                 _remove_initializers(variant, overridden)
-                engine = self.backend.load(model.derive(variant), self.settings)
+                engine = load_engine(self.backend, model.derive(variant), self.settings)
                 self._variants[kept, overridden] = engine
             return engine
 
     def output_types(self, model: ModelProto) -> dict[str, TypeInfo | None]:
         """The types that the runtime gives the outputs of `model`, which was made from this one."""
-        engine = self.backend.load(self.loaded()[0].derive(model), self.settings)
+        engine = load_engine(self.backend, self.loaded()[0].derive(model), self.settings)
         try:
             return {name: engine.output_type(name) for name in engine.signature.outputs}
         finally:
@@ -83,9 +143,9 @@ class Engines:
     def close(self) -> None:
         with self._lock:
             loaded, self._loaded = self._loaded, None
-            engines = [loaded[1], *self._variants.values()] if loaded else []
-        for engine in engines:
-            engine.close()
+            held: list[_User] = [*self._users, loaded[1], *self._variants.values()] if loaded else []
+        for each in held:
+            each.close()
 
 
 def _remove_initializers(model: ModelProto, names: Collection[str]) -> None:

@@ -6,14 +6,26 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from onnx import ModelProto
 
-from onnxbind._files import naming
-from onnxbind._text import is_unicode
-from onnxbind.errors import FormatError
-from onnxbind.graphs._models import (
+from onnxbind._util import (
+    FileVersion,
+    Source,
+    StrPath,
+    data_folder,
+    file_version,
+    find_data_file,
+    is_unicode,
+    naming,
+    open_source,
+    public,
+)
+from onnxbind.errors import FormatError, UnsupportedError
+from onnxbind.graphs import (
     ModelSource,
     external_bytes,
     external_tensors,
@@ -22,33 +34,43 @@ from onnxbind.graphs._models import (
     save_model,
     serialize,
 )
-from onnxbind.typeinfo import Signature
+from onnxbind.typeinfo import Signature, read_outline
+from onnxbind.values import MissingExternalData
 
 _LARGEST_FILE_KEPT = 64 << 20
 _EXTERNAL_KEY = b"location"  # Every external tensor has this key, so most models need no parsing.
 _CHUNK = 16 << 20
 
 
+@public
 class StoredModel:
-    """A snapshot of a model: its bytes, or for a large file its path.
+    """The model that an `Engine` is to load. It stays as it was when the session opened, or raises.
 
-    `path` is set when the model is a file as it stands, and `folder` when it has external data.
-    `origin` is the model that this one is a part of.
+    An engine reads its `signature`, and takes it with `parse` or `as_file`.
     """
 
-    def __init__(self, source: ModelSource, folder: Path | None = None) -> None:
-        self.path: Path | None = None
-        self.folder: Path | None = None
+    def __init__(
+        self, source: ModelSource, folder: StrPath | None = None, *, data_supplied: bool = False
+    ) -> None:
+        self.path: Path | None = None  # Set when the model is a file as it stands.
+        self.folder: StrPath | None = None  # Set when it has external data.
+        self.origin: StoredModel | None = None  # The model that this one is a part of.
+        self.missing_data: FormatError | None = None  # Only with `data_supplied`.
+        self.is_ort_format = False
         self._data: bytes | None = None
-        self.origin: StoredModel | None = None
+        self._versions: dict[Path, FileVersion | None] = {}
+        self._locations: set[str] = set()
+        self._data_supplied = data_supplied
+        self._is_temporary = False
         if isinstance(source, str | os.PathLike) and not Path(source).is_file():
             source = Path(source).read_bytes()  # A pipe can be read only once.
         if isinstance(source, str | os.PathLike):
             self._open(Path(source))
-            self._check_external_data(Path(source).absolute().parent)
+            self._check_external_data(folder or data_folder(source))
         elif isinstance(source, bytes | bytearray | memoryview):
             self._data = bytes(source)
             self.signature = Signature.from_model(self._data)
+            self.is_ort_format = Source(self._data).is_ort_format()
             self._check_external_data(folder)
         else:
             model = load_model(source, external_data=False)
@@ -60,47 +82,25 @@ class StoredModel:
                 self._check_external_data(folder)
 
     def parse(self, *, external_data: bool = False) -> ModelProto:
-        """A new message, which the caller may change."""
+        """A new `ModelProto`, which the caller may change; with `external_data`, it holds every weight."""
+        if self.is_ort_format:
+            raise UnsupportedError("a model in the .ort format can only be run whole, on onnxruntime")
         source = self._source()
         with self.named() if isinstance(source, bytes) else nullcontext():
             model = load_model(source, external_data=False)
+        if external_data and self.missing_data is not None:
+            raise self.missing_data
         if external_data and self.folder is not None:
             read_external_data(model, self.folder)
+            self._require_same_data()
         return model
-
-    def named(self) -> AbstractContextManager[None]:
-        """Makes a `FormatError` name the file. Damage among the nodes shows only once they are parsed."""
-        return nullcontext() if self.path is None else naming(self.path)
-
-    def derive(self, model: ModelProto) -> "StoredModel":
-        """The snapshot of `model`, which was made from this one and shares its external data."""
-        derived = StoredModel(model, self.folder)
-        derived.origin = self  # Its data may be in a temporary folder that lives as long as this one.
-        return derived
-
-    def standalone(self) -> "StoredModel":
-        """This model in a form that a runtime can load unaided: a file, or bytes without external data."""
-        if self.path is not None or self.folder is None:
-            return self
-        return StoredModel(self.parse(external_data=True))
-
-    def for_runtime(self) -> str | bytes:
-        """The path if a runtime can open it and will find the same model there, and else the bytes."""
-        # Python spells a name that is not UTF-8 with surrogates, which runtimes' bindings refuse.
-        if self.path is not None and is_unicode(str(self.path)) and _is_at(self.path, self._version):
-            return str(self.path)
-        if self.path is None or (self._data is not None and self.folder is None):
-            return self._data or b""
-        # Given bytes, a runtime would look for external data in the working folder.
-        if (data := serialize(self.parse(external_data=True))) is None:
-            raise FormatError(f"{self.path}: the file has changed, or its path is not Unicode")
-        return data
 
     @contextmanager
     def as_file(self) -> Iterator[Path]:
-        """A temporary copy of the model, or for a large one and one with external data the file itself."""
+        """A file that holds the model for the length of the block, with any external data beside it."""
         model = self.standalone()
         if model.path is not None and (model.folder is not None or model._data is None):
+            model._require_same_data()
             yield model.path
             return
         with tempfile.TemporaryDirectory(prefix="onnxbind-", ignore_cleanup_errors=True) as folder:
@@ -108,53 +108,142 @@ class StoredModel:
             path.write_bytes(model._data or b"")
             yield path
 
+    @cached_property
+    def output_places(self) -> list[str]:
+        """The graph's outputs in order. One may be listed twice."""
+        stored = self._source()
+        with nullcontext(Source(stored)) if isinstance(stored, bytes) else open_source(stored) as source:
+            return [value.name for value in read_outline(source).graph.output]
+
+    def named(self) -> AbstractContextManager[None]:
+        """Makes a `FormatError` name the file. Damage among the nodes shows only once they are parsed."""
+        return nullcontext() if self.path is None else naming(self.path)
+
+    def derive(self, model: ModelProto) -> "StoredModel":
+        """The snapshot of `model`, which was made from this one and shares its external data."""
+        derived = StoredModel(model, self.folder, data_supplied=self._data_supplied)
+        derived.origin = self  # Its data may be in a temporary folder that lives as long as this one.
+        if derived.folder is not None:
+            self._require_same_data()
+        return derived
+
+    def standalone(self) -> "StoredModel":
+        """This model in a form that a runtime can load unaided: a file, or bytes without external data."""
+        if self.path is not None or self.folder is None or self.missing_data is not None:
+            return self
+        return StoredModel(self.parse(external_data=True))
+
+    def has_linked_data(self) -> bool:
+        """Whether a data file really lies outside `folder`, where only the model's own path leads."""
+        root = os.path.realpath(self.folder or "")
+        return not all(path.is_relative_to(root) for path in self._versions)
+
+    def for_runtime(self) -> str | bytes:
+        """The path if a runtime can open it and will find the same model there, and else the bytes."""
+        self._require_same_data()
+        # Python spells a name that is not UTF-8 with surrogates, which runtimes' bindings refuse.
+        if self.path is not None and is_unicode(str(self.path)) and file_version(self.path) == self._version:
+            return str(self.path)
+        if self.path is None or (self._data is not None and self.folder is None):
+            return self._data or b""
+        # Given bytes, a runtime would look for external data in the working folder.
+        data = serialize(self.parse(external_data=True))
+        if data is None:
+            raise FormatError(f"{self.path}: the file has changed, or its path is not Unicode")
+        return data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The model travels whole, so that another machine needs no file. Past 2 GiB its path does."""
+        if self.folder is None:
+            source = self._source()
+            return StoredModel, (source if isinstance(source, bytes) else source.read_bytes(),)
+        size = sum(version.size for version in self._versions.values() if version)
+        data = serialize(self.parse(external_data=True)) if size < 2**31 else None
+        if data is not None:
+            return StoredModel, (data,)
+        if self.path is None or self._is_temporary:
+            raise UnsupportedError("a model past 2 GiB can be pickled only if it was opened by its path")
+        self._require_same_data()
+        return _reopened, (self.path, self._marks())
+
+    def _marks(self) -> list[tuple[int, int] | None]:
+        return [
+            version and (version.size, version.modified)
+            for version in (self._version, *self._versions.values())
+        ]
+
     def _open(self, path: Path) -> None:
+        self._version = file_version(path)
         self.signature = Signature.from_model(path)
         self.path = path.absolute()
-        self._version = _version(path)
-        if self._version[0] <= _LARGEST_FILE_KEPT:
+        with open(path, "rb") as file:
+            self.is_ort_format = Source(file.read(8)).is_ort_format()
+        if self._version is not None and self._version.size <= _LARGEST_FILE_KEPT:
             self._data = path.read_bytes()
+        if file_version(path) != self._version:
+            raise FormatError(f"{path}: the file changed while it was being opened")
 
-    def _spill(self, model: ModelProto, folder: Path | None) -> None:
+    def _spill(self, model: ModelProto, folder: StrPath | None) -> None:
         """Keep a model that is too large for one message in a temporary folder."""
         if external_tensors(model):
             source, model = model, ModelProto()
             model.CopyFrom(source)
             read_external_data(model, folder)
-        self.folder = Path(tempfile.mkdtemp(prefix="onnxbind-"))
-        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-        save_model(model, self.folder / "model.onnx")
-        self._open(self.folder / "model.onnx")
+        self.folder = temporary = Path(tempfile.mkdtemp(prefix="onnxbind-"))
+        self._is_temporary = True
+        weakref.finalize(self, shutil.rmtree, temporary, ignore_errors=True)
+        save_model(model, temporary / "model.onnx")
+        self._open(temporary / "model.onnx")
 
     def _source(self) -> Path | bytes:
         if self._data is not None:
             return self._data
         assert self.path is not None
-        if _version(self.path) != self._version:
+        if file_version(self.path) != self._version:
             raise FormatError(f"{self.path}: the file has changed since the session was opened")
         return self.path
 
-    def _check_external_data(self, folder: Path | None) -> None:
+    def _check_external_data(self, folder: StrPath | None) -> None:
         """Runtimes differ in where they let a model's external data point, so it is checked here."""
-        source = self._source()
-        if _EXTERNAL_KEY in source if isinstance(source, bytes) else _file_contains(source, _EXTERNAL_KEY):
-            for tensor in external_tensors(self.parse()):
+        if self.is_ort_format or not _holds(self._source(), _EXTERNAL_KEY):
+            return
+        for tensor in external_tensors(self.parse()):
+            try:
                 with self.named():
                     external_bytes(tensor, folder)
-                self.folder = folder
+            except FormatError as error:
+                if not (self._data_supplied and (folder is None or isinstance(error, MissingExternalData))):
+                    raise
+                self.missing_data = self.missing_data or error
+            else:
+                self._locations.update(
+                    entry.value for entry in tensor.external_data if entry.key == "location"
+                )
+            self.folder = folder
+        for location in self._locations:
+            assert folder is not None
+            path = find_data_file(folder, location)
+            self._versions[path] = file_version(path)
+
+    def _require_same_data(self) -> None:
+        for location in self._locations:
+            assert self.folder is not None
+            path = find_data_file(self.folder, location)
+            if path not in self._versions or file_version(path) != self._versions[path]:
+                raise FormatError(f"{path}: the file has changed since the session was opened")
 
 
-def _version(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+def _reopened(path: Path, marks: list[tuple[int, int] | None]) -> StoredModel:
+    model = StoredModel(path)
+    if sorted(map(str, model._marks())) != sorted(map(str, marks)):
+        raise FormatError(f"{path}: the model has changed since its session was pickled")
+    return model
 
 
-def _is_at(path: Path, version: tuple[int, int]) -> bool:
-    return path.exists() and _version(path) == version
-
-
-def _file_contains(path: Path, needle: bytes) -> bool:
-    with open(path, "rb") as file:
+def _holds(source: Path | bytes, needle: bytes) -> bool:
+    if isinstance(source, bytes):
+        return needle in source
+    with open(source, "rb") as file:
         while len(chunk := file.read(_CHUNK)) >= len(needle):
             if needle in chunk:
                 return True

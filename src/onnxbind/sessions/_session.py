@@ -1,38 +1,55 @@
 """The inference session."""
 
 import threading
-import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+import attrs
 from numpy.typing import NDArray
 from onnx import ModelProto
 
+from onnxbind._util import StrPath, public
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs._models import ModelSource
-from onnxbind.sessions._backends import resolve
-from onnxbind.sessions._engine import Backend, Provider, Settings
-from onnxbind.sessions._engines import Engines
+from onnxbind.graphs import ModelSource
+from onnxbind.sessions._call import Call
+from onnxbind.sessions._engines import Engines, open_engines
 from onnxbind.sessions._model import StoredModel
+from onnxbind.sessions._names import distinct_names, some_outputs, unknown_names
 from onnxbind.sessions._plan import Plan
-from onnxbind.typeinfo import OptionalInfo, Signature, TensorInfo, TypeInfo
-from onnxbind.values import NamedValues
-from onnxbind.values._validate import DimsMode, FeedChecker
-from onnxbind.values._validate_names import listed, suggestion
+from onnxbind.sessions._profile import Profile
+from onnxbind.sessions._settings import EngineSettings, Provider, checked_settings
+from onnxbind.typeinfo import Constraints, OptionalInfo, Signature, TensorInfo, TypeInfo
+from onnxbind.values import CsvChoices, DimsMode, FeedChecker, NamedValues, as_table
 
-_CACHED_PLANS = 16  # Each may hold a pruned copy of the model.
+if TYPE_CHECKING:
+    import pyarrow
+
+    from onnxbind.sessions._stream import Stream
+
+_CACHED_CALLS = 16  # Each may hold a pruned copy of the model.
 
 
+@public
 class Session:
-    """A model loaded in a backend, with its signature enforced on every call. Threads may share it.
+    """A model loaded in a backend, with its signature enforced on every call.
 
-    `model` is a path, bytes or a `ModelProto`; one with external data must be given by its path.
-    `backend` is `"onnxruntime"` (the default where it is installed), `"reference"`, another registered
-    name, `"package.module[:attribute]"` or an object that follows ONNX's Backend API, or `"exec:COMMAND"`.
-    `providers` are names or `(name, options)` pairs in order of preference; one that is not available is
-    an `UnsupportedError`. `threads` bounds the threads of one call, where the backend has such a setting.
-    `options` is the backend's own: an onnxruntime `SessionOptions`, or a dict for the others.
-    `dims` says what a disagreement with a dimension's name is, and `strict` refuses to convert dtypes.
+    Threads may share it. It can be pickled, which ships the model and its settings.
+
+    Args:
+        model: A path, bytes or a `ModelProto`. One with external data is given by its path.
+        backend: `"onnxruntime"` (the default where it is installed), `"reference"`, another registered name,
+            an `Engine` class, an object that follows ONNX's Backend API, `"package.module[:attribute]"` for
+            either of those, or `"exec:COMMAND"`.
+        providers: Names or `(name, options)` pairs in order of preference. One that is not available is an
+            `UnsupportedError`.
+        threads: The most threads for one call, where the backend has such a setting.
+        options: The backend's own, as a dict. onnxruntime also takes a `SessionOptions`.
+        dims: Whether a size that disagrees with a dimension's name is an `"error"`, or is to `"warn"` once,
+            or to `"ignore"`.
+        strict: Refuse to convert dtypes.
+        optimization: `"disable"`, `"basic"`, `"extended"` or `"all"` of onnxruntime's graph optimisations.
+        custom_ops: The paths of libraries of custom operators.
+        profile: Record the time of every node, until `end_profiling`.
 
     >>> with Session("model.onnx") as session:  # doctest: +SKIP
     ...     logits = session.run({"ids": [[1, 2, 3]]})["logits"]
@@ -48,20 +65,33 @@ class Session:
         options: Any = None,
         dims: DimsMode = "warn",
         strict: bool = False,
+        optimization: str | None = None,
+        custom_ops: StrPath | Iterable[StrPath] = (),
+        profile: bool = False,
     ) -> None:
         if dims not in ("error", "warn", "ignore"):
             raise ValidationError(Problem("dims", "'error', 'warn' or 'ignore'", repr(dims)))
-        settings = Settings.checked(providers=providers, threads=threads, options=options)
-        self._open(resolve(backend), StoredModel(model), settings, dims, strict)
+        settings = checked_settings(
+            providers=providers,
+            threads=threads,
+            options=options,
+            optimization=optimization,
+            custom_ops=custom_ops,
+            profile=profile,
+        )
+        self._start(open_engines(model, backend, settings, dims, strict))
 
-    def _open(
-        self, backend: Backend, model: StoredModel, settings: Settings, dims: DimsMode, strict: bool
-    ) -> None:
-        self._engines = Engines(backend, model, settings)
-        self._dims, self._strict = dims, strict
-        self._cached: dict[object, Plan] = {}
-        self._plans: weakref.WeakSet[Plan] = weakref.WeakSet()
+    def _start(self, engines: Engines) -> None:
+        self._engines = engines
+        self._cached: dict[object, Call] = {}
         self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_cached", "_lock")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start(self._engines)
 
     @property
     def signature(self) -> Signature:
@@ -98,9 +128,11 @@ class Session:
     ) -> NamedValues:
         """Check `feeds`, run the model, and return its outputs by name.
 
-        `feeds` is a mapping of names to values, a list in the order of the inputs, or a table. It may leave
-        out an absent optional, and may name an overridable initializer. With `outputs`, only the nodes and
-        inputs that those need are used. `out` maps output names to the arrays that they are written into.
+        `feeds` is a mapping of names to values, a list in the order of the inputs, a table or a list of
+        records.
+        It may leave out an absent optional, and may name an overridable initializer. With `outputs`, only the
+        nodes and inputs that those need are used. `out` maps output names to the arrays that they are written
+        into.
         The outputs in `on_device` stay where the runtime computed them, as `OrtValue`s that can be fed.
         After `timeout` seconds, or once `cancel` is set, the call raises `Cancelled`.
         """
@@ -108,12 +140,73 @@ class Session:
             feeds = self._by_name(feeds, outputs)
         key: tuple[Any, ...] = tuple(feeds)
         if outputs is not None or on_device:
-            outputs = None if outputs is None else _names(outputs, "outputs")
-            key = (key, outputs, on_device := _names(on_device, "on_device"))
-        plan = self._cached.get(key) or self._plan_for(key, feeds, outputs, on_device)
+            outputs = None if outputs is None else distinct_names(outputs, "outputs")
+            on_device = distinct_names(on_device, "on_device")
+            key = (key, outputs, on_device)
+        call = self._cached.get(key) or self._call_for(key, feeds, outputs, on_device)
         if out is None and timeout is None and cancel is None:
-            return NamedValues(zip(plan.outputs, plan._run(feeds)))  # noqa: B905
-        return NamedValues(zip(plan.outputs, plan._run_checked(feeds, out, timeout, cancel), strict=True))
+            return NamedValues(zip(call.outputs, call.run(feeds)))  # noqa: B905
+        return NamedValues(zip(call.outputs, call.run_with(feeds, out, timeout, cancel)))  # noqa: B905
+
+    async def run_async(
+        self,
+        feeds: object,
+        *,
+        outputs: Sequence[str] | None = None,
+        out: Mapping[str, NDArray[Any]] | None = None,
+        on_device: Collection[str] = (),
+        timeout: float | None = None,
+    ) -> NamedValues:
+        """`run`, in a thread of the event loop's executor. Cancelling the task stops the runtime."""
+        from onnxbind.sessions._async import in_thread
+
+        return await in_thread(
+            lambda cancel: self.run(
+                feeds, outputs=outputs, out=out, on_device=on_device, timeout=timeout, cancel=cancel
+            )
+        )
+
+    def run_table(
+        self,
+        table: object,
+        *,
+        keep: Sequence[str] = (),
+        fill: Mapping[str, Any] | None = None,
+        batch_size: int = 65536,
+        outputs: Sequence[str] | None = None,
+        encoding: str | None = None,
+        decimal: Literal[".", ","] | None = None,
+        header: bool | None = None,
+        blank_rows: Literal["keep", "skip"] | None = None,
+    ) -> "pyarrow.RecordBatchReader":
+        """Run the model over a table of any length, a batch at a time, and give the results as Arrow batches.
+
+        Args:
+            table: The path of a CSV, Parquet or JSON Lines file, which may be gzipped; or a pandas, polars or
+                pyarrow table, a `RecordBatchReader`, or a list of records.
+            keep: Columns to copy into the results, such as an id.
+            fill: What a missing value becomes, by column.
+            batch_size: The most rows in one call.
+            outputs: As for `run`.
+            encoding, decimal, header, blank_rows: Settle what a CSV file leaves open.
+        """
+        from onnxbind.sessions._scoring import TableRun
+
+        choices = CsvChoices(encoding, decimal, header, blank_rows)
+        wanted = self._wanted(outputs)
+        run = TableRun(
+            self._engines, table, wanted, keep=keep, fill=fill or {}, batch_size=batch_size, choices=choices
+        )
+        return run.reader()
+
+    def stream(self, *, state: Mapping[str, str] | None = None) -> "Stream":
+        """A series of calls that carries state, such as a KV cache, from each call to the next.
+
+        `state` maps each output to the input that it feeds. By default the pairs are found from the model.
+        """
+        from onnxbind.sessions._stream import Stream
+
+        return Stream(self._engines, state)
 
     def plan(
         self,
@@ -127,25 +220,28 @@ class Session:
         Names, checks and routes are resolved here, once. `inputs` may name overridable initializers, and
         may leave out optional inputs and those that `outputs` do not depend on.
         """
+        return Plan(self._resolve(inputs, outputs, on_device))
+
+    def _resolve(
+        self, inputs: Sequence[str] | None, outputs: Sequence[str] | None, on_device: Collection[str]
+    ) -> Call:
         self._engines.loaded()
         signature = self.signature
-        given = tuple(signature.inputs) if inputs is None else _names(inputs, "inputs")
+        given = tuple(signature.inputs) if inputs is None else distinct_names(inputs, "inputs")
         wanted = self._wanted(outputs)
-        kept = _names(on_device, "on_device")
-        problems = _unknown(given, {**signature.inputs, **signature.overridable}, "inputs")
+        kept = distinct_names(on_device, "on_device")
+        problems = unknown_names(given, signature.inputs | signature.overridable, "inputs")
+        fed = set(given)
         problems += [
             Problem(name, "a place among the plan's inputs", "none", "the outputs depend on it")
             for name, info in self._required(wanted).items()
-            if name not in given and not isinstance(info, OptionalInfo)
+            if name not in fed and not isinstance(info, OptionalInfo)
         ]
-        tensors = [name for name in wanted if _is_numeric_tensor(signature.outputs[name])]
-        if problems := problems + _unknown(kept, tensors, "numeric tensor outputs"):
+        tensors = dict.fromkeys(name for name in wanted if _is_numeric_tensor(signature.outputs[name]))
+        problems += unknown_names(kept, tensors, "numeric tensor outputs")
+        if problems:
             raise ValidationError(problems)
-        plan = Plan(self._engines, given, wanted, kept, self._dims, self._strict)
-        with self._lock:
-            self._engines.loaded()
-            self._plans.add(plan)
-        return plan
+        return Call(self._engines, given, wanted, kept)
 
     def subgraph(
         self,
@@ -159,11 +255,11 @@ class Session:
         are the model's own outputs, and those of its inputs that are needed. Types are inferred; give
         `inputs` as a mapping to state them.
         """
-        from onnxbind.sessions._parts import between
+        from onnxbind.sessions._subgraphs import between
 
         if inputs is not None and not isinstance(inputs, Mapping):
-            inputs = _names(inputs, "inputs")
-        wanted = None if outputs is None else _some(_names(outputs, "outputs"))
+            inputs = distinct_names(inputs, "inputs")
+        wanted = None if outputs is None else some_outputs(outputs)
         return self._derive(between(self._parsed(), inputs, wanted, self._engines.output_types))
 
     def body(self, node: str, *, attribute: str | None = None) -> "Session":
@@ -173,17 +269,19 @@ class Session:
         `"else_branch"`. The values that the body takes from outer scopes follow its own inputs, and an
         initializer among them can be overridden.
         """
-        from onnxbind.sessions._parts import body_of
+        from onnxbind.sessions._subgraphs import body_of
 
         return self._derive(body_of(self._parsed(), node, attribute, self._engines.output_types))
 
+    def end_profiling(self) -> Profile:
+        """Stop the profiler that `profile=True` started, and give what it has recorded."""
+        return Profile([event for engine in self._engines.all() for event in engine.end_profiling()])
+
     def close(self) -> None:
-        """Release the runtime. Later calls, also through plans, raise `ExecutionError`."""
+        """Release the runtime. Later calls, also through plans and streams, raise `ExecutionError`."""
         with self._lock:
             self._engines.close()
             self._cached.clear()
-            for plan in self._plans:
-                plan._close()
 
     def __enter__(self) -> Self:
         return self
@@ -195,22 +293,20 @@ class Session:
         names = f"inputs={list(self.signature.inputs)}, outputs={list(self.signature.outputs)}"
         return f"Session({names}, backend={self.backend!r}{', closed' if self._engines.closed else ''})"
 
-    def _let_calls_overlap(self) -> None:
-        self._engines.loaded()[1].let_calls_overlap()
-
     def _by_name(self, feeds: object, outputs: Sequence[str] | None) -> dict[str, Any]:
         inputs = self.signature.inputs
         if isinstance(feeds, Mapping):
             return dict(feeds)
-        if isinstance(feeds, list | tuple) and len(feeds) <= len(inputs):
-            return dict(zip(inputs, feeds, strict=False))
+        is_by_position = isinstance(feeds, list | tuple) and len(feeds) <= len(inputs)
+        if is_by_position and as_table(feeds, self.signature) is None:
+            return dict(zip(inputs, feeds, strict=False))  # type: ignore[call-overload]
         return self._checker((), outputs).check(feeds).values
 
-    def _plan_for(
+    def _call_for(
         self, key: object, feeds: dict[str, Any], outputs: Sequence[str] | None, on_device: Collection[str]
-    ) -> Plan:
+    ) -> Call:
         try:
-            plan = self.plan(inputs=list(feeds), outputs=outputs, on_device=on_device)
+            call = self._resolve(list(feeds), outputs, on_device)
         except ValidationError:
             try:  # With the values at hand, one error can list all that is wrong with the call.
                 self._checker(feeds, outputs).check(feeds)
@@ -218,24 +314,25 @@ class Session:
                 raise fuller from None
             raise
         with self._lock:
-            if len(self._cached) >= _CACHED_PLANS:
+            if len(self._cached) >= _CACHED_CALLS:
                 del self._cached[next(iter(self._cached))]
-            self._cached[key] = plan
-        return plan
+            self._cached[key] = call
+        return call
 
     def _checker(self, given: Collection[str], outputs: Sequence[str] | None) -> FeedChecker:
         self._engines.loaded()
         whole, required = self.signature, self._required(self._wanted(outputs))
         inputs = {name: info for name, info in whole.inputs.items() if name in required or name in given}
-        signature = Signature(inputs, whole.outputs, whole.overridable)
-        return FeedChecker(signature, dims=self._dims, strict=self._strict)
+        return FeedChecker(
+            attrs.evolve(whole, inputs=inputs), dims=self._engines.dims, strict=self._engines.strict
+        )
 
     def _wanted(self, outputs: Sequence[str] | None) -> tuple[str, ...]:
         if outputs is None:
             return tuple(self.signature.outputs)
-        wanted = _some(_names(outputs, "outputs"))
+        wanted = some_outputs(outputs)
         note = "subgraph() reaches the values inside the graph"
-        if problems := _unknown(wanted, self.signature.outputs, "outputs", note):
+        if problems := unknown_names(wanted, self.signature.outputs, "outputs", note):
             raise ValidationError(problems)
         return wanted
 
@@ -247,37 +344,26 @@ class Session:
         return self._engines.loaded()[0].parse()
 
     def _derive(self, part: ModelProto) -> "Session":
-        engines, session = self._engines, Session.__new__(Session)
-        model = engines.loaded()[0].derive(part)
-        session._open(engines.backend, model, engines.settings, self._dims, self._strict)
-        return session
+        return _session_on(self._engines.for_part(part))
 
 
-def _names(names: Iterable[str], argument: str) -> tuple[str, ...]:
-    listing = (names,) if isinstance(names, str) else tuple(names)
-    if len(set(listing)) != len(listing):
-        twice = next(name for name in listing if listing.count(name) > 1)
-        raise ValidationError(Problem(argument, "each name once", f"{twice!r} twice"))
-    return listing
+def _session_on(engines: Engines) -> Session:
+    session = Session.__new__(Session)
+    session._start(engines)
+    return session
 
 
-def _some(outputs: tuple[str, ...]) -> tuple[str, ...]:
-    if not outputs:
-        raise ValidationError(Problem("outputs", "at least one name", "none"))
-    return outputs
+def open_for_judging(model: ModelSource | StoredModel, backend: object, settings: EngineSettings) -> Session:
+    """A session that shows the runtime as it is: it warns of nothing, and enforces no constraint."""
+    engines = open_engines(model, backend, settings, "ignore", strict=False)
+    engines.signature = attrs.evolve(engines.signature, constraints=Constraints())
+    engines.reported.update(("output", name) for name in engines.signature.outputs)
+    return _session_on(engines)
 
 
-def _unknown(names: Iterable[str], known: Collection[str], what: str, note: str = "") -> list[Problem]:
-    return [
-        Problem(
-            str(name),
-            f"one of the {what} ({listed(known)})",
-            "another name",
-            suggestion(str(name), known) or note,
-        )
-        for name in names
-        if name not in known
-    ]
+def engines_of(session: Session) -> Engines:
+    """What lies behind a session, for the other parts of onnxbind."""
+    return session._engines
 
 
 def _is_numeric_tensor(info: TypeInfo | None) -> bool:

@@ -6,9 +6,7 @@ from typing import TypeAlias
 from onnx import ModelProto, ValueInfoProto
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs._cut import annotate_types, bodies, cut, has_type, lift_body
-from onnxbind.graphs._prune import extract
-from onnxbind.graphs._walk import defined_names
+from onnxbind.graphs import annotate_types, bodies, cut, defined_names, extract, has_type, lift_body
 from onnxbind.typeinfo import TypeInfo, parse
 
 OutputTypes: TypeAlias = Callable[[ModelProto], Mapping[str, TypeInfo | None]]

@@ -5,16 +5,19 @@ from functools import partial
 from typing import Any
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.sessions._engine import Backend, Settings
-from onnxbind.sessions._foreign import Dialect
+from onnxbind.sessions._backends._foreign import Dialect
+from onnxbind.sessions._backends._serial import Prepared, SerialEngine
+from onnxbind.sessions._engine import Backend
 from onnxbind.sessions._model import StoredModel
-from onnxbind.sessions._serial import Prepared, SerialEngine
+from onnxbind.sessions._settings import EngineSettings, device_of, keywords_of
 
 
 def backend(implementation: Any, name: str) -> Backend:
     if not any(callable(getattr(implementation, method, None)) for method in ("prepare", "run_model")):
         raise UnsupportedError(f"{name!r} does not follow ONNX's Backend API: it has no prepare()")
-    return Backend(name, _version(implementation), partial(BackendApiEngine, implementation, name))
+    return Backend(
+        name, _version(implementation), BackendApiEngine, partial(BackendApiEngine, implementation, name)
+    )
 
 
 def _version(implementation: object) -> str:
@@ -26,12 +29,12 @@ def _version(implementation: object) -> str:
 
 
 class BackendApiEngine(SerialEngine):
-    def __init__(self, implementation: Any, name: str, model: StoredModel, settings: Settings) -> None:
+    def __init__(self, implementation: Any, name: str, model: StoredModel, settings: EngineSettings) -> None:
         self._implementation = implementation
-        self._keywords = settings.keywords(name)
-        self._device = settings.device()
+        self._keywords = keywords_of(settings, name)
+        self._device = device_of(settings)
         self.providers = (self._device,)
-        super().__init__(model, Dialect(name))
+        super().__init__(model, settings, Dialect(name))
 
     def prepare(self) -> Prepared:
         api, device = self._implementation, self._device

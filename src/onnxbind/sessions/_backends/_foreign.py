@@ -15,18 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import SparseTensorProto, TensorProto
 
-from onnxbind._text import printable
-from onnxbind.errors import (
-    Cancelled,
-    ExecutionError,
-    FormatError,
-    Problem,
-    UnsupportedError,
-    ValidationError,
-)
-from onnxbind.sessions import _ort_errors
-from onnxbind.sessions._errors import MalformedOutputs
-from onnxbind.sessions._stop import Stop
+from onnxbind._util import printable
+from onnxbind.errors import Cancelled, ExecutionError, FormatError, Problem, UnsupportedError, ValidationError
+from onnxbind.sessions._backends._onnxruntime_errors import translated
+from onnxbind.sessions._cancellation import Stop, wait_for
+from onnxbind.sessions._engine import MalformedOutputs
 from onnxbind.typeinfo import (
     ElementType,
     MapInfo,
@@ -64,7 +57,7 @@ class Dialect:
             raise
         except Exception as error:
             if type(error).__module__.startswith("onnxruntime.capi."):
-                raise _ort_errors.translated(error) from error
+                raise translated(error) from error
             reason = printable(self.shorten(str(error)).strip(), keep_lines=True)
             if isinstance(error, _REFUSALS + refusals) or (self.refusal and self.refusal.search(reason)):
                 raise UnsupportedError(f"{self.backend}: {reason or 'it declined the model'}") from error
@@ -87,7 +80,7 @@ def abandonable(work: Callable[[], T], stop: Stop | None) -> T:
         finished.set()
 
     threading.Thread(target=attempt, name="onnxbind-call", daemon=True).start()
-    stop.wait_for(finished)
+    wait_for(finished, stop)
     stop.check()
     if errors:
         raise errors[0]

@@ -2,8 +2,9 @@
 
 import re
 
-from onnxbind._text import printable
+from onnxbind._util import printable
 from onnxbind.errors import ExecutionError, FormatError, OnnxBindError, UnsupportedError
+from onnxbind.sessions._engine import InvalidModel
 
 # Only a missing kernel has a status of its own; these refusals come as generic failures.
 _DECLINED = re.compile(
@@ -15,6 +16,11 @@ _DECLINED = re.compile(
     "|Invalid tensor data type"
     "|layout == 1\\) are not supported"
 )
+_MALFORMED = re.compile(
+    r"(?i)invalid model|InferenceError|Type Error|topologically|has a cycle|Missing opset"
+    r"|Duplicate definition"
+    r"|corrupt|(initializer|tensor\w*|data|buffer).{0,80}(size|shape).{0,80}(match|expected|require)"
+)
 _NEWER_OPSET = re.compile(r"Opset (\d+) is under development.*domain (\S*) is till opset (\d+)", re.DOTALL)
 _STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
 # Its source file, line and C++ signature, which come before the reason.
@@ -23,14 +29,14 @@ _SOURCE = re.compile(
 )
 
 
-def translated(error: Exception) -> OnnxBindError:
+def translated(error: Exception, *, loading: bool = False) -> OnnxBindError:
     """Our error for one that onnxruntime raised while loading or running a model."""
     if isinstance(error, OnnxBindError):
         return error
-    return from_status(type(error).__name__, str(error))
+    return from_status(type(error).__name__, str(error), loading=loading)
 
 
-def from_status(status: str, message: str) -> OnnxBindError:
+def from_status(status: str, message: str, *, loading: bool = False) -> OnnxBindError:
     """Our error for a status, named as the Python package names its exceptions."""
     if newer := _NEWER_OPSET.search(message):
         asked, domain, newest = newer.groups()
@@ -41,4 +47,7 @@ def from_status(status: str, message: str) -> OnnxBindError:
     text = f"onnxruntime: {printable(reason, keep_lines=True)}"
     if status == "NotImplemented" or _DECLINED.search(message):
         return UnsupportedError(text)
-    return FormatError(text) if status == "InvalidProtobuf" else ExecutionError(text)
+    if status == "InvalidProtobuf":
+        return FormatError(text)
+    is_invalid = status == "InvalidGraph" or (loading and _MALFORMED.search(message))
+    return InvalidModel(text) if is_invalid else ExecutionError(text)

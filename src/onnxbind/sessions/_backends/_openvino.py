@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.sessions._engine import Backend, Settings
-from onnxbind.sessions._foreign import Dialect
+from onnxbind.sessions._backends._foreign import Dialect
+from onnxbind.sessions._backends._serial import Prepared, SerialEngine, present, require_tensors
+from onnxbind.sessions._engine import Backend
 from onnxbind.sessions._model import StoredModel
-from onnxbind.sessions._serial import Prepared, SerialEngine, present, require_tensors
+from onnxbind.sessions._settings import EngineSettings, device_of, keywords_of
 from onnxbind.typeinfo import ElementType
-from onnxbind.values._packing import is_packed, pack, unpack
+from onnxbind.values import is_packed, pack, unpack
 
 _NAME = "openvino"
 _TYPE_NAMES = {
@@ -72,9 +73,9 @@ def _core() -> Any:
 
 
 class OpenVinoEngine(SerialEngine):
-    def __init__(self, model: StoredModel, settings: Settings) -> None:
+    def __init__(self, model: StoredModel, settings: EngineSettings) -> None:
         require_tensors(model.signature, _NAME, _TYPE_NAMES.__contains__)
-        self._device = settings.device().replace(":", ".")
+        self._device = device_of(settings).replace(":", ".")
         if self._device != "CPU" and not any(d.startswith(self._device) for d in _core().available_devices):
             known = ", ".join(_core().available_devices)
             raise UnsupportedError(f"the provider {self._device!r} is not available; OpenVINO has {known}")
@@ -83,8 +84,8 @@ class OpenVinoEngine(SerialEngine):
         self._config: dict[str, Any] = {"EXECUTION_MODE_HINT": "ACCURACY"}
         if settings.threads and self._device == "CPU":
             self._config["INFERENCE_NUM_THREADS"] = settings.threads
-        self._config |= settings.keywords(_NAME)
-        super().__init__(model.standalone(), _DIALECT)
+        self._config |= keywords_of(settings, _NAME)
+        super().__init__(model.standalone(), settings, _DIALECT)
 
     def prepare(self) -> Prepared:
         compiled = _core().compile_model(

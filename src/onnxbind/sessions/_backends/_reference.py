@@ -11,10 +11,11 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import RuntimeImplementationError
 
-from onnxbind.sessions._engine import Backend, Engine, Route, Settings
-from onnxbind.sessions._foreign import Dialect, canonical_outputs
+from onnxbind.sessions._backends._foreign import Dialect, canonical_outputs
+from onnxbind.sessions._cancellation import Stop
+from onnxbind.sessions._engine import Backend, Engine, Route
 from onnxbind.sessions._model import StoredModel
-from onnxbind.sessions._stop import Stop
+from onnxbind.sessions._settings import EngineSettings, keywords_of, require_plain_cpu
 from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
 
 _NAME = "reference"
@@ -49,10 +50,12 @@ def _stoppable(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class ReferenceEngine(Engine):
-    def __init__(self, model: StoredModel, settings: Settings) -> None:
-        super().__init__(model)
-        settings.require_cpu("the reference evaluator")
-        proto, keywords = model.parse(external_data=True), settings.keywords("the reference evaluator")
+    computes_double = True
+
+    def __init__(self, model: StoredModel, settings: EngineSettings) -> None:
+        super().__init__(model, settings)
+        require_plain_cpu(settings, "the reference evaluator")
+        proto, keywords = model.parse(external_data=True), keywords_of(settings, "the reference evaluator")
         with _DIALECT.translating(*_REFUSALS):
             self._evaluator = _Evaluator(proto, **keywords)
 

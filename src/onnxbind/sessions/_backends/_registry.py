@@ -4,13 +4,16 @@ import importlib
 import importlib.util
 import sys
 from functools import cache, reduce
+from types import ModuleType
+
+import attrs
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.sessions._engine import Backend
+from onnxbind.sessions._engine import Backend, Engine
 
 ENTRY_POINT_GROUP = "onnxbind.backends"
 _BUILT_IN = {
-    "onnxruntime": "_ort_engine",
+    "onnxruntime": "onnxruntime",
     "reference": "_reference",
     "openvino": "_openvino",
     "tract": "_tract",
@@ -24,16 +27,23 @@ def backend_identity(spec: object = None) -> tuple[str, str]:
 
 
 def resolve(spec: object) -> Backend:
-    """The backend for a name, `module[:attribute]`, `exec:COMMAND`, a Backend API object, or None."""
+    """The backend for a name, `module[:attribute]`, `exec:COMMAND`, an engine, a Backend API object or
+    None.
+    """
     if spec is None:
         has_onnxruntime = sys.modules.get("onnxruntime") or importlib.util.find_spec("onnxruntime")
         spec = "onnxruntime" if has_onnxruntime else "reference"
+    portable = spec.__name__ if isinstance(spec, ModuleType) else spec  # A module cannot be pickled.
+    return attrs.evolve(_backend_for(spec), spec=portable)
+
+
+def _backend_for(spec: object) -> Backend:
     if not isinstance(spec, str):
         return _adapted(spec, getattr(spec, "__name__", type(spec).__name__))
     if spec in _BUILT_IN:
         return _built_in(spec)
     if spec.startswith("exec:"):
-        from onnxbind.sessions._exec import backend
+        from onnxbind.sessions._backends.exec import backend
 
         return backend(spec.removeprefix("exec:"))
     return _adapted(_imported(_registered().get(spec, spec), spec), spec)
@@ -71,6 +81,8 @@ def _imported(target: str, spec: str) -> object:
 
 
 def _adapted(implementation: object, name: str) -> Backend:
-    from onnxbind.sessions._backend_api import backend
+    if isinstance(implementation, type) and issubclass(implementation, Engine):
+        return Backend(implementation.name or name, implementation.version, implementation)
+    from onnxbind.sessions._backends._backend_api import backend
 
     return backend(implementation, name)

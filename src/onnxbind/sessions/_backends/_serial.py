@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from onnxbind.errors import Cancelled, UnsupportedError
+from onnxbind.sessions._backends._foreign import Dialect, abandonable, canonical_outputs
+from onnxbind.sessions._cancellation import Stop, holding
 from onnxbind.sessions._engine import Engine, Route
-from onnxbind.sessions._foreign import Dialect, abandonable, canonical_outputs
 from onnxbind.sessions._model import StoredModel
-from onnxbind.sessions._stop import Stop, holding
-from onnxbind.typeinfo import ElementType, OptionalInfo, Signature, TensorInfo
+from onnxbind.sessions._settings import EngineSettings
+from onnxbind.typeinfo import ElementType, Signature, TensorInfo, without_optional
 
 Prepared: TypeAlias = Callable[[dict[str, Any]], object]
 """Takes every input by name, in graph order, and gives the runtime's answer."""
@@ -21,7 +22,7 @@ Prepared: TypeAlias = Callable[[dict[str, Any]], object]
 def require_tensors(signature: Signature, backend: str, has: Callable[[ElementType], bool]) -> None:
     """Refuse a model with an input or output that is not a tensor of an element type that `backend` has."""
     for info in (*signature.inputs.values(), *signature.outputs.values()):
-        tensor = info.element if isinstance(info, OptionalInfo) else info
+        tensor = without_optional(info)
         if isinstance(tensor, TensorInfo) and not has(tensor.element_type):
             raise UnsupportedError(f"{backend}: it has no {tensor.element_type} inputs or outputs")
         if not isinstance(tensor, TensorInfo | None):
@@ -38,8 +39,8 @@ def present(value: Any, backend: str) -> Any:
 class SerialEngine(Engine):
     """Calls take turns. A cancelled one keeps its prepared model, and the next call prepares another."""
 
-    def __init__(self, model: StoredModel, dialect: Dialect) -> None:
-        super().__init__(model)
+    def __init__(self, model: StoredModel, settings: EngineSettings, dialect: Dialect) -> None:
+        super().__init__(model, settings)
         self.model, self.backend, self._dialect = model, dialect.backend, dialect
         self.answer_names = list(self.signature.outputs)
         self._turn: threading.Lock | None = threading.Lock()
@@ -68,6 +69,6 @@ class SerialEngine(Engine):
         prepared = self._prepared = self._prepared or abandonable(self.prepare, stop)
         try:
             return abandonable(partial(prepared, feeds), stop)
-        except Cancelled:
+        except (Cancelled, KeyboardInterrupt):
             self._prepared = None
             raise

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.sessions._engine import Backend, Settings
-from onnxbind.sessions._foreign import Dialect
+from onnxbind.sessions._backends._foreign import Dialect
+from onnxbind.sessions._backends._serial import Prepared, SerialEngine, present, require_tensors
+from onnxbind.sessions._engine import Backend
 from onnxbind.sessions._model import StoredModel
-from onnxbind.sessions._serial import Prepared, SerialEngine, present, require_tensors
+from onnxbind.sessions._settings import EngineSettings, keywords_of, require_plain_cpu
 from onnxbind.typeinfo import ElementType
 
 _NAME = "tract"
@@ -38,12 +39,12 @@ def _has(element_type: ElementType) -> bool:
 
 
 class TractEngine(SerialEngine):
-    def __init__(self, model: StoredModel, settings: Settings) -> None:
-        settings.require_cpu(_NAME)
-        if settings.keywords(_NAME):
+    def __init__(self, model: StoredModel, settings: EngineSettings) -> None:
+        require_plain_cpu(settings, _NAME)
+        if keywords_of(settings, _NAME):
             raise UnsupportedError("tract takes no options")
         require_tensors(model.signature, _NAME, _has)
-        super().__init__(model, Dialect(_NAME, _REFUSAL, _causes_first))
+        super().__init__(model, settings, Dialect(_NAME, _REFUSAL, _causes_first))
 
     def prepare(self) -> Prepared:
         with self.model.as_file() as path:

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from onnxbind.errors import FormatError, Problem, ValidationError
-from onnxbind.sessions._engine import Backend, Engine, Route, Settings
-from onnxbind.sessions._errors import MalformedOutputs
-from onnxbind.sessions._exec_program import Program
+from onnxbind.sessions._backends.exec._program import Program
+from onnxbind.sessions._cancellation import Stop
+from onnxbind.sessions._engine import Backend, Engine, MalformedOutputs, Route
 from onnxbind.sessions._model import StoredModel
-from onnxbind.sessions._stop import Stop
+from onnxbind.sessions._settings import EngineSettings, device_of, keywords_of
 from onnxbind.typeinfo import TensorInfo, TypeInfo
 from onnxbind.values import load, save
 
@@ -32,15 +32,15 @@ def backend(command: str) -> Backend:
             _programs[key] = Program(command)
     program = _programs[key]
     name, version = program.greeting.get("name", program.label), program.greeting.get("version", "unknown")
-    return Backend(str(name), str(version), partial(ExecEngine, program))
+    return Backend(str(name), str(version), ExecEngine, partial(ExecEngine, program))
 
 
 class ExecEngine(Engine):
-    def __init__(self, program: Program, model: StoredModel, settings: Settings) -> None:
-        super().__init__(model)
+    def __init__(self, program: Program, model: StoredModel, settings: EngineSettings) -> None:
+        super().__init__(model, settings)
         self._program = program
-        self.providers = (settings.device(),)
-        options = settings.keywords(program.label)
+        self.providers = (device_of(settings),)
+        options = keywords_of(settings, program.label)
         try:
             json.dumps(options)
         except (TypeError, ValueError) as error:
@@ -51,7 +51,7 @@ class ExecEngine(Engine):
             "request": "run",
             "model": str(files.enter_context(model.as_file())),
             "model_id": os.urandom(8).hex(),
-            "device": settings.device(),
+            "device": device_of(settings),
             "threads": settings.threads,
             "options": options,
         }

@@ -3,18 +3,18 @@
 import atexit
 import json
 import os
+import re
 import shlex
 import subprocess
 import threading
 from collections import deque
-from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import IO, Any
 
-from onnxbind._text import printable, shortened
+from onnxbind._util import Child, printable, shortened
 from onnxbind.errors import Cancelled, ExecutionError, UnsupportedError
-from onnxbind.sessions._errors import BackendDied
-from onnxbind.sessions._stop import Stop, holding
+from onnxbind.sessions._cancellation import Stop, holding
+from onnxbind.sessions._engine import BackendDied
 
 PROTOCOL = 1
 _HELLO_SECONDS = 60
@@ -28,13 +28,13 @@ class Program:
 
     def __init__(self, command: str) -> None:
         try:
-            words = shlex.split(command, posix=os.name != "nt")
+            words = _split(command)
         except ValueError as error:
             raise UnsupportedError(f"the command {command!r} cannot be split into words: {error}") from None
         if not words:
             raise UnsupportedError("'exec:' needs a command after it")
         self.label = printable(f"exec:{command}")
-        self._words = [word.strip('"') for word in words] if os.name == "nt" else words
+        self._words = words
         self._folder = os.getcwd()
         self._process: _Process | None = None
         self._turn = threading.Lock()
@@ -52,7 +52,7 @@ class Program:
         """Let the program end by closing its input; kill it if it does not."""
         process, self._process = self._process, None
         if process is not None:
-            process.end(_EXIT_SECONDS)
+            process.kill(_EXIT_SECONDS)
 
     def _start(self, stop: Stop | None) -> dict[str, Any]:
         self.stop()
@@ -82,11 +82,11 @@ class Program:
             answer = process.exchange(request, stop)
         except BaseException:  # Its answer would be taken for that of the next request.
             self._process = None
-            process.end(0)
+            process.kill(0)
             raise
         if answer is None:
             self.stop()
-            raise BackendDied(f"{self.label}: {process.obituary()}")
+            raise BackendDied(f"{self.label}: {process.describe_end()}")
         message = printable(str(answer.get("message", "no reason given")), keep_lines=True)
         match answer["status"]:
             case "ok":
@@ -98,28 +98,35 @@ class Program:
         raise ExecutionError(f"{self.label}: the status {shortened(repr(answer['status']))} is not known")
 
 
-class _Process:
+def _split(command: str) -> list[str]:
+    words = shlex.shlex(command, posix=True)
+    words.whitespace_split = True
+    words.commenters = ""
+    if os.name == "nt":
+        words.escape = ""  # A backslash separates folders there.
+        if not re.search(r"(^|\s)'", command):  # An apostrophe inside a name is no quote.
+            words.quotes = '"'
+    return list(words)
+
+
+class _Process(Child):
     """One run of the command. Threads drain its pipes, so that neither a flood nor silence blocks it."""
 
     def __init__(self, words: list[str], folder: str) -> None:
-        pipe = subprocess.PIPE
-        self._child = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder)
+        super().__init__(words, stderr=subprocess.PIPE, cwd=folder)
         self._answers: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
         self._log: deque[str] = deque(maxlen=_LINES_KEPT)
         self._readers = [
             threading.Thread(target=self._read, args=(stream,), name="onnxbind-exec", daemon=True)
-            for stream in (self._child.stdout, self._child.stderr)
+            for stream in (self.output, self.errors)
         ]
         for reader in self._readers:
             reader.start()
 
     def exchange(self, request: dict[str, Any], stop: Stop | None) -> dict[str, Any] | None:
         """The answer, or None if the program ended without one."""
-        assert self._child.stdin is not None
         self._log.clear()
-        with suppress(OSError):  # If it has died, the end of its output says so.
-            self._child.stdin.write(f"{json.dumps(request)}\n".encode())
-            self._child.stdin.flush()
+        self.send(f"{json.dumps(request)}\n".encode())
         while True:
             ended = self.has_ended()  # A process that it started can keep the pipe open.
             try:
@@ -130,29 +137,15 @@ class _Process:
                 if ended:
                     return None
 
-    def has_ended(self) -> bool:
-        return self._child.poll() is not None
-
-    def end(self, grace_seconds: float) -> None:
-        assert self._child.stdin is not None
-        with suppress(OSError):
-            self._child.stdin.close()
-        try:
-            self._child.wait(grace_seconds)
-        except subprocess.TimeoutExpired:
-            self._child.kill()
-            self._child.wait()
-
-    def obituary(self) -> str:
+    def describe_end(self) -> str:
         """How the ended program went, and what it said last."""
         for reader in self._readers:
             reader.join(_EXIT_SECONDS)
-        status = self._child.returncode
-        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        how = self.how_it_ended(_EXIT_SECONDS)
         return "\n  ".join([f"it {how} before it answered", *self._log])
 
     def _read(self, stream: IO[bytes]) -> None:
-        carries_answers = stream is self._child.stdout
+        carries_answers = stream is self.output
         with stream:
             while line := stream.readline(_LONGEST_LINE):
                 if carries_answers and (answer := _as_answer(line)) is not None:

@@ -1,28 +1,28 @@
 """The onnxruntime backend."""
 
+import json
+import os
+import tempfile
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from onnxbind.errors import ExecutionError, UnsupportedError
-from onnxbind.sessions import _ort_devices as devices
-from onnxbind.sessions import _ort_routes as routes
-from onnxbind.sessions._engine import Backend, Engine, Resident, Route, Settings
+from onnxbind.sessions._backends._onnxruntime_errors import translated
+from onnxbind.sessions._backends.onnxruntime import _devices as devices
+from onnxbind.sessions._backends.onnxruntime import _routes as routes
+from onnxbind.sessions._backends.onnxruntime._binding import BindingRoute, bind_arrays
+from onnxbind.sessions._backends.onnxruntime._options import DATA_FOLDER, config_entry, is_callers_object
+from onnxbind.sessions._backends.onnxruntime._session import CPU, create_session, newest_opset
+from onnxbind.sessions._cancellation import Stop
+from onnxbind.sessions._engine import Arrays, Backend, BoundRoute, Engine, Resident, Route
 from onnxbind.sessions._model import StoredModel
-from onnxbind.sessions._ort_errors import translated
-from onnxbind.sessions._ort_session import CPU, create_session
-from onnxbind.sessions._stop import Stop
-from onnxbind.typeinfo import TensorInfo, TypeInfo
-from onnxbind.values._ort import parse_runtime_type, unwrap_value, wrap_value
-from onnxbind.values._ort_import import onnxruntime
-from onnxbind.values._ort_tensors import view
-from onnxbind.values._packing import is_packed
+from onnxbind.sessions._settings import SWITCHES, EngineSettings
+from onnxbind.typeinfo import ElementType, TypeInfo
+from onnxbind.values import onnxruntime, parse_runtime_type, unwrap_value, view, wrap_value
 
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _NO_EXOTIC_SEQUENCES = "onnxruntime's Python package cannot return a sequence of a type that numpy lacks"
 _NO_RAW_STRINGS = "onnxruntime's Python package cannot return a string that is not UTF-8"
 
@@ -38,23 +38,47 @@ def _inner_session(session: Any) -> Any:
 
 
 class OrtEngine(Engine):
-    def __init__(self, model: StoredModel, settings: Settings) -> None:
-        super().__init__(model)
-        is_part = model.origin is not None
-        if settings.options is not None:
-            model = model.standalone()
-        config = {_DATA_FOLDER: str(model.folder)} if model.folder and not model.path else {}
-        source = model.for_runtime()
+    switches = SWITCHES
+    computes_double = True
+
+    @classmethod
+    def newest_opset(cls) -> int:
+        return newest_opset()
+
+    @classmethod
+    def supplied_data(cls, settings: EngineSettings) -> Path | bool:
+        folder = config_entry(settings, DATA_FOLDER)
+        return Path(folder) if folder else is_callers_object(settings)
+
+    def __init__(self, model: StoredModel, settings: EngineSettings) -> None:
+        super().__init__(model, settings)
+        self._model, self._settings = model, settings
+        self._scratch = tempfile.TemporaryDirectory(prefix="onnxbind-") if settings.profile else None
         with model.named():
-            self.session = create_session(source, settings, config=config, is_part=is_part)
+            self.session = self._load(model, settings)
         self.providers = tuple(self.session.get_providers())
-        self._model = model
-        self._settings = settings
         self._inner = _inner_session(self.session)
         self._options = onnxruntime().RunOptions()  # Passing None costs more than a tiny model's kernel.
-        self._input_types = {**self.signature.inputs, **self.signature.overridable}
+        self._idle_options: list[tuple[Any, Callable[[], None]]] = []
+        self._input_types = self.signature.inputs | self.signature.overridable
+        self._overridable = {value.name for value in self.session.get_overridable_initializers()}
         self._library_engine: Engine | None = None
         self._lock = threading.Lock()
+
+    def _load(self, model: StoredModel, settings: EngineSettings) -> Any:
+        defaults = (
+            {"profile_file_prefix": os.path.join(self._scratch.name, "profile")} if self._scratch else {}
+        )
+        load = partial(create_session, settings=settings, defaults=defaults, is_part=model.origin is not None)
+        if model.path is None and model.missing_data is not None and model.folder is None:
+            with model.as_file() as path:  # Given bytes, it would take data files from the working folder.
+                return load(str(path))
+        if model.path is None and model.folder is not None and not config_entry(settings, DATA_FOLDER):
+            if is_callers_object(settings) or model.has_linked_data():
+                self._model = model = model.standalone()
+            else:
+                defaults[DATA_FOLDER] = os.fspath(model.folder or "")
+        return load(model.for_runtime())
 
     def route(self, inputs: Sequence[str], outputs: Sequence[str]) -> Route:
         names = list(outputs)
@@ -62,10 +86,9 @@ class OrtEngine(Engine):
         types = [self.output_type(name) for name in names]
         if any(map(routes.is_exotic_sequence, types)):
             return self._library(_NO_EXOTIC_SEQUENCES).route(inputs, outputs)
-        if not any(name in inputs for name in names) and all(
-            map(_is_bytewise, [*input_types.values(), *types])
-        ):
-            if not any(map(routes.is_exotic_tensor, [*input_types.values(), *types])):
+        every_type = [*input_types.values(), *types]
+        if input_types.keys().isdisjoint(names) and all(map(routes.is_bytewise, every_type)):
+            if not any(map(routes.is_exotic_tensor, every_type)):
                 return self._native_route(names)
             if self._inner is not None and self.providers == (CPU,):
                 return self._pointer_route(input_types, names, types)
@@ -77,7 +100,7 @@ class OrtEngine(Engine):
 
         def run(feeds: dict[str, Any], stop: Stop | None) -> list[Any]:
             if stop is not None:
-                return controlled(partial(call, names, feeds), stop)  # type: ignore[no-any-return]
+                return controlled(stop, call, names, feeds)  # type: ignore[no-any-return]
             try:
                 return call(names, feeds, options)  # type: ignore[no-any-return]
             except Exception as error:
@@ -88,7 +111,7 @@ class OrtEngine(Engine):
     def _pointer_route(self, input_types: Mapping[str, Any], names: list[str], types: list[Any]) -> Route:
         """Numeric tensors in and out, some of types that numpy lacks: all go by pointer."""
         codes = {name: info.element_type.code for name, info in input_types.items()}
-        dtypes = list(enumerate(info.element_type.dtype for info in types))
+        dtypes = {each.code: each.dtype for each in ElementType}
         wrap = onnxruntime().capi._pybind_state.OrtValue.ortvalue_from_numpy_with_onnx_type
         call, options, controlled = self._inner.run_with_ort_values, self._options, self._call
 
@@ -100,16 +123,14 @@ class OrtEngine(Engine):
                 values[name] = wrap(array, codes[name])
             try:
                 fetched = (
-                    call(values, names, options)
-                    if stop is None
-                    else controlled(partial(call, values, names), stop)
+                    call(values, names, options) if stop is None else controlled(stop, call, values, names)
                 )
             except Exception as error:
                 raise translated(error) from error
             results = []
-            for index, dtype in dtypes:  # Iterating over `fetched` would end in a slow C++ exception.
+            for index in range(len(names)):  # Iterating over `fetched` would end in a slow C++ exception.
                 value = fetched[index]
-                results.append(view(value.data_ptr(), value.shape(), dtype, value))
+                results.append(view(value.data_ptr(), value.shape(), dtypes[value.element_type()], value))
             return results
 
         return run
@@ -126,10 +147,7 @@ class OrtEngine(Engine):
             feeders = {name: routes.feeder(info) for name, info in input_types.items()}
             readers = [routes.reader(info) for info in types]
             call = (self._inner or self.session).run
-        may_alias = any(name in input_types for name in names) or not all(
-            isinstance(info, TensorInfo) for info in input_types.values()
-        )
-        may_alias |= any(routes.holds_tensors(info) for info in types)
+        may_alias = routes.may_alias(input_types, dict(zip(names, types, strict=True)))
 
         def through_library(need: object, feeds: dict[str, Any], stop: Stop | None) -> list[Any]:
             return self._library(need).route(list(input_types), names)(feeds, stop)
@@ -144,7 +162,7 @@ class OrtEngine(Engine):
             except UnsupportedError as error:
                 return through_library(error, feeds, stop)
             try:
-                results = self._call(partial(call, names, values), stop)
+                results = self._call(stop, call, names, values)
                 results = [
                     read(result) if read and result is not None else result
                     for read, result in zip(readers, results, strict=True)
@@ -161,22 +179,30 @@ class OrtEngine(Engine):
 
         return run
 
-    def _call(self, call: Callable[[Any], Any], stop: Stop | None) -> Any:
-        """Give `call` its RunOptions, through which another thread can end it."""
+    def _call(self, stop: Stop | None, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Call with RunOptions as the last argument, through which another thread can end the call."""
         try:
             if stop is None:
-                return call(self._options)
-            options = onnxruntime().RunOptions()
-            with stop.interrupting(partial(setattr, options, "terminate", True)):
-                return call(options)
+                return call(*arguments, self._options)
+            try:
+                options, terminate = pair = self._idle_options.pop()
+            except IndexError:
+                options = onnxruntime().RunOptions()
+                terminate = partial(setattr, options, "terminate", True)
+                pair = options, terminate
+            results = stop.interruptible(terminate, call, *arguments, options)
+            if not options.terminate:
+                self._idle_options.append(pair)
+            return results
         except Exception as error:
-            if (ours := translated(error)) is error:
+            ours = translated(error)
+            if ours is error:
                 raise
             raise ours from error
 
     def _library(self, need: object) -> Engine:
         """The same model in onnxruntime's C library, for the values that its Python package cannot carry."""
-        from onnxbind.sessions._ort_library import LibraryEngine
+        from onnxbind.sessions._backends.onnxruntime._library import LibraryEngine
 
         with self._lock:
             if self._library_engine is None:
@@ -187,33 +213,48 @@ class OrtEngine(Engine):
                     raise UnsupportedError(f"{need}, and its C library is no way out: {error}") from error
             return self._library_engine
 
-    def run_in_place(
-        self,
-        feeds: dict[str, Any],
-        outputs: Sequence[str],
-        buffers: Mapping[str, NDArray[Any]],
-        on_device: Collection[str],
-        stop: Stop | None,
-    ) -> list[Any] | None:
-        types = {name: self.output_type(name) for name in outputs}
-        # An output that is an input is handed back as it came, whatever it is bound to.
-        direct = {name: a for name, a in buffers.items() if _is_bytewise(types[name]) and name not in feeds}
-        only_way = bool(on_device) or any(isinstance(value, Resident) for value in feeds.values())
-        if not only_way and not (direct and all(_is_bytewise(self._input_types[name]) for name in feeds)):
-            return None
-        values = {
-            name: value.handle if isinstance(value, Resident) else wrap_value(value, self._input_types[name])
-            for name, value in feeds.items()
-            if value is not None
-        }
+    def bound_route(
+        self, inputs: Sequence[str], outputs: Sequence[str], on_device: Collection[str]
+    ) -> BoundRoute:
+        input_types = {name: self._input_types[name] for name in inputs}
+        output_types = {name: self.output_type(name) for name in outputs}
         places = {name: self.device_of(name) for name in on_device}
-        return devices.run_bound(self.session, values, types, direct, places, partial(self._call, stop=stop))
+        return BindingRoute(self.session, input_types, output_types, places, self._call)
+
+    def fixed_call(self, inputs: Arrays, outputs: Arrays) -> Callable[[Stop | None], object] | None:
+        arrays = [*inputs.values(), *outputs.values()]
+        is_plain = all(
+            array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1 and array.size for array in arrays
+        )
+        if self.providers != (CPU,) or self._inner is None or not is_plain or inputs.keys() & outputs.keys():
+            return None
+        binding = bind_arrays(self.session, inputs, outputs)
+        binding.arrays = arrays
+        call, options, controlled = self._inner.run_with_iobinding, self._options, self._call
+
+        def run(stop: Stop | None) -> None:
+            if stop is not None:
+                controlled(stop, call, binding._iobinding)
+                return
+            try:
+                call(binding._iobinding, options)
+            except Exception as error:
+                raise translated(error) from error
+
+        return run
+
+    def end_profiling(self) -> list[dict[str, Any]]:
+        path = self.session.end_profiling()
+        if not path:
+            raise UnsupportedError("this session is not being profiled; open it with profile=True")
+        events: list[dict[str, Any]] = json.loads(Path(path).read_bytes())
+        return events
 
     def adopt(self, value: object) -> Resident | None:
         return devices.adopt(value)
 
     def overrides(self, initializer: str) -> bool:
-        return any(value.name == initializer for value in self.session.get_overridable_initializers())
+        return initializer in self._overridable
 
     def output_type(self, name: str) -> TypeInfo:
         declared = self.signature.outputs[name]
@@ -223,10 +264,3 @@ class OrtEngine(Engine):
 
     def device_of(self, name: str) -> str:
         return devices.device_of(self.session, name)
-
-
-def _is_bytewise(info: TypeInfo | None) -> bool:
-    """Whether values of this type are tensors that numpy and onnxruntime lay out alike."""
-    if not isinstance(info, TensorInfo):
-        return False
-    return info.element_type.dtype != np.dtype(object) and not is_packed(info.element_type)

@@ -13,31 +13,37 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxbind.errors import ExecutionError, UnsupportedError
-from onnxbind.sessions._engine import Engine, Route, Settings
-from onnxbind.sessions._foreign import as_text
+from onnxbind.sessions._backends._foreign import as_text
+from onnxbind.sessions._backends.onnxruntime._library_api import Handle, api, array_of
+from onnxbind.sessions._backends.onnxruntime._options import FATAL_ONLY, session_options
+from onnxbind.sessions._backends.onnxruntime._routes import of_scalars
+from onnxbind.sessions._backends.onnxruntime._session import is_cpu_only
+from onnxbind.sessions._backends.onnxruntime._supplied import config_entries, with_supplied_weights
+from onnxbind.sessions._cancellation import Stop
+from onnxbind.sessions._engine import Engine, Route
 from onnxbind.sessions._model import StoredModel
-from onnxbind.sessions._ort_library_api import Handle, api, array_of
-from onnxbind.sessions._ort_routes import of_scalars
-from onnxbind.sessions._ort_session import FATAL_ONLY
-from onnxbind.sessions._stop import Stop
+from onnxbind.sessions._settings import EngineSettings
 from onnxbind.typeinfo import ElementType, MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
-from onnxbind.values._ort_carriers import empty_sequence_model
-from onnxbind.values._ort_tensors import fill, read
+from onnxbind.values import empty_sequence_model, fill, read
 
 _SEQUENCE, _MAP = 2, 3
 _LAST_SHARED_CODE = ElementType.FLOAT4E2M1.code  # The C API numbers later types in an order of its own.
 
 
 class LibraryEngine(Engine):
-    def __init__(self, model: StoredModel, settings: Settings, output_types: Mapping[str, TypeInfo]) -> None:
-        super().__init__(model)
-        settings.require_cpu("it")
+    def __init__(
+        self, model: StoredModel, settings: EngineSettings, output_types: Mapping[str, TypeInfo]
+    ) -> None:
+        super().__init__(model, settings)
+        if not is_cpu_only(settings):
+            raise UnsupportedError("it runs on the CPU only")
         self._types = {**self.signature.inputs, **self.signature.overridable, **output_types}
-        self._model = model.standalone()
+        self._model = with_supplied_weights(model, settings).standalone()
         self._session = _load(self._model.for_runtime(), settings)
 
     def route(self, inputs: Sequence[str], outputs: Sequence[str]) -> Route:
@@ -49,22 +55,26 @@ class LibraryEngine(Engine):
         return run
 
 
-def _load(model: str | bytes, settings: Settings) -> Handle:
+def _load(model: str | bytes, settings: EngineSettings) -> Handle:
     library = api()
     options = library.make("SessionOptions", "CreateSessionOptions")
     library.call("SetSessionLogSeverityLevel", options, FATAL_ONLY)
-    threads = settings.threads or getattr(settings.options, "intra_op_num_threads", 0)
-    library.call("SetIntraOpNumThreads", options, threads)
-    if settings.options is not None:
-        library.call(
-            "SetSessionGraphOptimizationLevel", options, int(settings.options.graph_optimization_level)
-        )
+    with session_options(attrs.evolve(settings, profile=False, custom_ops=()), {}, is_part=True) as given:
+        library.call("SetIntraOpNumThreads", options, given.intra_op_num_threads)
+        library.call("SetSessionGraphOptimizationLevel", options, int(given.graph_optimization_level))
+    for key, value in config_entries(settings).items():
+        library.call("AddSessionConfigEntry", options, key.encode(), value.encode())
+    for path in settings.custom_ops:
+        library.call("RegisterCustomOpsLibrary_V2", options, _path(path))
     if isinstance(model, bytes):
         return library.make(
             "Session", "CreateSessionFromArray", library.environment, model, len(model), options
         )
-    path = ctypes.c_wchar_p(model) if os.name == "nt" else c_char_p(os.fsencode(model))
-    return library.make("Session", "CreateSession", library.environment, path, options)
+    return library.make("Session", "CreateSession", library.environment, _path(model), options)
+
+
+def _path(path: str) -> Any:
+    return ctypes.c_wchar_p(path) if os.name == "nt" else c_char_p(os.fsencode(path))
 
 
 def _run(
@@ -78,8 +88,7 @@ def _run(
     if stop is None:
         call()
     else:
-        with stop.interrupting(partial(library.call, "RunOptionsSetTerminate", options)):
-            call()
+        stop.interruptible(partial(library.call, "RunOptionsSetTerminate", options), call)
     return [library.own("Value", address or 0) for address in fetched]
 
 
@@ -95,7 +104,7 @@ def _make(value: Any, info: TypeInfo | None) -> Handle:
             return _make(value, info.element)
         case SequenceInfo() if not value:  # The library makes a sequence only from its first item.
             carrier, output = empty_sequence_model(info)
-            return _run(_load(carrier, Settings(threads=1)), {}, [output], None)[0]
+            return _run(_load(carrier, EngineSettings(threads=1)), {}, [output], None)[0]
         case SequenceInfo():
             return _combine([_make(item, info.element) for item in value], _SEQUENCE, info)
         case MapInfo(value=TensorInfo(element_type=item_type)):

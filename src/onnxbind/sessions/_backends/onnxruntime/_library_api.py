@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.sessions._ort_errors import from_status
-from onnxbind.sessions._ort_session import FATAL_ONLY
-from onnxbind.values._ort_import import onnxruntime
+from onnxbind.sessions._backends._onnxruntime_errors import from_status
+from onnxbind.sessions._backends.onnxruntime._options import FATAL_ONLY
+from onnxbind.values import onnxruntime
 
 _API_VERSION = 15
 _LIBRARY_NAMES = ("libonnxruntime.so*", "libonnxruntime.*dylib", "onnxruntime.dll")
@@ -28,6 +28,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "CreateSessionFromArray": (8, _P, c_char_p, _N, _P, _P),
     "Run": (9, _P, _P, _P, _P, _N, _P, _N, _P),
     "CreateSessionOptions": (10, _P),
+    "AddSessionConfigEntry": (130, _P, c_char_p, c_char_p),
+    "RegisterCustomOpsLibrary_V2": (229, _P, _P),
     "SetSessionLogSeverityLevel": (22, _P, c_int),
     "SetSessionGraphOptimizationLevel": (23, _P, c_int),
     "SetIntraOpNumThreads": (24, _P, c_int),

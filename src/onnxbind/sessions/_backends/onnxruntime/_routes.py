@@ -5,14 +5,14 @@ types that numpy lacks. `run_with_ort_values` returns anything, but takes only `
 A converter raises `UnsupportedError` for a value that the binding would refuse or corrupt.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.sessions._buffers import arrays_in
+from onnxbind.sessions._out_buffers import arrays_in
 from onnxbind.typeinfo import (
     ElementType,
     MapInfo,
@@ -21,30 +21,37 @@ from onnxbind.typeinfo import (
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    without_optional,
 )
-from onnxbind.values._ort import wrap_value
-from onnxbind.values._ort_carriers import is_float_map
-from onnxbind.values._ort_tensors import is_exotic, unwrap_sparse
+from onnxbind.values import is_exotic, is_float_map, is_packed, unwrap_sparse, wrap_value
 
 Converter: TypeAlias = Callable[[Any], Any]
 
 
-def content(info: TypeInfo | None) -> TypeInfo | None:
-    """The type of a present value."""
-    return info.element if isinstance(info, OptionalInfo) else info
-
-
 def is_exotic_tensor(info: TypeInfo | None) -> bool:
-    info = content(info)
+    info = without_optional(info)
     return isinstance(info, TensorInfo) and is_exotic(info.element_type)
 
 
 def is_exotic_sequence(info: TypeInfo | None) -> bool:
-    info = content(info)
+    info = without_optional(info)
     return isinstance(info, SequenceInfo) and is_exotic_tensor(info.element)
 
 
-def holds_tensors(info: TypeInfo | None) -> bool:
+def is_bytewise(info: TypeInfo | None) -> bool:
+    """Whether values of this type are tensors that numpy and onnxruntime lay out alike."""
+    if not isinstance(info, TensorInfo):
+        return False
+    return info.element_type is not ElementType.STRING and not is_packed(info.element_type)
+
+
+def may_alias(inputs: Mapping[str, TypeInfo | None], outputs: Mapping[str, TypeInfo]) -> bool:
+    """Whether a result may point into a feed."""
+    has_container = not all(isinstance(info, TensorInfo) for info in inputs.values())
+    return has_container or any(name in inputs or _holds_tensors(info) for name, info in outputs.items())
+
+
+def _holds_tensors(info: TypeInfo | None) -> bool:
     """Whether this is a container into which onnxruntime may put an input without copying it."""
     return isinstance(info, OptionalInfo) or (
         isinstance(info, SequenceInfo) and isinstance(info.element, TensorInfo)
@@ -53,7 +60,7 @@ def holds_tensors(info: TypeInfo | None) -> bool:
 
 def feeder(info: TypeInfo | None) -> Converter | None:
     """What makes a present value fit for `run`, or None if it is as it stands."""
-    match info := content(info):
+    match info := without_optional(info):
         case TensorInfo(element_type=ElementType.STRING):
             return _text
         case SequenceInfo(element=TensorInfo(element_type=ElementType.STRING)):
@@ -70,7 +77,7 @@ def feeder(info: TypeInfo | None) -> Converter | None:
 
 def reader(info: TypeInfo | None) -> Converter | None:
     """What makes a present result of `run` canonical, or None if it is as it stands."""
-    info = content(info)
+    info = without_optional(info)
     if isinstance(info, SparseTensorInfo):
         return partial(unwrap_sparse, element_type=info.element_type)
     return None

@@ -1,0 +1,5 @@
+"""The onnxruntime backend: all the code that knows that runtime's sessions."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,135 @@
+"""Calls through an I/O binding: outputs that go into the caller's arrays, or stay on the device."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from onnxbind.errors import ExecutionError
+from onnxbind.sessions._backends.onnxruntime._routes import is_bytewise, may_alias
+from onnxbind.sessions._cancellation import Stop
+from onnxbind.sessions._engine import Arrays, Resident
+from onnxbind.typeinfo import ElementType, TensorInfo, TypeInfo, without_optional
+from onnxbind.values import clone, onnxruntime, to_ort, unwrap_value, wrap, wrap_value
+
+
+class BindingRoute:
+    """Each thread in a call has a binding of its own, which a later call takes over."""
+
+    def __init__(
+        self,
+        session: Any,
+        inputs: Mapping[str, TypeInfo | None],
+        outputs: Mapping[str, TypeInfo],
+        places: Mapping[str, str],
+        call: Callable[..., Any],
+    ) -> None:
+        self._session, self._inputs, self._outputs, self._call = session, inputs, outputs, call
+        self._places = places
+        self._devices = {name: _device(places.get(name, "cpu")) for name in outputs}
+        # An output that is an input is handed back as it came, whatever it is bound to.
+        self._writable = {name for name, info in outputs.items() if is_bytewise(info) and name not in inputs}
+        self._takes_plain_tensors = all(map(is_bytewise, inputs.values()))
+        self._may_alias = may_alias(inputs, outputs)
+        self._idle: list[Any] = []
+
+    def __call__(self, feeds: dict[str, Any], buffers: Arrays, stop: Stop | None) -> list[Any] | None:
+        buffers = {name: array for name, array in buffers.items() if name in self._writable}
+        has_residents = Resident in map(type, feeds.values())
+        if not (self._places or has_residents or (buffers and self._takes_plain_tensors)):
+            return None
+        values = {
+            name: value.handle if type(value) is Resident else wrap_value(value, self._inputs[name])
+            for name, value in feeds.items()
+            if value is not None
+        }
+        try:
+            fetched = self._call(stop, self._run, values, buffers, has_residents)
+        except ExecutionError:
+            if not buffers:
+                raise
+            # A buffer of the wrong shape fails like any kernel. Without buffers, either the real
+            # failure comes again, or the results show which shape was needed.
+            buffers = {}
+            fetched = self._call(stop, self._run, values, buffers, has_residents)
+        return self._results(fetched, values, buffers)
+
+    def _run(
+        self, values: Mapping[str, Any], buffers: Arrays, has_residents: bool, options: Any
+    ) -> list[Any]:
+        try:
+            binding = self._idle.pop()
+        except IndexError:
+            binding = self._session.io_binding()
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        for name, device in self._devices.items():
+            if name in buffers:
+                array = buffers[name]
+                binding.bind_ortvalue_output(name, wrap(array, ElementType.from_dtype(array.dtype)))
+            else:
+                binding._iobinding.bind_output(name, device)
+        if has_residents:
+            binding.synchronize_inputs()  # Their producer may still be writing them.
+        self._session.run_with_iobinding(binding, options)
+        binding.synchronize_outputs()
+        # `get_outputs` crashes on an absent optional, and its values point into the binding.
+        fetched = _copy_of(binding.get_outputs_as_ortvaluevector(), len(self._devices))
+        binding.clear_binding_inputs()
+        binding.clear_binding_outputs()
+        self._idle.append(binding)
+        return fetched
+
+    def _results(self, fetched: list[Any], values: Mapping[str, Any], buffers: Arrays) -> list[Any]:
+        ort_value = onnxruntime().OrtValue
+        fed = {value.data_ptr() for value in values.values() if _is_numeric(value)} if self._may_alias else ()
+        results: list[Any] = []
+        for inner, (name, info) in zip(fetched, self._outputs.items(), strict=True):
+            value = ort_value(inner)
+            if name in self._places:
+                results.append(
+                    _passed_through(value, info, values) if fed and value.data_ptr() in fed else value
+                )
+            elif not value.has_value():
+                results.append(None)
+            elif name in buffers and value.data_ptr() == buffers[name].ctypes.data:
+                results.append(buffers[name])
+            else:
+                result = unwrap_value(value, info)
+                is_tensor = isinstance(without_optional(info), TensorInfo)
+                is_own = is_tensor and not (fed and _is_numeric(value) and value.data_ptr() in fed)
+                results.append(result if is_own else clone(result))
+        return results
+
+
+def _device(place: str) -> Any:
+    kind, _, index = place.partition(":")
+    return onnxruntime().OrtDevice.make(kind, int(index or 0))._get_c_device()
+
+
+def _copy_of(vector: Any, count: int) -> list[Any]:
+    return [vector[index] for index in range(count)]  # Iterating would end in a slow C++ exception.
+
+
+def _is_numeric(value: Any) -> bool:
+    return bool(value.is_tensor() and value.element_type() != ElementType.STRING.code)
+
+
+def _passed_through(value: Any, info: TypeInfo, feeds: Mapping[str, Any]) -> Any:
+    """An output that points into a feed: a copy on the CPU, and elsewhere a value that keeps it alive."""
+    if value.device_name() == "cpu":
+        return to_ort(clone(unwrap_value(value, info)))
+    value.feeds = feeds
+    return value
+
+
+def bind_arrays(session: Any, inputs: Arrays, outputs: Arrays) -> Any:
+    """A binding to the memory of these arrays, which the caller keeps alive."""
+    binding = session.io_binding()
+    for name, array in inputs.items():
+        binding.bind_input(name, *place_of(array))
+    for name, array in outputs.items():
+        binding.bind_output(name, *place_of(array))
+    return binding
+
+
+def place_of(array: Any) -> tuple[Any, ...]:
+    return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data

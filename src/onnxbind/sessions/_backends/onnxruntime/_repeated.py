@@ -1,0 +1,86 @@
+"""One graph run again and again over the same arrays, as a training step is."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxbind.sessions._backends._onnxruntime_errors import translated
+from onnxbind.sessions._backends.onnxruntime._binding import place_of
+from onnxbind.sessions._backends.onnxruntime._session import create_session
+from onnxbind.sessions._engine import Arrays
+from onnxbind.sessions._settings import EngineSettings
+from onnxbind.values import onnxruntime
+
+
+def _defaults() -> dict[str, Any]:
+    return {
+        # A memory pattern is a second copy of the activations beside the first run's, and a plan for each
+        # shape.
+        "enable_mem_pattern": False,
+        # The graph's own order takes each weight's gradient while its operands are in the cache, and frees
+        # them.
+        "execution_order": onnxruntime().ExecutionOrder.PRIORITY_BASED,
+        # Its idle threads would otherwise spin through the optimizer's update.
+        "session.force_spinning_stop": "1",
+    }
+
+
+class BoundRun:
+    """onnxruntime, with parameters and gradients bound once: a run's cost does not grow with their number."""
+
+    def __init__(
+        self,
+        model: bytes,
+        settings: EngineSettings,
+        fed: list[str],
+        given: Arrays,
+        results: list[str],
+        targets: Sequence[Arrays],
+        constants: Arrays,
+    ) -> None:
+        session = create_session(model, settings, defaults=_defaults(), constants=constants)
+        self._session, self._fed, self._results = session, fed, results
+        self._memory = (given, targets)  # A binding holds only the addresses.
+        self._scalars: dict[str, NDArray[Any]] = {}
+        self._bindings = [session.io_binding() for _ in targets]
+        for binding, written in zip(self._bindings, targets, strict=True):
+            for name in results:  # First, since outputs are read back by position.
+                binding.bind_output(name)
+            for name, array in given.items():
+                binding.bind_input(name, *place_of(array))
+            for name, array in written.items():
+                binding.bind_output(name, *place_of(array))
+
+    def run(self, feeds: Mapping[str, Any], target: int) -> dict[str, Any]:
+        binding, scalars = self._bindings[target], self._scalars
+        arrays = [np.asarray(feeds[name], order="C") for name in self._fed]
+        try:
+            for name, array in zip(self._fed, arrays, strict=True):
+                binding.bind_cpu_input(name, array)
+            for name in self._results:  # The last run's would stay bound, with their shapes.
+                if name not in scalars:
+                    binding.bind_output(name)
+            self._session.run_with_iobinding(binding)
+        except Exception as error:  # Its exceptions share no narrower base.
+            raise translated(error) from error
+        values = binding.get_outputs_as_ortvaluevector() if len(scalars) < len(self._results) else ()
+        return {
+            name: scalars[name].copy() if name in scalars else self._read(name, values[index])
+            for index, name in enumerate(self._results)
+        }
+
+    def _read(self, name: str, value: Any) -> NDArray[Any]:
+        # A copy: a view would pin the runtime's arena, and may be of a parameter or of the caller's input.
+        array: NDArray[Any] = np.array(value.numpy())
+        # The loss is bound once too, as no batch changes its shape; an input passed on would not be copied.
+        if array.ndim == 0 and name == self._results[0] and name not in [*self._fed, *self._memory[0]]:
+            self._scalars[name] = array.copy()
+            for binding in self._bindings:
+                binding.bind_output(name, *place_of(self._scalars[name]))
+        return array
+
+    def close(self) -> None:
+        self._bindings.clear()
+        self._session = None

@@ -1,0 +1,217 @@
+"""A call whose names, checks and route are resolved once."""
+
+import threading
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from onnxbind._util import warn
+from onnxbind.errors import ExecutionError, Problem, SignatureWarning, ValidationError
+from onnxbind.sessions._cancellation import Stop
+from onnxbind.sessions._engine import Arrays, BoundRoute, Engine, Resident, Route
+from onnxbind.sessions._engines import Engines
+from onnxbind.sessions._out_buffers import KnownBuffers, apart_from, check_buffers, fill_buffers
+from onnxbind.typeinfo import ElementType, TensorInfo, TypeInfo
+from onnxbind.values import CheckedFeeds, CompiledShapes, FeedChecker, from_ort, is_ort_value
+
+_ndarray = np.ndarray
+
+
+class Target(NamedTuple):
+    """`unused` are inputs that the outputs do not depend on: they are checked, and then left out."""
+
+    engine: Engine
+    route: Route
+    bound_route: BoundRoute | None
+    unused: frozenset[str]
+
+
+class Call:
+    """Threads may share it. Canonical arrays take a short way, and all else the way that explains."""
+
+    def __init__(
+        self, engines: Engines, inputs: tuple[str, ...], outputs: tuple[str, ...], on_device: Collection[str]
+    ) -> None:
+        self.engines, self.inputs, self.outputs = engines, inputs, outputs
+        self.on_device = frozenset(on_device)
+        whole = engines.signature
+        declared = whole.inputs | whole.overridable
+        self._input_types = {name: declared[name] for name in inputs}
+        self._output_types = {name: whole.outputs[name] for name in outputs}
+        signature = attrs.evolve(whole, inputs=self._input_types, outputs=self._output_types, overridable={})
+        self._checker = FeedChecker(signature, dims=engines.dims, strict=engines.strict)
+        self._quick_sizes = self._checker.quick_sizes
+        self._compile_output_checks()
+        self._known_buffers: KnownBuffers | None = None
+        engine = engines.serving(inputs, outputs)
+        taken = [name for name in inputs if name in engine.signature.inputs or engine.overrides(name)]
+        route, bound_route = engine.route(taken, outputs), engine.bound_route(taken, outputs, self.on_device)
+        self._target: Target | None = Target(engine, route, bound_route, frozenset(inputs) - set(taken))
+        self._plain_route = None if on_device or len(taken) < len(inputs) else route
+        engines.close_with(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.engines, self.inputs, self.outputs, self.on_device)
+
+    def close(self) -> None:
+        self._target = self._plain_route = None
+
+    @property
+    def target(self) -> Target:
+        target = self._target
+        if target is None:
+            raise ExecutionError("the session is closed")
+        return target
+
+    def run(self, feeds: dict[str, Any]) -> list[Any]:
+        """Run on `feeds`, whose keys are `inputs`."""
+        route = self._plain_route
+        sizes = self._quick_sizes(feeds)
+        if route is None or sizes is None:
+            return self.run_adopted(feeds, None, None)
+        results = route(feeds, None)
+        if self._results_fit(results, sizes) is None:
+            self.check_results(results, sizes)
+        return results
+
+    def run_with(
+        self, feeds: dict[str, Any], out: Arrays | None, timeout: float | None, cancel: threading.Event | None
+    ) -> list[Any]:
+        stop = None if timeout is None and cancel is None else Stop(timeout, cancel)
+        route, buffers = self._plain_route, self._known_buffers
+        sizes = self._quick_sizes(feeds)
+        if route is None or sizes is None or (out is not None and not (buffers and buffers.are(out))):
+            return self.run_adopted(feeds, out, stop)
+        if stop is not None:
+            stop.check()
+        results = route(feeds, stop)
+        if stop is not None:
+            stop.check()
+        if out is not None and not (buffers and buffers.fill(out, results)):
+            results = self._filled(out, results)
+        if self._results_fit(results, sizes) is None:
+            self.check_results(results, sizes)
+        return results
+
+    def run_adopted(
+        self, feeds: dict[str, Any], out: Arrays | None, stop: Stop | None, ignoring: Collection[str] = ()
+    ) -> list[Any]:
+        """Run on any feeds. The dimension names of the values in `ignoring` get no warning."""
+        target = self.target
+        values, sizes, findings = self._check_feeds(self._adopted(feeds, target.engine))
+        if out is not None:
+            types = {name: info for name, info in self._output_types.items() if name not in self.on_device}
+            check_buffers(out, types, sizes, trust_names=self.engines.dims != "ignore" and not findings)
+        self.report("input", [each for each in findings if each.path not in ignoring])
+        if stop is not None:
+            stop.check()
+        try:
+            results = self.execute(values, out or {}, stop)
+        except ExecutionError as error:
+            if not findings:
+                raise
+            causes = "".join(f"\n  a likely cause: {finding}" for finding in findings)
+            raise type(error)(f"{error}{causes}") from error.__cause__
+        if stop is not None:
+            stop.check()
+        if out:
+            results = self._filled(out, results)
+            self._known_buffers = KnownBuffers(out, self.outputs) if KnownBuffers.suit(out) else None
+        # Findings have had their warning, and leave no sizes that the outputs could be held to.
+        if not findings and self._results_fit(results, sizes) is None:
+            self.check_results(results, sizes, ignoring)
+        return results
+
+    def _adopted(self, feeds: dict[str, Any], engine: Engine) -> dict[str, Any]:
+        """`feeds`, with a `Resident` for each tensor that the runtime can take where it is."""
+        adopted = dict(feeds)
+        ranges = self.engines.signature.constraints.ranges
+        for name, value in feeds.items():
+            if type(value) is _ndarray or type(value) is Resident:
+                continue
+            resident = engine.adopt(value)
+            if resident is not None and not (name in ranges and is_ort_value(resident.handle)):
+                adopted[name] = resident
+            elif resident is not None or is_ort_value(value):
+                adopted[name] = from_ort(value if resident is None else resident.handle)
+        return adopted
+
+    def _check_feeds(self, feeds: dict[str, Any]) -> CheckedFeeds:
+        sizes = self._quick_sizes(feeds, also=Resident)
+        if sizes is not None:
+            return CheckedFeeds(feeds, sizes, [])
+        residents = {name: value for name, value in feeds.items() if type(value) is Resident}
+        outlines = {
+            name: np.broadcast_to(np.zeros((), each.dtype), each.shape) for name, each in residents.items()
+        }
+        checked = self._checker.check(feeds | outlines)
+        for name, resident in residents.items():
+            if getattr(checked.values[name], "dtype", None) != resident.dtype:
+                actual = f"a {ElementType.from_dtype(resident.dtype)} tensor"
+                note = "a runtime's tensor is never converted"
+                raise ValidationError(Problem(name, str(self._input_types[name]), actual, note))
+        return checked._replace(values=checked.values | residents)
+
+    def execute(self, values: dict[str, Any], out: Arrays, stop: Stop | None) -> list[Any]:
+        """Run on values that have been checked."""
+        _, route, bound_route, unused = self.target
+        if unused:
+            values = {name: value for name, value in values.items() if name not in unused}
+        has_residents = Resident in map(type, values.values())
+        if bound_route is not None and (out or has_residents or self.on_device):
+            # A resident's memory cannot be compared with a buffer's, so beside one results are copied.
+            buffers = apart_from(out, values.values()) if out and not has_residents else {}
+            results = bound_route(values, buffers, stop)
+            if results is not None:
+                return results
+        return route(values, stop)
+
+    def _filled(self, out: Arrays, results: list[Any]) -> list[Any]:
+        named = dict(zip(self.outputs, results, strict=True))
+        fill_buffers(out, named)
+        return list(named.values())
+
+    def _compile_output_checks(self) -> None:
+        self._checked_outputs = {
+            name: position
+            for position, name in enumerate(self.outputs)
+            if name not in self.on_device and ("output", name) not in self.engines.reported
+        }
+        types = [
+            (position, self._as_checked(self._output_types[name]))
+            for name, position in self._checked_outputs.items()
+        ]
+        shapes = CompiledShapes((position, info) for position, info in types if info is not None)
+        self._results_fit = shapes.sizes if shapes.covers_all else lambda results, known: None
+
+    def _as_checked(self, info: TypeInfo | None) -> TypeInfo | None:
+        if self.engines.dims == "ignore" and isinstance(info, TensorInfo):
+            return TensorInfo(info.element_type, None)
+        return info
+
+    def check_results(
+        self, results: list[Any], sizes: Mapping[str, int], ignoring: Collection[str] = ()
+    ) -> None:
+        named = {name: results[at] for name, at in self._checked_outputs.items() if name not in ignoring}
+        problems = self._checker.check_outputs(named, sizes)
+        if problems:
+            self.report("output", problems)
+            self._compile_output_checks()
+
+    def report(self, role: str, problems: list[Problem]) -> None:
+        """Warn of untrue declarations, each once for a session."""
+        names = self._input_types if role == "input" else self._output_types
+        keys = [(role, each.path if each.path in names else _root(each.path, names)) for each in problems]
+        fresh = [each for each, key in zip(problems, keys, strict=True) if key not in self.engines.reported]
+        if fresh:
+            warn(SignatureWarning(str(ValidationError(fresh))))
+            self.engines.reported.update(keys)  # Not reached where warnings are errors, so each call fails.
+
+
+def _root(path: str, names: Collection[str]) -> str:
+    """The name at the start of a path into a container."""
+    while path not in names and "[" in path:
+        path = path.rpartition("[")[0]
+    return path

@@ -18,24 +18,37 @@ from typing import TYPE_CHECKING, Any, assert_never
 
 import numpy as np
 
+from onnxbind._util import capped
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo import (
+    MAP_KEY_TYPES,
     ElementType,
     MapInfo,
     OpaqueInfo,
     OptionalInfo,
+    Range,
     SequenceInfo,
+    Shape,
     Signature,
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    concrete,
 )
-from onnxbind.typeinfo._elements import MAP_KEY_TYPES
-from onnxbind.typeinfo._types import Shape, concrete
-from onnxbind.values import NamedValues, SparseTensor, compare
-from onnxbind.values._coerce_numbers import Array, integer_range
-from onnxbind.values._coerce_tensor import to_text
-from onnxbind.values._sample import check_room, choose_sizes, declared, no_value, size_of
+from onnxbind.values import (
+    Array,
+    NamedValues,
+    SparseTensor,
+    check_room,
+    choose_sizes,
+    compare,
+    declared,
+    held_range,
+    integer_range,
+    no_value,
+    size_of,
+    to_text,
+)
 
 if TYPE_CHECKING:
     from hypothesis.strategies import DrawFn, SearchStrategy
@@ -53,9 +66,7 @@ def assert_close(
     """Raise `AssertionError`, with each mismatch and its path, unless `values.compare` finds none."""
     __tracebackhide__ = True  # pytest then points at the caller.
     if mismatches := compare(actual, expected, info, rtol=rtol, atol=atol):
-        lines = [str(mismatch) for mismatch in mismatches[:_SHOWN_MISMATCHES]]
-        if len(mismatches) > len(lines):
-            lines.append(f"and {len(mismatches) - len(lines)} more")
+        lines = capped([str(mismatch) for mismatch in mismatches], _SHOWN_MISMATCHES)
         raise AssertionError("\n".join(lines))
 
 
@@ -106,39 +117,47 @@ def values(info: TypeInfo, *, dims: Mapping[str, int] | None = None) -> SearchSt
 
 
 def feeds(signature: Signature, *, dims: Mapping[str, int] | None = None) -> SearchStrategy[NamedValues]:
-    """Calls that pass `validate`. `dims` sets the sizes of dimension names; the others vary from 0 up."""
+    """Calls that pass `validate`, and so stay inside the signature's constraints.
+
+    `dims` sets the sizes of dimension names; the others vary from 0 up.
+    """
     from hypothesis import strategies as st
 
     infos = {name: declared(info, name) for name, info in signature.inputs.items()}
-    fallback = choose_sizes(infos.values(), dims or {}, lambda least: least + 2)
+    ranges = signature.constraints.ranges
+    fallback = choose_sizes(signature, dims or {}, lambda least: least + 2)
 
     @st.composite
     def calls(draw: DrawFn) -> NamedValues:
         try:
-            sizes = choose_sizes(infos.values(), dims or {}, lambda least: least + draw(st.integers(0, 3)))
+            sizes = choose_sizes(signature, dims or {}, lambda least: least + draw(st.integers(0, 3)))
         except FormatError:
             sizes = fallback
-        return NamedValues({name: _draw_value(draw, info, sizes) for name, info in infos.items()})
+        return NamedValues(
+            {name: _draw_value(draw, info, sizes, ranges.get(name)) for name, info in infos.items()}
+        )
 
     return calls()
 
 
-def _draw_value(draw: DrawFn, info: TypeInfo, sizes: Mapping[str, int], in_map: bool = False) -> Any:
+def _draw_value(
+    draw: DrawFn, info: TypeInfo, sizes: Mapping[str, int], limits: Range | None, in_map: bool = False
+) -> Any:
     from hypothesis import strategies as st
 
     match known := concrete(info):
         case TensorInfo(element_type, shape):
-            array = _draw_array(draw, element_type, _draw_shape(draw, shape, sizes, least_rank=0))
+            array = _draw_array(draw, element_type, _draw_shape(draw, shape, sizes, least_rank=0), limits)
             return array.item() if in_map and not array.ndim else array
         case SparseTensorInfo(element_type, shape):
             dense = _draw_shape(draw, shape, sizes, least_rank=1)
             total = min(math.prod(dense), 1 << 62)
             indices = sorted(draw(st.sets(st.integers(0, total - 1), max_size=4))) if total else []
             return SparseTensor(
-                _draw_array(draw, element_type, (len(indices),)), np.array(indices, np.int64), dense
+                _draw_array(draw, element_type, (len(indices),), limits), np.array(indices, np.int64), dense
             )
         case SequenceInfo(element):
-            return [_draw_value(draw, element, sizes) for _ in range(draw(st.integers(0, 3)))]
+            return [_draw_value(draw, element, sizes, limits) for _ in range(draw(st.integers(0, 3)))]
         case MapInfo(key_type, value):
             key = (
                 st.text(max_size=6)
@@ -146,9 +165,9 @@ def _draw_value(draw: DrawFn, info: TypeInfo, sizes: Mapping[str, int], in_map: 
                 else st.integers(*integer_range(key_type))
             )
             keys = draw(st.lists(key, max_size=3, unique=True))
-            return {each: _draw_value(draw, value, sizes, in_map=True) for each in keys}
+            return {each: _draw_value(draw, value, sizes, limits, in_map=True) for each in keys}
         case OptionalInfo(element):
-            return _draw_value(draw, element, sizes, in_map) if draw(st.booleans()) else None
+            return _draw_value(draw, element, sizes, limits, in_map) if draw(st.booleans()) else None
         case OpaqueInfo():
             raise no_value(known)
         case _:
@@ -162,14 +181,16 @@ def _draw_shape(draw: DrawFn, shape: Shape, sizes: Mapping[str, int], least_rank
     return tuple(draw(st.integers(0, 3)) if (size := size_of(dim, sizes)) is None else size for dim in dims)
 
 
-def _draw_array(draw: DrawFn, element_type: ElementType, shape: tuple[int, ...]) -> Array:
+def _draw_array(
+    draw: DrawFn, element_type: ElementType, shape: tuple[int, ...], limits: Range | None
+) -> Array:
     check_room(shape, element_type)
-    items = draw(_items(element_type, min(math.prod(shape), _DRAWN_ITEMS)))
+    items = draw(_items(element_type, min(math.prod(shape), _DRAWN_ITEMS), limits))
     return np.resize(np.array(items, element_type.dtype), shape).reshape(shape)
 
 
 @cache
-def _items(element_type: ElementType, count: int) -> SearchStrategy[list[Any]]:
+def _items(element_type: ElementType, count: int, limits: Range | None) -> SearchStrategy[list[Any]]:
     from hypothesis import strategies as st
 
     dtype = element_type.dtype
@@ -179,7 +200,9 @@ def _items(element_type: ElementType, count: int) -> SearchStrategy[list[Any]]:
     elif element_type.is_complex:
         item = st.complex_numbers(width=64 if element_type is ElementType.COMPLEX64 else 128)
     elif not element_type.is_floating:
-        item = st.integers(*integer_range(element_type))
+        item = st.integers(*held_range(limits or (None, None), element_type))
+    elif limits is not None:
+        item = st.floats(*map(float, held_range(limits, element_type)))
     elif element_type.is_native:
         item = st.floats(width=16 if dtype.itemsize == 2 else 32 if dtype.itemsize == 4 else 64)
     else:  # Any bit pattern. Passing through a float makes each NaN the usual one.

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from onnxbind._files import StrPath, atomic_directory, naming, resolve_inside
+from onnxbind._util import StrPath, atomic_directory, naming, resolve_inside
 from onnxbind.conformance._entry import Entry
 from onnxbind.conformance._selection import Selection, chosen_entries
 from onnxbind.errors import FormatError
@@ -25,11 +25,15 @@ def export(directory: StrPath, selection: Selection | None = None) -> int:
     places = {_place(entry, several): entry for entry in entries}
     if len(places) < len(entries):
         raise FormatError("two cases would be written to one folder; export them apart")
-    if os.path.lexists(directory):
-        _write(Path(directory), places, directory)
-    else:
-        with atomic_directory(directory) as unfinished:
-            _write(unfinished, places, directory)
+    if not os.path.lexists(directory):
+        try:
+            with atomic_directory(directory) as unfinished:
+                _write(unfinished, places, directory)
+            return len(entries)
+        except OSError:
+            if not os.path.isdir(directory):  # Else another export has made it meanwhile.
+                raise
+    _write(Path(directory), places, directory)
     return len(entries)
 
 
@@ -38,8 +42,7 @@ def _place(entry: Entry, by_suite: bool) -> str:
 
 
 def _write(folder: Path, places: Mapping[str, Entry], shown_as: StrPath) -> None:
-    from onnxbind.testdata_loader import save_case
-    from onnxbind.testdata_loader._case import DEFAULT_ATOL
+    from onnxbind.testdata_loader import DEFAULT_ATOL, save_case
 
     for place, entry in places.items():
         try:

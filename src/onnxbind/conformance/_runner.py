@@ -6,22 +6,27 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
 import attrs
 
-from onnxbind._files import StrPath
+from onnxbind._util import StrPath
 from onnxbind.conformance._entry import Entry, Facts
-from onnxbind.conformance._known import KnownFailures
-from onnxbind.conformance._known_files import read_rules
-from onnxbind.conformance._pool import Call, Ending, Pool
-from onnxbind.conformance._report import CaseResult, Outcome, Report
-from onnxbind.conformance._selection import Selection, chosen_entries, chosen_suites, texts
-from onnxbind.conformance._settings import Settings, as_flags, thread_count, worker_count
+from onnxbind.conformance._known import KnownFailures, read_rules
+from onnxbind.conformance._reports import CaseResult, Outcome, Report
+from onnxbind.conformance._selection import Selection, chosen_entries, chosen_suites, fit_settings, texts
+from onnxbind.conformance._settings import Settings, as_flags, recorded_settings, thread_count, worker_count
 from onnxbind.conformance._versions import report_versions
+from onnxbind.conformance._workers import Call, Ending, Pool
+from onnxbind.errors import OnnxBindError
 
 _OUTPUT_LINES = 10
+_STACK_LINES = 8
+# In the stack of a crash, it shows that the judge was asking again to see whether a result is stale.
+_SECOND_RUN_FRAME = " in is_stale\n"
+_Key = tuple[int, Entry]
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -43,15 +48,32 @@ def run(
 
 
 class Run:
-    """The workers of a run, and its results so far. A report can be had at any moment."""
+    """The workers of a run, and its results so far. A report can be had at any moment.
 
-    def __init__(self, selection: Selection, settings: Settings, known: KnownFailures) -> None:
+    With a `debugger`, cases run in this process, and it is called with each exception of the backend.
+    """
+
+    def __init__(
+        self,
+        selection: Selection,
+        settings: Settings,
+        known: KnownFailures,
+        debugger: Callable[[BaseException], None] | None = None,
+    ) -> None:
+        self._debugger = debugger
         self._selection, self._settings, self._known = selection, settings, known
         self._started = time.monotonic()
         self._results: list[CaseResult | None] = []
         self._shared_facts: dict[Facts, Facts] = {}
         self._flags = list(as_flags(settings))
-        self._pool = Pool(
+        for name, value in fit_settings(selection).items():
+            if value:
+                self._flags += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+        self._pool = self._new_pool()
+
+    def _new_pool(self) -> Pool[list[tuple[str, str]]]:
+        settings = self._settings
+        return Pool(
             partial(_set_up, settings),
             size=worker_count(settings),
             environment=dict.fromkeys(_THREAD_VARIABLES, str(thread_count(settings))),
@@ -70,9 +92,34 @@ class Run:
 
     def results(self, entries: Iterable[Entry]) -> Iterator[CaseResult]:
         """Run the cases, and yield each result as it comes."""
-        for (position, entry), ending in self._pool.map(self._calls(entries), self._settings.timeout):
+        calls = self._calls(entries)
+        endings = self._in_process(calls) if self._debugger else self._pool.map(calls, self._settings.timeout)
+        for (position, entry), ending in endings:
+            if ending.fault and not ending.timed_out and ending.previous is not None:
+                ending = self._alone(entry, ending)
+            if ending.fault and _SECOND_RUN_FRAME in ending.output:
+                ending = ending._replace(fault=f"{ending.fault} in a second run, after the first had passed")
             result = self._results[position] = self._known.marked(self._result(entry, ending))
             yield result
+
+    def _in_process(self, calls: Iterable[tuple[_Key, Call]]) -> Iterator[tuple[_Key, Ending]]:
+        sys.path.append(os.getcwd())  # As in a worker, a backend may be a module of the user's project.
+        _set_up(self._settings, self._debugger)
+        for key, call in calls:
+            started = time.monotonic()
+            yield key, Ending(call(), seconds=time.monotonic() - started)
+
+    def _alone(self, entry: Entry, crash: Ending) -> Ending:
+        """The case again in a fresh worker, since an earlier one may have damaged the memory."""
+        with self._new_pool() as pool:
+            ending = pool.call(self._call(entry), self._settings.timeout)
+        if ending.fault:
+            return ending
+        outcome, detail, *rest = ending.value
+        note = (
+            f"note: this is its result alone; after {crash.previous[1].name} and earlier cases, {crash.fault}"
+        )
+        return ending._replace(value=(outcome, f"{detail}\n{note}".lstrip(), *rest))
 
     def report(self, *, interrupted: bool = False) -> Report:
         identities = self._pool.greeting if interrupted else self._pool.wait_until_started()
@@ -89,17 +136,19 @@ class Run:
             shard=self._selection.shard,
             interrupted=interrupted,
             seconds=time.monotonic() - self._started,
+            settings=recorded_settings(self._settings) | fit_settings(self._selection),
             stale=() if interrupted else tuple(self._known.stale(chosen_suites(self._selection))),
         )
 
-    def _calls(self, entries: Iterable[Entry]) -> Iterator[tuple[tuple[int, Entry], Call]]:
+    def _calls(self, entries: Iterable[Entry]) -> Iterator[tuple[_Key, Call]]:
         for entry in entries:
             self._results.append(None)
-            if (reason := self._known.skip_reason(entry)) is not None:
-                call = partial(_skip, entry, reason)
-            else:
-                call = partial(_judge, entry.open, entry.facts is None, self._overrides(entry))
-            yield (len(self._results) - 1, entry), call
+            yield (len(self._results) - 1, entry), self._call(entry)
+
+    def _call(self, entry: Entry) -> Call:
+        if (reason := self._known.skip_reason(entry)) is not None:
+            return partial(_skip, entry, reason)
+        return partial(_judge, entry.open, entry.facts is None, self._overrides(entry))
 
     def _overrides(self, entry: Entry) -> dict[str, float]:
         """The tolerances from files, where no flag comes before them."""
@@ -111,12 +160,16 @@ class Run:
     def _result(self, entry: Entry, ending: Ending) -> CaseResult:
         if ending.fault:
             outcome = Outcome.TIMEOUT if ending.timed_out else Outcome.CRASHED
-            detail, facts = ending.fault, entry.read_facts()
+            detail, facts, ulps = ending.fault, entry.read_facts(), None
         else:
-            outcome, detail, facts = ending.value
+            outcome, detail, facts, ulps = ending.value
         if ending.output and outcome in (Outcome.CRASHED, Outcome.TIMEOUT):
-            printed = [f"  {line}" for line in ending.output.splitlines()[-_OUTPUT_LINES:]]
-            detail = "\n".join([detail, "its last output:", *printed])
+            detail = "\n".join([detail, *_last_words(ending.output)])
+        if ending.fault and self._settings.explain:
+            from onnxbind.conformance._judge import explain_inputs
+
+            with suppress(OnnxBindError, OSError):
+                detail = "\n".join([detail, *explain_inputs(entry.open())])
         facts = facts or entry.facts or Facts()
         facts = self._shared_facts.setdefault(facts, facts)
         return CaseResult(
@@ -129,6 +182,9 @@ class Run:
             operators=facts.operators,
             element_types=facts.element_types,
             opset=facts.opset,
+            subject=facts.subject,
+            subject_type=facts.subject_type,
+            ulps=ulps,
             repeat="" if outcome is Outcome.PASSED else self._repeat_command(entry),
         )
 
@@ -145,25 +201,43 @@ class Run:
         return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
+def _last_words(output: str) -> Iterator[str]:
+    """What a lost worker printed, and the Python stack that faulthandler added."""
+    printed, _, report = output.partition("Fatal Python error:")
+    frames = [line for line in report.splitlines() if line.startswith("  File ")]
+    if printed.strip():
+        yield "its last output:"
+        yield from (f"  {line}" for line in printed.strip().splitlines()[-_OUTPUT_LINES:])
+    if frames:
+        yield "its stack, innermost first:"
+        yield from frames[:_STACK_LINES]
+
+
 # What follows is called in workers, which alone import the runtime.
 
+_Judged = tuple[Outcome, str, Facts | None, float | None]
 _worker_settings = Settings()
+_on_exception: Callable[[BaseException], None] | None = None
 
 
-def _set_up(settings: Settings) -> list[tuple[str, str]]:
-    global _worker_settings
-    from onnxbind.conformance._judge import identify
+def _set_up(
+    settings: Settings, debugger: Callable[[BaseException], None] | None = None
+) -> list[tuple[str, str]]:
+    global _worker_settings, _on_exception
+    from onnxbind.conformance._sessions import identify
 
-    _worker_settings = settings
+    _worker_settings, _on_exception = settings, debugger
     return identify(settings)
 
 
-def _judge(open_case: Call, describe: bool, overrides: dict[str, Any]) -> tuple[Outcome, str, Facts | None]:
+def _judge(open_case: Call, describe: bool, overrides: dict[str, Any]) -> _Judged:
     from onnxbind.conformance._judge import judge
 
     settings = attrs.evolve(_worker_settings, **overrides) if overrides else _worker_settings
-    return judge(open_case, settings, describe=describe)
+    # A plain tuple: to unpickle its class, the command would have to import the runtime too.
+    outcome, detail, facts, ulps = judge(open_case, settings, describe=describe, on_exception=_on_exception)
+    return outcome, detail, facts, ulps
 
 
-def _skip(entry: Entry, reason: str) -> tuple[Outcome, str, Facts | None]:
-    return Outcome.SKIPPED, reason, entry.read_facts()
+def _skip(entry: Entry, reason: str) -> _Judged:
+    return Outcome.SKIPPED, reason, entry.read_facts(), None

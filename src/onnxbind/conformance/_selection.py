@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import attrs
+from attrs.validators import ge, optional
 
-from onnxbind._files import StrPath
+from onnxbind._util import PickledByName, StrPath, public
 from onnxbind.conformance._entry import Entry
 from onnxbind.conformance._suites import check_suite_name, list_suite, onnx_suite_names
 from onnxbind.errors import FormatError
@@ -31,14 +32,18 @@ def is_glob(pattern: str) -> bool:
     return any(char in pattern for char in "*?[")
 
 
-@attrs.frozen(kw_only=True)
-class Selection:
+@public
+@attrs.frozen(kw_only=True, getstate_setstate=False)
+class Selection(PickledByName):
     """Cases from `paths` (folders or archives) and `suites`; with neither, the installed onnx's suites.
 
     A case is kept if it passes every filter that is given. `patterns` are substrings or globs of its name,
     `names` are whole names, `operators` may be anywhere in its model, and `opset` is an inclusive range
     for the default domain. `shard=(i, n)` then keeps every n-th case, starting at the i-th.
     `mapping` is a JSON file that says which input or output each data file holds.
+
+    `max_opset` and `max_ir_version` lower each case where that keeps its meaning, and leave it out otherwise.
+    `constant_inputs` makes initializers of the inputs after the first.
     """
 
     paths: tuple[str, ...] = attrs.field(default=(), converter=texts)
@@ -49,6 +54,9 @@ class Selection:
     opset: tuple[int, int] | None = None
     shard: tuple[int, int] | None = None
     mapping: StrPath | None = None
+    max_opset: int | None = attrs.field(default=None, validator=optional(ge(1)))
+    max_ir_version: int | None = attrs.field(default=None, validator=optional(ge(3)))
+    constant_inputs: bool = False
 
     def __attrs_post_init__(self) -> None:
         if self.shard is not None and not 1 <= self.shard[0] <= self.shard[1]:
@@ -65,6 +73,11 @@ def chosen_suites(selection: Selection) -> tuple[str, ...]:
     return selection.suites if selection.suites or selection.paths else tuple(onnx_suite_names())
 
 
+def fit_settings(selection: Selection) -> dict[str, int | bool | None]:
+    """The choices that change cases, and not only pick them."""
+    return {name: getattr(selection, name) for name in ("max_opset", "max_ir_version", "constant_inputs")}
+
+
 def chosen_entries(selection: Selection, listed: Callable[[Entry], None] | None = None) -> Iterator[Entry]:
     """The chosen cases, in a fixed order. `listed` also sees those that the filters leave out."""
 
@@ -74,8 +87,10 @@ def chosen_entries(selection: Selection, listed: Callable[[Entry], None] | None 
         for entry in chain(*map(list_suite, chosen_suites(selection)), *trees):
             if listed is not None:
                 listed(entry)
-            if _has_name(selection, entry.name) and _has_facts(selection, entry):
-                yield entry
+            if _has_name(selection, entry.name) and _has_operator(selection, entry):
+                fitted = _fitted(selection, entry)
+                if fitted is not None and _has_opset(selection, fitted):
+                    yield fitted
 
     index, count = selection.shard or (1, 1)
     return islice(kept(), index - 1, None, count)
@@ -108,13 +123,24 @@ def _has_name(selection: Selection, name: str) -> bool:
     )
 
 
-def _has_facts(selection: Selection, entry: Entry) -> bool:
-    if not selection.operators and selection.opset is None:
+def _fitted(selection: Selection, entry: Entry) -> Entry | None:
+    if not any(fit_settings(selection).values()):
+        return entry
+    from onnxbind.conformance._fitting import Fit, fitted_entry
+
+    return fitted_entry(entry, Fit(selection.max_opset, selection.max_ir_version, selection.constant_inputs))
+
+
+def _has_opset(selection: Selection, entry: Entry) -> bool:
+    if selection.opset is None:
         return True
-    facts = entry.read_facts()
-    if selection.opset is not None:
-        lowest, highest = selection.opset
-        if facts.opset is None or not lowest <= facts.opset <= highest:
-            return False
-    present = {name.lower() for full in facts.operators for name in (full, full.rpartition(".")[2])}
-    return not selection.operators or any(operator.lower() in present for operator in selection.operators)
+    opset = entry.read_facts().opset
+    return opset is not None and selection.opset[0] <= opset <= selection.opset[1]
+
+
+def _has_operator(selection: Selection, entry: Entry) -> bool:
+    if not selection.operators:
+        return True
+    operators = entry.read_facts().operators
+    present = {name.lower() for full in operators for name in (full, full.rpartition(".")[2])}
+    return any(operator.lower() in present for operator in selection.operators)

@@ -1,5 +1,6 @@
 """How cases are run, and the command-line flags that say the same."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -7,10 +8,12 @@ from typing import Any, Literal
 import attrs
 from attrs.validators import ge, gt, in_, optional
 
+from onnxbind._util import PickledByName, public
 from onnxbind.errors import FormatError
 
 _LEVELS = ("disable", "basic", "extended", "all")
 _SESSIONS = ("inference", "training")
+_WITHOUT_EFFECT = ("jobs", "show_output", "explain")
 _DEFAULT_TIMEOUT: float | None = 300.0
 # Each worker holds a runtime, and starting one takes about as long as a thousand small cases.
 _MOST_DEFAULT_JOBS = 8
@@ -20,8 +23,9 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@attrs.frozen(kw_only=True)
-class Settings:
+@public
+@attrs.frozen(kw_only=True, getstate_setstate=False)
+class Settings(PickledByName):
     """How to run cases. Each field is the flag of the same name of `onnxbind test`.
 
     A provider is `"NAME"` or `"NAME:key=value,key=value"`. `jobs` defaults to the number of cores, up to 8,
@@ -45,12 +49,21 @@ class Settings:
     seed: int = attrs.field(default=0, validator=ge(0))
     dims: Mapping[str, int] = attrs.field(factory=dict)
     show_output: bool = False
+    custom_ops: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...])
+    explain: bool = False
 
     def __attrs_post_init__(self) -> None:
         provider_choices(self)
         if self.session == "training":
             plain = Settings()
-            for name in ("against", "repeat", "concurrent", "optimization", "parallel_executor"):
+            for name in (
+                "against",
+                "repeat",
+                "concurrent",
+                "optimization",
+                "parallel_executor",
+                "custom_ops",
+            ):
                 if getattr(self, name) != getattr(plain, name):
                     raise FormatError(f"{_flag(name)} does not apply to --session training")
 
@@ -73,8 +86,15 @@ def as_flags(settings: Settings) -> Iterator[str]:
     plain = Settings()
     for name in attrs.fields_dict(Settings):
         value = getattr(settings, name)
-        if name not in ("jobs", "show_output") and value != getattr(plain, name):
+        if name not in _WITHOUT_EFFECT and value != getattr(plain, name):
             yield from _words(name, value)
+
+
+def recorded_settings(settings: Settings) -> dict[str, Any]:
+    """As JSON data, every setting that can change an outcome. A report has the backend and session apart."""
+    left_out = (*_WITHOUT_EFFECT, "backend", "session")
+    values = {name: getattr(settings, name) for name in attrs.fields_dict(Settings) if name not in left_out}
+    return json.loads(json.dumps(values | {"dims": dict(settings.dims)}))  # type: ignore[no-any-return]
 
 
 def _flag(name: str) -> str:
@@ -85,6 +105,8 @@ def _words(name: str, value: Any) -> list[str]:
     match name:
         case "providers":
             return [word for provider in value for word in ("--provider", provider)]
+        case "custom_ops":
+            return [word for library in value for word in (_flag(name), library)]
         case "dims":
             return [word for dim, size in value.items() for word in ("--dim", f"{dim}={size}")]
         case "parallel_executor":

@@ -6,7 +6,7 @@ from functools import cache
 from importlib import metadata
 
 from onnxbind import __version__
-from onnxbind.conformance._report import Report
+from onnxbind.conformance._reports import Report
 from onnxbind.errors import FormatError
 
 # Expected values depend on these: ml_dtypes 0.7 changed casts to int4, and Pillow encodes the test images.

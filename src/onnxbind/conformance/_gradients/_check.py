@@ -7,20 +7,18 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from onnxbind.autodiff._preview import DOMAIN, lower_training_operators
-from onnxbind.conformance import _gradient_models as models
-from onnxbind.conformance._gradient_differences import Array, Differences, Point, Verdict
-from onnxbind.conformance._gradient_oracle import Oracle, Runtime, find_oracle, flattened
-from onnxbind.conformance._judge import disagreements
-from onnxbind.conformance._report import Outcome
+from onnxbind.autodiff import DOMAIN, lower_training_operators
+from onnxbind.conformance._disagreements import disagreements
+from onnxbind.conformance._gradients import _models as models
+from onnxbind.conformance._gradients._differences import Array, Differences, Point, Verdict
+from onnxbind.conformance._gradients._oracle import Oracle, Runtime, find_oracle, flattened
+from onnxbind.conformance._reports import Outcome
 from onnxbind.errors import ExecutionError, OnnxBindError, UnsupportedError
-from onnxbind.graphs._models import load_model
-from onnxbind.graphs._opset import raise_opset
-from onnxbind.graphs._walk import model_nodes
-from onnxbind.sessions._errors import BackendDied, MalformedOutputs
+from onnxbind.graphs import load_model, model_nodes
+from onnxbind.graphs.opsets import raise_opset
+from onnxbind.sessions import BackendDied, MalformedOutputs
 from onnxbind.testdata_loader import Case, DataSet
-from onnxbind.training import TrainingSession
-from onnxbind.training._artifacts import Artifacts, build_artifacts
+from onnxbind.training import Artifacts, TrainingSession, build_artifacts
 from onnxbind.typeinfo import TensorInfo
 from onnxbind.values import NamedValues
 

@@ -7,9 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, ValueInfoProto, defs, helper, numpy_helper
 
-from onnxbind.graphs._inline import find_schema, opsets, standard_domain
-from onnxbind.graphs._walk import every_name, fresh_name, model_nodes, nested_graphs, stored_tensors
-from onnxbind.training._builder import replace_all
+from onnxbind.graphs import (
+    every_name,
+    find_schema,
+    fresh_name,
+    model_nodes,
+    nested_graphs,
+    opset_versions,
+    replace_all,
+    standard_domain,
+    stored_tensors,
+)
 
 TRAINABLE = frozenset({TensorProto.BFLOAT16, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE})
 """Narrower floats are too coarse to hold a gradient."""
@@ -25,7 +33,7 @@ def trainable_names(values: Sequence[ValueInfoProto]) -> list[str]:
 
 def settings(model: ModelProto) -> set[str]:
     """The values that some operator takes as an input which its schema marks as not differentiable."""
-    versions, names = opsets(model), set()
+    versions, names = opset_versions(model), set()
     for node in model_nodes(model):
         schema = find_schema(node.op_type, node.domain, versions.get(standard_domain(node.domain)))
         for name, formal in zip(node.input, schema.inputs if schema else (), strict=False):

@@ -7,13 +7,11 @@ import attrs
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from onnxbind.conformance._gradient_differences import Array, Point
-from onnxbind.conformance._gradient_models import coarsest_epsilon, widened
+from onnxbind.conformance._gradients._differences import Array, Point
+from onnxbind.conformance._gradients._models import coarsest_epsilon, widened
 from onnxbind.errors import OnnxBindError
-from onnxbind.graphs._opset import lower_opset
-from onnxbind.sessions import Session
-from onnxbind.sessions._backends import backend_identity
-from onnxbind.training._runners import newest_opset
+from onnxbind.graphs.opsets import lower_opset
+from onnxbind.sessions import Session, checked_settings, open_for_judging, resolve
 from onnxbind.typeinfo import TensorInfo
 
 _MOST_FOR_REFERENCE = 2000  # Elements. Several of its operators loop over them in Python.
@@ -30,13 +28,15 @@ class Runtime:
 
     @property
     def name(self) -> str:
-        return backend_identity(self.backend)[0]
+        return resolve(self.backend).name
 
     def open(self, model: ModelProto) -> Session:
         """An inference session, at the opset that a training session would use."""
-        model = lower_opset(model, newest_opset()) if self.name == "onnxruntime" else model
-        return Session(
-            model, backend=self.backend, providers=self.providers, threads=self.threads, dims="ignore"
+        newest = resolve(self.backend).engine.newest_opset()
+        if newest is not None:
+            model = lower_opset(model, newest)
+        return open_for_judging(
+            model, self.backend, checked_settings(providers=self.providers, threads=self.threads)
         )
 
 
@@ -99,7 +99,7 @@ def _candidates(model: ModelProto, runtime: Runtime, size: int) -> Iterator[tupl
     if name == "reference" and size > _MOST_FOR_REFERENCE:
         yield double, Runtime("onnxruntime", threads=1)
         yield widened(model, TensorProto.FLOAT), Runtime("onnxruntime", threads=1)
-    if name in ("onnxruntime", "reference"):  # Others may take float64 and compute in float32.
+    if resolve(runtime.backend).engine.computes_double:  # Others may take float64 and compute in float32.
         yield double, runtime
     if name != "reference" and size <= _MOST_FOR_REFERENCE:
         yield double, Runtime("reference")

@@ -1,102 +1,103 @@
-"""Running one case and deciding its outcome. This is the work of a worker process."""
+"""From a case to its outcome."""
 
+import contextlib
+import os
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, parser
 
-from onnxbind._text import shortened
-from onnxbind.conformance._entry import Facts
-from onnxbind.conformance._report import Outcome
+import onnxbind
+from onnxbind._util import capped, shortened
+from onnxbind.conformance._disagreements import disagreements
+from onnxbind.conformance._entry import Facts, model_without_weights
+from onnxbind.conformance._judge._conduct import is_stale, written_inputs
+from onnxbind.conformance._judge._explain import explanation, worst_ulps
+from onnxbind.conformance._reports import Outcome
+from onnxbind.conformance._sessions import open_session
 from onnxbind.conformance._settings import Settings, provider_choices, thread_count
 from onnxbind.errors import FormatError, OnnxBindError, UnsupportedError, ValidationError
-from onnxbind.sessions import Session
-from onnxbind.sessions._backends import backend_identity
-from onnxbind.sessions._errors import BackendDied, MalformedOutputs
+from onnxbind.sessions import (
+    BackendDied,
+    InvalidModel,
+    MalformedOutputs,
+    Session,
+    checked_settings,
+    engines_of,
+    open_for_judging,
+)
 from onnxbind.testdata_loader import Case, DataSet
-from onnxbind.typeinfo import ElementType, Signature
-from onnxbind.values import NamedValues, compare, sample
-from onnxbind.values._ort_import import onnxruntime
+from onnxbind.typeinfo import Signature
+from onnxbind.values import NamedValues, clone, dimension_names, sample
 
 _BFLOAT16_RTOL = 2**-6  # ONNX's floor for a type whose neighbouring values are further apart than 1e-3.
-_SMALLEST_MODEL = '<ir_version: 8, opset_import: ["" : 13]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
 _MOST_LINES = 12
-_LONGEST_DETAIL = 4000
+_LONGEST_DETAIL = 6000
+_MOST_FRAMES = 8
+_OWN_FOLDER = os.path.dirname(onnxbind.__file__)
+_LONGEST_REPEATED = 5.0  # Seconds. A longer call is not made again to see whether its answer is stale.
+_STALE = "the backend gave a stale result: the same again for other inputs, unlike a new session"
 
 
 class _NotApplicable(Exception):
     """There is nothing to compare the backend with."""
 
 
-def identify(settings: Settings) -> list[tuple[str, str]]:
-    """The name and version of the backend, then of the one that it is compared with."""
-    specs = [settings.backend, *([settings.against] if settings.against else [])]
-    identities = [backend_identity(spec) for spec in specs]
-    if identities[0][0] != "onnxruntime":
-        if settings.optimization or settings.parallel_executor:
-            raise UnsupportedError("--optimization and --parallel-executor are settings of onnxruntime only")
-    elif settings.providers:  # A provider that is missing makes the call unusable, and not each case.
-        _session(parser.parse_model(_SMALLEST_MODEL), settings).close()
-    return identities
+class Judgment(NamedTuple):
+    """`ulps` is the worst error of a float output, in units in the last place."""
+
+    outcome: Outcome
+    detail: str
+    facts: Facts | None = None
+    ulps: float | None = None
 
 
 def judge(
-    open_case: Callable[[], Case], settings: Settings, *, describe: bool = False
-) -> tuple[Outcome, str, Facts | None]:
-    """The outcome and its detail, and with `describe` the facts of the model."""
-    facts, notes = None, list[str]()
+    open_case: Callable[[], Case],
+    settings: Settings,
+    *,
+    describe: bool = False,
+    on_exception: Callable[[BaseException], None] | None = None,
+) -> Judgment:
+    """With `describe`, it has the facts of the model. `on_exception` sees what the backend raised."""
+    facts, notes, case = None, list[str](), None
     try:
         case = open_case()
         facts = Facts.of_case(case) if describe else None
         notes += case.notes
-        outcome, detail = _run(case, settings, notes)
+        result = _run(case, settings, notes)
     except (SystemExit, KeyboardInterrupt):
         raise  # The backend asked to end its process.
     except BaseException as error:  # A panic in Rust, for one, is no Exception.
-        outcome, detail = _outcome_of(error), _described(error)
-    lines = [shortened(detail, _LONGEST_DETAIL), *(f"note: {note}" for note in _capped(notes))]
-    return outcome, "\n".join(filter(None, lines)), facts
+        result = Judgment(_outcome_of(error), _described(error))
+        if result.outcome is Outcome.ERROR and on_exception is not None:
+            on_exception(_root_cause(error))
+        if result.outcome is Outcome.ERROR and settings.explain and case is not None:
+            result = result._replace(detail="\n".join([result.detail, *explain_inputs(case)]))
+    notes = [f"note: {note}" for note in capped(notes, _MOST_LINES)]
+    detail = "\n".join(filter(None, [shortened(result.detail, _LONGEST_DETAIL), *notes]))
+    return result._replace(detail=detail, facts=facts)
 
 
-def disagreements(
-    outputs: Mapping[str, Any],
-    expected: Mapping[str, Any],
-    signature: Signature,
-    *,
-    rtol: float,
-    atol: float,
-    bfloat16_rtol: float = 0.0,
-) -> list[str]:
-    """One line for each way in which `outputs` differ from those `expected`."""
-    lines = []
-    for name, value in expected.items():
-        bound = max(rtol, bfloat16_rtol) if _holds_bfloat16(value) else rtol
-        for mismatch in compare(outputs[name], value, signature.outputs[name], rtol=bound, atol=atol):
-            lines.append(f"output {name!r}{'' if mismatch.path else ': '}{mismatch}")
-    return lines
-
-
-def _holds_bfloat16(value: object) -> bool:
-    if isinstance(value, list | dict):
-        return any(map(_holds_bfloat16, value.values() if isinstance(value, dict) else value))
-    return (
-        isinstance(value, np.ndarray)
-        and value.dtype.kind == "V"
-        and value.dtype == ElementType.BFLOAT16.dtype
-    )
+def explain_inputs(case: Case) -> list[str]:
+    """The nodes and the inputs of a case that gave no outputs."""
+    inputs = case.data_sets[0].inputs if case.data_sets else {}
+    return list(explanation(model_without_weights(case), inputs, ({}, {}), (0, 0)))
 
 
 def _outcome_of(error: BaseException) -> Outcome:
     match error:
         case UnsupportedError():
             return Outcome.UNSUPPORTED
+        case InvalidModel():  # That is the runtime's opinion of the model.
+            return Outcome.ERROR
         case FormatError() | ValidationError():
             return Outcome.INVALID
         case MalformedOutputs():
@@ -108,50 +109,80 @@ def _outcome_of(error: BaseException) -> Outcome:
     return Outcome.ERROR
 
 
+def _root_cause(error: BaseException) -> BaseException:
+    while isinstance(error, OnnxBindError) and error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
 def _described(error: BaseException) -> str:
-    if isinstance(error, OnnxBindError | _NotApplicable):
-        text = str(error).strip()
-    else:  # Nothing should raise this, so say where it came from.
-        text = f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(error.__traceback__, -3))}"
-    return "\n".join([text.rstrip(), *getattr(error, "__notes__", ())])
+    is_ours = isinstance(error, OnnxBindError | _NotApplicable)
+    lines = [str(error).strip() if is_ours else f"{type(error).__name__}: {error}".rstrip()]
+    lines += getattr(error, "__notes__", ())
+    frames = traceback.extract_tb(_root_cause(error).__traceback__)
+    if is_ours:  # Only the backend's own frames say anything.
+        frames[:] = [
+            each for each in frames if not each.filename.startswith((_OWN_FOLDER, contextlib.__file__))
+        ]
+    if frames and _outcome_of(error) is Outcome.ERROR:
+        lines += ["traceback:", "".join(traceback.format_list(frames[-_MOST_FRAMES:])).rstrip()]
+    return "\n".join(lines)
 
 
-def _capped(lines: list[str]) -> list[str]:
-    extra = len(lines) - _MOST_LINES
-    return [*lines[:_MOST_LINES], f"and {extra} more"] if extra > 0 else lines
-
-
-def _run(case: Case, settings: Settings, notes: list[str]) -> tuple[Outcome, str]:
+def _run(case: Case, settings: Settings, notes: list[str]) -> Judgment:
     rtol = case.rtol if settings.rtol is None else settings.rtol
     atol = case.atol if settings.atol is None else settings.atol
     data_sets = _answered(case, settings, notes) if settings.against else _stored(case, notes)
     # Read one before the backend sees the model, so that a broken case is invalid on every backend.
     data_sets = chain([next(data_sets)], data_sets)
-    if settings.session == "training":
-        return _run_training(case, settings, rtol, atol)
-
     floor = _BFLOAT16_RTOL if settings.rtol is None and not case.states_rtol else 0.0
+    if settings.session == "training":
+        return Judgment(*_run_training(case, settings, rtol, atol, floor))
+    reopen = partial(open_session, case.model_path or case.model, settings)
     lines: list[str] = []
-    with _session(case.model_path or case.model, settings) as session:
+    explained: list[str] = []
+    ulps = []
+    with reopen() as session:
         for data_set in data_sets:
-            for run, outputs in enumerate(_runs(session, data_set, settings), 1):
+            started = time.monotonic()
+            for run, (given, outputs) in enumerate(_runs(session, data_set, settings), 1):
                 actual = _clamped(dict(outputs)) if case.post_processing else outputs
+                ulps.append(worst_ulps(actual, data_set.outputs))
                 found = disagreements(
                     actual, data_set.outputs, case.signature, rtol=rtol, atol=atol, bfloat16_rtol=floor
                 )
+                found += written_inputs(given, data_set.inputs)
                 if found:
                     where = f"{data_set.name}, run {run}" if run > 1 else data_set.name
                     lines += [f"{where}: {line}" for line in found]
+                    if settings.explain and not explained:
+                        pair = actual, data_set.outputs
+                        explained += explanation(
+                            model_without_weights(case), data_set.inputs, pair, (rtol, atol)
+                        )
                     break
-    return (Outcome.WRONG if lines else Outcome.PASSED), "\n".join(_capped(lines))
+        is_quick = time.monotonic() - started < _LONGEST_REPEATED
+        if not lines and is_quick and is_stale(session, reopen, data_set.inputs, outputs):
+            lines.append(_STALE)
+    worst = max((each for each in ulps if each is not None), default=None)
+    detail = "\n".join([*capped(lines, _MOST_LINES), *explained])
+    return Judgment(Outcome.WRONG if lines else Outcome.PASSED, detail, ulps=worst)
 
 
-def _run_training(case: Case, settings: Settings, rtol: float, atol: float) -> tuple[Outcome, str]:
-    from onnxbind.conformance._gradient_check import run_training_case
+def _run_training(
+    case: Case, settings: Settings, rtol: float, atol: float, floor: float
+) -> tuple[Outcome, str]:
+    from onnxbind.conformance._gradients import run_training_case
 
     providers, threads = provider_choices(settings), thread_count(settings)
     return run_training_case(
-        case, backend=settings.backend, providers=providers, threads=threads, rtol=rtol, atol=atol
+        case,
+        backend=settings.backend,
+        providers=providers,
+        threads=threads,
+        rtol=rtol,
+        atol=atol,
+        bfloat16_rtol=floor,
     )
 
 
@@ -175,68 +206,52 @@ def _answered(case: Case, settings: Settings, notes: list[str]) -> Iterator[Data
     """The case's inputs, or sampled ones, with what the other backend makes of them."""
     if not case.signature.outputs:
         raise FormatError("the model has no output, so there is nothing to compare")
-    questions = list(_read(case, notes)) or list(_sampled(case.signature, settings))
+    questions = list(_read(case, notes)) or list(_sampled(case, settings))
     # If the process dies, the last of these lines tells which backend was at work.
     sys.stderr.write(f"running {settings.against} for the expected values\n")
     try:
-        with Session(
-            case.model_path or case.model,
-            backend=settings.against,
-            threads=thread_count(settings),
-            dims="ignore",
-        ) as oracle:
-            answered = [DataSet(each.inputs, oracle.run(each.inputs), name=each.name) for each in questions]
-    except (FormatError, ValidationError):
-        raise
+        oracle_settings = checked_settings(threads=thread_count(settings))
+        reopen = partial(open_for_judging, case.model_path or case.model, settings.against, oracle_settings)
+        with reopen() as oracle:
+            answered = [
+                DataSet(each.inputs, oracle.run(clone(dict(each.inputs))), name=each.name)
+                for each in questions
+            ]
+            if is_stale(oracle, reopen, answered[-1].inputs, answered[-1].outputs):
+                raise _NotApplicable(
+                    f"{settings.against} gives stale results, so there is nothing to compare with"
+                )
     except OnnxBindError as error:
+        if _outcome_of(error) is Outcome.INVALID:
+            raise
         raise _NotApplicable(f"{settings.against} gives nothing to compare with: {error}") from None
     sys.stderr.write("running the backend under test\n")
     yield from answered
 
 
-def _sampled(signature: Signature, settings: Settings) -> Iterator[DataSet]:
+def _sampled(case: Case, settings: Settings) -> Iterator[DataSet]:
+    signature = Signature.from_model(case.model_path or case.model, derive=True)
+    own = dimension_names(signature.inputs.values())
+    dims = {name: size for name, size in settings.dims.items() if name in own}  # The rest are other cases'.
     for seed in range(settings.seed, settings.seed + settings.samples):
-        yield DataSet(sample(signature, seed=seed, dims=settings.dims), NamedValues(), name=f"seed {seed}")
+        yield DataSet(sample(signature, seed=seed, dims=dims), NamedValues(), name=f"seed {seed}")
 
 
-def _session(model: Path | ModelProto, settings: Settings) -> Session:
-    return Session(
-        model,
-        backend=settings.backend,
-        providers=provider_choices(settings),
-        threads=thread_count(settings),
-        options=_onnxruntime_options(settings),
-        dims="ignore",
-    )
-
-
-def _onnxruntime_options(settings: Settings) -> Any:
-    if not (settings.optimization or settings.parallel_executor):
-        return None
-    ort = onnxruntime()
-    options = ort.SessionOptions()
-    level = (
-        "DISABLE_ALL" if settings.optimization == "disable" else f"ENABLE_{settings.optimization or 'all'}"
-    )
-    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level.upper()}")
-    if settings.parallel_executor:
-        options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
-    return options
-
-
-def _runs(session: Session, data_set: DataSet, settings: Settings) -> Iterator[NamedValues]:
-    """The outputs of each run: `repeat` rounds of `concurrent` runs that start together."""
+def _runs(session: Session, data_set: DataSet, settings: Settings) -> Iterator[tuple[Any, NamedValues]]:
+    """Each run's own copy of the inputs, and its outputs: `repeat` rounds of `concurrent` runs."""
     try:
         if settings.concurrent == 1:
             for _ in range(settings.repeat):
-                yield session.run(data_set.inputs)
+                given = clone(dict(data_set.inputs))
+                yield given, session.run(given)
             return
-        session._let_calls_overlap()
+        engines_of(session).loaded()[1].let_calls_overlap()
         together = threading.Barrier(settings.concurrent)
 
-        def run(_: int) -> NamedValues:
+        def run(_: int) -> tuple[Any, NamedValues]:
+            given = clone(dict(data_set.inputs))
             together.wait()
-            return session.run(data_set.inputs)
+            return given, session.run(given)
 
         with ThreadPoolExecutor(settings.concurrent) as threads:
             for _ in range(settings.repeat):

@@ -9,11 +9,10 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from onnxbind._files import naming
-from onnxbind._text import shortened
+from onnxbind._util import naming, shortened
 from onnxbind.conformance._entry import Entry
-from onnxbind.conformance._known import Rules, Tolerance
-from onnxbind.conformance._known_files import line_at_fault, tolerance_value
+from onnxbind.conformance._known._parsing import line_at_fault, tolerance_value
+from onnxbind.conformance._known._rules import Rules, Tolerance
 from onnxbind.errors import FormatError
 
 # A string is matched only so that what looks like a comment or a comma inside it is left alone.
@@ -75,7 +74,9 @@ def _targets(providers: Collection[str]) -> set[str]:
         targets.update((name, *_PROVIDER_SUFFIXES.get(name, ())))
         if name == "openvino":
             device = re.search(r"device_type=([a-z]+)", options)
-            targets.add(f"openvino_{device[1] if device else 'cpu'}")
+            on_device = f"openvino_{device[1] if device else 'cpu'}"
+            # onnxruntime's own runner takes the lists of both precisions, and that of opset 18 always.
+            targets.update((on_device, f"{on_device}_fp32", f"{on_device}_fp16", "openvino_opset18"))
     return targets
 
 

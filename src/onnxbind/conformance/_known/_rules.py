@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import attrs
 
 from onnxbind.conformance._entry import Entry
-from onnxbind.conformance._report import CaseResult, Outcome
+from onnxbind.conformance._reports import CaseResult, Outcome
 from onnxbind.conformance._selection import is_glob
 from onnxbind.conformance._suites import suite_names
 

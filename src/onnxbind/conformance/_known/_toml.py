@@ -1,19 +1,17 @@
-"""Reading known-failures files: our TOML, and onnxruntime's JSONC."""
+"""Our own known-failures files, in TOML."""
 
-import os
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from onnxbind._files import StrPath, naming
-from onnxbind._text import shortened
-from onnxbind.conformance._known import Failure, Rule, Rules, Tolerance
-from onnxbind.conformance._report import Outcome
+from onnxbind._util import naming
+from onnxbind.conformance._known._parsing import line_at_fault, shown, tolerance_value
+from onnxbind.conformance._known._rules import Failure, Rule, Rules, Tolerance
+from onnxbind.conformance._reports import Outcome
 from onnxbind.conformance._versions import installed_version, satisfies
 from onnxbind.errors import FormatError
-from onnxbind.testdata_loader._text_files import read_text
 
 FORMAT = 1
 
@@ -26,20 +24,6 @@ _TABLE_KEYS = {
 _PACKAGE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 
-def is_jsonc(path: StrPath) -> bool:
-    return os.fspath(path).lower().endswith((".jsonc", ".json"))
-
-
-def read_rules(path: StrPath, providers: Collection[str] = ()) -> Rules:
-    text = read_text(path)
-    with naming(path):
-        if is_jsonc(path):
-            from onnxbind.conformance._known_jsonc import parse_jsonc
-
-            return parse_jsonc(text, providers)
-        return parse_toml(text)
-
-
 def parse_toml(text: str) -> Rules:
     """The entries of a TOML file that hold for the installed versions. The others are checked too."""
     try:
@@ -48,9 +32,9 @@ def parse_toml(text: str) -> Rules:
         raise FormatError(f"not valid TOML: {error}{line_at_fault(text, error)}") from None
     version = document.get("format", FORMAT)
     if type(version) is not int:
-        raise FormatError(f"'format' must be a whole number without quotes, not {_shown(version)}")
+        raise FormatError(f"'format' must be a whole number without quotes, not {shown(version)}")
     if version != FORMAT:
-        raise FormatError(f"the file has format {_shown(version)}, and this onnxbind reads only {FORMAT}")
+        raise FormatError(f"the file has format {shown(version)}, and this onnxbind reads only {FORMAT}")
     _refuse_unknown(document, ("format", "recorded_with", *_TABLE_KEYS))
     rules = Rules(recorded_with=_text_table(document, "recorded_with"))
     for kind, position, table in _tables(document):
@@ -66,19 +50,6 @@ def parse_toml(text: str) -> Rules:
         else:
             rules.skips.append(rule)
     return rules
-
-
-def line_at_fault(text: str, error: Exception) -> str:
-    """The line that a parser's message numbers, quoted so that an invisible character shows."""
-    lines = text.split("\n")
-    numbered = re.search(r"line ([0-9]+),? column [0-9]+[^']*$", str(error))
-    return f": {shortened(ascii(lines[int(numbered[1]) - 1]))}" if numbered else ""
-
-
-def tolerance_value(key: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**1023:
-        raise FormatError(f"{_shown(key)} must be a number that is not negative, not {_shown(value)}")
-    return float(value)
 
 
 def _tables(document: Mapping[str, Any]) -> Iterator[tuple[str, int, dict[str, Any]]]:
@@ -110,14 +81,14 @@ def _outcome(word: str) -> Outcome:
     try:
         return Outcome(word.lower())
     except ValueError:
-        raise FormatError(f"{_shown(word)} is not an outcome; they are {', '.join(Outcome)}") from None
+        raise FormatError(f"{shown(word)} is not an outcome; they are {', '.join(Outcome)}") from None
 
 
 def _holds(conditions: Mapping[str, str]) -> bool:
     met = True
     for package, requirement in conditions.items():
         if not _PACKAGE_NAME.fullmatch(package):
-            raise FormatError(f"{_shown(package)} is not the name of a package")
+            raise FormatError(f"{shown(package)} is not the name of a package")
         met &= satisfies(installed_version(package), requirement)
     return met
 
@@ -127,13 +98,13 @@ def _refuse_unknown(table: Mapping[str, Any], keys: tuple[str, ...]) -> None:
         if key not in keys:
             close = get_close_matches(key[:40].lower(), keys, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(keys)}"
-            raise FormatError(f"unknown key {_shown(key)}; {hint}")
+            raise FormatError(f"unknown key {shown(key)}; {hint}")
 
 
 def _text(table: Mapping[str, Any], key: str) -> str:
     value = table.get(key, "")
     if not isinstance(value, str):
-        raise FormatError(f"{key!r} must be a string, not {_shown(value)}")
+        raise FormatError(f"{key!r} must be a string, not {shown(value)}")
     return value.strip()
 
 
@@ -151,9 +122,3 @@ def _text_table(holder: Mapping[str, Any], key: str) -> dict[str, str]:
     if not isinstance(table, dict) or not all(isinstance(value, str) for value in table.values()):
         raise FormatError(f'{key!r} must be a table of strings, such as {{ onnx = "1.24" }}')
     return table
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, int) and value.bit_length() > 256:  # Python refuses to print very long numbers.
-        return "a huge number"
-    return shortened(repr(value), 60) if isinstance(value, str | int | float) else f"a {type(value).__name__}"

@@ -14,15 +14,13 @@ from pathlib import Path
 import attrs
 import tomlkit
 
-from onnxbind._files import naming, write_atomically
-from onnxbind._text import printable, shortened
-from onnxbind.conformance._known import Failure, KnownFailures, Rule, RuleIndex
-from onnxbind.conformance._known_files import FORMAT, parse_toml
-from onnxbind.conformance._report import CaseResult, Outcome, Report
+from onnxbind._util import locked, naming, printable, read_text, shortened, write_atomically
+from onnxbind.conformance._known._rules import Failure, KnownFailures, Rule, RuleIndex
+from onnxbind.conformance._known._toml import FORMAT, parse_toml
+from onnxbind.conformance._reports import CaseResult, Outcome, Report
 from onnxbind.conformance._selection import is_glob
 from onnxbind.conformance._versions import recorded_versions
 from onnxbind.errors import FormatError
-from onnxbind.testdata_loader._text_files import read_text
 
 _NEW_FILE = f"""\
 # Cases that are expected to fail. `onnxbind test --update-known-failures` keeps comments and order.
@@ -47,6 +45,11 @@ class Editor:
 
         Gives the report as the new file makes it, and a line that tells what changed.
         """
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(self.path.parent, purpose=f"{self.path.name}-"):
+            return self._update(known, report, suites)
+
+    def _update(self, known: KnownFailures, report: Report, suites: Collection[str]) -> tuple[Report, str]:
         if self._content() != self._stored:
             raise FormatError(f"{self.path} changed during the run, so it was not updated")
         names = Counter(result.name for result in report.cases)
@@ -60,7 +63,6 @@ class Editor:
 
         with naming(self.path):
             after = KnownFailures(parse_toml(text) if file is self.rules else file for file in known.files)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self.path, text.replace("\n", "\r\n") if b"\r\n" in self._stored else text)
 
         dropped = [pattern for changes in replacements.values() for pattern in changes]

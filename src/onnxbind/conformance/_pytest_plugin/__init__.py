@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from onnxbind.conformance._pytest_cases import OnnxCase, Workers
+    from onnxbind.conformance._pytest_plugin._cases import OnnxCase, Workers
 
 _MARKER = "onnx_cases"
 
@@ -31,14 +31,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if marker := metafunc.definition.get_closest_marker(_MARKER):
-        from onnxbind.conformance._pytest_cases import parametrize
+        from onnxbind.conformance._pytest_plugin._cases import parametrize
 
         parametrize(metafunc, marker)
 
 
 @pytest.fixture(scope="session")
 def _onnx_workers() -> Iterator["Workers"]:
-    from onnxbind.conformance._pytest_cases import Workers
+    from onnxbind.conformance._pytest_plugin._cases import Workers
 
     with Workers() as workers:
         yield workers
@@ -47,7 +47,7 @@ def _onnx_workers() -> Iterator["Workers"]:
 @pytest.fixture
 def onnx_case(request: pytest.FixtureRequest, _onnx_workers: "Workers") -> "OnnxCase":
     """One ONNX test case of a test that is marked onnx_cases: `.check()` runs it, `.load()` reads it."""
-    from onnxbind.conformance._pytest_cases import OnnxCase
+    from onnxbind.conformance._pytest_plugin._cases import OnnxCase
 
     if not hasattr(request, "param"):
         pytest.fail(f"a test that takes onnx_case must be marked {_MARKER}", pytrace=False)

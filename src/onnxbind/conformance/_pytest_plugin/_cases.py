@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import pytest
 
-from onnxbind._text import printable
+from onnxbind._util import printable
 from onnxbind.conformance._entry import Entry
-from onnxbind.conformance._known import KnownFailures
-from onnxbind.conformance._known_files import read_rules
-from onnxbind.conformance._report import CaseResult, Outcome
+from onnxbind.conformance._known import KnownFailures, read_rules
+from onnxbind.conformance._reports import CaseResult, Outcome
 from onnxbind.conformance._runner import Run
 from onnxbind.conformance._selection import Selection, chosen_entries, chosen_suites, texts
 from onnxbind.conformance._settings import Settings

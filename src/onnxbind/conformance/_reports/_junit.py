@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from onnxbind._files import StrPath, atomic_write
-from onnxbind._text import printable, shortened
-from onnxbind.conformance._report import CaseResult, Outcome, Report
+from onnxbind._util import StrPath, atomic_write, printable, shortened
+from onnxbind.conformance._reports._report import CaseResult, Outcome, Report
 
 
 def write_junit(report: Report, path: StrPath) -> None:
@@ -14,6 +13,7 @@ def write_junit(report: Report, path: StrPath) -> None:
     for case in report.cases:
         suites.setdefault(case.suite or "cases", []).append(case)
     root = Element("testsuites", _counts(f"onnxbind on {report.backend}", report.cases))
+    del root.attrib["skipped"]  # Jenkins's schema allows it only on a suite.
     for name, cases in (suites or {"cases": []}).items():
         suite = SubElement(root, "testsuite", _counts(name, cases))
         properties = SubElement(suite, "properties")

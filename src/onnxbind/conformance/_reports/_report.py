@@ -1,6 +1,8 @@
 """What a run found, and its JSON form."""
 
 import json
+import math
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
@@ -9,13 +11,13 @@ from typing import Any
 
 import attrs
 
-from onnxbind._files import StrPath, atomic_write, naming
-from onnxbind._text import shortened
+from onnxbind._util import PickledByName, StrPath, atomic_write, naming, public, shortened
 from onnxbind.errors import FormatError
 
 FORMAT = 1
 
 
+@public
 class Outcome(StrEnum):
     """How a case ended. Only `PASSED` is a pass."""
 
@@ -34,8 +36,9 @@ class Outcome(StrEnum):
         return self not in (Outcome.PASSED, Outcome.UNSUPPORTED, Outcome.SKIPPED)
 
 
-@attrs.frozen
-class CaseResult:
+@public
+@attrs.frozen(getstate_setstate=False)
+class CaseResult(PickledByName):
     """The outcome of one case.
 
     `detail` says what went wrong, in one or more lines. `suite` is a suite's name, or empty for a case
@@ -44,6 +47,9 @@ class CaseResult:
     default domain) describe the model. `repeat` is the command that runs a case that did not pass again.
     `known` is the reason given by the known-failures entry that expects this outcome.
     `surprise` is the reason of an entry that expects a failure which did not come.
+
+    `subject` is the model's operator if it has only one, and `subject_type` the element type that it is
+    tested on. `ulps` is the worst error of a float output, in units in the last place.
     """
 
     name: str
@@ -58,6 +64,9 @@ class CaseResult:
     repeat: str = ""
     known: str | None = None
     surprise: str | None = None
+    subject: str = ""
+    subject_type: str = ""
+    ulps: float | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -70,12 +79,14 @@ class CaseResult:
         return self.outcome.is_failure and self.known is None
 
 
-@attrs.frozen
-class Report:
+@public
+@attrs.frozen(getstate_setstate=False)
+class Report(PickledByName):
     """The results of a run, with the versions that they depend on.
 
     `session` is `"inference"` or `"training"`. `shard` is `(index, count)`, from 1. An `interrupted`
     report lacks the cases that had not ended. `stale` lists known-failures patterns that match no case.
+    `settings` has the tolerances, providers and all else that was set for the run.
     """
 
     backend: str
@@ -87,6 +98,7 @@ class Report:
     interrupted: bool = False
     seconds: float = 0.0
     stale: tuple[str, ...] = ()
+    settings: Mapping[str, Any] = attrs.field(factory=dict)
 
     @property
     def summary(self) -> dict[str, int]:
@@ -130,8 +142,9 @@ class Report:
             session=_field(data, "session", str, "inference"),
             shard=shard or None,
             interrupted=_field(data, "interrupted", bool, False),
-            seconds=_seconds(data),
+            seconds=_amount(data, "seconds"),
             stale=_items(data, "stale", str),
+            settings=_field(data, "settings", dict, {}),
         )
 
     def save(self, path: StrPath) -> None:
@@ -159,6 +172,7 @@ class Report:
             "backend": {"name": self.backend, "version": self.backend_version},
             "versions": dict(self.versions),
             "session": self.session,
+            "settings": dict(self.settings),
             "shard": list(self.shard) if self.shard else None,
             "interrupted": self.interrupted,
             "seconds": round(self.seconds, 3),
@@ -181,6 +195,9 @@ def _case_to_json(case: CaseResult) -> dict[str, Any]:
         "repeat": case.repeat,
         "known": case.known,
         "surprise": case.surprise,
+        "subject": case.subject,
+        "subject_type": case.subject_type,
+        "ulps": case.ulps,
     }
 
 
@@ -204,7 +221,7 @@ def _case_from_json(item: object) -> CaseResult:
         name=_field(item, "name", str),
         outcome=outcome,
         detail=_field(item, "detail", str, ""),
-        seconds=_seconds(item),
+        seconds=_amount(item, "seconds"),
         suite=_field(item, "suite", str, ""),
         location=_field(item, "location", str, ""),
         operators=_items(item, "operators", str),
@@ -213,6 +230,9 @@ def _case_from_json(item: object) -> CaseResult:
         repeat=_field(item, "repeat", str, ""),
         known=_field(item, "known", str, None),
         surprise=_field(item, "surprise", str, None),
+        subject=_field(item, "subject", str, ""),
+        subject_type=_field(item, "subject_type", str, ""),
+        ulps=None if item.get("ulps") is None else _amount(item, "ulps", math.inf),
     )
 
 
@@ -244,8 +264,8 @@ def _items(holder: dict[str, Any], key: str, kind: type) -> tuple[Any, ...]:
     return items
 
 
-def _seconds(holder: dict[str, Any]) -> float:
-    value = holder.get("seconds", 0)
-    if type(value) not in (int, float) or not 0 <= value < 2**64:
-        raise FormatError("'seconds' must be a number that is not negative")
+def _amount(holder: dict[str, Any], key: str, limit: float = 2**64) -> float:
+    value = holder.get(key, 0)
+    if type(value) not in (int, float) or not 0 <= value < min(limit, sys.float_info.max):
+        raise FormatError(f"{key!r} must be a number that is not negative")
     return float(value)

@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 import attrs
 
-from onnxbind.conformance._report import CaseResult, Outcome, Report
+from onnxbind.conformance._reports._report import CaseResult, Outcome, Report
+from onnxbind.conformance._settings import Settings, recorded_settings
 from onnxbind.errors import FormatError
 
 # One case in each of several runs; None where a run does not have it.
@@ -14,7 +15,7 @@ Row: TypeAlias = list[CaseResult | None]
 
 
 @attrs.frozen
-class Run:
+class ReportedRun:
     """The merged `report` of the files `sources`. It is `interrupted` if a shard is among the `missing`."""
 
     report: Report
@@ -22,7 +23,7 @@ class Run:
     missing: tuple[str, ...]
 
 
-def merge(reports: Iterable[tuple[str, Report]]) -> list[Run]:
+def merge(reports: Iterable[tuple[str, Report]]) -> list[ReportedRun]:
     """Join the reports, given with their file names, that share backend and versions but no case."""
     groups: list[dict[str, Report]] = []
     for source, report in reports:
@@ -42,10 +43,35 @@ def _setup(report: Report) -> tuple[object, ...]:
     return report.backend, report.backend_version, report.session, versions
 
 
+def unlike_settings(one: Report, other: Report) -> list[str]:
+    """Each setting that both reports record, with other values."""
+    shared = [name for name in one.settings if name in other.settings]
+    pairs = [(name, one.settings[name], other.settings[name]) for name in shared]
+    return [
+        f"{name} is {first} in one and {second} in the other"
+        for name, first, second in pairs
+        if first != second
+    ]
+
+
+def settings_text(report: Report) -> str:
+    """The settings that are not at their defaults."""
+    usual = recorded_settings(Settings())
+    chosen = {name: value for name, value in report.settings.items() if value != usual.get(name, False)}
+    return ", ".join(
+        f"{name} {value}" for name, value in chosen.items() if value is not None or name in usual
+    )
+
+
 def _belongs(source: str, report: Report, group: dict[str, Report]) -> bool:
     keys = {case.key for case in report.cases}
     for other_source, other in group.items():
         if _setup(other) != _setup(report) or (report.shard is None) != (other.shard is None):
+            return False
+        unlike = unlike_settings(other, report)
+        if unlike and report.shard:
+            raise FormatError(f"{other_source} and {source} are not shards of one run: {'; '.join(unlike)}")
+        if unlike:
             return False
         shared = next((case for case in other.cases if case.key in keys), None)
         if report.shard and other.shard and (shared or report.shard[1] != other.shard[1]):
@@ -56,7 +82,7 @@ def _belongs(source: str, report: Report, group: dict[str, Report]) -> bool:
     return True
 
 
-def _merged(group: dict[str, Report]) -> Run:
+def _merged(group: dict[str, Report]) -> ReportedRun:
     parts = sorted(group.values(), key=lambda part: part.shard or (0, 0))
     missing = _missing_shards([part.shard for part in parts if part.shard])
     cases = [case for part in parts for case in part.cases]
@@ -68,7 +94,7 @@ def _merged(group: dict[str, Report]) -> Run:
         seconds=sum(part.seconds for part in parts),
         stale=tuple(pattern for pattern in parts[0].stale if all(pattern in part.stale for part in parts)),
     )
-    return Run(report, tuple(group), missing)
+    return ReportedRun(report, tuple(group), missing)
 
 
 def _missing_shards(shards: list[tuple[int, int]]) -> tuple[str, ...]:

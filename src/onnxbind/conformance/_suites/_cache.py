@@ -13,7 +13,6 @@ import shutil
 import sys
 import tempfile
 import time
-import warnings
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -24,6 +23,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from onnxbind import __version__
+from onnxbind._util import warn
 from onnxbind.conformance._entry import Entry, Facts
 from onnxbind.conformance._versions import data_versions
 from onnxbind.errors import FormatError
@@ -66,11 +66,11 @@ def cached_suite(suite: str, sources: Iterable[Path], fill: Callable[[Path], Non
     try:
         return _listed_or_filled(suite, cache_folder() / name, fill)
     except OSError as error:
-        warnings.warn(
-            f"cannot keep the {suite} suite in {cache_folder()} ({error.strerror or error}), so each run "
-            "generates it again; set ONNXBIND_CACHE_DIR to another folder",
-            RuntimeWarning,
-            stacklevel=2,
+        warn(
+            RuntimeWarning(
+                f"cannot keep the {suite} suite in {cache_folder()} ({error.strerror or error}), so each run "
+                "generates it again; set ONNXBIND_CACHE_DIR to another folder"
+            )
         )
     spare = Path(_spare_folder().name)
     try:
@@ -86,7 +86,9 @@ def _spare_folder() -> "tempfile.TemporaryDirectory[str]":
 
 def _folder_name(suite: str, sources: Iterable[Path]) -> str:
     versions = data_versions()
-    digest = hashlib.sha256(json.dumps([_FORMAT, __version__, sys.byteorder, versions]).encode())
+    digest = hashlib.sha256(
+        json.dumps([_FORMAT, Facts.VERSION, __version__, sys.byteorder, versions]).encode()
+    )
     for source in sorted(sources):  # In a checkout of onnx, cases change while its version stays.
         digest.update(source.read_bytes())
     return f"{suite}-onnx{versions.get('onnx', '')}-{digest.hexdigest()[:16]}"
@@ -127,7 +129,7 @@ def write_suite(folder: Path, cases: Iterable[EncodedCase]) -> None:
         for case in cases:
             sizes = [[list(map(len, values)) for values in pair] for pair in case.data_sets]
             stored = [file.tell(), len(case.model), sizes, case.rtol, case.atol]
-            rows.append([case.name, attrs.astuple(case.facts), stored])
+            rows.append([case.name, case.facts.to_row(), stored])
             file.write(case.model)
             file.writelines(value for pair in case.data_sets for values in pair for value in values)
     listing = json.dumps(rows, separators=(",", ":")).encode()
@@ -152,17 +154,12 @@ def _list(suite: str, folder: Path) -> list[Entry]:
         raise FormatError(f"{folder}: the cached suite is damaged")
     path = str(folder / _CASES)
     return [
-        Entry(
-            name,
-            partial(_open, name, path, *stored),
-            suite,
-            facts=Facts(tuple(operators), tuple(types), opset),
-        )
-        for name, (operators, types, opset), stored in json.loads(listing)
+        Entry(name, partial(_open, name, path, *stored), suite, facts=Facts.from_row(facts))
+        for name, facts, stored in json.loads(listing)
     ]
 
 
 def _open(*stored: Any) -> "Case":
-    from onnxbind.conformance._cached_case import CachedCase
+    from onnxbind.conformance._suites._cached_case import CachedCase
 
     return CachedCase(*stored)

@@ -7,8 +7,7 @@ from io import BytesIO
 from onnx import ModelProto
 
 from onnxbind.errors import FormatError
-from onnxbind.testdata_loader import Case, DataSet
-from onnxbind.testdata_loader._settings import Settings
+from onnxbind.testdata_loader import Case, DataSet, Settings
 from onnxbind.typeinfo import Signature, TypeInfo
 from onnxbind.values import NamedValues, loads
 

@@ -9,8 +9,9 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from onnxbind import values
-from onnxbind.conformance._cache import EncodedCase
 from onnxbind.conformance._entry import Facts
+from onnxbind.conformance._suites._cache import EncodedCase
+from onnxbind.testdata_loader import Case
 from onnxbind.typeinfo import Signature, TypeInfo
 
 _ONNX_DEFAULT_RTOL = 1e-3
@@ -18,7 +19,16 @@ _ONNX_DEFAULT_RTOL = 1e-3
 
 def generate(suite: str, part: str) -> list[EncodedCase]:
     """The cases of one part of a suite; for `node`, a part is one of onnx's modules."""
-    return list(_node_cases(part) if suite == "node" else _container_cases())
+    if suite == "node":
+        return list(_node_cases(part))
+    if suite == "containers":
+        from onnxbind.conformance._suites.containers import container_cases
+
+        return list(_own_cases(container_cases()))
+    from onnxbind.conformance._suites.variants import operators, variant_cases
+
+    index, count = map(int, part.split("/"))
+    return list(_own_cases(case for name in operators()[index::count] for case in variant_cases(name)))
 
 
 def _node_cases(module: str) -> Iterator[EncodedCase]:
@@ -37,10 +47,8 @@ def _node_cases(module: str) -> Iterator[EncodedCase]:
         yield _encoded(case.name, case.model, case.data_sets or (), rtol, case.atol)
 
 
-def _container_cases() -> Iterator[EncodedCase]:
-    from onnxbind.conformance._containers import container_cases
-
-    for case in container_cases():
+def _own_cases(cases: Iterable[Case]) -> Iterator[EncodedCase]:
+    for case in cases:
         signature = case.signature
         data_sets = [
             (

@@ -1,4 +1,4 @@
-"""The named suites: those that the installed onnx carries, and `containers`."""
+"""The named suites: those that the installed onnx carries, and our own."""
 
 import json
 import os
@@ -8,21 +8,23 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxbind.conformance._cache import EncodedCase, cached_suite, write_suite
 from onnxbind.conformance._entry import Entry
-from onnxbind.conformance._pool import Pool
 from onnxbind.conformance._settings import Settings, worker_count
+from onnxbind.conformance._suites._cache import EncodedCase, cached_suite, write_suite
+from onnxbind.conformance._workers import Pool
 from onnxbind.errors import ExecutionError, FormatError
 
 if TYPE_CHECKING:
     from onnxbind.testdata_loader import Case
 
+_OWN_SUITES = ("containers", "variants")
+_VARIANT_PARTS = 24
 _MOST_GENERATORS = 4  # Two of onnx's modules take most of the time, so more would only cost memory.
 
 
 def suite_names() -> list[str]:
-    """The suites that can be run: those of the installed onnx, then `containers`."""
-    return [*onnx_suite_names(), "containers"]
+    """The suites that can be run: those of the installed onnx, then `containers` and `variants`."""
+    return [*onnx_suite_names(), *_OWN_SUITES]
 
 
 def onnx_suite_names() -> list[str]:
@@ -39,8 +41,8 @@ def check_suite_name(suite: str) -> None:
 def list_suite(suite: str) -> list[Entry]:
     """The cases of a suite, in a fixed order."""
     check_suite_name(suite)
-    if suite == "containers":
-        return cached_suite(suite, Path(__file__).parent.glob("_containers*.py"), partial(_fill, suite))
+    if suite in _OWN_SUITES:
+        return cached_suite(suite, (Path(__file__).parent / suite).rglob("*.py"), partial(_fill, suite))
     if suite == "light":
         return list(_light_entries())
     folders = _subfolders(_onnx_tests() / "data" / suite)
@@ -74,9 +76,12 @@ def _node_modules() -> list[str]:
 
 def _fill(suite: str, folder: Path) -> None:
     parts = _node_modules() if suite == "node" else [suite]
+    if suite == "variants":
+        parts = [f"{index}/{_VARIANT_PARTS}" for index in range(_VARIANT_PARTS)]
     cases: dict[str, EncodedCase] = {}
+    size = min(len(parts), worker_count(Settings()), _MOST_GENERATORS)
     # onnx gathers its cases in a global list, which other code in this process may have filtered or changed.
-    with Pool(os.getpid, size=min(len(parts), worker_count(Settings()), _MOST_GENERATORS)) as pool:
+    with Pool(os.getpid, size=size, environment={"OMP_NUM_THREADS": "1"}) as pool:
         for _, ending in pool.map(((part, partial(_generate, suite, part)) for part in parts), timeout=None):
             if ending.fault:
                 last_line = ending.output.rpartition("\n")[2]
@@ -86,7 +91,7 @@ def _fill(suite: str, folder: Path) -> None:
 
 
 def _generate(suite: str, part: str) -> list[EncodedCase]:
-    from onnxbind.conformance._generate import generate
+    from onnxbind.conformance._suites._generate import generate
 
     return generate(suite, part)
 

@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 import attrs
 
 from onnxbind import limits
-from onnxbind.conformance._process import Answer, Process
+from onnxbind.conformance._workers._process import Answer, Process
 from onnxbind.errors import ExecutionError
 
 K = TypeVar("K")
@@ -35,13 +35,17 @@ _SMALL_BYTES = 4096 // _MOST_HELD
 
 
 class Ending(NamedTuple):
-    """How a call ended: with `value`, or with a `fault` that says how its worker was lost."""
+    """How a call ended: with `value`, or with a `fault` that says how its worker was lost.
+
+    `previous` is the key of the call that a lost worker had made before this one.
+    """
 
     value: Any = None
     fault: str = ""
     timed_out: bool = False
     seconds: float = 0.0
     output: str = ""
+    previous: Any = None
 
 
 class _Job(NamedTuple):
@@ -59,6 +63,7 @@ class _Worker:
         self.process.send(pickle.dumps(setup))
         self.jobs: deque[_Job] = deque()
         self.ready = self.quick = False
+        self.previous: Any = None
         self.since = time.monotonic()
 
     def has_room_for(self, job: _Job) -> bool:
@@ -81,6 +86,7 @@ class _Worker:
     def finish(self, answer: Answer) -> tuple[Any, Ending]:
         job, seconds = self.jobs.popleft(), answer.arrived - self.since
         self.since = max(answer.arrived, self.jobs[0].sent if self.jobs else 0.0)
+        self.previous = job.key
         self.quick = seconds < _QUICK_SECONDS
         return job.key, Ending(answer.value, seconds=seconds, output=answer.output)
 
@@ -170,7 +176,7 @@ class Pool(Generic[S]):
                 process.wait()
         finally:
             while self._workers:
-                self._workers.pop().process.kill()
+                self._workers.pop().process.end()
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _hand_out(self, jobs: Iterator[_Job]) -> None:
@@ -191,7 +197,7 @@ class Pool(Generic[S]):
                 if (allowed := worker.seconds_allowed()) is not None and now - worker.since > allowed:
                     return self._lose(worker, f"no answer within {allowed:g} s", timed_out=True)
         # A process that a worker forked can keep its pipe open after it has gone.
-        gone = [worker for worker in self._workers if now - worker.since > 1 and worker.process.has_exited()]
+        gone = [worker for worker in self._workers if now - worker.since > 1 and worker.process.has_ended()]
         try:
             worker, answer = self._answers.get(timeout=_TICK)
         except Empty:
@@ -212,7 +218,7 @@ class Pool(Generic[S]):
 
     def _lose(self, worker: _Worker, fault: str, *, timed_out: bool = False) -> tuple[Any, Ending] | None:
         self._workers.remove(worker)
-        seconds, output = time.monotonic() - worker.since, worker.process.kill()
+        seconds, output = time.monotonic() - worker.since, worker.process.end()
         if not self._greeting:
             last_line = output.rpartition("\n")[2]
             raise ExecutionError(f"a worker could not start: {fault}{last_line and ': '}{last_line}")
@@ -220,4 +226,4 @@ class Pool(Generic[S]):
             return None
         lost = worker.jobs.popleft()
         self._waiting.extendleft(reversed(worker.jobs))
-        return lost.key, Ending(None, fault, timed_out, seconds, output)
+        return lost.key, Ending(None, fault, timed_out, seconds, output, worker.previous)

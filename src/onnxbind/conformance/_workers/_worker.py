@@ -1,6 +1,7 @@
 """The inside of a worker process: calls arrive on standard input and answers leave on standard output."""
 
 import atexit
+import faulthandler
 import gc
 import os
 import pickle
@@ -12,7 +13,7 @@ import traceback
 
 from onnxbind.errors import OnnxBindError
 
-_OUTPUT_BYTES = 4000
+_OUTPUT_BYTES = 16_000
 
 
 def serve(parent: int, captured: bool) -> None:
@@ -24,6 +25,7 @@ def serve(parent: int, captured: bool) -> None:
     calls, answers = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    faulthandler.enable(all_threads=False)  # A crash then prints its Python stack.
     if sys.platform != "win32":
         atexit.register(_end_group)  # Registered first, so it runs after the backend's own clean-up.
         threading.Thread(target=_follow, args=(parent,), daemon=True).start()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxbind.conformance._containers_build import (
+from onnxbind.conformance._suites.containers._build import (
     Array,
     Call,
     build,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from onnxbind.conformance._containers_build import (
+from onnxbind.conformance._suites.containers._build import (
     ML_DOMAIN,
     WORDS,
     Array,
@@ -18,8 +18,7 @@ from onnxbind.conformance._containers_build import (
     unchanged,
 )
 from onnxbind.testdata_loader import Case
-from onnxbind.typeinfo import ElementType, MapInfo, OptionalInfo, SequenceInfo, TensorInfo
-from onnxbind.typeinfo._elements import MAP_KEY_TYPES
+from onnxbind.typeinfo import MAP_KEY_TYPES, ElementType, MapInfo, OptionalInfo, SequenceInfo, TensorInfo
 
 _INT64, _STRING, _FLOAT, _DOUBLE = (
     ElementType.INT64,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxbind.conformance._containers_build import (
+from onnxbind.conformance._suites.containers._build import (
     ML_DOMAIN,
     WORDS,
     build,

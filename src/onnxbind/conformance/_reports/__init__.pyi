@@ -1,0 +1,14 @@
+from ._junit import write_junit as write_junit
+from ._report import CaseResult as CaseResult
+from ._report import Outcome as Outcome
+from ._report import Report as Report
+from ._runs import CHANGES as CHANGES
+from ._runs import ReportedRun as ReportedRun
+from ._runs import change as change
+from ._runs import is_rerun as is_rerun
+from ._runs import line_up as line_up
+from ._runs import merge as merge
+from ._runs import pass_rate as pass_rate
+from ._runs import run_labels as run_labels
+from ._runs import settings_text as settings_text
+from ._runs import unlike_settings as unlike_settings

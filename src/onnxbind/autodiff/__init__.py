@@ -2,5 +2,15 @@
 
 from onnxbind.autodiff import _rules  # noqa: F401  (registers them)
 from onnxbind.autodiff._gradient import gradient
+from onnxbind.autodiff._graph import rule
+from onnxbind.autodiff._rules import unbroadcast
 
-__all__ = ["gradient"]
+# isort: split
+# Not public: for the other packages of onnxbind.
+from onnxbind.autodiff._gradient import append_gradients as append_gradients
+from onnxbind.autodiff._gradient import infer_types as infer_types
+from onnxbind.autodiff._lowering import DOMAIN as DOMAIN
+from onnxbind.autodiff._lowering import lower_training_operators as lower_training_operators
+from onnxbind.autodiff._lowering.legacy import lower_legacy_graph as lower_legacy_graph
+
+__all__ = ["gradient", "rule", "unbroadcast"]

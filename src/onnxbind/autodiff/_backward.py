@@ -7,11 +7,19 @@ from operator import add
 
 import attrs
 
-from onnxbind._text import printable
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Rule, blocks_gradient, carries_gradient, rule_for
-from onnxbind.autodiff._value import DOUBLE, FLOAT, Type, Value
+from onnxbind._util import and_more, printable
+from onnxbind.autodiff._graph import (
+    DOUBLE,
+    FLOAT,
+    Builder,
+    Node,
+    Rule,
+    Type,
+    Value,
+    blocks_gradient,
+    carries_gradient,
+    rule_for,
+)
 from onnxbind.errors import UnsupportedError
 
 _MOST_NAMED = 5
@@ -30,7 +38,7 @@ def backward(
     cotangents: defaultdict[Value, list[Value]] = defaultdict(list)
     for value, cotangent in seeds:
         if value is not None and cotangent is not None:
-            cotangents[value].append(_shaped_as(op, cotangent, value))
+            cotangents[value].append(typed_like(op, cotangent, value))
     active = _varying_with(nodes, targets)
     path = _leading_to(nodes, set(cotangents), active)
     _require_rules(path, op)
@@ -52,11 +60,11 @@ def backward(
             given = [total(value) for value in node.outputs]
             while given[-1] is None:
                 given.pop()
-            gradients = rule.formula(op, _view(op, node, rule, wanted), *given)
+            gradients = rule.formula(op, _view(op, node, rule, active, given[-1]), *given)
             listed = [gradients] if isinstance(gradients, Value) else gradients
             for value, gradient in zip(sources, listed, strict=False):
                 if value is not None and gradient is not None and value in active:
-                    cotangents[value].append(_shaped_as(op, gradient, value))
+                    cotangents[value].append(typed_like(op, gradient, value))
     return [total(target) for target in targets]
 
 
@@ -67,9 +75,7 @@ def pull_back(
     *cotangents: Value | None,
 ) -> list[Value | None]:
     """The gradients of `function(*inputs)`. Only the part of it that they read stays in the graph."""
-    handles = [op.alias(value) for value in inputs]
-    for handle in handles:
-        handle.active, handle.contents = handle.may_be_floating, None
+    handles = [op.variable(value) for value in inputs]
     start = len(op.scope.nodes)
     outputs = function(*handles)
     seeds = zip([outputs] if isinstance(outputs, Value) else outputs, cotangents, strict=False)
@@ -103,11 +109,11 @@ def _leading_to(nodes: Sequence[Node], ends: set[Value], active: set[Value]) -> 
 
 
 def _require_rules(path: Sequence[Node], op: Builder) -> None:
-    missing = {(node.domain, node.op_type): node for node in path if rule_for(node) is None}
+    missing = {node.key: node for node in path if rule_for(node) is None}
     if missing:
         first = list(missing.values())[::-1][:_MOST_NAMED]
         names = ", ".join(f"{node.label} of opset {op.versions.get(node.domain)}" for node in first)
-        more = f" and {len(missing) - len(first)} more operators" if len(missing) > len(first) else ""
+        more = and_more(len(missing) - len(first), " {} operators")
         raise UnsupportedError(f"no gradient rule for {names}{more}")
 
 
@@ -118,15 +124,39 @@ def _refuse_settings(node: Node, rule: Rule, wanted: Sequence[bool]) -> None:
             raise UnsupportedError(f"no gradient rule for input {name!r} of {node.label}")
 
 
-def _view(op: Builder, node: Node, rule: Rule, wanted: Sequence[bool]) -> Node:
+def _view(op: Builder, node: Node, rule: Rule, active: set[Value], cotangent: Value) -> Node:
+    """`node` as its rule is shown it."""
+
+    def shown(value: Value) -> Value:
+        if value in active and not value.may_be_floating:  # A quantised number.
+            return value.cast(FLOAT)
+        return op.widen(value)
+
+    wanted = [value in active for value in node.dependencies_by_position()]
     view = attrs.evolve(node, wanted=wanted, original=node)
     if rule.widened:
-        view.inputs = [value and op.widen(value) for value in node.inputs]
-        view.outputs = [value and op.widen(value) for value in node.outputs]
+        view.inputs = [value and shown(_expanded_again(op, value, cotangent)) for value in node.inputs]
+        view.outputs = [value and shown(value) for value in node.outputs]
     return view
 
 
-def _shaped_as(op: Builder, gradient: Value, value: Value) -> Value:
+def _expanded_again(op: Builder, value: Value, cotangent: Value) -> Value:
+    """Frozen quantised weights are made real once more, so the forward pass need not keep its floats."""
+    node = value.producer
+    if value.active or node is None or node.virtual or not value.may_be_floating:
+        return value
+    if node.op_type == "DequantizeLinear":
+        inputs = [node[0], node[1].after(cotangent), *node.inputs[2:]]
+    elif value.made_by("Cast", "Reshape", "Transpose"):
+        inputs = [_expanded_again(op, node[0], cotangent), *node.inputs[1:]]
+    else:
+        return value
+    if inputs == node.inputs:
+        return value
+    return op.add(attrs.evolve(node, inputs=inputs, outputs=[]), [value.type])[0] or value
+
+
+def typed_like(op: Builder, gradient: Value, value: Value) -> Value:
     """A gradient has the widened type of its value, whatever inference made of the nodes that compute it."""
     if value.dtype:
         gradient = gradient.cast(DOUBLE if value.dtype == DOUBLE else FLOAT)

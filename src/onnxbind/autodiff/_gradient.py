@@ -1,31 +1,34 @@
 """Models that compute gradients."""
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnx import ModelProto
+from onnx import ModelProto, TypeProto
 
 from onnxbind.autodiff._backward import backward
-from onnxbind.autodiff._inference import type_proto
-from onnxbind.autodiff._reading import Reader
-from onnxbind.autodiff._value import FLOATING, Value
-from onnxbind.autodiff._writing import write_model
+from onnxbind.autodiff._graph import FLOATING, Reader, Value, declared_name, type_proto, write_model
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs._walk import defined_names, fresh_name, initializer_names
+from onnxbind.graphs import ModelSource, defined_names, fresh_name, load_model
 from onnxbind.typeinfo import from_proto
 
 
-def gradient(model: ModelProto, of: str, wrt: Sequence[str]) -> ModelProto:
-    """A model that computes the gradients of the output `of` with respect to the values `wrt`.
+def gradient(model: ModelSource, of: str, wrt: Sequence[str]) -> ModelProto:
+    """A model that computes the gradients of the value `of` with respect to the values `wrt`.
 
-    `wrt` names floating-point inputs or initializers. The result takes the inputs of `model`, then the
-    cotangent `<of>_grad`, which is shaped like `of`; it returns `<name>_grad` for each of `wrt`. It is made
-    of standard operators at opset 18, or at the opset of `model` if that is later. `model` is not changed.
+    The result takes the inputs of `model`, then the cotangent `<of>_grad`, which is shaped like `of`; it
+    returns `<name>_grad` for each of `wrt`. The nodes that it adds are standard operators at opset 18, or at
+    the opset of `model` if that is later. `model` is not changed.
+
+    Args:
+        model: A path, the bytes of a file, or a `ModelProto`.
+        of: The name of an output, or of an inner value.
+        wrt: The names of floating-point inputs, initializers or inner values.
 
     Raises `UnsupportedError`, naming the operator and the node, if one between `wrt` and `of` has no
     gradient rule, and `ValidationError` if a name is not what it must be.
     """
-    reader = _read(model, of, wrt)
+    reader = _read(_loaded(model), of, wrt)
     result = reader.values[of]
     names = [f"{name}_grad" for name in wrt]
     taken = {value.name for value in reader.inputs}
@@ -53,15 +56,38 @@ class WithGradients(NamedTuple):
 
 
 def append_gradients(model: ModelProto, loss: str, wrt: Sequence[str]) -> WithGradients:
-    """`model` with one more output for each of `wrt`: the gradient of the sum of `loss`."""
+    """`model` with one more output for each of `wrt`: the gradient of the sum of `loss`.
+
+    It is float32 for a narrower variable. The backward pass is too, so no loss has to be scaled.
+    """
     reader = _read(model, loss, wrt)
     result = reader.values[loss]
     found = dict(zip(wrt, _differentiate(reader, result, result.full_like(1), wrt), strict=True))
     outputs = {item.name: reader.values[item.name] for item in model.graph.output}
     taken = defined_names(model.graph)
     names = {name: fresh_name(f"{name}_grad", taken) for name in wrt}
-    outputs |= {names[name]: _as_output(reader.values[name], value) for name, value in found.items()}
+    for name, value in found.items():
+        outputs[names[name]] = _as_output(reader.op.widen(reader.values[name]), value)
     return WithGradients(write_model(reader, outputs), names, [name for name in wrt if found[name] is None])
+
+
+def infer_types(model: ModelProto) -> dict[str, TypeProto]:
+    """The type of each value of the main graph, as far as it follows from the inputs and the nodes.
+
+    Unlike onnx's inference, this reads no weight, sees through onnxruntime's fused operators, and takes
+    from the model's other declarations only a type or a rank that is otherwise lost.
+    """
+    values = Reader(model).read_graph().values
+    types = {name: type_proto(value.type, declared_name) for name, value in values.items()}
+    return {name: proto for name, proto in types.items() if proto.WhichOneof("value")}
+
+
+def _loaded(source: ModelSource) -> ModelProto:
+    if isinstance(source, ModelProto):
+        return source
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        raise ValidationError(Problem("model", "a path, bytes or a ModelProto", type(source).__name__))
+    return load_model(source, external_data=True)
 
 
 def _read(model: ModelProto, of: str, wrt: Sequence[str]) -> Reader:
@@ -79,21 +105,17 @@ def _read(model: ModelProto, of: str, wrt: Sequence[str]) -> Reader:
 
 
 def _check_names(model: ModelProto, of: str, wrt: Sequence[str]) -> None:
-    if not isinstance(model, ModelProto):
-        raise ValidationError(
-            Problem("model", "a ModelProto", type(model).__name__, "read a file with onnx.load")
-        )
     if isinstance(wrt, str) or not wrt:
         raise ValidationError(Problem("wrt", "a list of one or more names", repr(wrt)))
     problems = []
-    if of not in defined_names(model.graph):
+    known = defined_names(model.graph)
+    if of not in known:
         outputs = ", ".join(repr(item.name) for item in model.graph.output)
         problems.append(Problem(of, "the name of an output", "an unknown name", f"the outputs are {outputs}"))
-    leaves = initializer_names(model.graph) | {item.name for item in model.graph.input}
     seen = set()
     for name in wrt:
-        if name not in leaves:
-            problems.append(Problem(name, "the name of an input or initializer", "another name"))
+        if name not in known:
+            problems.append(Problem(name, "the name of a value in the graph", "an unknown name"))
         elif name in seen:
             problems.append(Problem(name, "each name once", "it twice"))
         seen.add(name)

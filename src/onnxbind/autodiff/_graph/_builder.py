@@ -16,30 +16,20 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import AttributeProto, SparseTensorProto, TensorProto, defs, helper, numpy_helper
 
-from onnxbind._text import printable
-from onnxbind.autodiff import _dims
-from onnxbind.autodiff._folding import SMALL, fold
-from onnxbind.autodiff._inference import infer
-from onnxbind.autodiff._node import Body, Node
-from onnxbind.autodiff._registry import carries_gradient
-from onnxbind.autodiff._value import BOOL, DOUBLE, FLOAT, FLOATING, Size, Type, Value
+from onnxbind._util import printable
+from onnxbind.autodiff._graph import _dims
+from onnxbind.autodiff._graph._folding import SMALL, fold
+from onnxbind.autodiff._graph._inference import infer
+from onnxbind.autodiff._graph._ir import BOOL, DOUBLE, FLOAT, FLOATING, Body, Node, Scope, Size, Type, Value
+from onnxbind.autodiff._graph._registry import carries_gradient
 from onnxbind.errors import FormatError, OnnxBindError, UnsupportedError
-from onnxbind.graphs._inline import find_schema
+from onnxbind.graphs import find_schema
 from onnxbind.values import from_proto
 
 OPSET = 18
 """The oldest opset that formulas are written for; older models are brought to it."""
 
 _KEEP_CONTENTS = ("Expand", "Flatten", "Reshape", "Squeeze", "Tile", "Unsqueeze")
-
-
-@attrs.define(eq=False)
-class Scope:
-    """The nodes of one graph, in order. Its values can be used while it is open."""
-
-    nodes: list[Node] = attrs.Factory(list)
-    seen: dict[Hashable, Node] = attrs.Factory(dict)
-    is_open: bool = True
 
 
 class Builder:
@@ -103,7 +93,7 @@ class Builder:
         """Add `node`, whose outputs have `types` or else the inferred ones, and give those outputs."""
         while node.inputs and node.inputs[-1] is None:
             node.inputs.pop()
-        if (node.domain, node.op_type) == ("", "CastLike") and node[1].dtype:
+        if node.key == ("", "CastLike") and node[1].dtype:
             node.attributes["to"] = helper.make_attribute("to", node[1].dtype)
             node.op_type, node.inputs, node.schema = "Cast", node.inputs[:1], self.schema("Cast")
         key = _identity(node)
@@ -172,6 +162,19 @@ class Builder:
         node.outputs, node.output_names, node.virtual = [result], [value.name], True
         self.scope.nodes.append(node)
         return result
+
+    def as_operator(
+        self, value: Value, op_type: str, *inputs: Value, domain: str = "", **attributes: Any
+    ) -> Value:
+        """An alias of `value` that is differentiated by the rule of one operator on `inputs`."""
+        made = {name: helper.make_attribute(name, item) for name, item in attributes.items()}
+        return self.alias(value, as_if=Node(op_type, list(inputs), made, domain=domain))
+
+    def variable(self, value: Value) -> Value:
+        """An alias that a gradient can be taken by, even if `value` is a constant."""
+        handle = self.alias(value)
+        handle.active, handle.contents = value.may_be_floating or value.active, None
+        return handle
 
     def stored(self, name: str, tensor: TensorProto | SparseTensorProto, *, fixed: bool = True) -> Value:
         """An initializer. The contents of one that is `fixed` may be built into the graph."""
@@ -243,12 +246,12 @@ class Builder:
         except OnnxBindError:
             raise
         except (ArithmeticError, LookupError, ValueError) as error:
-            raise misfit(node, error) from error
+            raise contradiction_error(node, error) from error
         finally:
             self._prefix = before
 
 
-def misfit(node: Node, error: Exception) -> FormatError:
+def contradiction_error(node: Node, error: Exception) -> FormatError:
     """For a node whose attributes and inputs contradict one another, such as an axis past the rank."""
     shapes = ", ".join(
         "of unknown rank" if value.shape is None else f"of rank {value.rank}" for value in node.operands
@@ -263,7 +266,7 @@ def _is_small(tensor: TensorProto) -> bool:
 
 def _identity(node: Node) -> Hashable | None:
     """What makes two nodes interchangeable; None for one that must run as often as it is written."""
-    if node.domain or node.bodies or node.is_random:
+    if node.domain or node.bodies or node.is_random or node.schema is None:
         return None
     attributes = frozenset(attribute.SerializeToString() for attribute in node.attributes.values())
     return node.op_type, tuple(node.inputs), attributes, tuple(map(bool, node.output_names))

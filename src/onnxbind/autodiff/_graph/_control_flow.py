@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from onnx import TypeProto, helper
 
-from onnxbind.autodiff import _dims
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._inference import innermost_tensor
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._value import BOOL, INT64, Size, Type, Value
+from onnxbind.autodiff._graph import _dims
+from onnxbind.autodiff._graph._builder import Builder
+from onnxbind.autodiff._graph._inference import innermost_tensor
+from onnxbind.autodiff._graph._ir import BOOL, INT64, Node, Size, Type, Value
 
 Build = Callable[..., Sequence[Value]]
 
@@ -43,9 +42,13 @@ def scan(
     return _present(_add_scan(op, node, step))
 
 
-def repeat(op: Builder, count: Size, step: Build, states: Sequence[Value]) -> list[Value]:
-    """The states after `step(iteration, *states)` has run `count` times."""
-    node = op.new_node("Loop", [op.ints([count]).squeeze(0), op.constant(True), *states], len(states))
+def repeat(op: Builder, count: Size, step: Build, states: Sequence[Value], stacked: int = 0) -> list[Value]:
+    """The states after `step(iteration, *states)` has run `count` times, then `stacked` more of its
+    outputs.
+    """
+    node = op.new_node(
+        "Loop", [op.ints([count]).squeeze(0), op.constant(True), *states], len(states) + stacked
+    )
     return _present(_add_loop(op, node, lambda at, going, *values: [going, *step(at, *values)], ()))
 
 
@@ -115,9 +118,8 @@ def _add_loop(op: Builder, node: Node, build: Build, declared: Sequence[Type]) -
         for kind, stated in zip(states, [*declared[2:], *states], strict=False)
     ]
     loosened: set[tuple[int, int]] = set()
-    while (
-        True
-    ):  # A carried value may change its shape. Forget each size that one more iteration does not keep.
+    # A carried value may change its shape. Forget each size that one more iteration does not keep.
+    while True:
         body = op.body(build, [*counters, *states], active=True)
         changed = False
         for index, (before, after) in enumerate(
@@ -166,25 +168,38 @@ def record_scan(op: Builder, node: Node) -> list[Value]:
 
 
 def record_loop(op: Builder, node: Node) -> dict[int, Value]:
-    """Make a Loop also output a sequence of each tensor that its body takes, by the input's position."""
+    """Make a Loop also output each tensor that its body takes, at every step, by the input's position.
+
+    One whose shape stays is a matrix with a flat row for each step. Any other is a sequence, which runtimes
+    copy at each insertion.
+    """
     body = node.bodies["body"]
     build, count = body.build, len(body.inputs)
     tensors = [at for at, value in enumerate(body.inputs) if value.dtype]
+    steady = [at for at in tensors if at < 2 or _keeps_shape(node, at)]
+    varying = [at for at in tensors if at not in steady]
 
     def recording(*inputs: Value) -> list[Value]:
         outputs = build(*inputs[:count])
         saved = [
-            op.SequenceInsert(past, inputs[at]) for at, past in zip(tensors, inputs[count:], strict=True)
+            op.SequenceInsert(past, inputs[at]) for at, past in zip(varying, inputs[count:], strict=True)
         ]
-        return [*outputs[: count - 1], *saved, *outputs[count - 1 :]]
+        rows = [inputs[at].reshape([-1]) for at in steady]
+        return [*outputs[: count - 1], *saved, *outputs[count - 1 :], *rows]
 
-    empty = [op.SequenceEmpty(dtype=body.inputs[at].dtype) for at in tensors]
+    empty = [op.SequenceEmpty(dtype=body.inputs[at].dtype) for at in varying]
     op.scope.nodes.sort(key=lambda other: other.op_type != "SequenceEmpty")  # They must precede the loop.
     node.bodies["body"] = op.body(recording, [value.type for value in [*body.inputs, *empty]], active=True)
     node.inputs += [None] * (count - len(node.inputs)) + empty
-    return dict(
-        zip(tensors, _insert_outputs(op, node, count - 2, [value.type for value in empty]), strict=True)
-    )
+    sequences = _insert_outputs(op, node, count - 2, [value.type for value in empty])
+    types = [Type(body.inputs[at].dtype, (_dims.unknown(), _dims.unknown())) for at in steady]
+    matrices = _insert_outputs(op, node, len(node.outputs), types)
+    return dict(zip([*varying, *steady], [*sequences, *matrices], strict=True))
+
+
+def _keeps_shape(loop: Node, at: int) -> bool:
+    first, last = loop[at], loop.outputs[at - 2]
+    return last is not None and first.shape is not None and first.shape == last.shape
 
 
 def _insert_outputs(op: Builder, node: Node, at: int, types: Sequence[Type]) -> list[Value]:

@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 
-if TYPE_CHECKING:
-    from onnxbind.autodiff._value import Value
+Source: TypeAlias = tuple[Any, int]
+"""A tensor, and one of its axes. This module only carries the tensor along."""
 
 
 @attrs.frozen(eq=False)
@@ -34,7 +34,7 @@ class Atom:
     """
 
     key: Hashable
-    source: "tuple[Value, int] | None" = attrs.field(default=None, eq=False, repr=False)
+    source: Source | None = attrs.field(default=None, eq=False, repr=False)
 
 
 @attrs.frozen(cache_hash=True)
@@ -70,7 +70,7 @@ Dim: TypeAlias = int | Symbol
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def named(key: Hashable, source: "tuple[Value, int] | None" = None) -> Symbol:
+def named(key: Hashable, source: Source | None = None) -> Symbol:
     """The size that `key` stands for."""
     return Symbol(1, frozenset({(Atom(key, source), 1)}))
 
@@ -84,7 +84,7 @@ def alike(left: Dim, right: Dim) -> bool:
     return _by_name(left) == _by_name(right)
 
 
-def _parts(dim: Dim) -> tuple[int, Counter[Atom]]:
+def _factors(dim: Dim) -> tuple[int, Counter[Atom]]:
     return (dim, Counter()) if isinstance(dim, int) else (dim.factor, Counter(dict(dim.powers)))
 
 
@@ -93,15 +93,15 @@ def _join(factor: int, atoms: Counter[Atom]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    factor, atoms = _parts(1)
-    for other_factor, other_atoms in map(_parts, dims):
+    factor, atoms = _factors(1)
+    for other_factor, other_atoms in map(_factors, dims):
         factor, atoms = factor * other_factor, atoms + other_atoms
     return _join(factor, atoms)
 
 
 def quotient(dividend: Dim, divisor: Dim) -> Dim:
     """The quotient, rounded down."""
-    (factor, atoms), (by_factor, by_atoms) = _parts(dividend), _parts(divisor)
+    (factor, atoms), (by_factor, by_atoms) = _factors(dividend), _factors(divisor)
     if by_factor and by_atoms <= atoms and (factor % by_factor == 0 or atoms == by_atoms):
         return _join(factor // by_factor, atoms - by_atoms)
     return named(("quotient", dividend, divisor))

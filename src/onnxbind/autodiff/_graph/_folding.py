@@ -12,10 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxbind.autodiff import _dims
-from onnxbind.autodiff._dims import Dim, Symbol
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._value import BOOL, DOUBLE, FLOAT, INT64, Type, Value, items
+from onnxbind.autodiff._graph import _dims
+from onnxbind.autodiff._graph._dims import Dim, Symbol
+from onnxbind.autodiff._graph._ir import BOOL, DOUBLE, FLOAT, INT64, Node, Type, Value, items
 
 SMALL = 128
 """The most elements that a constant may have for its contents to be followed."""

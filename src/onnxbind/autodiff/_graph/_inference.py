@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnx import NodeProto, TypeProto, checker, defs, helper, numpy_helper, shape_inference
+from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, numpy_helper, shape_inference
 
-from onnxbind.autodiff import _dims
-from onnxbind.autodiff._dims import Dim, Symbol
-from onnxbind.autodiff._equations import subscripts
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._value import Type, Value, items
+from onnxbind.autodiff._graph import _dims
+from onnxbind.autodiff._graph._dims import Dim, Symbol
+from onnxbind.autodiff._graph._equations import subscripts
+from onnxbind.autodiff._graph._ir import Node, Type, Value, items
+from onnxbind.autodiff._graph._registry import OUTPUT_TYPES
 
 _Partial = Sequence[Dim | None] | None
 _FAR = 2**31 - 1  # Exporters write this, or more, for "to the end".
@@ -62,14 +62,13 @@ def _without_names(container: TypeProto) -> TypeProto:
 def infer(node: Node, versions: Sequence[Any]) -> list[Type]:
     """One type for each of `node.output_names`; an empty one where nothing is known."""
     types = _from_onnx(node, versions)
+    if registered := OUTPUT_TYPES.get(node.key):
+        known = registered(node)[: len(types)]
+        return [*known, *types[len(known) :]]
     if node.domain or not types or not node.operands:
         return types
     if types[0] == Type() and node.schema is not None:  # Some operators have no inference, and it may fail.
-        bound = node.schema.outputs[0].type_str
-        sharing = zip(node.schema.inputs, node.inputs, strict=False)
-        types[0] = Type(
-            max((value.dtype for formal, value in sharing if value and formal.type_str == bound), default=0)
-        )
+        types[0] = Type(_dtype_by_schema(node, node.schema))
     refine = _REFINERS.get(node.op_type)
     if refine is not None and (shape := refine(node)) is not None:
         coarse = types[0].shape
@@ -79,6 +78,15 @@ def infer(node: Node, versions: Sequence[Any]) -> list[Type]:
         for index in range(len(types) if node.op_type == "MaxPool" else 1):
             types[index] = Type(types[index].dtype, merged)
     return types
+
+
+def _dtype_by_schema(node: Node, schema: defs.OpSchema) -> int:
+    output = schema.outputs[0]
+    if output.types == {"tensor(bool)"}:
+        return TensorProto.BOOL
+    pairs = zip(schema.inputs, node.inputs, strict=False)
+    sharing = [value for formal, value in pairs if value and formal.type_str == output.type_str]
+    return max((value.dtype for value in sharing), default=0)
 
 
 def _from_onnx(node: Node, versions: Sequence[Any]) -> list[Type]:

@@ -1,33 +1,47 @@
-"""A value in a graph under construction, with the arithmetic and reshaping that formulas are written in."""
+"""A graph under construction: values, nodes and subgraphs, which all refer to one another.
 
-from collections.abc import Iterable, Sequence
+A value has the arithmetic and the reshaping that gradient formulas are written in.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import reduce
 from operator import mul
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
-from onnx import SparseTensorProto, TensorProto, TypeProto
+from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, defs, helper
 
-from onnxbind._text import printable
-from onnxbind.autodiff._dims import Dim, Shape
-from onnxbind.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from onnxbind.autodiff._builder import Builder, Scope
-    from onnxbind.autodiff._node import Node
+from onnxbind._util import printable
+from onnxbind.autodiff._graph._dims import Dim, Shape
+from onnxbind.errors import FormatError, UnsupportedError
+from onnxbind.graphs import describe_node
 
 BOOL, INT64, FLOAT, DOUBLE = TensorProto.BOOL, TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOUBLE
 FLOATING = frozenset(
     code for name, code in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE"
 )
+LEVELS = frozenset(code for name, code in TensorProto.DataType.items() if "INT" in name and "64" not in name)
+"""The integer types that can hold quantised numbers."""
 END = 2**63 - 1
 """The end of any axis, for `slice`."""
 
 Size: TypeAlias = "int | Value"
 """A size for use in a graph: a number, or an int64[1] value. The same arithmetic works on both."""
 Operand: TypeAlias = "Value | float"
+
+_RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+
+
+class Operators(Protocol):
+    """What a value knows of the builder that it belongs to: methods that add nodes."""
+
+    def __getattr__(self, name: str) -> Callable[..., "Value"]: ...
+
+    def call(self, op_type: str, *arguments: Any, outputs: int = 1, **attributes: Any) -> list["Value"]: ...
 
 
 @attrs.frozen
@@ -43,7 +57,7 @@ class Type:
 class Value:
     """Operators and methods add nodes to the builder; Python numbers take the element type of the value."""
 
-    op: "Builder"
+    op: Operators
     name: str  # A suggestion: names are made unique when the graph is written.
     type: Type
     scope: "Scope"
@@ -188,6 +202,21 @@ class Value:
     def full_like(self, number: float = 0) -> "Value":
         return self.op.full(self.shape_tensor(), number, self)
 
+    def after(self, other: "Value", sizes: "Sequence[Size] | None" = None) -> "Value":
+        """This tensor, reshaped to `sizes` if they are given, but available only once `other` is.
+
+        It is not copied. Yet a runtime can neither compute what follows from it early, nor fold that into a
+        constant, nor merge it with the same nodes elsewhere.
+        """
+        plain = self if sizes is None else self.reshape(sizes)
+        held = self.op.Reshape(self, plain.shape_tensor() + other.zero_after(), allowzero=1)
+        return self.op.alias(held, plain.type)
+
+    def zero_after(self) -> "Value":
+        """An int64 zero that is computed from this tensor, and that no optimiser knows to be zero."""
+        first = self.op.ReduceSum(self.reshape([-1]).slice(0, 0, 1).cast(FLOAT), keepdims=0)
+        return self.op.Less(first, first).cast(INT64)
+
     def as_rows(self) -> "Value":
         """A matrix of the vectors along the last axis."""
         return self if self.shape is not None and self.rank == 2 else self.op.Flatten(self, axis=-1)
@@ -238,6 +267,123 @@ class Value:
     def along(self, axis: int, rank: int) -> "Value":
         """This vector, shaped to broadcast along `axis` of a tensor of `rank`."""
         return self.unsqueeze(*(other for other in range(rank) if other != axis % rank))
+
+
+@attrs.define(eq=False)
+class Scope:
+    """The nodes of one graph, in order. Its values can be used while it is open."""
+
+    nodes: list["Node"] = attrs.Factory(list)
+    seen: dict[Hashable, "Node"] = attrs.Factory(dict)
+    is_open: bool = True
+
+
+@attrs.define(eq=False)
+class Body:
+    """A subgraph. `build(*inputs)` adds the same computation to the current scope once more."""
+
+    build: Callable[..., Sequence[Value]]
+    scope: Scope
+    inputs: list[Value]
+    outputs: list[Value]
+
+    def captures(self) -> list[Value]:
+        """The values of enclosing scopes that it reads."""
+        used = [value for node in self.scope.nodes for value in node.dependencies()] + self.outputs
+        return [value for value in dict.fromkeys(used) if value.scope is not self.scope]
+
+
+@attrs.define(eq=False)
+class Node:
+    """`node[i]` is a required input and `node.get(i)` an optional one.
+
+    A `virtual` node is not written: it tells the backward walk how an alias relates to other values.
+    """
+
+    op_type: str
+    inputs: list[Value | None]
+    attributes: dict[str, AttributeProto] = attrs.Factory(dict)
+    bodies: dict[str, Body] = attrs.Factory(dict)
+    domain: str = ""
+    name: str = ""
+    output_names: list[str] = attrs.Factory(list)  # Empty for an optional output that is left out.
+    outputs: list[Value | None] = attrs.Factory(list)
+    schema: defs.OpSchema | None = None
+    virtual: bool = False
+    wanted: Sequence[bool] = ()  # For a rule: which of `dependencies_by_position` need a gradient.
+    original: "Node | None" = None  # For a rule: the node itself, where this is a view in a wider type.
+    own_rule: Any = None  # A `Rule` for this node alone.
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.domain, self.op_type
+
+    def __getitem__(self, index: int) -> Value:
+        if (value := self.get(index)) is None:
+            raise FormatError(f"{self.label} lacks input {index}")
+        return value
+
+    def get(self, index: int) -> Value | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def wants(self, index: int) -> bool:
+        return index < len(self.wanted) and self.wanted[index]
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs that are present."""
+        return [value for value in self.inputs if value is not None]
+
+    @property
+    def results(self) -> list[Value]:
+        """The outputs that are present."""
+        return [value for value in self.outputs if value is not None]
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    @property
+    def label(self) -> str:
+        return describe_node(self.op_type, self.domain, self.name, self.output_names)
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        """An attribute's value; else the schema's default; else `default`. Strings come as `str`."""
+        attribute = self.attributes.get(name)
+        if attribute is None and self.schema is not None and name in (known := self.schema.attributes):
+            attribute = known[name].default_value
+        if attribute is None or not attribute.type:
+            return default
+        value = helper.get_attribute_value(attribute)
+        if attribute.type == AttributeProto.STRINGS:
+            return [printable(item.decode(errors="replace")) for item in value]
+        return printable(value.decode(errors="replace")) if isinstance(value, bytes) else value
+
+    def captures(self) -> list[Value]:
+        """What its subgraphs read from outside."""
+        return list(dict.fromkeys(value for body in self.bodies.values() for value in body.captures()))
+
+    def dependencies_by_position(self) -> list[Value | None]:
+        """The inputs, then the captures: what a rule gives gradients for."""
+        return [*self.inputs, *self.captures()] if self.bodies else self.inputs
+
+    def dependencies(self) -> list[Value]:
+        return [value for value in self.dependencies_by_position() if value is not None]
+
+    def nested(self) -> Iterator["Node"]:
+        """This node and all in its subgraphs."""
+        yield self
+        for body in self.bodies.values():
+            for node in body.scope.nodes:
+                yield from node.nested()
+
+    @property
+    def is_random(self) -> bool:
+        """Whether running it twice may give two results."""
+        if self.op_type == "Dropout":
+            training = self.get(2)
+            return training is not None and training.number != 0
+        return self.op_type in _RANDOM
 
 
 def product(sizes: Iterable[Size]) -> Size:

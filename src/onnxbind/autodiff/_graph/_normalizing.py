@@ -2,21 +2,22 @@
 
 from onnx import helper
 
-from onnxbind.autodiff import _dims
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._value import Type
+from onnxbind.autodiff._graph import _dims
+from onnxbind.autodiff._graph._builder import Builder
+from onnxbind.autodiff._graph._ir import Node, Type
 
 _FIXED_RANKS = {"RNN": 3, "GRU": 3, "LSTM": 3, "DepthToSpace": 4, "SpaceToDepth": 4}
 
 
-def mend(op: Builder, node: Node) -> None:
+def prepare_for_inference(op: Builder, node: Node) -> None:
     """Prepare a node that is about to be added."""
     if node.domain or (data := node.get(0)) is None:
         return
     if node.op_type == "Range":
         # AffineGrid's definition passes vectors of one element, which fails once their shape is known.
         node.inputs = [value.squeeze(0) if value.shape == (1,) else value for value in node.operands]
+    if node.op_type == "Squeeze" and len(node.operands) == 2 and node[1].shape == (0,):
+        del node.inputs[1]  # Runtimes take no axes to mean all, and onnx's inference takes it to mean none.
     if data.shape is None and data.scope is op.scope and (rank := _implied_rank(node)):
         op.retype(data, Type(data.dtype, tuple(_dims.unknown() for _ in range(rank))))
     if node.attr("ceil_mode") and node.attr("auto_pad") == "NOTSET" and data.shape is not None:

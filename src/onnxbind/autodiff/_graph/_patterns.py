@@ -2,15 +2,30 @@
 
 import math
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._value import Value
+from onnxbind.autodiff._graph._ir import DOUBLE, FLOAT, Node, Value
+
+CHAINS = "onnxbind"
+"""The domain of the rules for chains that no operator stands for."""
 
 
-def recognise(op: Builder, value: Value) -> Value:
+def recognise(value: Value) -> Value:
     """`value`, or an alias of it that is differentiated by one rule for the chain that it ends."""
-    whole = _guarded_softmax(value) or _gelu(value)
-    return value if whole is None else op.alias(value, as_if=whole)
+    whole = _guarded_softmax(value) or _gelu(value) or _weighted_by_softmax(value)
+    return value if whole is None else value.op.alias(value, as_if=whole)
+
+
+def _weighted_by_softmax(value: Value) -> Node | None:
+    """The heart of attention. Its rule makes fewer passes over the weights, which outnumber all else."""
+    product = value.made_by("MatMul")
+    softmax = product and product[0].made_by("Softmax")
+    if not product or not softmax or value.dtype not in (FLOAT, DOUBLE):
+        return None
+    weights, values = product.operands
+    if min(len(weights.shape or ()), len(values.shape or ())) < 2:
+        return None
+    if softmax.attr("axis") not in (-1, weights.rank - 1):
+        return None
+    return Node("SoftmaxMatMul", [softmax[0], values, weights], domain=CHAINS, name=product.name)
 
 
 def _guarded_softmax(value: Value) -> Node | None:

@@ -2,45 +2,44 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
 
 from onnxbind import limits
-from onnxbind._text import printable
-from onnxbind.autodiff import _dims
-from onnxbind.autodiff._builder import OPSET, Builder, misfit
-from onnxbind.autodiff._control_flow import add_control_flow
-from onnxbind.autodiff._inference import read_type, type_proto
-from onnxbind.autodiff._mending import mend
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._patterns import recognise
-from onnxbind.autodiff._registry import EXPANSIONS, Expansion, blocks_gradient, rule_for
-from onnxbind.autodiff._value import Type, Value
-from onnxbind.errors import FormatError, OnnxBindError
-from onnxbind.graphs._inline import (
+from onnxbind._util import printable
+from onnxbind.autodiff._graph import _dims
+from onnxbind.autodiff._graph._builder import OPSET, Builder, contradiction_error
+from onnxbind.autodiff._graph._control_flow import add_control_flow
+from onnxbind.autodiff._graph._inference import read_type, type_proto
+from onnxbind.autodiff._graph._ir import Node, Type, Value
+from onnxbind.autodiff._graph._normalizing import prepare_for_inference
+from onnxbind.autodiff._graph._patterns import recognise
+from onnxbind.autodiff._graph._registry import EXPANSIONS, Expansion, blocks_gradient, rule_for
+from onnxbind.errors import FormatError, OnnxBindError, UnsupportedError
+from onnxbind.graphs import (
     call_key,
+    declarations,
     describe_node,
+    every_name,
     instantiate,
     local_functions,
     operator_function,
-    opsets,
+    opset_versions,
+    sorted_nodes,
     standard_domain,
 )
-from onnxbind.graphs._opset import combined_opsets, default_opset, from_oldest_opsets
-from onnxbind.graphs._prune import declarations
-from onnxbind.graphs._upgrades import upgrade_node
-from onnxbind.graphs._walk import every_name
+from onnxbind.graphs.opsets import combined_opsets, default_opset, from_oldest_opsets, upgrade_node
+from onnxbind.typeinfo import is_anonymous
 
 Names = MutableMapping[str, Value]
-
-_ANONYMOUS = ("", "?", "None")
 
 
 class Reader:
     """Holds `op`, a builder with the model's nodes, and `values`, the main graph's values by name.
 
-    `variables` are the inputs and initializers that gradients will be wanted for. `replacements` gives, by
+    `variables` are the values of the main graph that gradients will be wanted for. `replacements` gives, by
     domain and operator, expansions that apply to every such node. Call `read_graph` to read the nodes.
     """
 
@@ -60,10 +59,11 @@ class Reader:
         self._declared = declarations(model.graph)
         self._taken = every_name(model.graph)
         self._depth = 0
-        self._declare(model.graph, set(variables))
+        self._variables = set(variables)
+        self._declare(model.graph, self._variables)
 
     def read_graph(self) -> "Reader":
-        self.read(self.model.graph.node, self.values, self.version)
+        self.read(sorted_nodes(self.model.graph), self.values, self.version)
         return self
 
     def _declare(self, graph: GraphProto, variables: set[str]) -> None:
@@ -73,16 +73,13 @@ class Reader:
         for declared in graph.input:
             default = self.values.get(declared.name)
             if default is None or declared.name in overridable:
-                kind = read_type(
-                    declared.type,
-                    lambda name: None if name in _ANONYMOUS else _dims.named(_dims.Declared(name)),
-                )
+                kind = read_type(declared.type, _input_size)
                 value = self.values[declared.name] = self.op.input(declared.name, kind)
                 if default is not None:
                     value.stored = default.stored
                     value.type = default.type if kind.shape is None else value.type
                 self.inputs.append(value)
-        for name in variables:
+        for name in variables & self.values.keys():
             self.values[name].active = True
 
     def _store(self, graph: GraphProto, names: Names, varying: Collection[str] = ()) -> None:
@@ -103,12 +100,13 @@ class Reader:
     def _call(self, function: FunctionProto, node: NodeProto, names: Names) -> None:
         self._depth += 1
         limits.check("depth", self._depth, "the nesting of function calls")
-        version = opsets(function).get("", self.op.versions[""])
+        version = opset_versions(function).get("", self.op.versions[""])
         self.read(instantiate(function, node, self._taken), names, version)
         self._depth -= 1
 
     def _read_node(self, proto: NodeProto, names: Names, version: int) -> None:
         op, domain = self.op, standard_domain(proto.domain)
+        op.versions.setdefault(domain, 1)  # onnxruntime runs a model that forgot to import a domain.
         node = Node(
             proto.op_type,
             [_look_up(name, names, proto) if name else None for name in proto.input],
@@ -119,7 +117,7 @@ class Reader:
             schema=op.schema(proto.op_type, domain),
         )
         needs_gradient = any(value.active for value in node.operands) and not blocks_gradient(node)
-        if (domain, node.op_type) not in self._replacements:
+        if node.key not in self._replacements:
             _check_signature(node, proto)
         outputs = self._expand(node, needs_gradient)
         lacks_rule = outputs is None and needs_gradient and rule_for(node) is None
@@ -131,11 +129,15 @@ class Reader:
         except OnnxBindError:
             raise
         except (ArithmeticError, LookupError, ValueError) as error:
-            raise misfit(node, error) from error
+            raise contradiction_error(node, error) from error
         for name, value in zip(proto.output, outputs, strict=False):
             if name and value is not None:
                 self._fill_in_declared(name, value)
-                names[name] = recognise(op, value) if value.active and value.producer is node else value
+                if value.active and value.producer is node:
+                    value = recognise(value)
+                if name in self._variables and names is self.values:
+                    value = op.variable(value)
+                names[name] = value
 
     def _add(self, node: Node, proto: NodeProto, names: Names, version: int) -> Sequence[Value | None]:
         op = self.op
@@ -145,27 +147,44 @@ class Reader:
                 name: [read_type(item.type) for item in graph.input] for name, graph in graphs.items()
             }
             return add_control_flow(op, node, builds, declared)
-        if (node.domain, node.op_type) == ("", "Constant"):
+        if node.key == ("", "Constant"):
             return [self._constant(node)]
-        mend(op, node)
+        if node.schema is None and node.key in EXPANSIONS:
+            return op.add(node, self._types_of_expansion(node))
+        prepare_for_inference(op, node)
         return op.add(node)
 
     def _expand(self, node: Node, needs_gradient: bool) -> Sequence[Value | None] | None:
-        expand = self._replacements.get((node.domain, node.op_type))
-        if expand is None and needs_gradient and not node.domain:
-            expand = EXPANSIONS.get(node.op_type)
+        expand = self._replacements.get(node.key)
+        if expand is None and needs_gradient:
+            expand = EXPANSIONS.get(node.key)
         if expand is None:
             return None
         with self.op.working_on(node, "expanded"):
             outputs = expand(self.op, node)
         return [outputs] if isinstance(outputs, Value) else outputs
 
+    def _types_of_expansion(self, node: Node) -> list[Type]:
+        """The output types of a fused node that stays as it is. Its expansion is built aside, and dropped."""
+        types = [Type()] * len(node.output_names)
+
+        def build() -> list[Value]:
+            outputs = self._expand(node, needs_gradient=True) or ()
+            for at, value in enumerate(outputs[: len(types)]):
+                if value is not None:
+                    types[at] = value.type
+            return []
+
+        with suppress(UnsupportedError, FormatError):  # No gradient is needed, so the runtime may judge it.
+            self.op.body(build)
+        return types
+
     def _subgraph(self, graph: GraphProto, outer: Names, version: int) -> Callable[..., list[Value]]:
         def build(*inputs: Value) -> list[Value]:
             names = ChainMap({}, outer)
             self._store(graph, names)
             names.update(zip((item.name for item in graph.input), inputs, strict=False))
-            self.read(graph.node, names, version)
+            self.read(sorted_nodes(graph), names, version)
             return [_look_up(item.name, names, None) for item in graph.output]
 
         self._declared = declarations(graph) | self._declared
@@ -186,10 +205,16 @@ class Reader:
         if kind.container is not None or not value.producer or name not in self._declared:
             return
         declared = read_type(self._declared[name].type)
+        if declared.shape == ():  # Some exporters write the empty shape for "not known".
+            declared = Type(declared.dtype)
         if not kind.dtype and kind.shape is None:
             self.op.retype(value, declared)
         elif kind.shape is None and declared.shape is not None:
             self.op.retype(value, Type(kind.dtype, tuple(_dims.unknown() for _ in declared.shape)))
+
+
+def _input_size(name: str) -> _dims.Dim | None:
+    return None if is_anonymous(name) else _dims.named(_dims.Declared(name))
 
 
 def _check_signature(node: Node, proto: NodeProto) -> None:

@@ -5,14 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
-from onnxbind.autodiff._builder import Scope
-from onnxbind.autodiff._dims import Declared, Symbol
-from onnxbind.autodiff._inference import type_proto
-from onnxbind.autodiff._node import Body, Node
-from onnxbind.autodiff._reading import Reader
-from onnxbind.autodiff._value import Value
-from onnxbind.graphs._opset import set_opsets
-from onnxbind.graphs._prune import without_graph
+from onnxbind.autodiff._graph._dims import Declared, Symbol
+from onnxbind.autodiff._graph._inference import type_proto
+from onnxbind.autodiff._graph._ir import Body, Node, Scope, Value
+from onnxbind.autodiff._graph._reading import Reader
+from onnxbind.graphs import without_graph
+from onnxbind.graphs.opsets import set_opsets
 
 
 def write_model(
@@ -31,9 +29,9 @@ def write_model(
     declared = {item.name: item for item in [*source.output, *source.input]}
 
     def declare(name: str, value: Value) -> ValueInfoProto:
-        if name in declared and reader.values.get(name) is value:
+        if name in declared and reader.values.get(name) is value and _has_rank_of(declared[name], value):
             return declared[name]
-        return helper.make_value_info(name, type_proto(value.type, _declared_name))
+        return helper.make_value_info(name, type_proto(value.type, declared_name))
 
     graph.input.extend(declare(value.name, value) for value in inputs)
     graph.output.extend(declare(name, value) for name, value in outputs.items())
@@ -45,7 +43,14 @@ def write_model(
     return model
 
 
-def _declared_name(dim: Symbol) -> str | None:
+def _has_rank_of(declared: ValueInfoProto, value: Value) -> bool:
+    """False where a declaration is known to be untrue."""
+    tensor = declared.type.tensor_type
+    return value.shape is None or not tensor.HasField("shape") or len(tensor.shape.dim) == value.rank
+
+
+def declared_name(dim: Symbol) -> str | None:
+    """The name that the model gives this size in one of its inputs."""
     key = dim.atom and dim.atom.key
     return key.name if isinstance(key, Declared) else None
 

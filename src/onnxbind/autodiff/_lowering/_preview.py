@@ -6,12 +6,8 @@ from functools import partial
 from onnx import ModelProto
 
 from onnxbind.autodiff._backward import pull_back
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._reading import Reader
-from onnxbind.autodiff._value import Value
-from onnxbind.autodiff._writing import write_model
-from onnxbind.graphs._prune import dependencies
+from onnxbind.autodiff._graph import Builder, Node, Reader, Value, write_model
+from onnxbind.graphs import dependencies
 
 DOMAIN = "ai.onnx.preview.training"
 

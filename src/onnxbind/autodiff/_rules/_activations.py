@@ -3,11 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._graph import FLOAT, Builder, Gradients, Node, Value, rule
 from onnxbind.autodiff._rules._broadcasting import unbroadcast
-from onnxbind.autodiff._value import FLOAT, Value
 
 _GELU_CUBIC = 0.044715
 

@@ -1,11 +1,7 @@
 """Einsum and the determinant."""
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._equations import subscripts
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._graph import Builder, Gradients, Node, Value, rule, subscripts
 from onnxbind.autodiff._rules._broadcasting import unbroadcast
-from onnxbind.autodiff._value import Value
 
 
 @rule("Einsum")

@@ -5,11 +5,8 @@ from collections.abc import Callable
 from functools import reduce
 from operator import add
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._graph import DOUBLE, Builder, Gradients, Node, Value, rule
 from onnxbind.autodiff._rules._broadcasting import unbroadcast
-from onnxbind.autodiff._value import DOUBLE, Value
 
 
 @rule("Identity", widened=False)
@@ -47,9 +44,8 @@ def mul(op: Builder, node: Node, dy: Value) -> Gradients:
 def div(op: Builder, node: Node, dy: Value) -> Gradients:
     a, b = node.operands
     da = dy / b
-    return unbroadcast(da, a), -unbroadcast(
-        da * node.result, b
-    )  # Reusing a/b avoids b*b, which can overflow.
+    # Reusing a/b avoids b*b, which can overflow.
+    return unbroadcast(da, a), -unbroadcast(da * node.result, b)
 
 
 @rule("Mod")

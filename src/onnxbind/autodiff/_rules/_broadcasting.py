@@ -1,7 +1,6 @@
 """Undoing broadcasting in a gradient."""
 
-from onnxbind.autodiff._dims import alike
-from onnxbind.autodiff._value import Value
+from onnxbind.autodiff._graph import Value, alike
 
 
 def unbroadcast(gradient: Value, like: Value) -> Value:

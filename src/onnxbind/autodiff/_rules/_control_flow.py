@@ -5,16 +5,32 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from onnxbind.autodiff._backward import backward, reaching
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._control_flow import branch, record_loop, record_scan, repeat, scan
-from onnxbind.autodiff._node import Body, Node
-from onnxbind.autodiff._registry import Gradients, rule
-from onnxbind.autodiff._value import Value
+from onnxbind.autodiff._graph import (
+    INT64,
+    Body,
+    Builder,
+    Gradients,
+    Node,
+    Value,
+    branch,
+    record_loop,
+    record_scan,
+    repeat,
+    rule,
+    scan,
+)
+from onnxbind.autodiff._rules._indexing import gather_gradient
 from onnxbind.errors import UnsupportedError
 
 
 class _Replay:
-    """Differentiates the subgraphs of a node by their inputs and by what they read from outside."""
+    """Differentiates the subgraphs of a node by their inputs and by what they read from outside.
+
+    Attributes:
+        outer: The values from outside whose gradients are summed over the steps.
+        tables: Those of which a loop reads only single rows, each with the axis. A step gives the gradient of
+            just its rows, since adding up a whole tensor in each step would take quadratic time.
+    """
 
     def __init__(self, op: Builder, node: Node) -> None:
         if random := next((inner for inner in node.nested() if inner.is_random), None):
@@ -31,7 +47,9 @@ class _Replay:
                 for body in node.bodies.values()
             )
         )
-        self.outer = [value for value in wanted if value in used]
+        axes = {value: _row_axis(value, node.bodies.get("body")) for value in wanted if value in used}
+        self.outer = [value for value, axis in axes.items() if axis is None]
+        self.tables = {value: axis for value, axis in axes.items() if axis is not None}
 
     def zeros(self, values: Sequence[Value]) -> list[Value]:
         if any(value.type.container is not None for value in values):
@@ -45,7 +63,7 @@ class _Replay:
         cotangents: Sequence[Value | None],
         by: Sequence[int],
     ) -> list[Value]:
-        """Of the inputs at the positions `by`, then of `outer`."""
+        """Of the inputs at the positions `by`, then of `outer`; then the indices and rows of each table."""
         op = self._op
         handles = [op.alias(value) for value in inputs]
         for handle in handles:
@@ -53,12 +71,52 @@ class _Replay:
         start = len(op.scope.nodes)
         seeds = zip(build(*handles), cotangents, strict=False)
         targets = [*(handles[at] for at in by), *self.outer]
-        found = backward(op, op.scope.nodes[start:], seeds, targets)
-        return [gradient or zeros for gradient, zeros in zip(found, self.zeros(targets), strict=True)]
+        nodes = op.scope.nodes[start:]
+        reads = [[each for each in nodes if _gathers_from(table, each)] for table in self.tables]
+        count = len(targets)
+        targets += [read.result for group in reads for read in group]
+        found = backward(op, nodes, seeds, targets)
+        gradients = [gradient or zeros for gradient, zeros in zip(found, self.zeros(targets), strict=True)]
+        results, rows = gradients[:count], iter(gradients[count:])
+        for group in reads:
+            results.append(op.Concat(*(read[1].cast(INT64).unsqueeze(0) for read in group), axis=0))
+            results.append(op.Concat(*(next(rows).reshape([-1]) for _ in group), axis=0))
+        return results
 
-    def arranged(self, of_inputs: Sequence[Value | None], of_outer: Sequence[Value]) -> Gradients:
+    def arranged(
+        self, of_inputs: Sequence[Value | None], of_outer: Sequence[Value], stacked: Sequence[Value] = ()
+    ) -> Gradients:
+        """`stacked` has each table's indices and rows, from all the steps."""
         by_value = dict(zip(self.outer, of_outer, strict=True))
+        for (table, axis), indices, rows in zip(
+            self.tables.items(), stacked[::2], stacked[1::2], strict=True
+        ):
+            indices, sizes = indices.reshape([-1]), table.sizes()
+            flat = self._op.Flatten(rows, axis=0)  # After no step, runtimes make up the other sizes.
+            rows = flat.reshape([indices.size(0), *sizes[:axis], *sizes[axis + 1 :]])
+            by_value[table] = gather_gradient(rows.move(0, axis), indices, table, axis)
         return [*of_inputs, *map(by_value.get, self._captures)]
+
+
+def _gathers_from(table: Value, node: Node) -> bool:
+    return node.key == ("", "Gather") and node[0] is table
+
+
+def _row_axis(value: Value, body: Body | None) -> int | None:
+    """The axis along which a loop's body reads `value`, if it reads nothing of it but single rows."""
+    if body is None or not value.shape or value in body.outputs:
+        return None
+    readers = [
+        node
+        for node in body.scope.nodes
+        if value in node.dependencies() and node.op_type not in ("Shape", "Size")
+    ]
+    if not all(
+        _gathers_from(value, node) and node[1].shape == () and node[1].scope is body.scope for node in readers
+    ):
+        return None
+    axes = {node.attr("axis") % value.rank for node in readers}
+    return axes.pop() if len(axes) == 1 else None
 
 
 def _placed(values: Sequence[Value], positions: Sequence[int], length: int) -> list[Value | None]:
@@ -131,16 +189,18 @@ def scan_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
         cotangents = _placed([*d_states, *slices[total:]], [*carried, *given], outputs)
         found = replay.gradients(build, slices[:total], cotangents, [*carried, *scanned])
         own = len(carried) + len(scanned)
-        return [*found[: len(carried)], *_added(sums, found[own:]), *found[len(carried) : own]]
+        summed, rows = found[own : own + len(sums)], found[own + len(sums) :]
+        return [*found[: len(carried)], *_added(sums, summed), *found[len(carried) : own], *rows]
 
     orders = {at: _Order.of(node, "input", at - states) for at in range(states, total)}
     slices = [order.last_step_first(node[at]) for at, order in orders.items()]
     slices += [_Order.of(node, "output", at - states).last_step_first(dy) for at, dy in given.items()]
     history = [value.flip(0) for value in record_scan(op, node.original or node)]
-    results = scan(op, step, start, [*history, *slices], len(scanned))
+    results = scan(op, step, start, [*history, *slices], len(scanned) + 2 * len(replay.tables))
+    results, stacked = results[: len(start) + len(scanned)], results[len(start) + len(scanned) :]
     d_scanned = [orders[at].restored(value) for at, value in zip(scanned, results[len(start) :], strict=True)]
     of_inputs = _placed([*results[: len(carried)], *d_scanned], [*carried, *scanned], total)
-    return replay.arranged(of_inputs, results[len(carried) : len(start)])
+    return replay.arranged(of_inputs, results[len(carried) : len(start)], stacked)
 
 
 def _only_appends(body: Body, at: int) -> bool:
@@ -163,11 +223,17 @@ def loop(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     carried = [at for at in range(states) if at not in lists and body.inputs[2 + at].may_be_floating]
     given = {at: dy for at, dy in enumerate(dys) if dy is not None and (at >= states or at in lists)}
     start = [*_final_cotangents(replay, node, dys, carried), *replay.zeros(replay.outer)]
-    if not start:
+    if not start and not replay.tables:
         return ()
     unread = {2 + at: node[2 + at] for at in lists}
     history = record_loop(op, node.original or node)
-    count = op.SequenceLength(history[0])
+
+    def saved_input(at: int, back: Value) -> Value:
+        if not history[at].dtype:
+            return op.alias(op.SequenceAt(history[at], back), types[at])
+        row = op.Gather(history[at], back)
+        shape = node[at].sizes() if at >= 2 else [1] * len(types[at].shape or ())
+        return op.alias(row.reshape(shape), types[at])
 
     def forward(*inputs: Value) -> list[Value]:
         """The body, with the tensor that it appends in place of each list."""
@@ -179,15 +245,13 @@ def loop(op: Builder, node: Node, *dys: Value | None) -> Gradients:
 
     def step(done: Value, *values: Value) -> list[Value]:
         back = -1 - done
-        inputs = [
-            unread.get(index) or op.alias(op.SequenceAt(history[index], back), kind)
-            for index, kind in enumerate(types)
-        ]
+        inputs = [unread.get(at) or saved_input(at, back) for at in range(len(types))]
         rows = [op.call("SequenceAt" if at in lists else "Gather", dy, back)[0] for at, dy in given.items()]
         cotangents = _placed([*values[: len(carried)], *rows], [1 + at for at in [*carried, *given]], outputs)
         found = replay.gradients(forward, inputs, cotangents, [2 + at for at in carried])
-        return [*found[: len(carried)], *_added(values[len(carried) :], found[len(carried) :])]
+        sums = _added(values[len(carried) :], found[len(carried) : len(start)])
+        return [*found[: len(carried)], *sums, *found[len(start) :]]
 
-    results = repeat(op, count.unsqueeze(0), step, start)
+    results = repeat(op, history[0].size(0), step, start, 2 * len(replay.tables))
     of_inputs = _placed(results[: len(carried)], [2 + at for at in carried], positions)
-    return replay.arranged(of_inputs, results[len(carried) :])
+    return replay.arranged(of_inputs, results[len(carried) : len(start)], results[len(start) :])

@@ -2,12 +2,19 @@
 
 from collections.abc import Callable
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._inference import slice_range
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._graph import (
+    END,
+    INT64,
+    Builder,
+    Gradients,
+    Node,
+    Size,
+    Value,
+    items,
+    rule,
+    slice_range,
+)
 from onnxbind.autodiff._rules._broadcasting import unbroadcast
-from onnxbind.autodiff._value import END, INT64, Size, Value, items
 
 
 def scatter_flat(dy: Value, positions: Value, like: Value) -> Value:

@@ -4,11 +4,8 @@ import itertools
 
 import numpy as np
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._graph import Builder, Gradients, Node, Value, rule
 from onnxbind.autodiff._rules._broadcasting import unbroadcast
-from onnxbind.autodiff._value import Value
 from onnxbind.errors import UnsupportedError
 
 

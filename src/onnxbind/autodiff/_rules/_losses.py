@@ -2,12 +2,9 @@
 
 import attrs
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._graph import INT64, Builder, Gradients, Node, Value, rule
 from onnxbind.autodiff._rules._activations import log_softmax_gradient
 from onnxbind.autodiff._rules._indexing import gather_gradient
-from onnxbind.autodiff._value import INT64, Value
 
 
 @attrs.frozen

@@ -1,11 +1,8 @@
 """Matrix products."""
 
 from onnxbind.autodiff._backward import pull_back
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._graph import CHAINS, Builder, Gradients, Node, Type, Value, rule
 from onnxbind.autodiff._rules._broadcasting import unbroadcast
-from onnxbind.autodiff._value import Type, Value
 
 
 def matmul_gradients(dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
@@ -32,6 +29,14 @@ def _over_batches(gradient: Value, like: Value) -> Value:
 @rule("MatMul")
 def matmul(op: Builder, node: Node, dy: Value) -> Gradients:
     return matmul_gradients(dy, *node.operands)
+
+
+@rule("SoftmaxMatMul", domain=CHAINS)
+def softmax_matmul(op: Builder, node: Node, dy: Value) -> Gradients:
+    """Softmax's formula needs the sum of each row of weights times their cotangent. That is also dy * y's."""
+    scores, values, weights = node.operands
+    d_scores = weights * (dy @ values.swap() - (dy * node.result).sum([-1], keep=True))
+    return _over_batches(d_scores, scores), _over_batches(weights.swap() @ dy, values)
 
 
 @rule("Gemm")

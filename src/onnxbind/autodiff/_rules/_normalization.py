@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from functools import partial
 
+import attrs
+
 from onnxbind.autodiff._backward import pull_back
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._graph import DOUBLE, FLOAT, Builder, Gradients, Node, Value, expansion, product, rule
 from onnxbind.autodiff._rules._broadcasting import unbroadcast
 from onnxbind.autodiff._rules._reductions import norm_slope
-from onnxbind.autodiff._value import DOUBLE, FLOAT, Value, product
-from onnxbind.errors import UnsupportedError
 
 
 def standardized_gradient(
@@ -26,7 +24,7 @@ def layer_norm_gradients(
 ) -> tuple[Value, Value]:
     """Of the input and the scale. Without a `mean` it is RMS normalisation."""
     h = (x if mean is None else x - mean) * inverse
-    dx = standardized_gradient(dy * scale, h, inverse, _from_axis(x, axis), centred=mean is not None)
+    dx = standardized_gradient(dy * scale, h, inverse, from_axis(x, axis), centred=mean is not None)
     return dx, unbroadcast(dy * h, scale)
 
 
@@ -35,7 +33,7 @@ def batch_norm_gradients(
 ) -> tuple[Value, Value, Value]:
     """Of the input, scale and bias, under the batch's own statistics. All three vectors go by channel."""
     op, rank = dy.op, x.rank
-    axes = _all_but_channels(x)
+    axes = all_but_channels(x)
     centred = x - mean.along(1, rank)
     d_bias, d_scale = dy.sum(axes), (dy * centred).sum(axes) * inverse
     count = op.count(product(x.size(axis) for axis in axes), dy)
@@ -47,18 +45,18 @@ def batch_norm_gradients(
 def statistics(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value]:
     """The mean and the inverse standard deviation, with `axes` kept."""
     mean = x.mean(axes)
-    return mean, _inverse_rms(x - mean, axes, epsilon)
+    return mean, inverse_rms(x - mean, axes, epsilon)
 
 
-def _inverse_rms(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+def inverse_rms(x: Value, axes: Sequence[int], epsilon: float) -> Value:
     return 1 / x.op.Sqrt((x * x).mean(axes) + epsilon)
 
 
-def _from_axis(x: Value, axis: int) -> range:
+def from_axis(x: Value, axis: int) -> range:
     return range(axis if axis < 0 else axis - x.rank, 0)
 
 
-def _all_but_channels(x: Value) -> list[int]:
+def all_but_channels(x: Value) -> list[int]:
     return [0, *range(2, x.rank)]
 
 
@@ -67,7 +65,7 @@ def layer_normalization(
     op: Builder, node: Node, dy: Value | None, d_mean: Value | None = None, d_inverse: Value | None = None
 ) -> Gradients:
     x, scale, bias, axis = node[0], node[1], node.get(2), node.attr("axis")
-    axes = _from_axis(x, axis)
+    axes = from_axis(x, axis)
     if x.dtype == DOUBLE or node.attr("stash_type") != FLOAT:  # The saved statistics would be too coarse.
         mean, inverse = statistics(x, axes, node.attr("epsilon"))
     else:
@@ -84,7 +82,7 @@ def layer_normalization(
 @rule("RMSNormalization")
 def rms_normalization(op: Builder, node: Node, dy: Value) -> Gradients:
     x, scale, axis = node[0], node[1], node.attr("axis")
-    inverse = _inverse_rms(x, _from_axis(x, axis), node.attr("epsilon"))
+    inverse = inverse_rms(x, from_axis(x, axis), node.attr("epsilon"))
     dx, d_scale = layer_norm_gradients(dy.cast_like(x), x, scale.cast_like(x), None, inverse, axis)
     return dx, d_scale.cast_like(scale)
 
@@ -92,11 +90,20 @@ def rms_normalization(op: Builder, node: Node, dy: Value) -> Gradients:
 @rule("BatchNormalization")
 def batch_normalization(op: Builder, node: Node, dy: Value | None, *d_running: Value | None) -> Gradients:
     x = node[0]
+    if x.rank == 1:  # A batch of numbers has one channel.
+        column = attrs.evolve(node, inputs=[x.unsqueeze(1), *node.inputs[1:]])
+        dx, *others = _batch_normalization(op, column, dy and dy.unsqueeze(1), *d_running)
+        return [dx and dx.squeeze(1), *others]
+    return _batch_normalization(op, node, dy, *d_running)
+
+
+def _batch_normalization(
+    op: Builder, node: Node, dy: Value | None, *d_running: Value | None
+) -> list[Value | None]:
+    x = node[0]
     scale, _, mean, variance = (value.cast_like(x) for value in node.operands[1:])
     dy = x.full_like(0) if dy is None else dy
-    axes, epsilon = _all_but_channels(x), node.attr("epsilon")
-    if x.rank == 1:
-        raise UnsupportedError("its input has no channel axis")
+    axes, epsilon = all_but_channels(x), node.attr("epsilon")
     found: list[Value | None]
     if node.attr("training_mode"):
         batch_mean, inverse = (value.squeeze(*axes) for value in statistics(x, axes, epsilon))
@@ -118,7 +125,7 @@ def batch_normalization(op: Builder, node: Node, dy: Value | None, *d_running: V
 
 
 def _running(momentum: float, x: Value, *before: Value) -> list[Value]:
-    axes = _all_but_channels(x)
+    axes = all_but_channels(x)
     centred = x - x.mean(axes)
     batch = x.mean(axes), (centred * centred).mean(axes)
     return [
@@ -140,6 +147,17 @@ def group_normalization(op: Builder, node: Node, dy: Value) -> Gradients:
     h, dy = (grouped - mean) * inverse, dy.reshape(by_scale)
     dx = standardized_gradient((dy * scale.unsqueeze(1)).reshape(by_group), h, inverse, [2])
     return dx.reshape_like(x), (dy * h.reshape(by_scale)).sum([0, 2]), dy.sum([0, 2])
+
+
+@expansion("MeanVarianceNormalization")
+def mean_variance_normalization(op: Builder, node: Node) -> Value | None:
+    """The default axes are those of images. On a lower rank, onnxruntime leaves out those that it lacks."""
+    x, axes = node[0], node.attr("axes")
+    if x.shape is None or max(axes, default=0) < x.rank:
+        return None
+    axes = [axis for axis in axes if axis < x.rank]
+    mean, inverse = statistics(x, axes, 0)
+    return (x - mean) * inverse
 
 
 @rule("LpNormalization")

@@ -4,11 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._control_flow import scan
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import expansion
-from onnxbind.autodiff._value import INT64, Size, Value
+from onnxbind.autodiff._graph import INT64, Builder, Node, Size, Value, expansion, scan
 from onnxbind.errors import UnsupportedError
 
 Activation = Callable[[Value], Value]
@@ -109,9 +105,11 @@ class _Cell:
         return [gate(1, c) * self._activations[2](c), c]
 
 
-def _run(cell: _Cell, x: Value, states: list[Value], valid: Value | None, *, backwards: bool) -> list[Value]:
+def _run(
+    op: Builder, cell: _Cell, x: Value, states: list[Value], valid: Value | None, *, backwards: bool
+) -> list[Value]:
     """The output at every step, then the last states. Steps that are not `valid` change nothing."""
-    op, count = x.op, len(states)
+    count = len(states)
 
     def step(*values: Value) -> list[Value]:
         before, (projected, *live) = values[:count], values[count:]
@@ -123,6 +121,9 @@ def _run(cell: _Cell, x: Value, states: list[Value], valid: Value | None, *, bac
 
     inputs = [cell.project(x), *([valid] if valid else [])]
     *last, outputs = scan(op, step, states, [value.flip(0) if backwards else value for value in inputs], 1)
+    if valid is not None:
+        # ONNX leaves a row of length 0 open. onnxruntime gives it zeros, not its first state.
+        last = [op.Where(op.Gather(valid, np.int64(0)), state, 0) for state in last]
     return [outputs.flip(0) if backwards else outputs, *last]
 
 
@@ -146,7 +147,7 @@ def recurrent(op: Builder, node: Node) -> list[Value]:
             else op.alias(op.Gather(op.widen(given), np.int64(index), axis=batch_first), kind.type)
             for given in map(node.get, (5, 6) if node.op_type == "LSTM" else (5,))
         ]
-        runs.append(_run(cell, x, states, valid, backwards=backwards))
+        runs.append(_run(op, cell, x, states, valid, backwards=backwards))
     y, *last = (
         op.Concat(*(value.unsqueeze(-3) for value in each), axis=-3) for each in zip(*runs, strict=True)
     )

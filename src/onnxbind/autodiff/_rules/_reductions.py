@@ -4,10 +4,7 @@ from collections.abc import Callable
 
 import attrs
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
-from onnxbind.autodiff._value import Value, items, product
+from onnxbind.autodiff._graph import Builder, Gradients, Node, Value, items, product, rule
 
 Total = Callable[[Value], Value]
 

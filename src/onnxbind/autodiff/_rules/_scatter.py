@@ -1,10 +1,7 @@
 """Operators that write updates into a copy of their data."""
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._graph import INT64, Builder, Gradients, Node, Value, rule
 from onnxbind.autodiff._rules._indexing import positions_of, scatter_flat
-from onnxbind.autodiff._value import INT64, Value
 from onnxbind.errors import UnsupportedError
 
 

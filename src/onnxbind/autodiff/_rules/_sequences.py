@@ -2,11 +2,7 @@
 
 import numpy as np
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._control_flow import repeat
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, expansion, rule
-from onnxbind.autodiff._value import INT64, Size, Value
+from onnxbind.autodiff._graph import INT64, Builder, Gradients, Node, Size, Value, expansion, repeat, rule
 
 
 def _members(sequence: Value) -> list[Value] | None:
@@ -67,16 +63,6 @@ def sequence_at(op: Builder, node: Node) -> Value | None:
     return members[position.integers[0]]
 
 
-@expansion("ConcatFromSequence")
-def concat_from_sequence(op: Builder, node: Node) -> Value | None:
-    members, axis = _members(node[0]), node.attr("axis")
-    if not members:
-        return None
-    return op.Concat(
-        *(value.unsqueeze(axis) if node.attr("new_axis") else value for value in members), axis=axis
-    )
-
-
 @rule("ConcatFromSequence")
 def concat_of_unknown_count(op: Builder, node: Node, dy: Value) -> Gradients:
     """The gradient is a sequence too. Only a Loop that collected the tensors can take it further."""
@@ -89,6 +75,16 @@ def concat_of_unknown_count(op: Builder, node: Node, dy: Value) -> Gradients:
 
     [lengths] = repeat(op, op.SequenceLength(sequence).unsqueeze(0), measure, [op.ints([])])
     return op.SplitToSequence(dy, lengths, axis=axis)
+
+
+@expansion("ConcatFromSequence")
+def concat_from_sequence(op: Builder, node: Node) -> Value | None:
+    members, axis = _members(node[0]), node.attr("axis")
+    if not members:
+        return None
+    return op.Concat(
+        *(value.unsqueeze(axis) if node.attr("new_axis") else value for value in members), axis=axis
+    )
 
 
 @expansion("OptionalGetElement")

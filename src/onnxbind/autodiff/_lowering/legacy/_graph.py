@@ -1,35 +1,39 @@
 """Lowering a training graph of onnxruntime-training 1.19 to standard operators."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from onnx import GraphProto, ModelProto, NodeProto
 
-from onnxbind._text import printable
-from onnxbind.autodiff._backward import _shaped_as
-from onnxbind.autodiff._legacy_operators import LOWERINGS
-from onnxbind.autodiff._legacy_recurrent import restore_frozen_layers
-from onnxbind.autodiff._reading import Reader
-from onnxbind.autodiff._rules._broadcasting import unbroadcast
-from onnxbind.autodiff._value import Value
-from onnxbind.autodiff._writing import write_model
+from onnxbind._util import printable
+from onnxbind.autodiff._backward import typed_like
+from onnxbind.autodiff._graph import Reader, Value, write_model
+from onnxbind.autodiff._lowering.legacy._operators import LOWERINGS
+from onnxbind.autodiff._lowering.legacy._recurrent import restore_frozen_layers
+from onnxbind.autodiff._rules import unbroadcast
 from onnxbind.errors import FormatError, UnsupportedError
-from onnxbind.graphs._inline import describe_node, standard_domain
-from onnxbind.graphs._walk import every_name, fresh_name, used_names
+from onnxbind.graphs import (
+    describe_node,
+    every_name,
+    fresh_name,
+    pool_before_relu,
+    producers,
+    standard_domain,
+    use_counts,
+)
 
 # 1.19 names the gradient of `x` "x_grad", and its parts "x_grad_0" and so on where `x` has several users.
 _GRADIENT_NAME = re.compile(r"(.+)_grad(?:_\d+)?", re.DOTALL)
 
 
-def lower_training_operators(model: ModelProto, typed_as: Mapping[str, str]) -> ModelProto:
+def lower_legacy_graph(model: ModelProto, typed_as: Mapping[str, str]) -> ModelProto:
     """`model`, which is changed on the way, with the same inputs and outputs and no training operator.
 
     `typed_as` maps some outputs to the input whose type and shape they must have.
     """
     graph = model.graph
     _give_pools_their_input(graph)
-    _pool_before_relu(graph)
+    pool_before_relu(graph, _mask_before_unpooling(graph))
     restore_frozen_layers(graph)
     reader = Reader(model, replacements=LOWERINGS)
     op, values = reader.op, reader.values
@@ -76,15 +80,16 @@ def _shape_gradients(reader: Reader, node: NodeProto) -> None:
                 and len(gradient.shape or ()) == len(value.shape or ()) > 0
             ):
                 gradient = unbroadcast(gradient, value)
-            values[name] = _shaped_as(reader.op, gradient, value)
+            values[name] = typed_like(reader.op, gradient, value)
 
 
-def _pool_before_relu(graph: GraphProto) -> None:
-    """The two commute, as do their gradients, and Relu then has only the pooled elements to go through."""
-    uses = Counter(name for node in graph.node for name in used_names(node))
-    uses.update(value.name for value in graph.output)
-    makers = {name: node for node in graph.node for name in node.output}
-    taken = every_name(graph)
+def _mask_before_unpooling(graph: GraphProto) -> set[str]:
+    """Exchange each ReluGrad with the MaxPoolGrad before it, and give the names of those pools' indices.
+
+    They no longer matter in a window with no positive element, so the forward nodes can be exchanged too.
+    """
+    uses, makers, taken = use_counts(graph), producers(graph.node), every_name(graph)
+    loose_indices = set()
 
     def maker(node: NodeProto | None, index: int, op_type: str) -> NodeProto | None:
         found = makers.get(node.input[index]) if node and index < len(node.input) else None
@@ -96,17 +101,15 @@ def _pool_before_relu(graph: GraphProto) -> None:
         relu = maker(pool, 0, "Relu")
         if not (pool_grad and pool and relu) or relu_grad.input[1] not in (*relu.input, *relu.output):
             continue
-        pooled, indices, rectified = pool.output[0], pool_grad.input[1], pool.input[0]
-        if uses[relu_grad.input[0]] == uses[indices] == uses[rectified] - (rectified in relu_grad.input) == 1:
-            largest, passed = (fresh_name(f"{pooled}/{role}", taken) for role in ("largest", "passed"))
-            reordered = [
-                _rewired(pool, relu.input, [largest, indices]),
-                _rewired(relu, [largest], [pooled]),
-                _rewired(relu_grad, [pool_grad.input[0], pooled], [passed]),
-                _rewired(pool_grad, [passed, indices], relu_grad.output),
-            ]
-            for node, replacement in zip((relu, pool, pool_grad, relu_grad), reordered, strict=True):
-                node.CopyFrom(replacement)
+        pooled, indices = pool.output[0], pool_grad.input[1]
+        if uses[relu_grad.input[0]] == uses[indices] == 1:
+            passed = fresh_name(f"{pooled}/passed", taken)
+            first = _rewired(relu_grad, [pool_grad.input[0], pooled], [passed])
+            second = _rewired(pool_grad, [passed, indices], relu_grad.output)
+            pool_grad.CopyFrom(first)
+            relu_grad.CopyFrom(second)
+            loose_indices.add(indices)
+    return loose_indices
 
 
 def _rewired(node: NodeProto, inputs: Iterable[str], outputs: Iterable[str]) -> NodeProto:

@@ -8,10 +8,9 @@ import attrs
 from onnx import GraphProto
 
 from onnxbind.autodiff._backward import backward
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._legacy_operators import Outputs, lowering, maker_of
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._rules._recurrent import recurrent
+from onnxbind.autodiff._graph import Builder, Node, Outputs
+from onnxbind.autodiff._lowering.legacy._operators import lowering, maker_of
+from onnxbind.autodiff._rules import recurrent
 
 _TAPE = "RecurrentTape"
 _RESULTS = {"LSTM": 3, "GRU": 2}

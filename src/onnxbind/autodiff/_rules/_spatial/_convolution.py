@@ -4,14 +4,12 @@ import math
 
 import attrs
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
-from onnxbind.autodiff._rules._windows import Window
-from onnxbind.autodiff._value import Size, Value, items, product
+from onnxbind.autodiff._graph import END, Builder, Gradients, Node, Size, Value, items, product, rule
+from onnxbind.autodiff._rules._spatial._windows import Window
 from onnxbind.errors import UnsupportedError
 
 _MOST_SLICES = 64  # Past this many kernel positions, one Conv beats a Slice for each.
+_USUAL_BATCH = 16  # The real one is known only when the graph runs.
 _MANY_CHANNELS = 16  # From here on, a product for each kernel position is wide enough to run at full speed.
 
 
@@ -19,10 +17,26 @@ def conv_gradients(node: Node, dy: Value, x: Value, weights: Value) -> tuple[Val
     """Of the input, the weights and the bias of a Conv with the attributes of `node`."""
     window, group = Window.of(node, x, weights), node.attr("group", 1)
     return (
-        window.spread(dy, weights, x, group),
+        _by_mirrored_kernel(window, dy, weights, group) or window.spread(dy, weights, x, group),
         weight_gradient(window, dy, x, weights, group),
         bias_gradient(dy),
     )
+
+
+def _is_depthwise(weights: Value, group: int) -> bool:
+    return group > 1 and weights.shape is not None and weights.shape[:2] == (group, 1)
+
+
+def _by_mirrored_kernel(window: Window, dy: Value, weights: Value, group: int) -> Value | None:
+    """The input's gradient as a depthwise Conv, which has a fast kernel where ConvTranspose has none."""
+    if not _is_depthwise(weights, group) or set(window.strides) != {1} or window.fixed_pads is None:
+        return None
+    pads = [span - 1 - pad for span, pad in zip(window.spans * 2, window.fixed_pads, strict=True)]
+    if min(pads) < 0:
+        return None
+    count = len(window.kernel)
+    mirrored = dy.op.Slice(weights, [-1] * count, [-END] * count, list(window.axes), [-1] * count)
+    return dy.op.Conv(dy, mirrored, group=group, pads=pads, **window.steps)
 
 
 def conv_transpose_gradients(node: Node, dy: Value, x: Value, weights: Value) -> tuple[Value, Value, Value]:
@@ -56,6 +70,8 @@ def weight_gradient(window: Window, dy: Value, x: Value, weights: Value, group: 
     taps = math.prod(window.kernel)
     if taps > _MOST_SLICES:
         return _correlated(window, dy, x, weights, group)
+    if _is_depthwise(weights, group) and len(window.kernel) == 2:
+        return _depthwise(window, dy, x, weights)
     op = dy.op
     batch, filters, channels = dy.size(0), weights.size(0) // group, weights.size(1)
     if taps > 1 and group == 1 and isinstance(channels, int) and channels >= _MANY_CHANNELS:
@@ -79,12 +95,36 @@ def weight_gradient(window: Window, dy: Value, x: Value, weights: Value, group: 
     return found.reshape([group * filters, taps, channels]).swap().reshape_like(weights)
 
 
+def _depthwise(window: Window, dy: Value, x: Value, weights: Value) -> Value:
+    """With the samples and channels last, a Slice copies long runs and a sum adds whole vectors."""
+    op, channels = dy.op, weights.size(0)
+
+    def by_position(value: Value) -> Value:
+        batch, _, high, wide = value.sizes()
+        columns = value.reshape([batch * channels, high * wide]).swap()
+        return columns.reshape([1, high, wide, batch * channels])
+
+    padded, cotangent = by_position(x).pad([1, 2], window.before, window.after), by_position(dy)
+    sums = [
+        (tap * cotangent).as_rows().sum([0], keep=True) for tap in window.taps(padded, dy, channels_last=True)
+    ]
+    by_tap = op.Concat(*sums, axis=0).reshape([len(sums), dy.size(0), channels]).sum([1])
+    return by_tap.swap().reshape_like(weights)
+
+
 def _by_tap(window: Window, dy: Value, x: Value, weights: Value) -> Value:
     """With the channels last, a Slice copies long runs, and only one is in memory at a time."""
     op = dy.op
     padded = x.move(1, -1).pad([axis - 1 for axis in window.axes], window.before, window.after)
     by_filter = op.Flatten(dy.swap(0, 1), axis=1)
-    found = [by_filter @ tap.as_rows() for tap in window.taps(padded, dy, channels_last=True)]
+    taps = window.taps(padded, dy, channels_last=True)
+    positions, filters = product(dy.sizes()[2:]), weights.size(0)
+    if isinstance(positions, int) and isinstance(filters, int) and positions * _USUAL_BATCH < filters:
+        # A late layer's patches are smaller than its kernel, so they are put in order, and not the result.
+        by_channel = [tap.as_rows().swap().unsqueeze(1) for tap in taps]
+        patches = op.Flatten(op.Concat(*by_channel, axis=1), axis=2)
+        return (by_filter @ patches.swap()).reshape_like(weights)
+    found = [by_filter @ tap.as_rows() for tap in taps]
     by_tap = op.Concat(*found, axis=1).reshape([weights.size(0), len(found), weights.size(1)])
     return by_tap.swap().reshape_like(weights)
 

@@ -6,11 +6,8 @@ node's own attributes, so every mode and coordinate convention gets the grid tha
 
 from typing import Any
 
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
+from onnxbind.autodiff._graph import FLOAT, INT64, Builder, Gradients, Node, Value, rule
 from onnxbind.autodiff._rules._indexing import gather_gradient
-from onnxbind.autodiff._value import FLOAT, INT64, Value
 
 _BAND = 5  # No mode without antialiasing reads further than two samples from the nearest one.
 _LONGEST_DENSE = 2048

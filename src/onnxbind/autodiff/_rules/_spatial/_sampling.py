@@ -8,10 +8,7 @@ from operator import add, mul
 import numpy as np
 
 from onnxbind.autodiff._backward import pull_back
-from onnxbind.autodiff._builder import Builder
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._registry import Gradients, rule
-from onnxbind.autodiff._value import INT64, Size, Value, product
+from onnxbind.autodiff._graph import INT64, Builder, Gradients, Node, Size, Value, product, rule
 
 _CUBIC = -0.75
 
@@ -83,9 +80,8 @@ def max_roi_pool(op: Builder, node: Node, dy: Value) -> Gradients:
 
     def pooled(x: Value) -> Value:
         crops = op.Gather(x, op.Gather(regions, np.int64(0), axis=1).cast(INT64))
-        for column, bins in zip(
-            (0, 1), reversed(node.attr("pooled_shape")), strict=True
-        ):  # Width, then height.
+        # Width, then height.
+        for column, bins in zip((0, 1), reversed(node.attr("pooled_shape")), strict=True):
             start, end = (corners.slice(1, at, at + 1) for at in (column, column + 2))
             edges = op.arange(bins + 1).cast_like(x) * (op.Max(end - start + 1, 1) / bins)
             low, high = op.Floor(edges.slice(1, 0, bins)) + start, op.Ceil(edges.slice(1, 1)) + start

@@ -6,8 +6,7 @@ from typing import Any
 
 import attrs
 
-from onnxbind.autodiff._node import Node
-from onnxbind.autodiff._value import Size, Value
+from onnxbind.autodiff._graph import Node, Size, Value
 from onnxbind.errors import UnsupportedError
 
 

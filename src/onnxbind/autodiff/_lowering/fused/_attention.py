@@ -1,0 +1,125 @@
+"""Attention and MultiHeadAttention."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxbind.autodiff._graph import INT64, Builder, Node, Outputs, Size, Value
+from onnxbind.autodiff._lowering.fused._heads import (
+    HIDDEN,
+    attend,
+    head_count,
+    join_heads,
+    penalty,
+    scaled_query,
+    split_heads,
+    with_past,
+)
+from onnxbind.autodiff._lowering.fused._registration import fused
+from onnxbind.errors import UnsupportedError
+
+COMMON_ATTRIBUTES = "num_heads scale mask_filter_value unidirectional"
+
+
+def _visible_keys(mask: Value, batch: Size, keys: Size) -> Value:
+    """A mask in any of its forms, as bools that broadcast against the scores."""
+    op = mask.op
+    if mask.rank == 3:
+        return op.Greater(mask, 0).unsqueeze(1)
+    if mask.rank == 2:
+        return op.Greater(mask, 0).unsqueeze(1, 2)
+    if mask.rank != 1:
+        raise UnsupportedError(f"its mask has {mask.rank} axes")
+    # The end of each row, followed by the start of each where the rows are padded on the left.
+    bounds, places = mask.cast(INT64), op.arange(keys)
+    has_starts = op.Equal(op.ints([mask.size(0)]), op.ints([2 * batch]))
+    ends = bounds.slice(0, 0, batch)
+    starts = bounds.pad([0], [0], [batch]).slice(0, batch, 2 * batch).masked(has_starts)
+    visible = op.And(op.GreaterOrEqual(places, starts.unsqueeze(1)), op.Less(places, ends.unsqueeze(1)))
+    return visible.reshape([batch, 1, 1, keys])
+
+
+def _scores(
+    node: Node, query: Value, key: Value, past: Size, mask: Value | None, bias: Value | None
+) -> Value:
+    """`past` is how many of the keys came before this call."""
+    op, queries, keys = query.op, query.size(2), key.size(2)
+    terms = [] if bias is None else [op.widen(bias)]
+    if mask is not None:
+        visible = _visible_keys(mask, query.size(0), keys)
+        terms.append(penalty(visible, node.attr("mask_filter_value", -10000.0), query))
+    if node.attr("unidirectional"):
+        earlier = op.LessOrEqual(op.arange(keys), (op.arange(queries) + past).unsqueeze(1))
+        alone = op.Equal(op.ints([queries]), 1)  # onnxruntime shows a lone query every key.
+        terms.append(penalty(op.Or(earlier, alone), HIDDEN, query))
+    return scaled_query(node, query) @ key.swap() + sum(terms)
+
+
+def self_attention(
+    node: Node, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
+) -> tuple[Value, Value]:
+    """The output and the next cache, from the queries, keys and values side by side."""
+    op, heads = projected.op, head_count(node)
+    if node.attr("do_rotary") or node.attr("past_present_share_buffer"):
+        raise UnsupportedError("do_rotary and past_present_share_buffer are not supported")
+    widths = node.attr("qkv_hidden_sizes") or [projected.size(2) // 3] * 3
+    pieces = op.call("Split", op.widen(projected), widths, axis=2, outputs=3)
+    query, key, value = (split_heads(piece, heads) for piece in pieces)
+    length: Size = 0
+    if past is not None:
+        length = past.size(3)
+        key = with_past(op.Gather(op.widen(past), np.int64(0)), key)
+        value = with_past(op.Gather(op.widen(past), np.int64(1)), value)
+    y = join_heads(attend(_scores(node, query, key, length, mask, bias), value))
+    present = op.Concat(key.unsqueeze(0), value.unsqueeze(0), axis=0)
+    return y.cast_like(projected), present.cast_like(projected)
+
+
+@fused(
+    "Attention",
+    inputs=6,
+    attributes=f"""{COMMON_ATTRIBUTES} qkv_hidden_sizes do_rotary rotary_embedding_dim
+    past_present_share_buffer""",
+)
+def attention(op: Builder, node: Node) -> Outputs:
+    projected = node[0] @ node[1] + (node.get(2) or 0)
+    return self_attention(node, projected, node.get(3), node.get(4), node.get(5))
+
+
+def _unpacked(packed: Value) -> list[Value]:
+    """From [batch, sequence, heads, count, size]."""
+    count = packed.size(3)
+    if not isinstance(count, int):
+        raise UnsupportedError("the shape of its packed input is unknown")
+    return [packed.op.Gather(packed, np.int64(at), axis=3).swap(1, 2) for at in range(count)]
+
+
+def _projections(node: Node) -> Sequence[Value]:
+    """The queries, keys and values of a MultiHeadAttention, by head and with their biases."""
+    op, heads = node[0].op, head_count(node)
+    given = [op.widen(value) for value in node.inputs[:3] if value is not None]
+    found: list[Value] = []
+    for value in given:
+        if value.rank == 5:
+            found += _unpacked(value)
+        else:
+            found.append(split_heads(value, heads) if value.rank == 3 else value)
+    if (bias := node.get(3)) is None:
+        return found
+    biases = op.call("Split", op.widen(bias), [heads * value.size(3) for value in found], outputs=3)
+    # Keys and values that come by head are an earlier call's, and have their biases already.
+    biased = 1 if given[-1].rank == 4 else 3
+    for at in range(biased):
+        found[at] += biases[at].reshape([heads, 1, found[at].size(3)])
+    return found
+
+
+@fused("MultiHeadAttention", inputs=9, attributes=COMMON_ATTRIBUTES)
+def multi_head_attention(op: Builder, node: Node) -> Outputs:
+    query, key, value = _projections(node)
+    past_key, past_value = (past and op.widen(past) for past in (node.get(6), node.get(7)))
+    key, value = with_past(past_key, key), with_past(past_value, value)
+    length = 0 if past_key is None else past_key.size(2)
+    scores = _scores(node, query, key, length, node.get(4), node.get(5))
+    outputs = join_heads(attend(scores, value)), key, value, scores
+    return [output.cast_like(node[0]) for output in outputs]

@@ -4,7 +4,7 @@ Each model carries one JSON object, with a format version and a role, in its met
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,25 +12,25 @@ from attrs import validators
 from onnx import ModelProto
 
 from onnxbind.errors import FormatError
+from onnxbind.graphs import remove_metadata
 
-FORMAT = 1
+FORMAT = 2  # The newest. A model is stamped with the oldest format that can describe it.
 METADATA_KEY = "onnxbind.training"
 
 TRAINING_FILE = "training_model.onnx"
 EVAL_FILE = "eval_model.onnx"
 OPTIMIZER_FILE = "optimizer_model.onnx"
 CHECKPOINT_FILE = "checkpoint"
+FILES = (TRAINING_FILE, EVAL_FILE, OPTIMIZER_FILE, CHECKPOINT_FILE)
 
 
-def write_stamp(model: ModelProto, role: str, fields: Mapping[str, Any]) -> None:
+def write_stamp(model: ModelProto, role: str, fields: Mapping[str, Any], *, version: int = 1) -> None:
     remove_stamp(model)
-    model.metadata_props.add(key=METADATA_KEY, value=json.dumps({"format": FORMAT, "role": role, **fields}))
+    model.metadata_props.add(key=METADATA_KEY, value=json.dumps({"format": version, "role": role, **fields}))
 
 
 def remove_stamp(model: ModelProto) -> None:
-    for index in reversed(range(len(model.metadata_props))):
-        if model.metadata_props[index].key == METADATA_KEY:
-            del model.metadata_props[index]
+    remove_metadata(model, METADATA_KEY)
 
 
 def read_stamp(model: ModelProto, role: str) -> dict[str, Any] | None:
@@ -54,55 +54,137 @@ def read_stamp(model: ModelProto, role: str) -> dict[str, Any] | None:
 
 
 _TEXT = validators.instance_of(str)
-_NAME_MAP = validators.deep_mapping(_TEXT, _TEXT, validators.instance_of(dict))
+_NUMBER = validators.instance_of((int, float))
+_OPTIONAL_TEXT = validators.optional(_TEXT)
+_NAMES = validators.deep_iterable(_TEXT, validators.instance_of((list, tuple)))
 
 
-def _names(names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(names)
+def _mapping_to(value: Any) -> Any:
+    return validators.deep_mapping(_TEXT, value, validators.instance_of(dict))
+
+
+def _as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(items)
+
+
+def _check_size(_: object, __: object, size: object) -> None:
+    if size not in ("batch", "sequence") and not (type(size) is int and size >= 0):
+        raise ValueError(f"{size!r} is not a size")
 
 
 @attrs.frozen
-class Layout:
-    """The inputs and outputs of a training graph that the session supplies and keeps.
+class Fill:
+    """What the session feeds for an input that a step leaves out.
 
-    `parameters` are inputs, in buffer order. `gradients` maps each trainable one to the output that
-    holds this step's gradient, and `statistics` maps each running statistic to the output that holds
-    its next value. `random_key` is the input from which dropout masks are derived.
+    `value` is "ones", "zeros" or "positions", which count from 0 along the last axis. In `shape`, "batch"
+    and "sequence" stand for the sizes of the tokens.
     """
 
-    parameters: tuple[str, ...] = attrs.field(converter=_names, validator=validators.deep_iterable(_TEXT))
-    gradients: Mapping[str, str] = attrs.field(factory=dict, validator=_NAME_MAP)
-    statistics: Mapping[str, str] = attrs.field(factory=dict, validator=_NAME_MAP)
-    random_key: str | None = attrs.field(default=None, validator=validators.optional(_TEXT))
+    value: str = attrs.field(validator=validators.in_(("ones", "zeros", "positions")))
+    shape: tuple[int | str, ...] = attrs.field(
+        converter=_as_tuple, validator=validators.deep_iterable(_check_size)
+    )
+
+
+@attrs.frozen
+class Adapters:
+    """A model's LoRA adapters. `modules` maps each PyTorch module to its A and B, laid out as in peft."""
+
+    rank: int = attrs.field(validator=validators.instance_of(int))
+    alpha: float = attrs.field(validator=_NUMBER)
+    dropout: float = attrs.field(validator=_NUMBER)
+    modules: Mapping[str, Sequence[str]] = attrs.field(
+        validator=_mapping_to(validators.and_(_NAMES, validators.min_len(2), validators.max_len(2)))
+    )
+
+
+def _fills(fills: Mapping[str, Any]) -> Mapping[str, Fill]:
+    return {name: fill if isinstance(fill, Fill) else Fill(**fill) for name, fill in dict(fills).items()}
+
+
+def _adapters(adapters: Any) -> Adapters | None:
+    if adapters is None or isinstance(adapters, Adapters):
+        return adapters
+    return Adapters(**adapters)
+
+
+_FIELDS_OF_FORMAT_1 = ("parameters", "gradients", "statistics", "random_key")
+
+
+@attrs.frozen
+class GraphRoles:
+    """The inputs and outputs of a training graph that the session supplies and keeps.
+
+    Attributes:
+        parameters: The inputs that a checkpoint holds, in buffer order.
+        gradients: For each trainable parameter, the output that holds this step's gradient.
+        statistics: For each running statistic, the output that holds its next value.
+        random_key: The input from which dropout masks are derived.
+        counts: Scalar outputs. "labels" is what the mean loss divides by. The eval model has its own
+            `counts`, where "correct" is the number of labels that were predicted rightly.
+        fills: The inputs that a step may leave out.
+        tokens: The input whose sizes the `fills` take.
+        aliases: Each parameter's names in PyTorch.
+        lora: The adapters, if there are any.
+        paired: Whether rows 0 and 1 of a batch are one sample, and so on.
+        base: A digest of the weights that the checkpoint does not hold.
+    """
+
+    parameters: tuple[str, ...] = attrs.field(converter=_as_tuple, validator=_NAMES)
+    gradients: Mapping[str, str] = attrs.field(factory=dict, validator=_mapping_to(_TEXT))
+    statistics: Mapping[str, str] = attrs.field(factory=dict, validator=_mapping_to(_TEXT))
+    random_key: str | None = attrs.field(default=None, validator=_OPTIONAL_TEXT)
+    counts: Mapping[str, str] = attrs.field(factory=dict, validator=_mapping_to(_TEXT))
+    fills: Mapping[str, Fill] = attrs.field(factory=dict, converter=_fills)
+    tokens: str = attrs.field(default="input_ids", validator=_TEXT)
+    aliases: Mapping[str, Sequence[str]] = attrs.field(factory=dict, validator=_mapping_to(_NAMES))
+    lora: Adapters | None = attrs.field(default=None, converter=_adapters)
+    paired: bool = False
+    base: str | None = attrs.field(default=None, validator=_OPTIONAL_TEXT)
 
     @property
     def inputs(self) -> list[str]:
-        return [*self.parameters, *([self.random_key] if self.random_key else [])]
+        return [*self.parameters, *filter(None, [self.random_key])]
 
     @property
     def outputs(self) -> list[str]:
-        return [*self.gradients.values(), *self.statistics.values()]
+        return [*self.gradients.values(), *self.statistics.values(), *self.counts.values()]
 
     def stamp(self, model: ModelProto) -> None:
-        write_stamp(model, "training", attrs.asdict(self))
+        defaults = attrs.asdict(GraphRoles(()))
+        fields = {
+            name: value
+            for name, value in attrs.asdict(self).items()
+            if name in _FIELDS_OF_FORMAT_1 or value != defaults[name]
+        }
+        write_stamp(model, "training", fields, version=1 if len(fields) == len(_FIELDS_OF_FORMAT_1) else 2)
 
     @classmethod
-    def of(cls, model: ModelProto) -> "Layout | None":
-        """The layout that `model` was stamped with, checked against its graph."""
+    def of(cls, model: ModelProto) -> "GraphRoles | None":
+        """The roles that `model` was stamped with, checked against its graph."""
         fields = read_stamp(model, "training")
         if fields is None:
             return None
         try:
-            layout = cls(**fields)
-        except TypeError:
+            roles = cls(**fields)
+        except (TypeError, ValueError):
             raise FormatError(f"its metadata entry {METADATA_KEY!r} is damaged") from None
-        for kind, named, present in (
-            ("input", layout.inputs, {value.name for value in model.graph.input}),
-            ("output", layout.outputs, {value.name for value in model.graph.output}),
-            ("parameter", [*layout.gradients, *layout.statistics], set(layout.parameters)),
-        ):
-            for name in named:
-                if name not in present:
-                    raise FormatError(f"its metadata names the {kind} {name!r}, which the graph lacks")
-                present.remove(name)
-        return layout
+        inputs = [*roles.inputs, *roles.fills]
+        if roles.fills:
+            inputs.append(roles.tokens)
+        _require("input", inputs, [value.name for value in model.graph.input])
+        _require("output", roles.outputs, [value.name for value in model.graph.output])
+        _require("parameter", [*roles.gradients, *roles.statistics], roles.parameters)
+        if roles.lora is not None:
+            for pair in roles.lora.modules.values():
+                _require("adapter", pair, roles.parameters)
+        return roles
+
+
+def _require(kind: str, names: Iterable[str], present: Iterable[str]) -> None:
+    """Each of `names` must be present, and named only once."""
+    unclaimed = set(present)
+    for name in names:
+        if name not in unclaimed:
+            raise FormatError(f"its metadata names the {kind} {name!r}, which the graph lacks")
+        unclaimed.remove(name)

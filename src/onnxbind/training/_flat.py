@@ -1,13 +1,13 @@
 """Named arrays laid end to end, so that one call can update them all."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from onnxbind.training._checkpoint_format import Array
-
+Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Specs: TypeAlias = Mapping[str, tuple[DType, tuple[int, ...]]]
 
@@ -27,6 +27,11 @@ def aligned_zeros(size: int, dtype: DType) -> Array:
 def working_dtype(dtype: DType) -> DType:
     """The type in which a parameter's optimizer works: a squared gradient underflows in half precision."""
     return dtype if dtype == np.float64 else np.dtype(np.float32)
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Whether a parameter of this type needs a float32 master copy to keep small updates."""
+    return dtype != working_dtype(dtype)
 
 
 class FlatArrays:
@@ -53,8 +58,14 @@ class FlatArrays:
             for name, (dtype, shape) in specs.items()
         }
 
-    def runs(self, names: Iterable[str]) -> list[slice]:
-        """The spans of `names`, which have one element type, with neighbours joined across their padding."""
+    def chunks(self, names: Iterable[str], size: int) -> Iterator[slice]:
+        """Stretches of at most `size` elements that cover `names`, which have one element type."""
+        for run in self._runs(names):
+            for start in range(run.start, run.stop, size):
+                yield slice(start, min(start + size, run.stop))
+
+    def _runs(self, names: Iterable[str]) -> list[slice]:
+        """The spans of `names`, with neighbours joined across their padding."""
         runs: list[slice] = []
         for name in sorted(names, key=lambda name: (self.spans[name].start, self.spans[name].stop)):
             span = self.spans[name]

@@ -2,27 +2,25 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.training._checkpoint_format import Array
-from onnxbind.training._flat import DType, FlatArrays, Specs, working_dtype
+from onnxbind.training._flat import Array, FlatArrays, Specs
 from onnxbind.typeinfo import ElementType, TensorInfo
 from onnxbind.values import coerce
 
 # Elements to a chunk. Larger ones fall out of the cache between an update's passes; smaller ones pay
 # more for Python's calls than they gain.
-_CHUNK = 48 * 1024
+CHUNK = 48 * 1024
 
 
-class Chunk(NamedTuple):
-    """A stretch of the flat buffer of `dtype`, with what each of the two sides holds there."""
+class Chunk:
+    """Pickles of an earlier release name this class, for what is now a pair of arrays."""
 
-    dtype: DType
-    span: slice
-    sides: tuple[Array, Array]
+    def __new__(cls, _dtype: object, _span: slice, sides: tuple[Array, Array]) -> Any:
+        return sides
 
 
 class GradientStore:
@@ -30,31 +28,30 @@ class GradientStore:
 
     A step that fails has therefore changed nothing, and the first one after a reset costs no copy: the
     sides change places. `tables` get their gradients as a few rows, and so need only one side.
+    A narrow parameter's gradient is kept in float32.
     """
 
     def __init__(self, specs: Specs, tables: Collection[str]) -> None:
-        self._sides = (FlatArrays(specs), FlatArrays(specs))
+        self._sides = (FlatArrays(specs, working=True), FlatArrays(specs, working=True))
         self.side = 0
         self.overwrite = True
         # The rows of each table that may hold something other than zero.
         self._filled: dict[str, Array] = {name: np.zeros(specs[name][1][0], np.bool_) for name in tables}
         self._specs = specs
-        self._dense = list(self._chunks(_CHUNK, tables=False))
-        self._all = self.chunks()
+        self._dense = list(self._chunks([name for name in specs if name not in tables]))
+        self._all = [*self._dense, *self._chunks(list(tables))]
 
-    def chunks(self, size: int = _CHUNK) -> list[Chunk]:
-        """All gradients, in stretches of at most `size` elements."""
-        return [*self._chunks(size, tables=False), *self._chunks(size, tables=True)]
+    def sides_of(self, name: str) -> tuple[FlatArrays, FlatArrays]:
+        """Where the sum for `name` lies when `side` is 0, and when it is 1."""
+        return (self._sides[0], self._sides[0]) if name in self._filled else self._sides
 
-    def _chunks(self, size: int, *, tables: bool) -> Iterator[Chunk]:
-        layout = self._sides[0]
-        names = [name for name in self._specs if (name in self._filled) == tables]
-        for dtype, first in layout.buffers.items():
-            second = first if tables else self._sides[1].buffers[dtype]
-            for run in layout.runs(name for name in names if self._specs[name][0] == dtype):
-                for start in range(run.start, run.stop, size):
-                    span = slice(start, min(start + size, run.stop))
-                    yield Chunk(dtype, span, (first[span], second[span]))
+    def _chunks(self, names: list[str]) -> Iterator[tuple[Array, Array]]:
+        """What each side holds, stretch by stretch, for names that are all tables or all not."""
+        for dtype in self._sides[0].buffers:
+            alike = [name for name in names if self._specs[name][0] == dtype]
+            for span in self._sides[0].chunks(alike, CHUNK):
+                first, second = self.sides_of(alike[0])
+                yield first.buffers[dtype][span], second.buffers[dtype][span]
 
     def targets(self, side: int) -> dict[str, Array]:
         """Where a step writes the gradient of each parameter that is not a table."""
@@ -64,39 +61,53 @@ class GradientStore:
         return self._sides[0].views.keys()
 
     def view(self, name: str) -> Array:
-        return self._sides[0 if name in self._filled else self.side].views[name]
+        return self.sides_of(name)[self.side].views[name]
 
     def assign(self, name: str, value: Array) -> None:
         np.copyto(self.view(name), value)
         if name in self._filled:
             self._filled[name].fill(True)
 
-    def commit(self, rows: Mapping[str, tuple[Array, Array]]) -> None:
-        """Take in a finished step: what it wrote to the other side, and each table's indices and rows."""
-        if self.overwrite:
-            self.side = 1 - self.side
-        if rows or not self.overwrite:
-            with np.errstate(all="ignore"):  # A warning raised as an error would leave the sum half done.
-                self._add(rows)
+    def commit(self, rows: Mapping[str, tuple[Array, Array]], weight: float = 1.0) -> None:
+        """Take in a finished step: what it wrote to the other side, and each table's indices and rows.
+
+        `weight` multiplies a step that is added to others.
+        """
+        # A warning raised as an error would leave the sum half done.
+        if not self.overwrite:
+            with np.errstate(all="ignore"):
+                self._add_dense(weight)
+                self._add_tables(rows, weight)
+            return
+        self.side = 1 - self.side
+        if rows:
+            for name, filled in self._filled.items():
+                self.view(name)[filled] = 0
+                filled.fill(False)
+            with np.errstate(all="ignore"):
+                self._add_tables(rows, 1.0)
         self.overwrite = False
 
-    def _add(self, rows: Mapping[str, tuple[Array, Array]]) -> None:
-        for chunk in () if self.overwrite else self._dense:
-            total = chunk.sides[self.side]
-            np.add(total, chunk.sides[1 - self.side], total)
+    def _add_dense(self, weight: float) -> None:
+        for sides in self._dense:
+            total, written = sides[self.side], sides[1 - self.side]
+            if weight != 1:
+                np.multiply(written, weight, written)
+            np.add(total, written, total)
+
+    def _add_tables(self, rows: Mapping[str, tuple[Array, Array]], weight: float) -> None:
         for name, (indices, updates) in rows.items():
-            table, filled = self.view(name), self._filled[name]
-            if self.overwrite:
-                table[filled] = 0
-                filled.fill(False)
+            table = self.view(name)
             indices = indices.reshape(-1) % len(table)
-            _add_rows(table, indices, updates.reshape(len(indices), *table.shape[1:]))
-            filled[indices] = True
+            updates = updates.astype(table.dtype, copy=False).reshape(len(indices), *table.shape[1:])
+            if weight != 1:
+                updates = updates * weight
+            _add_rows(table, indices, updates)
+            self._filled[name][indices] = True
 
     def scale(self, factor: float) -> None:
-        for chunk in self._all:
-            total = chunk.sides[self.side]
-            np.multiply(total, working_dtype(chunk.dtype).type(factor), total, casting="unsafe")
+        for sides in self._all:
+            np.multiply(sides[self.side], factor, sides[self.side])
         if not math.isfinite(factor):
             for filled in self._filled.values():
                 filled.fill(True)
@@ -104,8 +115,8 @@ class GradientStore:
     def norm(self) -> float:
         """The L2 norm of all gradients together."""
         squares = 0.0
-        for chunk in self._all:
-            values = chunk.sides[self.side].astype(working_dtype(chunk.dtype), copy=False)
+        for sides in self._all:
+            values = sides[self.side]
             part = float(np.einsum("i,i->", values, values))
             if math.isinf(part):  # Exploding gradients are what clipping is for.
                 part = float(np.square(values, dtype=np.float64).sum())
@@ -127,6 +138,7 @@ class Gradients(Mapping[str, Array]):
     """Each trainable parameter's gradient, summed over the train steps since the last reset.
 
     Reading gives a read-only copy, which later steps leave alone. Assign to change a gradient.
+    That of a float16 or bfloat16 parameter is float32.
     """
 
     def __init__(self, store: GradientStore) -> None:

@@ -7,13 +7,10 @@ from collections.abc import Collection
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from onnxbind.errors import FormatError, UnsupportedError, ValidationError
-from onnxbind.graphs._attributes import attribute
-from onnxbind.graphs._inline import describe_node
-from onnxbind.training._builder import Builder, operand, replace_all
-from onnxbind.training._convention import Layout, write_stamp
-from onnxbind.training._modes import set_inference_mode
-from onnxbind.training._optimizers import SGD, AdamW, Optimizer
-from onnxbind.training._randomness import derive_masks
+from onnxbind.graphs import Builder, attribute, describe_node, operand, replace_all
+from onnxbind.training._artifacts.passes import derive_masks, set_inference_mode
+from onnxbind.training._convention import GraphRoles, write_stamp
+from onnxbind.training._optim import SGD, AdamW, Optimizer
 
 _ACCUMULATOR = "InPlaceAccumulatorV2"
 _BUFFER_SUFFIX = "_grad.accumulation.buffer"
@@ -27,7 +24,7 @@ def is_legacy(model: ModelProto) -> bool:
 
 def convert_training(model: ModelProto, parameter_names: Collection[str]) -> ModelProto:
     """The same step as a pure graph in our convention. `parameter_names` are those of the checkpoint."""
-    from onnxbind.autodiff._legacy import lower_training_operators
+    from onnxbind.autodiff import lower_legacy_graph
 
     model = _checked_copy(model)
     graph = model.graph
@@ -40,8 +37,8 @@ def convert_training(model: ModelProto, parameter_names: Collection[str]) -> Mod
     statistics = _expose_statistics(graph, set(parameters) - gradients.keys())
     _stabilise_binary_cross_entropy(model)
     typed_as = {output: name for name, output in (gradients | statistics).items()}
-    lowered = lower_training_operators(model, typed_as)
-    Layout(parameters, gradients, statistics, derive_masks(lowered)).stamp(lowered)
+    lowered = lower_legacy_graph(model, typed_as)
+    GraphRoles(parameters, gradients, statistics, derive_masks(lowered)).stamp(lowered)
     return lowered
 
 

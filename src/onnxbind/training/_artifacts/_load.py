@@ -7,15 +7,14 @@ from typing import TypeAlias
 
 from onnx import ModelProto
 
-from onnxbind._files import StrPath, naming
+from onnxbind._util import StrPath, naming
 from onnxbind.errors import FormatError
-from onnxbind.graphs._models import ModelSource, load_model
-from onnxbind.graphs._walk import model_nodes
+from onnxbind.graphs import ModelSource, load_model
+from onnxbind.training._artifacts._weights import Weights, is_stub, read_model, share_base
 from onnxbind.training._checkpoint import Checkpoint
-from onnxbind.training._convention import Layout, read_stamp
+from onnxbind.training._convention import GraphRoles, read_stamp
 from onnxbind.training._flat import Specs
-from onnxbind.training._optimizer_graph import read_settings
-from onnxbind.training._optimizers import SGD, AdamW, Optimizer
+from onnxbind.training._optim import Optimizer, read_settings
 from onnxbind.typeinfo import Signature, TensorInfo
 
 CheckpointSource: TypeAlias = Checkpoint | StrPath | bytes
@@ -25,60 +24,59 @@ def _blaming(source: ModelSource, role: str) -> AbstractContextManager[None]:
     return naming(source if isinstance(source, str | os.PathLike) else f"the {role} model")
 
 
-def open_model(source: ModelSource, role: str) -> ModelProto:
-    """A model with its external data, whose names can be put into the nodes that we add."""
-    model = load_model(source, external_data=True)
-    names = [
-        name for node in model_nodes(model) for name in (node.op_type, node.domain, *node.input, *node.output)
-    ]
-    names += [value.name for value in (*model.graph.input, *model.graph.output, *model.graph.value_info)]
-    with _blaming(source, role):
-        if any(isinstance(name, bytes) for name in names):  # Protobuf's way to give what it cannot decode.
-            raise FormatError("a name in its graph is not UTF-8")
-    return model
-
-
 def open_checkpoint(source: CheckpointSource) -> Checkpoint:
     return source if isinstance(source, Checkpoint) else Checkpoint.load(source)
 
 
-def open_training_model(source: ModelSource, checkpoint: Checkpoint) -> tuple[ModelProto, Layout, Specs]:
-    """The model in our convention, its layout, and each parameter's type and shape."""
-    model = open_model(source, "training")
+def open_training_model(
+    source: ModelSource, checkpoint: Checkpoint, weights: Weights
+) -> tuple[ModelProto, GraphRoles, Specs]:
+    """A new model in our convention, its roles, and each parameter's type and shape.
+
+    If it has a base, that stays where it is, as stubs of `weights`.
+    """
+    model = read_model(source, weights)
     with _blaming(source, "training"):
-        layout = Layout.of(model)
-        if layout is None:
-            from onnxbind.training import _legacy
+        roles = GraphRoles.of(model)
+        if roles is None or roles.base is None:
+            weights.fill(model)
+        if roles is None:
+            from onnxbind.training._artifacts import _legacy
 
             if _legacy.is_legacy(model):
                 model = _legacy.convert_training(model, checkpoint.parameters)
-                layout = Layout.of(model)
-        if layout is None:
+                roles = GraphRoles.of(model)
+        if roles is None:
             raise FormatError("this is not a training model; make one with generate_artifacts")
-        if not model.graph.output or model.graph.output[0].name in layout.outputs:
+        if not model.graph.output or model.graph.output[0].name in roles.outputs:
             raise FormatError("it has no loss among its outputs")
-        return model, layout, _parameter_specs(Signature.from_model(model), layout)
+        return model, roles, _parameter_specs(Signature.from_model(model), roles)
 
 
-def _parameter_specs(signature: Signature, layout: Layout) -> Specs:
+def _parameter_specs(signature: Signature, roles: GraphRoles) -> Specs:
     specs = {}
-    for name in layout.parameters:
+    for name in roles.parameters:
         info = signature.inputs.get(name)
         sizes = info.shape if isinstance(info, TensorInfo) else None
         shape = tuple(size for size in sizes or () if isinstance(size, int) and size >= 0)
         if not isinstance(info, TensorInfo) or shape != sizes:
             raise FormatError(f"its parameter {name!r} must be a tensor of a fixed shape, not {info}")
-        if name in layout.gradients and not info.element_type.is_floating:
+        if name in roles.gradients and not info.element_type.is_floating:
             raise FormatError(f"its trainable parameter {name!r} must be floating, not {info}")
         specs[name] = (info.element_type.dtype, shape)
     return specs
 
 
-def open_eval_model(source: ModelSource, parameters: Collection[str]) -> ModelProto:
-    model = open_model(source, "eval")
+def open_eval_model(
+    source: ModelSource, parameters: Collection[str], training: ModelProto, weights: Weights
+) -> ModelProto:
+    """It takes its base from the `training` model, so that the two have one copy."""
+    base = {tensor.name: tensor for tensor in training.graph.initializer if is_stub(tensor)}
+    model = read_model(source, weights) if base else load_model(source, external_data=True)
+    share_base(model, base)
     with _blaming(source, "eval"):
         if read_stamp(model, "eval") is None:
-            from onnxbind.training import _legacy
+            from onnxbind.training._artifacts import _legacy
 
             if _legacy.is_legacy(model):
                 raise FormatError("expected the eval model, but this one trains")
@@ -89,12 +87,12 @@ def open_eval_model(source: ModelSource, parameters: Collection[str]) -> ModelPr
 
 
 def open_optimizer(source: ModelSource | Optimizer) -> Optimizer:
-    if isinstance(source, AdamW | SGD):
+    if isinstance(source, Optimizer):
         return source
     model = load_model(source, external_data=False)
     with _blaming(source, "optimizer"):
         if (settings := read_settings(model)) is not None:
             return settings
-        from onnxbind.training import _legacy
+        from onnxbind.training._artifacts import _legacy
 
         return _legacy.read_optimizer(model)

@@ -3,21 +3,21 @@
 import io
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from onnxbind._files import StrPath
-from onnxbind._text import is_unicode, shortened
+from onnxbind._util import StrPath, is_unicode, public, shortened
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.training import _checkpoint_reader, _checkpoint_writer
-from onnxbind.training._checkpoint_format import Array, Contents, OptimizerState, Property
+from onnxbind.training._checkpoint import _reader, _writer
+from onnxbind.training._checkpoint._format import Property
+from onnxbind.training._checkpoint._state import OWN_PREFIX, TrainingState
+from onnxbind.training._flat import Array
 from onnxbind.typeinfo import ElementType, TensorInfo
 from onnxbind.values import coerce
 
-# Our own counters travel as properties, which onnxruntime-training keeps when it saves the file again.
-_COUNTER_PREFIX = "onnxbind."
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # The least value that rounds to infinity.
 
 
@@ -32,54 +32,44 @@ class Parameters(Mapping[str, Array]):
     element type and the shape, and copies into that array.
     """
 
-    def __init__(self, arrays: dict[str, Array]) -> None:
-        self._arrays = arrays
-        self._missing: set[str] = set()  # Those of a nominal checkpoint that have no value yet.
-        self._unshaped: set[str] = set()  # Those of `_missing` whose shape no session has given either.
-        self._on_assign: Callable[[str], None] | None = None
+    def __init__(self, state: TrainingState) -> None:
+        self._state = state
 
     def __getitem__(self, name: str) -> Array:
-        if name in self._missing:
+        if name in self._state.missing:
             note = "assign it, or call from_buffer"
             raise ValidationError(Problem(name, "a value", "none, as the checkpoint is nominal", note))
-        return self._arrays[name]
+        return self._state.live_array(name)
 
     def __setitem__(self, name: str, value: object) -> None:
-        current = self._arrays[name]
+        current = self._state.arrays[name]
         declared = _type_of(current)
         try:
             array = coerce(value, TensorInfo(declared.element_type, None), strict=True)
         except ValidationError as error:
             raise error.under(name) from None
-        if name in self._unshaped:
-            self._arrays[name] = np.array(array, order="C")
-        elif array.shape != current.shape:
+        if array.shape != current.shape and name not in self._state.unshaped:
             raise ValidationError(Problem(name, str(declared), str(_type_of(array))))
-        else:
-            np.copyto(current, array)
-        self._missing.discard(name)
-        self._unshaped.discard(name)
-        if self._on_assign is not None:
-            self._on_assign(name)
+        self._state.assign({name: array})
 
     def __contains__(self, name: object) -> bool:
-        return name in self._arrays
+        return name in self._state.arrays
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
+        return iter(self._state.arrays)
 
     def __len__(self) -> int:
-        return len(self._arrays)
+        return len(self._state.arrays)
 
     def __repr__(self) -> str:
-        return f"Parameters({list(self._arrays)})"
+        return f"Parameters({list(self)})"
 
-    def _adopt(self, name: str, storage: Array) -> None:
-        """Move a parameter into memory that a session has bound. The caller has checked type and shape."""
-        if name not in self._missing:
-            np.copyto(storage, self._arrays[name])
-        self._unshaped.discard(name)
-        self._arrays[name] = storage
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        if "_state" in fields:
+            self._state = fields["_state"]
+            return
+        self._state = TrainingState(fields["_arrays"])  # As version 0.1.0 pickled it.
+        self._state.missing, self._state.unshaped = fields["_missing"], fields["_unshaped"]
 
 
 class Properties(MutableMapping[str, Property]):
@@ -88,15 +78,15 @@ class Properties(MutableMapping[str, Property]):
     A float is rounded when it is assigned, so a value reads the same before and after a save.
     """
 
-    def __init__(self) -> None:
-        self._values: dict[str, Property] = {}
+    def __init__(self, values: dict[str, Property]) -> None:
+        self._values = values
 
     def __getitem__(self, name: str) -> Property:
         return self._values[name]
 
     def __setitem__(self, name: str, value: Property) -> None:
-        if not _is_text(name) or name.startswith(_COUNTER_PREFIX):
-            expected = f"a name that is text and does not start with {_COUNTER_PREFIX!r}"
+        if not _is_text(name) or name.startswith(OWN_PREFIX):
+            expected = f"a name that is text and does not start with {OWN_PREFIX!r}"
             raise ValidationError(Problem("properties", expected, shortened(repr(name))))
         self._values[name] = _as_property(value, f"properties[{name!r}]")
 
@@ -133,11 +123,13 @@ def _as_property(value: object, path: str) -> Property:
     raise ValidationError(Problem(path, "an int, a float or a str", shortened(repr(value))))
 
 
+@public
 class Checkpoint:
     """The state of a training run, in the file format of onnxruntime-training 1.19.
 
-    `Checkpoint.load` reads one. The constructor makes one from arrays by name, which it uses without a copy
-    where it can; all but those named in `frozen` are trainable.
+    `Checkpoint.load` reads one. The constructor makes one from arrays by name; all but those named in
+    `frozen` are trainable. It copies a trainable array only when that is first read from `parameters` or
+    trained.
     """
 
     def __init__(
@@ -150,13 +142,8 @@ class Checkpoint:
         frozen = set(frozen)
         if unknown := sorted(frozen - parameters.keys()):
             raise ValidationError(Problem("frozen", "names of parameters", str(unknown)))
-        self._parameters = Parameters({name: _own(array) for name, array in parameters.items()})
-        self._trainable = tuple(name for name in parameters if name not in frozen)
-        self._frozen = tuple(name for name in parameters if name in frozen)
-        self._properties = Properties()
-        self._properties.update(properties or {})
-        self._optimizer: OptimizerState | None = None
-        self._counters: dict[str, int] = {}
+        self._state = TrainingState({name: _own(array) for name, array in parameters.items()}, frozen)
+        self.properties.update(properties or {})
 
     @classmethod
     def load(cls, source: StrPath | bytes | bytearray | memoryview) -> "Checkpoint":
@@ -165,50 +152,43 @@ class Checkpoint:
         A damaged or foreign file raises `FormatError`. External data is read from `<path>.data`.
         """
         if isinstance(source, bytes | bytearray | memoryview):
-            contents = _checkpoint_reader.read_bytes(source)
+            contents = _reader.read_bytes(source)
         else:
-            contents = _checkpoint_reader.read_path(Path(source))
+            contents = _reader.read_path(Path(source))
         checkpoint = cls(contents.trainable | contents.frozen, frozen=contents.frozen)
-        checkpoint._optimizer = contents.optimizer
-        if contents.nominal:
-            checkpoint._parameters._missing.update(checkpoint._parameters)
-            checkpoint._parameters._unshaped.update(checkpoint._parameters)
-        for name, value in contents.properties.items():
-            if name.startswith(_COUNTER_PREFIX) and isinstance(value, int):
-                checkpoint._counters[name.removeprefix(_COUNTER_PREFIX)] = value
-            else:
-                checkpoint._properties._values[name] = value
+        checkpoint._state.take_over(contents)
         return checkpoint
 
     @property
     def parameters(self) -> Parameters:
         """Arrays by name, to read or assign. An assignment is seen by a live session."""
-        return self._parameters
+        return Parameters(self._state)
 
     @property
     def properties(self) -> Properties:
         """A mutable mapping of names to the caller's own `int`, `float` and `str` values."""
-        return self._properties
+        return Properties(self._state.properties)
 
     @property
     def trainable(self) -> tuple[str, ...]:
         """The names of the parameters that have gradients."""
-        return self._trainable
+        return self._state.trainable
 
     @property
     def frozen(self) -> tuple[str, ...]:
         """The names of the other parameters."""
-        return self._frozen
+        return self._state.frozen
 
     @property
     def is_nominal(self) -> bool:
         """Whether some parameter has only a name and an element type, and still waits for its value."""
-        return bool(self._parameters._missing)
+        return bool(self._state.missing)
 
     @property
     def optimizer_steps(self) -> int | None:
         """How many steps the optimizer has taken, or `None` when there is no optimizer state."""
-        return None if self._optimizer is None else self._optimizer.step
+        optimizer = self._state.optimizer
+        return None if optimizer is None else optimizer.step
 
     def save(
         self,
@@ -222,33 +202,34 @@ class Checkpoint:
 
         `external_data` puts the arrays in `<path>.data`; by default that happens past 1800 MiB.
         `nominal` keeps only the parameters' names and element types, and the properties.
+        A thread that is training waits between two steps until the file is written.
         """
-        _checkpoint_writer.write_path(Path(path), self._contents(optimizer_state, nominal), external_data)
+        with self._state.lock.ahead_of_steps():
+            _writer.write_path(Path(path), self._state.contents(optimizer_state, nominal), external_data)
 
     def to_bytes(self, *, optimizer_state: bool = True) -> bytes:
         """The file that `save` would write."""
         file = io.BytesIO()
-        _checkpoint_writer.write_stream(file, self._contents(optimizer_state, nominal=False))
+        with self._state.lock.ahead_of_steps():
+            _writer.write_stream(file, self._state.contents(optimizer_state, nominal=False))
         return file.getvalue()
 
     def __repr__(self) -> str:
-        return f"<Checkpoint of {len(self._trainable)} trainable and {len(self._frozen)} frozen parameters>"
+        return f"<Checkpoint of {len(self.trainable)} trainable and {len(self.frozen)} frozen parameters>"
 
-    def _contents(self, optimizer_state: bool, nominal: bool) -> Contents:
-        arrays, missing = self._parameters._arrays, self._parameters._missing
-        if not nominal and 0 < len(missing) < len(arrays):
-            actual = f"none for {shortened(str(sorted(missing)))}"
-            note = "a file holds the values of all parameters or of none"
-            raise ValidationError(Problem("parameters", "a value for each", actual, note))
-        nominal = nominal or bool(missing)
-        counters = {_COUNTER_PREFIX + name: int(value) for name, value in self._counters.items()}
-        return Contents(
-            trainable={name: arrays[name] for name in self._trainable},
-            frozen={name: arrays[name] for name in self._frozen},
-            nominal=nominal,
-            optimizer=self._optimizer if optimizer_state and not nominal else None,
-            properties=self._properties._values | counters,
-        )
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        if "_state" in fields:
+            self._state = fields["_state"]
+            return
+        state = self._state = fields["_parameters"]._state  # As version 0.1.0 pickled it.
+        state.trainable, state.frozen = fields["_trainable"], fields["_frozen"]
+        state.optimizer, state.counters = fields["_optimizer"], fields["_counters"]
+        state.properties.update(fields["_properties"])
+
+
+def state_of(checkpoint: Checkpoint) -> TrainingState:
+    """What lies behind a checkpoint, for the other parts of onnxbind."""
+    return checkpoint._state
 
 
 def _own(value: Array) -> Array:

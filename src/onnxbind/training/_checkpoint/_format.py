@@ -2,12 +2,12 @@
 
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import attrs
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+from onnxbind.training._flat import Array
+
 Property: TypeAlias = int | float | str
 
 IDENTIFIER = b"ODTC"

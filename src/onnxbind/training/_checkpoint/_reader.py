@@ -11,15 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from onnxbind import limits
-from onnxbind._files import naming, resolve_inside
-from onnxbind._text import shortened
-from onnxbind._wire import Source, open_source
+from onnxbind._util import Source, data_folder, find_data_file, naming, open_source, read_whole, shortened
 from onnxbind.errors import FormatError
-from onnxbind.training._checkpoint_format import (
+from onnxbind.training._checkpoint._format import (
     DATA_ID_PREFIX,
     IDENTIFIER,
     VERSION,
-    Array,
     BagSlot,
     Contents,
     GroupSlot,
@@ -33,10 +30,10 @@ from onnxbind.training._checkpoint_format import (
     data_path,
     pending_data_path,
 )
-from onnxbind.training._checkpoint_tables import CheckedSource, Table
+from onnxbind.training._checkpoint._tables import CheckedSource, Table
+from onnxbind.training._flat import Array
 from onnxbind.typeinfo import ElementType
-from onnxbind.values._packing import payload_size
-from onnxbind.values._tensor_reader import _from_bytes, _strings
+from onnxbind.values import array_from_bytes, payload_size, string_array
 
 _DATA_ID = re.compile(f"{DATA_ID_PREFIX}[0-9a-f]{{32}}")
 
@@ -50,8 +47,12 @@ def read_path(path: Path) -> Contents:
     with naming(path):
         if path.is_dir():
             raise FormatError(_describe_folder(path))
-        with open_source(path) as source, _Reader(source, path) as reader:
-            return reader.contents()
+        return read_whole(path, lambda: _read_file(path))
+
+
+def _read_file(path: Path) -> Contents:
+    with open_source(path) as source, _Reader(source, path) as reader:
+        return reader.contents()
 
 
 def _describe_folder(folder: Path) -> str:
@@ -121,7 +122,7 @@ def _string_tensor(tensor: Table, shape: tuple[int, ...]) -> Array:
     _, count = tensor.vector(TensorSlot.STRINGS, 4)
     if count != math.prod(shape):
         raise FormatError(f"shape {list(shape)} needs {math.prod(shape)} strings, but there are {count}")
-    return _strings(list(tensor.strings(TensorSlot.STRINGS))).reshape(shape)
+    return string_array(list(tensor.strings(TensorSlot.STRINGS))).reshape(shape)
 
 
 class _Reader(ExitStack):
@@ -203,7 +204,7 @@ class _Reader(ExitStack):
                 raise FormatError(f"its {size} bytes at {start} lie past the end of the external data file")
         elif stored != size:
             raise FormatError(f"{element_type}{list(shape)} needs {size} bytes, but there are {stored}")
-        return _from_bytes(source.array(start, size), element_type, shape)
+        return array_from_bytes(source.array(start, size), element_type, shape)
 
     def _external_data(self, doc: str) -> CheckedSource:
         if self._data is None:
@@ -214,13 +215,25 @@ class _Reader(ExitStack):
 
     def _open_data(self, checkpoint: Path, data_id: str | None) -> CheckedSource:
         path = data_path(checkpoint)
-        if data_id is not None and (pending := pending_data_path(checkpoint, data_id)).is_file():
-            path = pending
-        if not path.is_file():
+        data = None
+        if data_id is not None:
+            data = self._open_if_present(pending_data_path(checkpoint, data_id))
+        if data is None:
+            data = self._open_if_present(path)
+        if data is None:
             raise FormatError(f"its external data file {path.name!r} is missing")
-        data = CheckedSource(self.enter_context(open_source(resolve_inside(path.parent, path.name))))
         if data_id is not None:
             end = data_id.encode()
             if data.size < len(end) or data.read(data.size - len(end), len(end)) != end:
                 raise FormatError(f"the external data file {path.name!r} is cut short, or from another save")
         return data
+
+    def _open_if_present(self, path: Path) -> CheckedSource | None:
+        if not path.is_file():
+            return None
+        try:
+            return CheckedSource(
+                self.enter_context(open_source(find_data_file(data_folder(self._path or path), path.name)))
+            )
+        except FileNotFoundError:  # A save has just renamed it.
+            return None

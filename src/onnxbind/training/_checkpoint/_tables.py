@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxbind._wire import Source
+from onnxbind._util import Source
 from onnxbind.errors import FormatError
 
 

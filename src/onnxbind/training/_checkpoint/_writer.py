@@ -13,14 +13,13 @@ from typing import BinaryIO
 
 import flatbuffers
 
-from onnxbind._files import atomic_write
+from onnxbind._util import atomic_write, locked
 from onnxbind.errors import FormatError
-from onnxbind.training._checkpoint_format import (
+from onnxbind.training._checkpoint._format import (
     DATA_ID_PREFIX,
     GROUP_NAME,
     IDENTIFIER,
     VERSION,
-    Array,
     BagSlot,
     Contents,
     GroupSlot,
@@ -34,8 +33,9 @@ from onnxbind.training._checkpoint_format import (
     data_path,
     pending_data_path,
 )
+from onnxbind.training._flat import Array
 from onnxbind.typeinfo import ElementType
-from onnxbind.values._encode import _raw_data
+from onnxbind.values import raw_data
 
 # A flatbuffer ends at 2 GiB; the rest is room for the tables.
 _MOST_INLINE_BYTES = 1800 << 20
@@ -44,7 +44,7 @@ _MOST_INLINE_BYTES = 1800 << 20
 def write_stream(file: BinaryIO, contents: Contents) -> None:
     if _is_too_large(contents):
         raise FormatError("a checkpoint of over 1800 MiB needs external data, which goes to a second file")
-    _Layout(contents, None).write(file)
+    _FileTables(contents, None).write(file)
 
 
 def write_path(path: Path, contents: Contents, external_data: bool | None) -> None:
@@ -52,16 +52,22 @@ def write_path(path: Path, contents: Contents, external_data: bool | None) -> No
         with atomic_write(path, durable=True) as file:
             write_stream(file, contents)
         return
+    # Two saves at once could leave one's data to the other.
+    with locked(path.parent, purpose=f"{path.name}-"):
+        _write_with_data_file(path, contents)
+
+
+def _write_with_data_file(path: Path, contents: Contents) -> None:
     data_id = DATA_ID_PREFIX + os.urandom(16).hex()
-    layout, pending = _Layout(contents, data_id), pending_data_path(path, data_id)
+    tables, pending = _FileTables(contents, data_id), pending_data_path(path, data_id)
     try:
         with atomic_write(path, durable=True) as file:
             with open(pending, "xb") as data:
-                layout.write_external(data)
+                tables.write_external(data)
                 data.write(data_id.encode())
                 data.flush()
                 os.fsync(data.fileno())
-            layout.write(file)
+            tables.write(file)
     except OSError as error:
         # Only an OSError proves that the old checkpoint, which does not need this data, is still in place.
         with suppress(OSError):
@@ -84,7 +90,7 @@ def _write_padded(file: BinaryIO, payload: Array) -> None:
     file.write(bytes(-payload.size % 4))
 
 
-class _Layout:
+class _FileTables:
     """The tables of one checkpoint, and the payloads that they point to."""
 
     def __init__(self, contents: Contents, data_id: str | None) -> None:
@@ -168,7 +174,7 @@ class _Layout:
         elif nominal or not array.size:
             fields[TensorSlot.RAW] = builder.CreateByteVector(b"")
         else:
-            payload = _raw_data(array, element_type)
+            payload = raw_data(array, element_type)
             if self._data_id is not None:
                 fields[TensorSlot.DOC] = builder.CreateSharedString(self._data_id)
         self._start(len(TensorSlot), fields)

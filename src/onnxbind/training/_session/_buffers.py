@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.training._checkpoint_format import Array
+from onnxbind.training._checkpoint import Array
 from onnxbind.typeinfo import ElementType, TensorInfo
 from onnxbind.values import coerce
 

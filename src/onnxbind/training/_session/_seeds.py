@@ -6,6 +6,7 @@ import os
 import attrs
 
 from onnxbind.errors import Problem, ValidationError
+from onnxbind.training._random_keys import mixed
 
 
 @attrs.define
@@ -36,14 +37,6 @@ def set_seed(seed: int) -> None:
     _request = _Request(checked_seed(seed))
 
 
-def _mixed(number: int) -> int:
-    """SplitMix64's output for the state `number`: each bit depends on all of the state's."""
-    number = (number + 0x9E3779B97F4A7C15) % 2**64
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        number = (number ^ number >> shift) * factor % 2**64
-    return number ^ number >> 31
-
-
 class RandomStream:
     """One key for each train step. Its place is kept in `counters`, which a checkpoint saves."""
 
@@ -66,8 +59,8 @@ class RandomStream:
         if _request is not None and _request is not self._seen and not _request.claimed:
             self.reseed(_request.seed)
             self._counters["random_step"] = self._first_step
-        mixed = _mixed(_mixed(self._counters["random_seed"]) + self._counters["random_step"])
-        return mixed >> 33, mixed & (2**31 - 1)
+        bits = mixed(mixed(self._counters["random_seed"]) + self._counters["random_step"])
+        return bits >> 33, bits & (2**31 - 1)
 
     def advance(self) -> None:
         self._counters["random_step"] += 1

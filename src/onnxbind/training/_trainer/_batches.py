@@ -7,8 +7,10 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
+from onnxbind._util import public
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.training._checkpoint_format import Array
+from onnxbind.training._checkpoint import Array
+from onnxbind.training._trainer._tokens import TokenRows
 from onnxbind.typeinfo import Signature, TensorInfo
 from onnxbind.values import coerce
 
@@ -17,6 +19,7 @@ Feeds: TypeAlias = Mapping[str, Any]
 _DEFAULT_SIZE = 32
 
 
+@public
 @attrs.frozen
 class BatchRequest:
     """What a `Trainer` asks of a batch callback: one pass over the data, in batches of `batch_size`.
@@ -32,7 +35,11 @@ class BatchRequest:
 
 
 Batches: TypeAlias = (
-    Feeds | Iterable[Feeds] | Callable[[BatchRequest], Iterable[Feeds]] | Callable[[], Iterable[Feeds]]
+    Feeds
+    | TokenRows
+    | Iterable[Feeds]
+    | Callable[[BatchRequest], Iterable[Feeds]]
+    | Callable[[], Iterable[Feeds]]
 )
 
 
@@ -45,26 +52,32 @@ def _fixed_batch_size(signature: Signature) -> int | None:
     return size if isinstance(size, int) and size > 0 else None
 
 
-def sample_count(feeds: Feeds) -> int:
-    """The length of the batch's last value with an axis, which is the label when there is one."""
-    shapes = [value.shape for value in feeds.values() if isinstance(value, np.ndarray) and value.ndim]
-    return int(shapes[-1][0]) if shapes else 1
-
-
 class BatchSource:
     """Any accepted form of `Batches`, as one epoch after another. `role` names it in errors."""
 
     def __init__(
-        self, role: str, batches: Batches, signature: Signature, *, size: int | None, shuffle: bool, seed: int
+        self,
+        role: str,
+        batches: Batches,
+        signature: Signature,
+        *,
+        size: int | None,
+        shuffle: bool,
+        seed: int,
+        paired: bool = False,
     ) -> None:
         self._role, self._shuffle, self._seed = role, shuffle, seed
         fixed = _fixed_batch_size(signature)
         self.size = int(size or fixed or _DEFAULT_SIZE)
         self._known_count: int | None = None
         self._supply: Callable[[BatchRequest], Any]
-        if isinstance(batches, Mapping):
+        self._batches = batches
+        if isinstance(batches, TokenRows):
+            self._supply = lambda request: batches.batches(self.size, _order(request, len(batches.rows)))
+            self._known_count = -(-len(batches.rows) // self.size)
+        elif isinstance(batches, Mapping):
             try:
-                table = _Table(batches, signature, self.size, fixed)
+                table = _Table(batches, signature, self.size, fixed, paired)
             except ValidationError as error:
                 raise error.under(f"{role}: ") from None
             self._supply, self._known_count = table.batches, table.batch_count
@@ -85,6 +98,12 @@ class BatchSource:
             self._known_count = sum(1 for _ in self.epoch(0))
         return self._known_count
 
+    def example(self) -> Feeds | None:
+        """A batch of the usual size, or the largest. None if asking for one would be noticed."""
+        if isinstance(self._batches, TokenRows):
+            return self._batches.largest(self.size)
+        return next(self.epoch(0)) if isinstance(self._batches, Mapping | list | tuple) else None
+
     def epoch(self, epoch: int) -> Iterator[Feeds]:
         rng = np.random.default_rng([self._seed % 2**64, epoch])
         batches = self._supply(BatchRequest(epoch, self.size, self._shuffle, rng))
@@ -97,6 +116,10 @@ class BatchSource:
             yield batch
         if empty:
             raise ValidationError(Problem(self._role, "at least one batch", f"none in epoch {epoch}"))
+
+
+def _order(request: BatchRequest, count: int) -> Array:
+    return request.rng.permutation(count) if request.shuffle else np.arange(count)
 
 
 def _takes_request(callback: Callable[..., Any]) -> bool:
@@ -117,12 +140,18 @@ def _length(batches: object) -> int | None:
 class _Table:
     """A whole data set: for each input an array with a row for each sample, or a scalar."""
 
-    def __init__(self, data: Feeds, signature: Signature, size: int, fixed: int | None) -> None:
+    def __init__(self, data: Feeds, signature: Signature, size: int, fixed: int | None, paired: bool) -> None:
+        self._paired = paired
         self._arrays = _columns(data, signature)
         lengths = {name: len(array) for name, array in self._arrays.items() if array.ndim}
         if len(set(lengths.values())) != 1:
             raise ValidationError(Problem("arrays", "the same number of rows in each", str(lengths)))
         self._rows = next(iter(lengths.values()))
+        if paired and (self._rows % 2 or size % 2):
+            actual = f"{self._rows} rows in batches of {size}"
+            raise ValidationError(
+                Problem("arrays", "even numbers of rows", actual, "rows 0 and 1 are a pair, and so on")
+            )
         if fixed not in (None, size):
             raise ValidationError(Problem("batch size", str(fixed), str(size), "the model fixes it"))
         # A model with a fixed batch size cannot take the rows that are left over.
@@ -131,7 +160,9 @@ class _Table:
             raise ValidationError(Problem("arrays", f"{fixed or 1} or more rows", str(self._rows)))
 
     def batches(self, request: BatchRequest) -> Iterator[Feeds]:
-        order = request.rng.permutation(self._rows) if request.shuffle else None
+        order = request.rng.permutation(self._rows // (1 + self._paired)) if request.shuffle else None
+        if self._paired and order is not None:
+            order = np.stack([2 * order, 2 * order + 1], axis=1).reshape(-1)
         for index in range(self.batch_count):
             span = slice(index * request.batch_size, (index + 1) * request.batch_size)
             rows = span if order is None else order[span]
@@ -144,10 +175,11 @@ def _columns(data: Feeds, signature: Signature) -> dict[str, Array]:
     problems = [
         Problem(repr(name), "an input's name", "an unknown name", names)
         for name in data
-        if name not in signature.inputs
+        if name not in signature.inputs and name not in signature.overridable
     ]
     arrays = {}
-    for name, info in signature.inputs.items():
+    optional = {name: info for name, info in signature.overridable.items() if name in data}
+    for name, info in {**signature.inputs, **optional}.items():
         if not isinstance(info, TensorInfo):
             problems.append(Problem(repr(name), "a tensor input", str(info), "supply batches, not arrays"))
         elif name not in data:

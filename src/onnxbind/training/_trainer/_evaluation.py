@@ -1,5 +1,6 @@
 """One pass over the testing data."""
 
+import math
 import numbers
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -8,21 +9,22 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
+from onnxbind._util import public
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.training._session import TrainingSession
-from onnxbind.training._trainer_batches import Feeds, sample_count
-from onnxbind.values import NamedValues, coerce
-from onnxbind.values._infer import describe
+from onnxbind.training._session import TrainingSession, core_of, row_count
+from onnxbind.training._trainer._batches import Feeds
+from onnxbind.values import NamedValues, coerce, describe
 
 OnError: TypeAlias = Callable[[NamedValues, NamedValues], object]
 
 
+@public
 @attrs.frozen
 class Evaluation:
     """The totals of one pass over the testing data, made after `step` steps.
 
-    `loss` is the mean over all `samples`. `accuracy` is the share of `labels` that have the highest score in
-    the model's first output, or `None` when the model is no classifier. `totals` sums the numbers in the
+    `loss` is the mean over all labels that are not ignored. `accuracy` is the share of those that have the
+    highest score, or `None` when the model is no classifier. `totals` sums the numbers in the
     mappings that `on_error` returned.
     """
 
@@ -36,22 +38,26 @@ class Evaluation:
 def evaluate(
     session: TrainingSession, batches: Iterable[Feeds], step: int, on_error: OnError | None
 ) -> Evaluation:
-    samples, loss, correct, labelled = 0, 0.0, 0, 0
+    samples = labels = correct = classified = 0
+    loss_sum = 0.0
     totals: Counter[str] = Counter()
     for batch in batches:
-        outputs = session.eval_step(batch)
+        outputs, counted, hits = core_of(session).evaluate(batch)
         feeds = _canonical(batch, session)
-        size = sample_count(feeds)
-        samples += size
-        loss += size * float(outputs.at(0).item())
-        if (hits := _hits(feeds.get("labels"), outputs)) is not None:
-            correct += int(np.count_nonzero(hits))
-            labelled += hits.size
+        samples += row_count(feeds.values())
+        if counted:
+            labels += counted
+            loss_sum += counted * float(outputs.at(0).item())
+        if hits is not None:
+            correct += hits[0]
+            classified += hits[1]
+        elif (marks := _hits(feeds.get("labels"), outputs)) is not None:
+            correct += int(np.count_nonzero(marks))
+            classified += marks.size
         if on_error is not None and isinstance(found := on_error(feeds, outputs), Mapping):
             totals.update({name: _plain(name, value) for name, value in found.items()})
-    return Evaluation(
-        step, samples, loss / max(samples, 1), correct / labelled if labelled else None, dict(totals)
-    )
+    accuracy = correct / classified if classified else None
+    return Evaluation(step, samples, loss_sum / labels if labels else math.nan, accuracy, dict(totals))
 
 
 def _canonical(batch: Feeds, session: TrainingSession) -> NamedValues:
@@ -65,6 +71,7 @@ def _canonical(batch: Feeds, session: TrainingSession) -> NamedValues:
 
 
 def _hits(labels: Any, outputs: NamedValues) -> Any:
+    """For a model with a loss of its own: which labels have the highest score in its next output."""
     scores = outputs.at(1) if len(outputs) > 1 else None
     if not (isinstance(labels, np.ndarray) and isinstance(scores, np.ndarray) and labels.dtype.kind == "i"):
         return None

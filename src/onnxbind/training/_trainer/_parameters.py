@@ -2,19 +2,19 @@
 
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 from onnx import ModelProto
 
-from onnxbind._files import StrPath
-from onnxbind._text import shortened
+from onnxbind._util import PickledByName, StrPath, public, shortened
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.training._losses import LOSSES
-from onnxbind.training._optimizers import Optimizer, not_negative, resolve_optimizer
-from onnxbind.training._seeds import checked_seed
+from onnxbind.training._artifacts import LOSSES, Choices
+from onnxbind.training._lora import LoRA
+from onnxbind.training._optim import AdamW, Optimizer, Schedule, not_negative, resolve_optimizer
+from onnxbind.training._session import checked_seed
 
 _LEAST_COUNTS = {
     "steps": 1,
@@ -26,8 +26,9 @@ _LEAST_COUNTS = {
     "evaluation_period": 1,
     "checkpoint_period": 1,
     "threads": 1,
+    "patience": 1,
 }
-_SET_BY_ARTIFACTS = ("loss", "requires_grad", "frozen", "freeze_batch_norm")
+_SET_BY_ARTIFACTS = tuple(attrs.fields_dict(Choices))
 
 
 def _keywords_after_model(_: type, fields: list[Any]) -> list[Any]:
@@ -35,17 +36,22 @@ def _keywords_after_model(_: type, fields: list[Any]) -> list[Any]:
     return [field.evolve(kw_only=field.name != "model") for field in fields]
 
 
-@attrs.frozen(field_transformer=_keywords_after_model)
-class TrainingParameters:
+@public
+@attrs.frozen(field_transformer=_keywords_after_model, getstate_setstate=False)
+class TrainingParameters(PickledByName):
     """What a `Trainer` does. Bad settings raise one `ValidationError` that lists them all.
 
     A step is one update of the weights; the periods count steps.
 
     - `model`: a forward model (path, bytes or `ModelProto`), or a folder of artifacts.
-    - `loss`, `requires_grad`, `frozen`, `freeze_batch_norm`: as for `generate_artifacts`.
-    - `optimizer`: `"adamw"`, `"sgd"`, an `AdamW` or an `SGD`; by default the folder's own, or AdamW.
+    - `loss`, `requires_grad`, `frozen`, `freeze_batch_norm`, `outputs`, `loss_input`, `ignore_index`,
+      `loss_weights`, `class_axis`, `label_smoothing`, `new_head`, `lora`, `recompute`: as for
+      `generate_artifacts`.
+    - `optimizer`: `"adamw"`, `"sgd"`, or an `Optimizer`; by default the folder's own, or AdamW.
+    - `max_grad_norm`: clips the gradients' joint norm.
     - `learning_rate`: by default the optimizer's. It rises from 0 over `warmup_steps`, then stays
-      `"constant"` or falls to 0 by a `"linear"` `schedule`.
+      `"constant"` or falls to 0 by a `"linear"` or `"cosine"` `schedule`. A function as the `schedule` gets
+      the number of finished steps, and gives a factor on the rate.
     - `steps` or `epochs`: the length of the run; by default one epoch.
     - `batch_size`, `eval_batch_size`: by default the size that the model fixes, or 32.
     - `accumulation`: the batches whose gradients are averaged for each step.
@@ -56,17 +62,20 @@ class TrainingParameters:
       without it, an existing file is an error.
     - `export_path`: where to write the trained inference model; `export_outputs`: its outputs, by default
       the original model's.
+    - `patience`: end the run once so many evaluations in a row have not lowered the loss.
+    - `best_path`: where to keep the checkpoint with the lowest evaluation loss. The export then has its
+      weights.
     """
 
     model: StrPath | bytes | ModelProto = attrs.field(repr=False)
-    loss: str | None = "cross_entropy"
+    loss: str | Mapping[str, str] | None = "cross_entropy"
     requires_grad: Sequence[str] | None = None
     frozen: Sequence[str] = ()
     freeze_batch_norm: bool = False
     optimizer: str | Optimizer | None = None
     learning_rate: float | None = None
     warmup_steps: int = 0
-    schedule: str = "constant"
+    schedule: str | Callable[[int], float] = "constant"
     steps: int | None = None
     epochs: int | None = None
     batch_size: int | None = None
@@ -83,15 +92,22 @@ class TrainingParameters:
     resume: bool = False
     export_path: StrPath | None = None
     export_outputs: Sequence[str] | None = None
+    patience: int | None = None
+    best_path: StrPath | None = None
+    outputs: Sequence[str] | None = None
+    loss_input: str | None = None
+    ignore_index: int | None = None
+    loss_weights: Mapping[str, float] | None = None
+    class_axis: int | None = None
+    label_smoothing: float = 0.0
+    new_head: int | None = None
+    lora: LoRA | None = None
+    recompute: bool = False
+    max_grad_norm: float | None = None
 
     def __attrs_post_init__(self) -> None:
         if problems := [*self._type_problems(), *self._value_problems()] or [*self._conflicts()]:
             raise ValidationError(problems)
-
-    @property
-    def _artifacts(self) -> Path | None:
-        is_folder = isinstance(self.model, str | os.PathLike) and os.path.isdir(self.model)
-        return Path(self.model) if is_folder else None  # type: ignore[arg-type]
 
     def _given(self, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
         """The settings among `names` that are not at their default."""
@@ -105,17 +121,23 @@ class TrainingParameters:
         def is_names(value: Any) -> bool:
             return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
 
+        def is_loss(value: Any) -> bool:
+            return isinstance(value, Mapping) or value in [*LOSSES, None]
+
+        def is_schedule(value: Any) -> bool:
+            return callable(value) or value in Schedule.FALLING
+
         def is_a(kind: Any) -> Callable[[Any], bool]:
             return lambda value: isinstance(value, kind)
 
         rules: list[tuple[Sequence[str], str, Callable[[Any], bool]]] = [
             (["model"], "a path, bytes or a ModelProto", is_a(str | os.PathLike | bytes | ModelProto)),
-            (["loss"], f"one of {', '.join(map(repr, LOSSES))} or None", [*LOSSES, None].__contains__),
-            (["schedule"], "'constant' or 'linear'", ["linear"].__contains__),
-            (["requires_grad", "frozen", "export_outputs"], "a list of names", is_names),
+            (["loss"], f"one of {', '.join(map(repr, LOSSES))} or None", is_loss),
+            (["schedule"], "'constant', 'linear', 'cosine' or a function", is_schedule),
+            (["requires_grad", "frozen", "outputs", "export_outputs"], "a list of names", is_names),
             (["providers"], "a list of providers", is_a(list | tuple)),
-            (["freeze_batch_norm", "shuffle", "resume"], "True or False", is_a(bool)),
-            (["checkpoint_path", "export_path"], "a path", is_a(str | os.PathLike)),
+            (["freeze_batch_norm", "shuffle", "resume", "recompute"], "True or False", is_a(bool)),
+            (["checkpoint_path", "best_path", "export_path"], "a path", is_a(str | os.PathLike)),
         ]
         for names, expected, accepts in rules:
             for name, value in self._given(names):
@@ -130,6 +152,7 @@ class TrainingParameters:
         checks: dict[str, Callable[[Any], object]] = {
             "optimizer": resolve_optimizer,
             "learning_rate": lambda rate: not_negative("learning_rate", rate),
+            "max_grad_norm": lambda norm: AdamW(max_grad_norm=norm),
             "seed": checked_seed,
         }
         for name, value in self._given(checks):
@@ -144,13 +167,24 @@ class TrainingParameters:
         if self.checkpoint_path is None:
             for name, _ in self._given(["resume", "checkpoint_period"]):
                 yield Problem("checkpoint_path", "a path", "None", f"{name} needs it")
-        if self._artifacts is not None:
+        if artifact_folder(self) is not None:
             for name, value in self._given(_SET_BY_ARTIFACTS):
                 if value != []:
                     yield Problem(name, "its default", repr(value), "a folder of artifacts has its own")
         taken: dict[str, str] = {}
-        for name in ("model", "checkpoint_path", "export_path"):
+        for name in ("model", "checkpoint_path", "best_path", "export_path"):
             if isinstance(path := getattr(self, name), str | os.PathLike):
                 other = taken.setdefault(os.path.realpath(path), name)
                 if other != name:
                     yield Problem(name, "a file of its own", repr(os.fspath(path)), f"that is the {other}")
+
+
+def artifact_folder(settings: TrainingParameters) -> Path | None:
+    """The folder of artifacts that `model` names, if it is one."""
+    model = settings.model
+    return Path(model) if isinstance(model, str | os.PathLike) and os.path.isdir(model) else None
+
+
+def artifact_settings(settings: TrainingParameters) -> dict[str, Any]:
+    """The arguments that go to `generate_artifacts`."""
+    return {name: getattr(settings, name) for name in _SET_BY_ARTIFACTS}

@@ -7,33 +7,34 @@ import threading
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import attrs
 import numpy as np
 
-from onnxbind._text import printable
-from onnxbind.errors import ExecutionError, FormatError, Problem, ValidationError
-from onnxbind.graphs._models import load_model
-from onnxbind.training._artifacts import build_artifacts
-from onnxbind.training._checkpoint import Checkpoint
-from onnxbind.training._export import inference_model
-from onnxbind.training._optimizers import LinearSchedule, resolve_optimizer
-from onnxbind.training._session import TrainingSession
-from onnxbind.training._trainer_batches import Batches, BatchSource
-from onnxbind.training._trainer_evaluation import Evaluation, OnError, evaluate
-from onnxbind.training._trainer_parameters import TrainingParameters
+from onnxbind._util import PickledByName, printable, public
+from onnxbind.errors import ExecutionError, Problem, ValidationError
+from onnxbind.training._checkpoint import Checkpoint, SignalsHeld, state_of
+from onnxbind.training._optim import Schedule
+from onnxbind.training._session import TrainingSession, core_of, peak_bytes
+from onnxbind.training._trainer._batches import Batches, BatchSource, Feeds
+from onnxbind.training._trainer._evaluation import Evaluation, OnError, evaluate
+from onnxbind.training._trainer._parameters import TrainingParameters
+from onnxbind.training._trainer._place import Best, Place
+from onnxbind.training._trainer._start import open_session, saved_checkpoint
 
 __all__ = ["Diverged", "Evaluation", "Trainer", "TrainingResult", "TrainingStep"]
 
 
+@public
 class Diverged(ExecutionError):
     """The loss or a weight is no longer finite. The last checkpoint that was saved is left as it is."""
 
 
+@public
 @attrs.frozen
 class TrainingStep:
-    """One update: `step` counts from 1 and `epoch` from 0. `loss` is the mean over its batches."""
+    """One update: `step` counts from 1 and `epoch` from 0. `loss` is the mean over its labels."""
 
     step: int
     epoch: int
@@ -41,39 +42,25 @@ class TrainingStep:
     learning_rate: float
 
 
-@attrs.frozen
-class TrainingResult:
+@public
+@attrs.frozen(getstate_setstate=False)
+class TrainingResult(PickledByName):
     """What one call of `run` did. `steps` includes those of the run that it resumed.
 
     `losses` has the loss of each step of this call. `stopped` tells that `stop` ended it early.
+    `best_step` is the step with the lowest evaluation loss, if `patience` or `best_path` was set.
+    `labels` is how many labels, or rows, this call trained on.
     """
 
     steps: int
     losses: list[float] = attrs.field(repr=False)
     evaluations: list[Evaluation]
     stopped: bool
+    best_step: int | None = attrs.field(default=None, kw_only=True)
+    labels: int = attrs.field(default=0, kw_only=True)
 
 
-@attrs.define
-class _Place:
-    """How far a run has come. A checkpoint holds it as counters."""
-
-    step: int = 0
-    epoch: int = 0
-    batch: int = 0  # The batches of this epoch that have been used.
-    batch_size: int = 0
-
-    @classmethod
-    def read(cls, checkpoint: Checkpoint) -> "_Place":
-        counts = {name: checkpoint._counters.get(f"trainer_{name}", 0) for name in attrs.fields_dict(cls)}
-        if min(counts.values()) < 0:
-            raise FormatError(f"the checkpoint's place in its run is damaged: {counts}")
-        return cls(**counts)
-
-    def write(self, checkpoint: Checkpoint) -> None:
-        checkpoint._counters.update({f"trainer_{name}": count for name, count in attrs.asdict(self).items()})
-
-
+@public
 class Trainer:
     """Trains a model as its `TrainingParameters` say. A context manager, which closes its `session`.
 
@@ -99,8 +86,15 @@ class Trainer:
         self._settings = settings = parameters
         self._on_error, self._on_evaluation, self._on_step = on_error, on_evaluation, on_step
         self._stop = threading.Event()
-        saved = _saved_checkpoint(settings)
-        self._session = session = _open_session(settings, saved)
+        self._labels = 0
+        if testing_batches is None and (settings.patience or settings.best_path):
+            raise ValidationError(
+                Problem("testing_batches", "data", "None", "patience and best_path need it")
+            )
+        saved = saved_checkpoint(settings)
+        self._session = session = open_session(settings, saved)
+        self._core = core_of(session)
+        self._core.is_rate_chosen = False
         self._training = BatchSource(
             "training data",
             training_batches,
@@ -108,6 +102,7 @@ class Trainer:
             size=settings.batch_size,
             shuffle=settings.shuffle,
             seed=settings.seed,
+            paired=self._core.graphs.roles.paired,
         )
         self._testing = None
         if testing_batches is not None:
@@ -118,12 +113,14 @@ class Trainer:
                 size=settings.eval_batch_size or settings.batch_size,
                 shuffle=False,
                 seed=settings.seed,
+                paired=self._core.graphs.roles.paired,
             )
         if settings.export_path is not None:  # Outputs that cannot be exported must fail before the work.
-            inference_model(session._need_eval("export_path")[0], settings.export_outputs, {})
+            self._core.graphs.check_export(settings.export_outputs)
         self._place = self._starting_place(saved)
         self._saved_step = None if saved is None else self._place.step
-        self._rate = self._schedule()
+        self._best = Best() if saved is None else Best.read(self._core.state.counters)
+        self._schedule = self._own_schedule()
 
     @property
     def session(self) -> TrainingSession:
@@ -141,17 +138,20 @@ class Trainer:
         settings = self._settings
         if settings.steps is not None:
             return settings.steps
-        batches = self._training.count(by_reading=settings.schedule == "linear")
+        batches = self._training.count(by_reading=settings.schedule in Schedule.FALLING)
         return None if batches is None else (settings.epochs or 1) * -(-batches // settings.accumulation)
 
     def describe(self) -> str:
-        """The inputs that a batch must have and the outputs that it gives, as text."""
+        """What a batch must have and what it gives, as text. For arrays or a list, also the memory needed."""
         signature, checkpoint = self._session.train_signature, self._session.checkpoint
         lines = []
         for title, values in (("Inputs", signature.inputs), ("Outputs", signature.outputs)):
             lines += [f"{title}:", *(f"  {name}: {info}" for name, info in values.items())]
         size = sum(checkpoint.parameters[name].size for name in checkpoint.trainable)
         lines.append(f"Trainable: {size:,} values in {len(checkpoint.trainable)} parameters")
+        if (batch := self._training.example()) is not None:
+            megabytes = math.ceil(peak_bytes(self._core, batch) / 1e6)
+            lines.append(f"Memory: about {megabytes:,} MB, beside the runtime's own")
         return "\n".join(map(printable, lines))
 
     def stop(self) -> None:
@@ -161,12 +161,23 @@ class Trainer:
         """
         self._stop.set()
 
-    def run(self) -> TrainingResult:
-        """Train until the end or until `stop`. A non-finite loss raises `Diverged`."""
+    def run(self, *, epochs: int | None = None, steps: int | None = None) -> TrainingResult:
+        """Train until the end or until `stop`. A non-finite loss raises `Diverged`.
+
+        `epochs` or `steps` moves the end to so many past where the run stands. The schedule stays as it is.
+        """
+        if epochs is not None or steps is not None:
+            further = attrs.evolve(self._settings, epochs=epochs, steps=steps)
+            self._settings = attrs.evolve(
+                further,
+                epochs=epochs and self._place.epoch + epochs,
+                steps=steps and self._place.step + steps,
+            )
+        self._labels = 0
         settings, place = self._settings, self._place
         losses: list[float] = []
         evaluations: list[Evaluation] = []
-        for path in filter(None, (settings.checkpoint_path, settings.export_path)):
+        for path in filter(None, (settings.checkpoint_path, settings.best_path, settings.export_path)):
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             if os.path.isdir(path):
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
@@ -188,9 +199,16 @@ class Trainer:
         if not stopped and not (evaluations and evaluations[-1].step == place.step):
             evaluations += self._evaluate()
         self._stop.clear()
-        if settings.export_path is not None:
-            self._session.export_for_inference(settings.export_path, settings.export_outputs)
-        return TrainingResult(place.step, losses, evaluations, stopped)
+        self._export()
+        return TrainingResult(
+            place.step, losses, evaluations, stopped, best_step=self._best.step, labels=self._labels
+        )
+
+    def evaluate(self) -> Evaluation:
+        """One pass over the testing data, with the parameters as they are now."""
+        if self._testing is None:
+            raise ValidationError(Problem("testing_batches", "data", "None", "evaluate needs it"))
+        return evaluate(self._session, self._testing.epoch(0), self._place.step, self._on_error)
 
     def close(self) -> None:
         """Close the session."""
@@ -203,50 +221,69 @@ class Trainer:
         self.close()
 
     def _is_finished(self) -> bool:
+        if self._settings.patience is not None and self._best.misses >= self._settings.patience:
+            return True
         if self._settings.steps is not None:
             return self._place.step >= self._settings.steps
         return self._place.epoch >= (self._settings.epochs or 1)
 
     def _steps(self) -> Iterator[TrainingStep]:
-        session, place = self._session, self._place
-        batches, waiting = None, None
+        core, place = self._core, self._place
+        batches: Iterator[Feeds] = iter(())
+        waiting = None
         while not (self._is_finished() or self._stop.is_set()):
-            if batches is None or waiting is None:
-                batches = islice(self._training.epoch(place.epoch), place.batch, None)
-                if (waiting := next(batches, None)) is None:
-                    raise ValidationError(
-                        Problem("training data", f"over {place.batch} batches, as before", "fewer")
-                    )
-            session.lazy_reset_grad()
-            losses: list[float] = []
-            # Reading one batch ahead shows where an epoch ends.
-            while waiting is not None and len(losses) < self._settings.accumulation:
-                losses.append(float(session.train_step(waiting).at(0).item()))
-                if not math.isfinite(losses[-1]):
-                    raise self._diverged(f"the loss of step {place.step + 1} is {losses[-1]}")
-                waiting = next(batches, None)
-            if len(losses) > 1:
-                session._scale_gradients(1 / len(losses))
-            session.learning_rate = rate = self._rate(place.step)
-            session.optimizer_step()
-            place.step += 1
-            done = TrainingStep(place.step, place.epoch, sum(losses) / len(losses), rate)
-            place.batch += len(losses)
             if waiting is None:
-                place.epoch, place.batch = place.epoch + 1, 0
+                batches = islice(self._training.epoch(place.epoch), place.batch, None)
+                waiting = next(batches, None)
+            if waiting is None:
+                expected = f"over {place.batch} batches, as before"
+                raise ValidationError(Problem("training data", expected, "fewer"))
+            # A step that an error cuts short is undone, so that the next `run` can take it again.
+            with core.state.whole_step(core.graphs.roles.statistics):
+                self._session.lazy_reset_grad()
+                parts: list[tuple[float, int]] = []
+                while waiting is not None and len(parts) < self._settings.accumulation:
+                    parts.append(self._train_on(waiting))
+                    waiting = next(batches, None)  # Reading one batch ahead shows where an epoch ends.
+                done = self._finish_step(parts, ends_epoch=waiting is None)
             yield done
 
-    def _schedule(self) -> Callable[[int], float]:
-        """The rate of the step that follows a number of finished ones."""
+    def _train_on(self, batch: Feeds) -> tuple[float, int]:
+        """The batch's mean loss, and the number of labels that it is the mean of."""
+        outputs, labels, _ = self._core.train(batch, by_labels=True)
+        loss = float(outputs.at(0).item()) if labels else 0.0
+        if not math.isfinite(loss):
+            raise self._diverged(f"the loss of step {self._place.step + 1} is {loss}")
+        return loss, labels
+
+    def _finish_step(self, parts: list[tuple[float, int]], ends_epoch: bool) -> TrainingStep:
+        core, place = self._core, self._place
+        labels = sum(count for _, count in parts)
+        loss = sum(mean * (count / labels) for mean, count in parts if count)
+        if not core.is_rate_chosen:
+            core.rate = (core.schedule or self._schedule).rate(place.step)
+        done = TrainingStep(place.step + 1, place.epoch, float(loss), core.rate)
+        with core.turn(), SignalsHeld():
+            if labels:
+                core.average_gradients()
+                self._session.optimizer_step()
+            self._labels += labels
+            place.step += 1
+            place.batch += len(parts)
+            if ends_epoch:
+                place.epoch, place.batch = place.epoch + 1, 0
+            place.write(core.state.counters)
+            core.state.end_step()
+        return done
+
+    def _own_schedule(self) -> Schedule:
         settings, optimizer = self._settings, self._session.optimizer
         assert optimizer is not None
         peak = optimizer.learning_rate if settings.learning_rate is None else settings.learning_rate
-        if settings.schedule == "linear":
-            return LinearSchedule(settings.warmup_steps, self.total_steps or 0, peak).rate
-        return lambda done: peak * done / settings.warmup_steps if done < settings.warmup_steps else peak
+        return Schedule(settings.schedule, settings.warmup_steps, self.total_steps or 0, peak)
 
-    def _starting_place(self, saved: Checkpoint | None) -> _Place:
-        place = _Place() if saved is None else _Place.read(saved)
+    def _starting_place(self, saved: Checkpoint | None) -> Place:
+        place = Place() if saved is None else Place.read(state_of(saved).counters)
         if place.batch and place.batch_size != self._training.size:
             note = "the checkpoint was saved in the middle of an epoch with that size"
             raise ValidationError(
@@ -258,10 +295,30 @@ class Trainer:
     def _evaluate(self) -> list[Evaluation]:
         if self._testing is None:
             return []
-        evaluation = evaluate(self._session, self._testing.epoch(0), self._place.step, self._on_error)
+        evaluation = self.evaluate()
+        self._keep_if_best(evaluation)
         if self._on_evaluation is not None:
             self._on_evaluation(evaluation)
         return [evaluation]
+
+    def _keep_if_best(self, evaluation: Evaluation) -> None:
+        settings = self._settings
+        if settings.patience is None and settings.best_path is None:
+            return
+        is_best = self._best.take(evaluation.loss, evaluation.step)
+        self._best.write(self._core.state.counters)
+        if is_best and settings.best_path is not None:
+            self._session.checkpoint.save(settings.best_path)
+
+    def _export(self) -> None:
+        settings = self._settings
+        if settings.export_path is None:
+            return
+        if settings.best_path is None or self._best.step is None:
+            self._session.export_for_inference(settings.export_path, settings.export_outputs)
+            return
+        best = state_of(Checkpoint.load(settings.best_path)).arrays
+        self._core.graphs.export(settings.export_outputs, best, settings.export_path)
 
     def _save(self) -> None:
         checkpoint, path = self._session.checkpoint, self._settings.checkpoint_path
@@ -270,7 +327,7 @@ class Trainer:
             if not np.isfinite(checkpoint.parameters[name]).all():
                 raise self._diverged(f"{name!r} is not finite after step {self._place.step}")
         if path is not None:
-            self._place.write(checkpoint)
+            self._place.write(self._core.state.counters)
             checkpoint.save(path)
             self._saved_step = self._place.step
 
@@ -292,48 +349,5 @@ def _check_arguments(parameters: object, **callbacks: object) -> None:
         raise ValidationError(problems)
 
 
-def _is_due(period: int | None, place: _Place) -> bool:
+def _is_due(period: int | None, place: Place) -> bool:
     return place.batch == 0 if period is None else place.step % period == 0
-
-
-def _saved_checkpoint(settings: TrainingParameters) -> Checkpoint | None:
-    """The checkpoint to resume from, if there is one."""
-    path = settings.checkpoint_path
-    if path is None or not os.path.exists(path):
-        return None
-    saved = Checkpoint.load(path)
-    if settings.resume:
-        return saved
-    if saved._counters.get("trainer_step") == 0:  # Left by a run that failed early; it holds no work.
-        return None
-    reason = "a checkpoint is already there; resume from it, or choose another path"
-    raise FileExistsError(errno.EEXIST, reason, os.fspath(path))
-
-
-def _open_session(settings: TrainingParameters, saved: Checkpoint | None) -> TrainingSession:
-    runtime: dict[str, Any] = {
-        "backend": settings.backend,
-        "providers": settings.providers,
-        "threads": settings.threads,
-    }
-    if settings._artifacts is not None:
-        session = TrainingSession.from_directory(settings._artifacts, checkpoint=saved, **runtime)
-    else:
-        model = load_model(settings.model, external_data=True)
-        outputs = [value.name for value in model.graph.output]
-        made = build_artifacts(
-            model,
-            requires_grad=settings.requires_grad,
-            frozen=settings.frozen,
-            loss=settings.loss,
-            optimizer=None,
-            outputs=outputs[1:] if settings.loss is None else outputs,
-            freeze_batch_norm=settings.freeze_batch_norm,
-        )
-        session = TrainingSession(
-            saved or made.checkpoint, made.training_model, made.eval_model, None, **runtime
-        )
-    if settings.optimizer is not None or session.optimizer is None:
-        session.set_optimizer(resolve_optimizer(settings.optimizer or "adamw"))
-    session.reseed(settings.seed)
-    return session

@@ -5,8 +5,7 @@ from collections import Counter
 
 from onnx import GraphProto, ModelProto, ValueInfoProto, checker, helper, shape_inference
 
-from onnxbind.graphs._prune import declarations
-from onnxbind.graphs._walk import fresh_name
+from onnxbind.graphs import declarations, fresh_name
 
 _LONGEST_SHAPE = 64  # Inference reads the elements of shapes, axes and scales, never those of weights.
 
@@ -32,7 +31,7 @@ def _dimension_names(graph: GraphProto) -> set[str]:
 
 
 def _forget_stale_sizes(model: ModelProto, values: list[ValueInfoProto]) -> None:
-    """If one fixed size contradicts the inputs, keep only those that follow from them.
+    """If one fixed size contradicts the inputs, keep only those that follow from them. So for a rank.
 
     A batch size is often freed by editing the inputs alone. Such a model runs, but the runtime would
     take the old size for the result of a `Shape`.
@@ -47,6 +46,11 @@ def _forget_stale_sizes(model: ModelProto, values: list[ValueInfoProto]) -> None
     for value in values:
         dims = value.type.tensor_type.shape.dim
         found = inferred.get(value.name, ValueInfoProto()).type.tensor_type.shape.dim
+        if len(found) != len(dims) and inferred.get(value.name, ValueInfoProto()).type.tensor_type.HasField(
+            "shape"
+        ):
+            value.type.tensor_type.ClearField("shape")  # Such as `[]`, written for "not known".
+            continue
         for axis, dim in enumerate(dims):
             size = found[axis].dim_value or found[axis].dim_param if len(found) == len(dims) else ""
             if dim.dim_value > 0 and dim.dim_value != size:

@@ -1,14 +1,18 @@
 """Rewriting a forward graph into an equal one whose gradient is cheaper."""
 
-from collections import Counter
-
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from onnxbind.graphs._attributes import attribute
-from onnxbind.graphs._prune import dependencies
-from onnxbind.graphs._walk import used_names
-from onnxbind.training._builder import is_op, operand, replace_all
+from onnxbind.graphs import (
+    attribute,
+    dependencies,
+    is_op,
+    operand,
+    pool_before_relu,
+    producers,
+    replace_all,
+    use_counts,
+)
 
 
 class _Graph:
@@ -16,11 +20,10 @@ class _Graph:
 
     def __init__(self, model: ModelProto) -> None:
         graph = model.graph
-        self._producers = {name: node for node in graph.node for name in node.output}
+        self._producers = producers(graph.node)
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
         self._inputs = {value.name: value.type.tensor_type for value in graph.input}
-        self.uses = Counter(name for node in graph.node for name in used_names(node))
-        self.uses.update(value.name for value in graph.output)
+        self.uses = use_counts(graph)
 
     def producer(self, name: str, op_type: str, uses: int = 1) -> NodeProto | None:
         """The `op_type` node that makes `name`, if just `uses` operands refer to that."""
@@ -70,8 +73,9 @@ class _Graph:
 
 def fuse(model: ModelProto) -> None:
     """Rewrite the main graph in place; its outputs keep their meaning."""
-    graph, view = model.graph, _Graph(model)
-    _pool_before_relu(model, view)
+    graph = model.graph
+    pool_before_relu(graph)
+    view = _Graph(model)
     fused = {index: new for index, node in enumerate(graph.node) if (new := _layer_norm(view, node))}
     if fused:
         for index, node in fused.items():
@@ -79,46 +83,21 @@ def fuse(model: ModelProto) -> None:
         replace_all(graph.node, dependencies(graph, [value.name for value in graph.output])[0])
 
 
-def _pool_before_relu(model: ModelProto, view: _Graph) -> None:
-    """The two commute, and Relu and its gradient then have a quarter of the elements to go through."""
-    between = set()
-    for pool in model.graph.node:
-        if (
-            is_op(pool, "MaxPool")
-            and len(pool.output) == 1
-            and (relu := view.producer(pool.input[0], "Relu"))
-        ):
-            between.add(pool.input[0])
-            relu.op_type, pool.op_type = pool.op_type, relu.op_type
-            relu.name, pool.name = pool.name, relu.name
-            relu.attribute.extend(pool.attribute)
-            del pool.attribute[:]
-    replace_all(
-        model.graph.value_info, [value for value in model.graph.value_info if value.name not in between]
-    )
-
-
 def _layer_norm(graph: _Graph, last: NodeProto) -> NodeProto | None:
     """(x - mean(x)) / sqrt(mean((x - mean(x))^2) + epsilon) * scale + bias"""
-    if not is_op(last, "Add") or not (biased := graph.split_vector(last)):
-        return None
-    if not (scaled := graph.split_vector(graph.producer(biased[0], "Mul"))):
-        return None
-    if not (ratio := graph.producer(scaled[0], "Div")) or not (
-        root := graph.producer(ratio.input[1], "Sqrt")
-    ):
-        return None
-    if not (padded := graph.producer(root.input[0], "Add")) or not (
-        squares := graph.mean_of(padded.input[0])
-    ):
+    biased = graph.split_vector(last) if is_op(last, "Add") else None
+    scaled = biased and graph.split_vector(graph.producer(biased[0], "Mul"))
+    ratio = scaled and graph.producer(scaled[0], "Div")
+    root = ratio and graph.producer(ratio.input[1], "Sqrt")
+    padded = root and graph.producer(root.input[0], "Add")
+    squares = padded and graph.mean_of(padded.input[0])
+    if not (biased and scaled and ratio and padded and squares):
         return None
     centred, epsilon = ratio.input[0], graph.number(padded.input[1])
     power, difference = graph.producer(squares, "Pow"), graph.producer(centred, "Sub", uses=2)
-    if (
-        not (power and difference and epsilon)
-        or power.input[0] != centred
-        or graph.number(power.input[1]) != 2
-    ):
+    if not (power and difference and epsilon):
+        return None
+    if power.input[0] != centred or graph.number(power.input[1]) != 2:
         return None
     if graph.mean_of(difference.input[1]) != difference.input[0]:
         return None

@@ -7,9 +7,17 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.graphs._attributes import attribute
-from onnxbind.graphs._walk import nested_nodes, used_names
-from onnxbind.training._builder import Builder, graphs_of, is_op, operand, replace_all, set_attribute
+from onnxbind.graphs import (
+    Builder,
+    attribute,
+    graphs_of,
+    is_op,
+    nested_nodes,
+    operand,
+    replace_all,
+    set_attribute,
+    used_names,
+)
 
 _STATISTICS = (3, 4)  # The positions of mean and variance among BatchNormalization's inputs.
 

@@ -10,8 +10,7 @@ import math
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from onnxbind.graphs._attributes import attribute
-from onnxbind.training._builder import Builder, graphs_of, is_op, operand, replace_all
+from onnxbind.graphs import Builder, attribute, graphs_of, is_op, operand, replace_all
 
 _PRIME = 2**31 - 1  # The square of a residue fits in int64.
 _SPREAD = 1_583_458_089

@@ -4,9 +4,8 @@ import math
 
 from onnx import ModelProto, NodeProto, numpy_helper
 
-from onnxbind.graphs._attributes import attribute
-from onnxbind.training._builder import is_op
-from onnxbind.training._convention import Layout
+from onnxbind.graphs import attribute, is_op, producers
+from onnxbind.training._convention import GraphRoles
 from onnxbind.training._flat import Specs
 
 # Below both, the runtime's scatter, element by element, costs less than the calls that replace it.
@@ -14,14 +13,14 @@ _LARGE_TABLE = 1 << 17
 _WIDE_ROW = 128
 
 
-def find_tables(model: ModelProto, layout: Layout, specs: Specs) -> dict[str, tuple[str, str]]:
+def find_tables(model: ModelProto, roles: GraphRoles, specs: Specs) -> dict[str, tuple[str, str]]:
     """For each parameter whose gradient is rows scattered into zeros: the names of indices and rows."""
     graph = model.graph
-    producers = {name: node for node in graph.node for name in node.output}
+    makers = producers(graph.node)
     constants = {tensor.name: tensor for tensor in graph.initializer}
 
     def producer(name: str, op_type: str) -> NodeProto | None:
-        node = producers.get(name)
+        node = makers.get(name)
         return node if is_op(node, op_type) else None
 
     def constant(name: str) -> list[float] | None:
@@ -42,7 +41,7 @@ def find_tables(model: ModelProto, layout: Layout, specs: Specs) -> dict[str, tu
         return None if fill and numpy_helper.to_array(fill).any() else (column.input[0], scatter.input[2])
 
     tables = {}
-    for name, output in layout.gradients.items():
+    for name, output in roles.gradients.items():
         shape = specs[name][1]
         size, width = math.prod(shape), math.prod(shape[1:])
         worthwhile = size >= _LARGE_TABLE or size >= width >= _WIDE_ROW

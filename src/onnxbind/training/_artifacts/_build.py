@@ -1,0 +1,159 @@
+"""Making the training, eval and optimizer models, and the first checkpoint, from a forward model."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+
+from onnxbind.errors import Problem, ValidationError
+from onnxbind.graphs import ModelSource, declarations, inferred_declarations, replace_all, require_values
+from onnxbind.training._artifacts._choices import Choices
+from onnxbind.training._artifacts._files import Artifacts
+from onnxbind.training._artifacts._forward import Forward, prepare_forward
+from onnxbind.training._artifacts._losses import (
+    Objective,
+    append_loss,
+    fills_of,
+    free_label_names,
+    token_input,
+)
+from onnxbind.training._artifacts._parameters import lift_initializers
+from onnxbind.training._artifacts._training_graph import training_graph
+from onnxbind.training._artifacts._view import GraphView
+from onnxbind.training._artifacts._weights import Weights, byte_size, digest_of, is_stub
+from onnxbind.training._artifacts.passes import correct_declarations
+from onnxbind.training._checkpoint import Checkpoint, state_of
+from onnxbind.training._convention import GraphRoles, write_stamp
+from onnxbind.training._optim import Optimizer, optimizer_model, resolve_optimizer
+
+_SMALLEST_BASE = 1 << 19  # Bytes. Below this, each graph simply has its own copy.
+
+
+def build_artifacts(
+    model: ModelSource,
+    *,
+    optimizer: str | Optimizer | None = "adamw",
+    max_grad_norm: float | None = None,
+    keep_modes: bool = False,
+    returns_outputs: bool = False,
+    **chosen: Any,
+) -> Artifacts:
+    """`generate_artifacts` in memory.
+
+    With `keep_modes`, each node is differentiated as the model has it. With `returns_outputs`, a step
+    gives the model's outputs unless others are named.
+    """
+    settings = _optimizer_settings(optimizer, max_grad_norm)
+    choices, weights = Choices(**chosen), Weights()
+    forward = prepare_forward(model, weights, choices, keep_modes=keep_modes)
+    evaluation = forward.model
+    stamp: dict[str, Any] = {"forward_outputs": [value.name for value in evaluation.graph.output]}
+    roles = _roles_of_inputs(forward, weights)
+    arrays = lift_initializers(evaluation, forward.trainable | forward.kept, weights)
+    base_size = sum(byte_size(tensor) for tensor in evaluation.graph.initializer if is_stub(tensor))
+    has_base = base_size >= max(_SMALLEST_BASE, sum(array.nbytes for array in arrays.values()))
+    if not has_base:
+        weights.fill(evaluation)
+    objective = _add_loss(forward, choices, returns_outputs)
+    replace_all(
+        evaluation.graph.input, sorted(evaluation.graph.input, key=lambda value: value.name in arrays)
+    )
+    roles = attrs.evolve(
+        roles,
+        parameters=tuple(arrays),
+        counts={kind: name for kind, name in objective.counts.items() if kind == "labels"},
+        base=digest_of(evaluation, weights) if has_base else None,
+    )
+    training = training_graph(evaluation, roles, forward.trainable, objective, choices, keep_modes=keep_modes)
+    if objective.counts:
+        stamp["counts"] = objective.counts
+    if forward.adapted is not None:
+        stamp["merges"] = forward.adapted.merges
+    write_stamp(evaluation, "eval", stamp, version=1 if len(stamp) == 1 else 2)
+    shapes = {name: array.shape for name, array in arrays.items() if name in forward.trainable}
+    checkpoint = Checkpoint(arrays, frozen=arrays.keys() - forward.trainable)
+    state_of(checkpoint).bind_base(roles.base)
+    return Artifacts(
+        training,
+        copy.deepcopy(evaluation),  # A message keeps the memory of the weights deleted from it.
+        None if settings is None else optimizer_model(settings, shapes, forward.aliases),
+        checkpoint,
+        weights if has_base else None,
+    )
+
+
+def _roles_of_inputs(forward: Forward, weights: Weights) -> GraphRoles:
+    kinds = {term.kind for term in forward.terms}
+    roles = GraphRoles(
+        (),
+        aliases=forward.aliases,
+        lora=forward.adapted and forward.adapted.adapters,
+        paired="contrastive" in kinds,
+    )
+    view = GraphView(forward.model, weights)
+    if kinds.isdisjoint(("causal_lm", "contrastive")) or (tokens := token_input(view)) is None:
+        return roles
+    # Padding would count as text in an encoder, so there the mask must be given.
+    mask = None if "causal_lm" in kinds else view.padding_mask()
+    fills = {name: fill for name, fill in fills_of(view).items() if name != mask}
+    return attrs.evolve(roles, tokens=tokens, fills=fills)
+
+
+def _add_loss(forward: Forward, choices: Choices, returns_outputs: bool) -> Objective:
+    """Make the loss the first output, followed by the values that a step returns, and the counts."""
+    model, outputs = forward.model, choices.outputs
+    if outputs is None:
+        is_returned = choices.loss is None or (returns_outputs and choices.loss != "causal_lm")
+        outputs = [value.name for value in model.graph.output] if is_returned else []
+    extras = [name for name in outputs if choices.loss is not None or name != forward.terms[0].source]
+    require_values(model.graph, extras)
+    correct_declarations(model)
+    renamed = free_label_names(model, forward.terms)
+    terms = [attrs.evolve(term, source=renamed.get(term.source, term.source)) for term in forward.terms]
+    extras = [renamed.get(name, name) for name in extras]
+    declared = _declarations(model, [*(term.source for term in terms), *extras])
+    objective = append_loss(model, terms, declared, choices)
+    counts = [
+        helper.make_tensor_value_info(name, TensorProto.INT64, []) for name in objective.counts.values()
+    ]
+    _set_outputs(model, [objective.loss, *(declared[name] for name in extras), *counts])
+    return objective
+
+
+def _optimizer_settings(choice: str | Optimizer | None, max_grad_norm: float | None) -> Optimizer | None:
+    if choice is None:
+        if max_grad_norm is not None:
+            raise ValidationError(Problem("optimizer", "one that max_grad_norm can apply to", "None"))
+        return None
+    settings = resolve_optimizer(choice)
+    return settings if max_grad_norm is None else attrs.evolve(settings, max_grad_norm=max_grad_norm)
+
+
+def _declarations(model: ModelProto, names: Sequence[str]) -> dict[str, ValueInfoProto]:
+    declared = declarations(model.graph)
+    if not all(name in declared and _has_shape(declared[name]) for name in names):
+        declared = inferred_declarations(model)
+    for name in names:
+        if name not in declared or not declared[name].HasField("type"):  # onnx stops at fused operators.
+            found = GraphView(model).types.get(name)
+            if found is None:
+                raise ValidationError(
+                    Problem(name, "a value whose type is known", "one that cannot be inferred")
+                )
+            declared[name] = helper.make_value_info(name, found)
+    return {name: copy.deepcopy(declared[name]) for name in names}
+
+
+def _set_outputs(model: ModelProto, outputs: Sequence[ValueInfoProto]) -> None:
+    """The model's own outputs stay declared, for export."""
+    graph = model.graph
+    returned = {value.name for value in [*outputs, *graph.input]}
+    inner = {value.name: value for value in [*graph.value_info, *graph.output] if value.name not in returned}
+    replace_all(graph.value_info, inner.values())
+    replace_all(graph.output, outputs)
+
+
+def _has_shape(value: ValueInfoProto) -> bool:
+    return value.type.tensor_type.HasField("shape")

@@ -1,0 +1,103 @@
+"""The forward model as it will be trained: its parameters told apart and chosen, with new ones added."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import attrs
+from onnx import ModelProto
+
+from onnxbind._util import listed, warn
+from onnxbind.errors import Problem, SignatureWarning, ValidationError
+from onnxbind.graphs import ModelSource, dependencies
+from onnxbind.graphs.opsets import raise_opset
+from onnxbind.training._artifacts._choices import Choices
+from onnxbind.training._artifacts._layers import Adapted, add_adapters, add_head
+from onnxbind.training._artifacts._losses import Term, terms_of
+from onnxbind.training._artifacts._parameters import Catalog, ParameterInfo, catalog, select
+from onnxbind.training._artifacts._view import GraphView
+from onnxbind.training._artifacts._weights import Weights, read_model
+from onnxbind.training._artifacts.passes import set_inference_mode, statistic_names, untie_initializers
+
+_OLDEST_OPSET = 17  # The first with LayerNormalization.
+
+
+@attrs.frozen
+class Forward:
+    """`kept` are the parameters that a checkpoint holds, though they are not `trainable`."""
+
+    model: ModelProto
+    terms: list[Term]
+    trainable: set[str]
+    kept: set[str]
+    aliases: dict[str, Sequence[str]]
+    adapted: Adapted | None
+
+
+def describe_parameters(source: ModelSource) -> list[ParameterInfo]:
+    """Each initializer as training sees it."""
+    weights = Weights()
+    model = raise_opset(read_model(source, weights), _OLDEST_OPSET)
+    untie_initializers(model, ())
+    return list(catalog(model, weights).parameters.values())
+
+
+def prepare_forward(source: ModelSource, weights: Weights, choices: Choices, *, keep_modes: bool) -> Forward:
+    model = raise_opset(read_model(source, weights), _OLDEST_OPSET)
+    if not model.graph.output:
+        raise ValidationError(Problem("model", "an output to take the loss of", "none"))
+    named = choices.requires_grad or []
+    if keep_modes:
+        return Forward(model, terms_of(GraphView(model), choices), set(named), set(), {}, None)
+    untie_initializers(model, [*named, *choices.frozen])
+    set_inference_mode(model)
+    found = catalog(model, weights, named, choices.frozen)
+    chosen, frozen = select(model, found.parameters, named, choices.frozen)
+    if apart := [tie.copy for tie in found.untied if tie.source in chosen and not tie.guessed]:
+        advice = "name the weights by a glob, or leave requires_grad out, to keep them tied"
+        warn(SignatureWarning(f"copies of a weight are trained apart from it: {listed(apart)}; {advice}"))
+    added: list[str] = []
+    if choices.new_head is not None:
+        model, added = add_head(GraphView(model, weights), found, choices.new_head)
+    adapted = None if choices.lora is None else add_adapters(GraphView(model, weights), found, choices.lora)
+    terms = terms_of(GraphView(model, weights), choices)
+    needed = dependencies(model.graph, [term.source for term in terms])[1]
+    if adapted is not None:
+        added += [name for pair in adapted.adapters.modules.values() for name in pair]
+    elif choices.requires_grad is None:
+        chosen = _by_default(model, found, needed, frozen)
+    stored = {tensor.name for tensor in model.graph.initializer}
+    statistics = stored.intersection(statistic_names(model))
+    trainable = stored.intersection([*chosen, *added]) - statistics  # People do list every initializer.
+    if not trainable:
+        note = "quantised layers can be adapted with lora=LoRA()" if _has_quantised(found) else ""
+        raise ValidationError(Problem("requires_grad", "at least one weight to train", "none", note))
+    aliases = {
+        name: info.aliases for name, info in found.parameters.items() if name in trainable and info.aliases
+    }
+    return Forward(model, terms, trainable, {*frozen, *statistics}, dict(aliases), adapted)
+
+
+def _has_quantised(found: Catalog) -> bool:
+    return any(info.role == "quantised" for info in found.parameters.values())
+
+
+def _by_default(
+    model: ModelProto, found: Catalog, needed: Collection[str], frozen: Collection[str]
+) -> list[str]:
+    """The weights that the loss depends on. A choice that could surprise is said."""
+    reached = [info for info in found.parameters.values() if info.name in needed and info.name not in frozen]
+    guesses = [info for info in reached if info.guessed]
+    _say("the graph does not settle what these are, and they are trained", (i for i in guesses if i.trained))
+    _say("these look like buffers, and are not trained", (info for info in guesses if not info.trained))
+    used = dependencies(model.graph, [value.name for value in model.graph.output])[1]
+    others = (i for i in found.parameters.values() if i.name in used and i.name not in frozen and i.trained)
+    _say(
+        "these serve only outputs that have no loss, and are not trained",
+        (i for i in others if i.name not in needed),
+    )
+    return [info.name for info in reached if info.trained]
+
+
+def _say(finding: str, parameters: Iterable[ParameterInfo]) -> None:
+    if names := [info.name for info in parameters]:
+        advice = "see `onnxbind inspect --parameters`, and choose with requires_grad or frozen"
+        warn(SignatureWarning(f"{finding}: {listed(names)}; {advice}"))

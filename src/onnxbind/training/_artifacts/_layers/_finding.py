@@ -1,0 +1,104 @@
+"""Finding the linear layers and the convolutions of a graph, in their float, fused and quantised forms."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+from onnx import NodeProto, TensorProto
+
+from onnxbind.graphs import attribute
+from onnxbind.training._artifacts._parameters import Catalog, TorchNames, Use
+from onnxbind.training._artifacts._view import GraphView
+
+_TO_THE_WEIGHT = ("Identity", "Transpose", "Cast", "Reshape", "DequantizeLinear", "QuantizeLinear")
+_AFTER_A_HEAD = (
+    *("Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze"),
+    *("QuantizeLinear", "DequantizeLinear"),
+)
+_PRODUCTS = ("MatMul", "Gemm", "FusedMatMul", "MatMulNBits", "MatMulBnb4", "DynamicQuantizeMatMul")
+_ON_INTEGERS = ("MatMulInteger", "MatMulIntegerToFloat", "ConvInteger")
+_FUSED = ("FusedGemm", "FusedConv", "Attention")
+
+
+@attrs.frozen(eq=False)
+class Layer:
+    """`result` is a linear function of `source`, unless the node `is_fused` with what follows.
+
+    `shape` is that of the weight in PyTorch: outputs, inputs and a convolution's kernel. The node reads
+    it transposed unless it `is_by_output`. `stored` is the initializer that the weight comes from.
+    """
+
+    node: NodeProto
+    module: str
+    source: str
+    result: str
+    shape: tuple[int, ...]
+    is_by_output: bool
+    stored: str
+
+    @property
+    def is_fused(self) -> bool:
+        return self.node.op_type in _FUSED
+
+    @property
+    def is_convolution(self) -> bool:
+        return len(self.shape) > 2
+
+
+def find_layers(view: GraphView, catalog: Catalog) -> Iterator[Layer]:
+    names = TorchNames(view)
+    for node in view.model.graph.node:
+        if node.op_type not in (*_PRODUCTS, *_ON_INTEGERS, *_FUSED, "Conv") or len(node.input) < 2:
+            continue
+        stored = view.before(node.input[1], *_TO_THE_WEIGHT)
+        info = catalog.parameters.get(stored)
+        ends, shape = _ends(view, node), _weight_shape(view, node)
+        if info is None or info.role not in ("weight", "quantised") or ends is None or shape is None:
+            continue
+        is_by_output = len(shape) > 2 or bool(attribute(node, "transB") or attribute(node, "K"))
+        name = catalog.layer_names.get(node.output[0]) or names.name_by_module(Use(node, 1, stored)) or stored
+        shape = shape if is_by_output else shape[::-1]
+        yield Layer(node, name.removesuffix(".weight"), *ends, shape, is_by_output, stored)
+
+
+def _weight_shape(view: GraphView, node: NodeProto) -> tuple[int, ...] | None:
+    if attribute(node, "K"):
+        return attribute(node, "N"), attribute(node, "K")
+    shape = view.shape(node.input[1]) or []
+    sizes = tuple(size for size in shape if size)
+    is_plain = not any(attribute(node, name) for name in ("transA", "transBatchA", "transBatchB"))
+    has_rank = len(shape) > 2 if "Conv" in node.op_type else len(shape) == 2
+    return sizes if is_plain and has_rank and len(sizes) == len(shape) else None
+
+
+def _ends(view: GraphView, node: NodeProto) -> tuple[str, str] | None:
+    """The real numbers that go in and come out."""
+    if node.op_type not in _ON_INTEGERS:
+        return node.input[0], node.output[0]
+    quantiser, result = view.made_by(node.input[0], "DynamicQuantizeLinear"), node.output[0]
+    for op_type in () if node.op_type.endswith("ToFloat") else ("Cast", "Mul"):
+        followers = view.consumers.get(result, [])
+        if [follower.op_type for follower in followers] != [op_type]:
+            return None
+        result = followers[0].output[0]
+    return None if quantiser is None else (quantiser.input[0], result)
+
+
+def head_of(view: GraphView, layers: Sequence[Layer], output: str) -> Layer | None:
+    """The layer whose result is `output`, but for a bias, a reshaping or a last Softmax."""
+    by_result = {layer.result: layer for layer in layers if not layer.is_fused}
+    name = view.before(output, *_AFTER_A_HEAD)
+    if sum_node := view.made_by(name, "Add"):
+        varying = [each for each in sum_node.input if view.stored(view.before(each, *_TO_THE_WEIGHT)) is None]
+        name = view.before(varying[0], *_AFTER_A_HEAD) if len(varying) == 1 else name
+    return by_result.get(name)
+
+
+def float_type(view: GraphView, name: str) -> int:
+    return view.element_type(name) or TensorProto.FLOAT
+
+
+def window_of(node: NodeProto) -> dict[str, Any]:
+    """The attributes that say where a convolution's kernel goes."""
+    given = {name: attribute(node, name) for name in ("auto_pad", "dilations", "pads", "strides", "group")}
+    return {name: value for name, value in given.items() if value is not None}

@@ -1,0 +1,122 @@
+"""Making each parameter of a model one initializer, and saying what each initializer is."""
+
+from collections.abc import Collection
+
+import attrs
+from onnx import ModelProto, TensorProto
+
+from onnxbind.training._artifacts._parameters._merged import Stored, separate
+from onnxbind.training._artifacts._parameters._roles import Role, role_of
+from onnxbind.training._artifacts._parameters._ties import Tie, find_ties, join
+from onnxbind.training._artifacts._parameters._torch_names import Origin, TorchNames
+from onnxbind.training._artifacts._view import GraphView
+from onnxbind.training._artifacts._weights import Weights
+from onnxbind.typeinfo import BY_CODE
+
+
+@attrs.frozen
+class ParameterInfo:
+    """One initializer of a model, as training sees it.
+
+    Attributes:
+        name: The initializer's name, which is its key in gradients and checkpoints.
+        aliases: Its other names: PyTorch's, and those of the copies that are tied to it.
+        shape: Its shape in the file, which may be the transpose of PyTorch's.
+        element_type: Such as "float32".
+        role: "weight", "buffer", "statistic", "setting", "quantised" or "constant".
+        reason: Why it has that role, and whether it was tied or separated.
+        guessed: Whether the graph left the choice open.
+        copies: The initializers that held the same parameter again.
+    """
+
+    name: str
+    aliases: tuple[str, ...]
+    shape: tuple[int, ...]
+    element_type: str
+    role: str
+    reason: str
+    guessed: bool = False
+    copies: tuple[str, ...] = ()
+
+    @property
+    def trained(self) -> bool:
+        """Whether it is trained by default, if the loss depends on it."""
+        return self.role == "weight"
+
+
+@attrs.frozen
+class Catalog:
+    """`layer_names` gives, for each node's first output, PyTorch's name for the weight that it reads.
+
+    `untied` are the copies that stay apart because the caller named one of the two.
+    """
+
+    parameters: dict[str, ParameterInfo]
+    layer_names: dict[str, str]
+    untied: list[Tie]
+
+
+def catalog(
+    model: ModelProto, weights: Weights, trained: Collection[str] = (), frozen: Collection[str] = ()
+) -> Catalog:
+    """Separate merged parameters and join tied ones, in place.
+
+    An initializer that the caller named, as `trained` or `frozen`, keeps its meaning in the graph.
+    """
+    view = GraphView(model, weights)
+    names = TorchNames(view)
+    stored = separate(view, names, {*trained, *frozen})
+    view = GraphView(model, weights)
+    roles = {
+        name: role_of(view.tensors[name], each.uses, next(iter(each.origins), Origin(None)), view, names)
+        for name, each in stored.items()
+    }
+    candidates = [view.tensors[name] for name, role in roles.items() if role.kind == "weight"]
+    ties: list[Tie] = []
+    untied: list[Tie] = []
+    for tie in find_ties(candidates, stored, weights):
+        is_named = tie.source in trained or tie.copy in trained or tie.copy in frozen
+        (untied if is_named else ties).append(tie)
+
+    parameters = {name: _describe(view.tensors[name], each, roles[name]) for name, each in stored.items()}
+    for tie in ties:
+        parameters[tie.source] = _with_copy(parameters[tie.source], parameters.pop(tie.copy), tie)
+    layer_names = _layer_names(stored)
+    join(model, ties)
+    return Catalog(parameters, layer_names, untied)
+
+
+def _describe(tensor: TensorProto, stored: Stored, role: Role) -> ParameterInfo:
+    aliases = [origin.name for origin in stored.origins if origin.name and origin.name != tensor.name]
+    if role.kind == "constant":
+        aliases = []
+    element_type = BY_CODE.get(tensor.data_type)
+    return ParameterInfo(
+        tensor.name,
+        tuple(dict.fromkeys(aliases)),
+        tuple(tensor.dims),
+        "unknown" if element_type is None else str(element_type),
+        role.kind,
+        "; ".join(filter(None, (role.reason, stored.note))),
+        role.guessed or stored.guessed,
+    )
+
+
+def _with_copy(source: ParameterInfo, copy: ParameterInfo, tie: Tie) -> ParameterInfo:
+    aliases = [name for name in (*source.aliases, copy.name, *copy.aliases) if name != source.name]
+    return attrs.evolve(
+        source,
+        aliases=tuple(dict.fromkeys(aliases)),
+        copies=(*source.copies, copy.name),
+        reason=f"{source.reason}; tied to its {'transposed ' * tie.transposed}copy {copy.name!r}",
+        guessed=source.guessed or tie.guessed,
+    )
+
+
+def _layer_names(stored: dict[str, Stored]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for each in stored.values():
+        for use, origin in zip(each.uses, each.origins, strict=True):
+            if use.kind == "weight" and origin.name and origin.name.endswith("weight") and use.node.output:
+                found.setdefault(use.node.output[0], origin.name)
+    return found

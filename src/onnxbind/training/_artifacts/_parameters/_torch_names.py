@@ -1,0 +1,226 @@
+"""Recovering what PyTorch called a weight, from the traces that each exporter leaves.
+
+The TorchScript exporter names a node after its module, as in `/encoder/layer.0/query/MatMul`, and keeps
+the names of the parameters that it did not transform. The dynamo exporter lists the parameters and
+buffers, and notes on each node which of them it read. onnxruntime-genai has names of its own.
+"""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import attrs
+from onnx import NodeProto, StringStringEntryProto
+
+from onnxbind.graphs import is_op, nested_nodes
+from onnxbind.training._artifacts._view import GraphView
+
+_INVENTED = re.compile(r"^(onnx::|val_\d|_v_\d|\d+$|const_fold|ortshared_)|_output_\d+")
+_QUANTISER_SUFFIX = re.compile(r"(_Transposed)?(_quantized|_Q\d+)$")
+_REPEATED_CALL = re.compile(r"_\d+$")
+_SIGNATURE_LINE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']+)'", re.MULTILINE)
+_QUOTED = re.compile(r"'([^']*)'")
+_OPERATOR_NAME = re.compile(r"[A-Z][A-Za-z]+(_\w+)?$")
+
+_GENAI_SPELLINGS = (
+    (r"^model\.layers\.\d+\.final_norm_layernorm", "model.norm"),
+    (r"\.attn\.", ".self_attn."),
+    (r"\.(MatMul|Add)\.(weight|bias)$", r".\2"),
+    (r"\.([qk]_norm)\.layernorm", r".\1"),
+)
+
+# The operands that PyTorch does not call "weight".
+_OPERAND_NAMES = {
+    "Add": {0: "bias", 1: "bias"},
+    "BatchNormalization": {2: "bias", 3: "running_mean", 4: "running_var"},
+    "BiasGelu": {1: "bias"},
+    "FastGelu": {1: "bias"},
+    "SkipLayerNormalization": {3: "bias", 4: "bias"},
+    **{
+        op_type: {2: "bias"}
+        for op_type in (
+            *("Attention", "Conv", "ConvTranspose", "FusedConv", "FusedGemm", "Gemm"),
+            *("GroupNormalization", "InstanceNormalization", "LayerNormalization"),
+        )
+    },
+    **{op_type: {1: "weight_ih", 2: "weight_hh", 3: "bias"} for op_type in ("GRU", "LSTM", "RNN")},
+}
+
+
+@attrs.frozen(eq=False)
+class Use:
+    """One operand that is an initializer, or an Identity of one."""
+
+    node: NodeProto
+    position: int
+    tensor: str
+
+    @property
+    def operand(self) -> str:
+        return str(self.node.input[self.position])
+
+    @property
+    def kind(self) -> str:
+        """What PyTorch would call a parameter in this place, such as "weight" or "bias"."""
+        return _OPERAND_NAMES.get(self.node.op_type, {}).get(self.position, "weight")
+
+
+@attrs.frozen
+class Origin:
+    """What a use was in PyTorch. `stated` is whether the exporter said so, or it is our inference."""
+
+    name: str | None
+    stated: bool = False
+    is_parameter: bool | None = None
+
+
+def is_invented(name: str) -> bool:
+    """Whether an exporter or optimiser made this name up."""
+    return bool(_INVENTED.search(name))
+
+
+def _entry(entries: Iterable[StringStringEntryProto], suffix: str) -> str:
+    values = (entry.value for entry in entries if isinstance(entry.key, str) and entry.key.endswith(suffix))
+    return next((value for value in values if isinstance(value, str)), "")
+
+
+class TorchNames:
+    """The uses of each initializer, and the origin of each use."""
+
+    def __init__(self, view: GraphView) -> None:
+        model = view.model
+        self._view = view
+        self.is_exported = bool(model.producer_name)
+        self.is_from_torch = model.producer_name == "pytorch"
+        self._is_from_genai = model.producer_name == "onnxruntime-genai"
+        signature = _SIGNATURE_LINE.findall(_entry(model.graph.metadata_props, "graph_signature"))
+        self._placeholders = {placeholder: name for placeholder, _, name in signature}
+        self._is_parameter = {name: kind == "PARAMETER" for _, kind, name in signature}
+        self._declared = {value.name: value for value in model.graph.value_info}
+        self.uses: dict[str, list[Use]] = defaultdict(list)
+        for use in self._find_uses():
+            self.uses[use.tensor].append(use)
+
+    def _find_uses(self) -> Iterator[Use]:
+        view = self._view
+        for node in nested_nodes(view.model.graph.node):
+            for position, operand in enumerate(node.input):
+                source = view.before(operand, "Identity")
+                passes_on = is_op(node, "Identity") and node.output[0] in view.consumers
+                if source in view.tensors and not passes_on:
+                    yield Use(node, position, source)
+
+    def origin(self, use: Use) -> Origin:
+        if self._is_parameter:
+            return self._stated_origin(use)
+        name = _QUANTISER_SUFFIX.sub("", use.operand)
+        if self._is_from_genai:
+            for pattern, replacement in _GENAI_SPELLINGS:
+                name = re.sub(pattern, replacement, name)
+        if not is_invented(name):
+            return Origin(name, stated=self.is_from_torch)
+        return Origin(self.name_by_module(use))
+
+    def name_by_module(self, use: Use) -> str | None:
+        """The name that follows from the module of the node, and from the place of the operand."""
+        if use.node.op_type == "MatMul":  # Attention's `in_proj_weight` is in no module of its own.
+            for follower in self._view.consumers.get(use.node.output[0], ()):
+                biases = [name for name in follower.input if name.endswith("in_proj_bias")]
+                if biases:
+                    return str(biases[0].removesuffix("bias") + "weight")
+        module = self.module(use.node)
+        if module is None:
+            return None
+        first_call = _REPEATED_CALL.sub("", module)
+        if first_call != module and any(self.module(it.node) == first_call for it in self.uses[use.tensor]):
+            module = first_call
+        # peft calls both halves of an adapter "default", and the exporter numbers the second.
+        module = re.sub(r"(?<!lora_[AB])\.default$", ".lora_A.default", module)
+        module = re.sub(r"\.default_1$", ".lora_B.default", module)
+        return f"{module}.{use.kind}"
+
+    def module(self, node: NodeProto) -> str | None:
+        """The module whose forward method made `node`."""
+        scopes = _QUOTED.findall(_entry(node.metadata_props, "name_scopes"))
+        if len(scopes) > 1:
+            return scopes[-2] or None
+        path = _scope_path(node)
+        for length in range(len(path), 0, -1):
+            if path[:length] in self._true_paths:
+                return ".".join([*self._true_paths[path[:length]], *path[length:]])
+        return ".".join(path) or None
+
+    @functools.cached_property
+    def _true_paths(self) -> dict[tuple[str, ...], tuple[str, ...]]:
+        """Node names leave out the modules that were not called. Parameters that kept their names tell."""
+        paths: dict[tuple[str, ...], tuple[str, ...]] = {}
+        for uses in self.uses.values():
+            for use in uses:
+                name = self.origin(use).name if self._is_from_genai and "." in use.operand else use.operand
+                if name is None or is_invented(name):
+                    continue
+                scope, module = _scope_path(use.node), tuple(name.split(".")[:-1])
+                while scope and module and scope[-1] == module[-1]:
+                    paths.setdefault(scope, module)
+                    scope, module = scope[:-1], module[:-1]
+        return paths
+
+    def _stated_origin(self, use: Use) -> Origin:
+        """The dynamo exporter merges equal initializers, so one use's origin need not be another's."""
+        declared = self._declared.get(use.tensor)
+        folded_from = _QUOTED.findall(_entry(declared.metadata_props, "folded_from")) if declared else []
+        own_name = _QUANTISER_SUFFIX.sub("", use.tensor)
+        own = [name for name in (own_name, *folded_from) if name in self._is_parameter]
+        own.sort(key=lambda name: not self._is_parameter[name])
+        call = _entry(use.node.metadata_props, "fx_node")
+        read = [
+            self._placeholders[word] for word in re.findall(r"%(\w+)", call) if word in self._placeholders
+        ]
+        is_first = use is self.uses[use.tensor][0]
+
+        if use.node.op_type == "InstanceNormalization" and "group_norm" in call.partition("(")[0]:
+            return Origin(None, stated=True, is_parameter=False)
+        found = [name for name in own if name in read]
+        if not found and own and len(self.uses[use.tensor]) == 1:
+            found = own
+        if not found and (own or not is_first):
+            found = [name for name in read if _fits(name, use.kind)]
+            if not found and call and (read or use.node.op_type.endswith("Normalization")):
+                return Origin(None, stated=True, is_parameter=False)  # Stands for an absent bias or scale.
+        if found:
+            return Origin(found[0], stated=True, is_parameter=self._is_parameter[found[0]])
+        if own:
+            return self._origin_by_module(use, own[0])
+        if folded_from:
+            return Origin(None, stated=True, is_parameter=False)
+        if is_invented(own_name):
+            return Origin(self.name_by_module(use))
+        return Origin(re.sub(r"\.weight_bias$", ".bias", own_name))  # From a folded batch normalisation.
+
+    def _origin_by_module(self, use: Use, own: str) -> Origin:
+        """For a parameter that was reshaped before the node read it: its namesake in the node's module."""
+        module = self.module(use.node)
+        names = [f"{module}.{own.rpartition('.')[2]}", own]
+        name = next(name for name in names if name in self._is_parameter)
+        return Origin(name, stated=True, is_parameter=self._is_parameter[name])
+
+
+def _fits(name: str, kind: str) -> bool:
+    last = name.rpartition(".")[2]
+    if kind == "weight":
+        return "bias" not in last and not last.startswith("running_")
+    return kind in last
+
+
+def _scope_path(node: NodeProto) -> tuple[str, ...]:
+    """The modules in a name such as `/layer1/layer1.0/conv1/Conv`, where a Sequential's name is repeated."""
+    if not isinstance(node.name, str) or not node.name.startswith("/"):
+        return ()
+    scopes = node.name.strip("/").split("/")[:-1]
+    if node.name.endswith("Fusion/") and scopes and _OPERATOR_NAME.match(scopes[-1]):
+        scopes.pop()  # onnxruntime appends the name of its rewrite.
+    path: list[str] = []
+    for previous, scope in zip(["", *scopes], scopes, strict=False):
+        path += scope.removeprefix(f"{previous}.").split(".")
+    return tuple(path)

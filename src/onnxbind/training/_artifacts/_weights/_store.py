@@ -1,0 +1,131 @@
+"""Stubs: initializers that have a name, a type and a shape, and whose data is kept apart from the graph.
+
+A model of stubs is small, so it can be copied and given to onnx's tools whatever its weights' size.
+"""
+
+import math
+import mmap
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto, TensorProto, helper
+
+from onnxbind.typeinfo import BY_CODE
+from onnxbind.values import from_proto, payload_size, to_proto
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+_LARGEST_IN_GRAPH = 4096  # Bytes. Shapes, axes and other values that inference reads are smaller.
+_LOCATION = "#weights"  # onnx's checker takes a location that starts with '#' to be in memory.
+_PIECE = 1 << 22
+
+
+def byte_size(tensor: TensorProto) -> int:
+    """The length of the tensor's raw data; 0 if it can have none."""
+    element_type = BY_CODE.get(tensor.data_type)
+    if element_type is None or element_type.bits is None or any(size < 0 for size in tensor.dims):
+        return 0
+    return payload_size(element_type, math.prod(tensor.dims))
+
+
+def is_large(tensor: TensorProto) -> bool:
+    return byte_size(tensor) > _LARGEST_IN_GRAPH
+
+
+def is_packed(tensor: TensorProto) -> bool:
+    """Whether elements share bytes, so that no array can be a view of the data."""
+    return byte_size(tensor) < math.prod(tensor.dims)
+
+
+def is_stub(tensor: TensorProto) -> bool:
+    return bool(tensor.external_data) and tensor.external_data[0].value == _LOCATION
+
+
+def header_of(tensor: TensorProto) -> TensorProto:
+    """The tensor without its data."""
+    header = TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+    header.metadata_props.extend(tensor.metadata_props)
+    return header
+
+
+def raw_bytes(array: NDArray[Any]) -> Bytes:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def release(array: NDArray[Any]) -> None:
+    """If `array` is a view of a mapped file, let go of the pages that were read. It stays usable."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        owner.madvise(mmap.MADV_DONTNEED)
+
+
+class Weights:
+    """The data of stubs. A stub may be renamed, or copied to another graph, and still finds its data."""
+
+    def __init__(self) -> None:
+        self._loaders: list[Callable[[], Bytes]] = []
+
+    def extended(self) -> "Weights":
+        """One with the same stubs, to which others can be added for a while."""
+        copy = Weights()
+        copy._loaders = list(self._loaders)
+        return copy
+
+    def stub(self, like: TensorProto, load: Callable[[], Bytes]) -> TensorProto:
+        """A stub of that name, type and shape. `load` is called each time that its data is needed."""
+        stub = header_of(like)
+        stub.data_location = TensorProto.EXTERNAL
+        stub.external_data.add(key="location", value=_LOCATION)
+        stub.external_data.add(key="offset", value=str(len(self._loaders)))
+        self._loaders.append(load)
+        return stub
+
+    def tensor(self, name: str, array: NDArray[Any]) -> TensorProto:
+        """An initializer that holds `array`: a stub, if it is large."""
+        code = helper.np_dtype_to_tensor_dtype(array.dtype)
+        header = TensorProto(name=name, data_type=code, dims=array.shape)
+        if is_large(header) and not is_packed(header):
+            return self.stub(header, lambda: raw_bytes(array))
+        return cast("TensorProto", to_proto(array, name=name))
+
+    def computed(self, like: TensorProto, compute: Callable[[], NDArray[Any]]) -> TensorProto:
+        """An initializer whose array, if it is large, is made only while it is written."""
+        if is_large(like):
+            return self.stub(like, lambda: raw_bytes(compute()))
+        return self.tensor(like.name, compute())
+
+    def data(self, stub: TensorProto) -> Bytes:
+        return self._loaders[int(stub.external_data[1].value)]()
+
+    def pieces(self, stub: TensorProto) -> Iterator[memoryview]:
+        """The data, in pieces of which only one is resident at a time."""
+        data = self.data(stub)
+        for start in range(0, len(data), _PIECE):
+            yield data[start : start + _PIECE].data
+            release(data)
+
+    def array(self, tensor: TensorProto) -> NDArray[Any]:
+        """The elements of a stub or of any other tensor. They may be read-only."""
+        if is_stub(tensor) and not is_packed(tensor):
+            return self.data(tensor).view(BY_CODE[tensor.data_type].dtype).reshape(tensor.dims)
+        return cast("NDArray[Any]", from_proto(self.filled(tensor)))
+
+    def filled(self, tensor: TensorProto) -> TensorProto:
+        """`tensor` with its data in it."""
+        if not is_stub(tensor):
+            return tensor
+        data = self.data(tensor)
+        result = header_of(tensor)
+        result.raw_data = data.tobytes()
+        release(data)
+        return result
+
+    def fill(self, model: ModelProto) -> None:
+        """Put the data of its stubs into `model`."""
+        for tensor in model.graph.initializer:
+            if is_stub(tensor):
+                tensor.CopyFrom(self.filled(tensor))

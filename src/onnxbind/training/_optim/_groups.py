@@ -1,0 +1,56 @@
+"""Parameter groups: other settings for some of the parameters."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import attrs
+
+from onnxbind._util import public
+from onnxbind.errors import Problem, ValidationError
+from onnxbind.training._optim._numbers import not_negative
+
+
+@public
+@attrs.frozen(init=False)
+class ParameterGroup:
+    """Other optimizer settings for some parameters. A parameter belongs to the first group that takes it.
+
+    Args:
+        names: Globs over the parameters' names, the graph's or PyTorch's. Without any, all names match.
+        vectors: Take only parameters with at most one axis longer than 1: biases and the scales of norms.
+        rate_factor: Multiplies the learning rate, whatever the schedule makes of that.
+        settings: Settings of the optimizer that differ for this group.
+
+    >>> AdamW(weight_decay=0.01, groups=[ParameterGroup(vectors=True, weight_decay=0)])
+    """
+
+    names: tuple[str, ...]
+    vectors: bool
+    rate_factor: float
+    settings: dict[str, Any] = attrs.field(hash=False)
+
+    def __init__(
+        self,
+        names: str | Iterable[str] = (),
+        *,
+        vectors: bool = False,
+        rate_factor: float = 1.0,
+        **settings: Any,
+    ) -> None:
+        globs = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+        if not all(isinstance(glob, str) for glob in globs):
+            raise ValidationError(Problem("names", "a list of names or globs", repr(names)))
+        rate_factor = not_negative("rate_factor", rate_factor)
+        self.__attrs_init__(globs, bool(vectors), rate_factor, settings)
+
+
+def takes(group: ParameterGroup, names: Sequence[str], shape: Sequence[int]) -> bool:
+    """Whether a parameter that goes by these `names` is of the group's kind."""
+    if group.vectors and sum(size > 1 for size in shape) > 1:
+        return False
+    return not group.names or any(matches(glob, names) for glob in group.names)
+
+
+def matches(glob: str, names: Sequence[str]) -> bool:
+    return glob in names or any(fnmatchcase(name, glob) for name in names)

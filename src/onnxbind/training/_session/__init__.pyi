@@ -1,0 +1,9 @@
+from ._core import SessionCore as SessionCore
+from ._feeds import row_count as row_count
+from ._memory import peak_bytes as peak_bytes
+from ._runners import Runtime as Runtime
+from ._seeds import checked_seed as checked_seed
+from ._seeds import set_seed as set_seed
+from ._session import TrainingSession as TrainingSession
+from ._session import core_of as core_of
+from ._session import session_on as session_on

@@ -1,0 +1,129 @@
+"""The graphs of a session, brought into one form whichever version or package wrote them."""
+
+import copy
+from collections.abc import Mapping, Sequence
+
+import attrs
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from onnxbind._util import StrPath
+from onnxbind.errors import UnsupportedError
+from onnxbind.graphs import Builder, ModelSource, attribute, is_op, operand, producers
+from onnxbind.training._artifacts import (
+    Weights,
+    inference_model,
+    open_eval_model,
+    open_training_model,
+    write_model,
+)
+from onnxbind.training._artifacts.passes import find_tables
+from onnxbind.training._checkpoint import Checkpoint
+from onnxbind.training._convention import GraphRoles, read_stamp
+from onnxbind.training._flat import Array, Specs, is_narrow, working_dtype
+
+
+@attrs.frozen
+class StepGraphs:
+    """A session's models, which nobody changes.
+
+    Attributes:
+        training: Its gradient outputs are at least float32.
+        roles: What the inputs and outputs of `training` are.
+        specs: Each parameter's type and shape.
+        tables: For each parameter whose gradient can be had as rows: the names of the indices and the rows.
+        evaluation: The eval model as it was given.
+        weights: The data of the two models' stubs, which are their base.
+    """
+
+    training: ModelProto
+    roles: GraphRoles
+    specs: Specs
+    tables: Mapping[str, tuple[str, str]]
+    evaluation: ModelProto | None
+    weights: Weights
+
+    def need_evaluation(self, call: str) -> ModelProto:
+        if self.evaluation is None:
+            raise UnsupportedError(f"{call} needs an eval model, and this session was opened without one")
+        return self.evaluation
+
+    def counting_evaluation(self, call: str) -> tuple[ModelProto, Mapping[str, str]]:
+        """The eval model, and its outputs that count "labels" and "correct" ones, as far as can be told."""
+        model = self.need_evaluation(call)
+        counts = self.stated_eval_counts()
+        if counts or _class_loss(model) is None:
+            return model, counts
+        model = copy.deepcopy(model)
+        return model, _add_counts(model, with_correct=True)
+
+    def stated_eval_counts(self) -> Mapping[str, str]:
+        stamp = None if self.evaluation is None else read_stamp(self.evaluation, "eval")
+        counts: Mapping[str, str] = (stamp or {}).get("counts", {})
+        return counts
+
+    def check_export(self, outputs: Sequence[str] | None) -> None:
+        inference_model(self.need_evaluation("export_path"), outputs, {}, self.weights, None)
+
+    def export(self, outputs: Sequence[str] | None, parameters: Mapping[str, Array], path: StrPath) -> None:
+        evaluation, weights = self.need_evaluation("export_for_inference"), self.weights.extended()
+        write_model(inference_model(evaluation, outputs, parameters, weights, self.roles.lora), weights, path)
+
+
+def open_graphs(
+    train_model: ModelSource, eval_model: ModelSource | None, checkpoint: Checkpoint, weights: Weights
+) -> StepGraphs:
+    model, roles, specs = open_training_model(train_model, checkpoint, weights)
+    evaluation = None if eval_model is None else open_eval_model(eval_model, specs, model, weights)
+    tables = find_tables(model, roles, specs)
+    if not roles.counts and _class_loss(model) is not None:
+        roles = attrs.evolve(roles, counts=_add_counts(model, with_correct=False))
+    if any(is_narrow(specs[name][0]) for name in roles.gradients):
+        roles = attrs.evolve(roles, gradients=_widen_gradients(model, roles, specs))
+    return StepGraphs(model, roles, specs, tables, evaluation, weights)
+
+
+def _class_loss(model: ModelProto) -> NodeProto | None:
+    """The node that gives the model's loss, if that is a plain mean over class labels."""
+    if not model.graph.output:
+        return None
+    node = producers(model.graph.node).get(model.graph.output[0].name)
+    if node is None or not is_op(node, "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"):
+        return None
+    is_plain_mean = attribute(node, "reduction", b"mean") == b"mean" and not operand(node, 2)
+    return node if is_plain_mean and operand(node, 1) else None
+
+
+def _add_counts(model: ModelProto, *, with_correct: bool) -> dict[str, str]:
+    """Add the outputs that older artifacts lack."""
+    loss, op = _class_loss(model), Builder(model, "count")
+    assert loss is not None
+    labels = op("Cast", loss.input[1], to=TensorProto.INT64)
+    ignored = op.constant(attribute(loss, "ignore_index", -1))
+    marks = {"labels": op("Not", op("Equal", labels, ignored))}
+    if with_correct:
+        best = op("ArgMax", op("Cast", loss.input[0], to=TensorProto.FLOAT), axis=1, keepdims=0)
+        marks["correct"] = op("And", op("Equal", best, labels), marks["labels"])
+    counts = {
+        kind: op("ReduceSum", op("Cast", marked, to=TensorProto.INT64), keepdims=0)
+        for kind, marked in marks.items()
+    }
+    model.graph.node.extend(op.take())
+    model.graph.output.extend(
+        helper.make_tensor_value_info(name, TensorProto.INT64, []) for name in counts.values()
+    )
+    return counts
+
+
+def _widen_gradients(model: ModelProto, roles: GraphRoles, specs: Specs) -> dict[str, str]:
+    """Older artifacts give a gradient in its parameter's type, and the optimizer works in a wider one."""
+    op = Builder(model, "gradient")
+    outputs = {value.name: value for value in model.graph.output}
+    gradients = {}
+    for name, output in roles.gradients.items():
+        dtype, shape = specs[name]
+        code = helper.np_dtype_to_tensor_dtype(working_dtype(dtype))
+        gradient = op("Cast", output, to=code)
+        outputs[output].CopyFrom(helper.make_tensor_value_info(gradient, code, shape))
+        gradients[name] = gradient
+    model.graph.node.extend(op.take())
+    return gradients

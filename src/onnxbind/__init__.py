@@ -3,32 +3,9 @@
 Names are loaded on first use, so importing the package loads neither numpy, onnx nor a runtime.
 """
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from onnxbind._lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from onnxbind.errors import (
-        Cancelled,
-        ExecutionError,
-        FormatError,
-        OnnxBindError,
-        SignatureWarning,
-        UnsupportedError,
-        ValidationError,
-    )
-    from onnxbind.sessions import Session
-    from onnxbind.typeinfo import (
-        ElementType,
-        MapInfo,
-        OpaqueInfo,
-        OptionalInfo,
-        SequenceInfo,
-        Signature,
-        SparseTensorInfo,
-        TensorInfo,
-        TypeInfo,
-    )
+from onnxbind import _moved
 
 __version__ = "0.1.0"
 
@@ -52,34 +29,5 @@ __all__ = [
     "ValidationError",
 ]
 
-if not TYPE_CHECKING:
-    __getattr__, __dir__ = lazy_exports(
-        globals(),
-        {
-            "errors": [
-                "Cancelled",
-                "ExecutionError",
-                "FormatError",
-                "OnnxBindError",
-                "SignatureWarning",
-                "UnsupportedError",
-                "ValidationError",
-            ],
-            "sessions": ["Session"],
-            "typeinfo": ["ElementType", "Signature", *(name for name in __all__ if name.endswith("Info"))],
-        },
-        submodules=[
-            "autodiff",
-            "backend",
-            "compat",
-            "conformance",
-            "errors",
-            "limits",
-            "sessions",
-            "testdata_loader",
-            "testing",
-            "training",
-            "typeinfo",
-            "values",
-        ],
-    )
+__getattr__, __dir__, _ = lazy_loader.attach_stub(__name__, __file__)
+_moved.install()

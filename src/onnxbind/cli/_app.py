@@ -1,5 +1,6 @@
 """The `onnxbind` command group, and the exit status of each kind of failure."""
 
+import glob
 import os
 import sys
 from importlib import import_module
@@ -8,10 +9,23 @@ from typing import Any
 import click
 
 from onnxbind import __version__
-from onnxbind._text import printable
+from onnxbind._util import printable
 
 # Each lives in `_<name>.py` as `command`, and imports what is heavy only when it runs.
-_COMMANDS = ("test", "export", "report", "inspect", "check", "run", "diff", "schema", "bind", "train")
+_COMMANDS = (
+    "test",
+    "export",
+    "report",
+    "inspect",
+    "check",
+    "run",
+    "diff",
+    "edit",
+    "compare",
+    "schema",
+    "bind",
+    "train",
+)
 
 
 class _Unusable(click.ClickException):
@@ -44,6 +58,14 @@ class _Commands(click.Group):
         except click.UsageError as error:
             raise _in_one_line(error) from None
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if os.name == "nt" and command is not None:
+            rest = with_files_expanded(command, rest)
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> Any:
         from onnxbind.errors import OnnxBindError
 
@@ -60,6 +82,25 @@ class _Commands(click.Group):
         except OSError as error:
             named = error.filename is not None and error.strerror
             raise _Unusable(f"{error.filename}: {error.strerror}" if named else str(error)) from None
+
+
+def with_files_expanded(command: click.Command, words: list[str]) -> list[str]:
+    """Expand patterns of file names, which Windows's shell leaves to the program.
+
+    An option's value is spared.
+    """
+    takes_value = {
+        flag
+        for each in command.params
+        if isinstance(each, click.Option) and not each.is_flag
+        for flag in each.opts
+    }
+    expanded = []
+    for before, word in zip(["", *words], words, strict=False):
+        is_argument = before not in takes_value and not word.startswith("-")
+        matches = sorted(glob.glob(os.path.expanduser(word), recursive=True)) if is_argument else []
+        expanded += matches or [word]
+    return expanded
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -81,4 +122,4 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A name must not crash a terminal that cannot show it.
             stream.reconfigure(errors="backslashreplace")
-    app(prog_name="onnxbind")
+    app(prog_name="onnxbind", windows_expand_args=False)

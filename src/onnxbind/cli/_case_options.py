@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from onnxbind._text import printable
+from onnxbind._util import printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,7 +31,7 @@ _OPTIONS = [
         "suites",
         multiple=True,
         metavar="NAME",
-        help="A suite: node, simple, light, containers, or another that the installed onnx has. Repeatable.",
+        help="A suite: node, simple, light, containers, variants, or another that onnx has. Repeatable.",
     ),
     click.option(
         "-k",
@@ -57,6 +57,16 @@ _OPTIONS = [
         metavar="RANGE",
         help="Keep models of this opset: 18, 13-18, 13- or -18.",
     ),
+    click.option(
+        "--max-opset",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="Lower each case to this opset where that keeps its meaning, and leave it out otherwise.",
+    ),
+    click.option(
+        "--max-ir-version", type=click.IntRange(min=3), metavar="N", help="The same for the IR version."
+    ),
+    click.option("--constant-inputs", is_flag=True, help="Make initializers of the inputs after the first."),
 ]
 
 

@@ -1,44 +1,68 @@
 """`onnxbind check`."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from onnxbind._text import printable
-from onnxbind.cli._feeds_options import feeds_options, warn
+from onnxbind._util import printable
+from onnxbind.cli._shared_options import dim_sizes, feeds_options, reading_choices, warn
+
+if TYPE_CHECKING:
+    from onnxbind.conformance import Audit
+
+_SECONDS_FOR_A_CALL = 120.0
 
 
-@click.command("check", short_help="Check inputs against a model's signature, without running it.")
-@feeds_options(dims="error")
+@click.command("check", short_help="Check inputs against a model's signature, or audit the signature.")
+@feeds_options(dims="error", inputs_required=False)
+@click.option(
+    "--dim",
+    "sizes",
+    multiple=True,
+    callback=dim_sizes,
+    metavar="NAME=SIZE",
+    help="A size at which the audit starts.",
+)
+@click.option("--backend", metavar="NAME", help="The backend that the audit runs the model on.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @click.pass_context
-def command(ctx: click.Context, /, model: Path, inputs: Path, as_json: bool, **reading: Any) -> None:
+def command(ctx: click.Context, /, model: Path, inputs: Path | None, as_json: bool, **reading: Any) -> None:
     """Check INPUTS against the signature of MODEL, without running it. Exits with 1 if they do not fit.
 
     INPUTS is a .json, .csv or .npz file, a data set's folder, or - for standard input. MODEL may also be a
     signature that `onnxbind inspect --json` wrote.
 
+    Without INPUTS, run MODEL at several sizes of each dimension. Exits with 1 if its signature is untrue.
+
     \b
     Example:
       onnxbind check model.onnx passengers.csv
+      onnxbind check model.onnx
     """
+    if inputs is None:
+        ctx.exit(0 if _audit(model, reading["backend"], reading["sizes"], as_json) else 1)
+    if reading["backend"] or reading["sizes"]:
+        raise click.UsageError("--dim and --backend are for the audit, which takes no INPUTS.", ctx)
     import attrs
 
-    from onnxbind.cli._feeds_files import read_feeds
-    from onnxbind.cli._signature_files import read_signature
+    from onnxbind.cli._signature_files import signature_for_calls
     from onnxbind.errors import ValidationError
+    from onnxbind.testdata_loader import read_feeds
 
-    signature = read_signature(model)
+    signature = signature_for_calls(model)
     try:
-        _, sizes, findings = read_feeds(inputs, signature, lambda note: warn(f"{inputs}: {note}"), **reading)
+        _, sizes, findings = read_feeds(
+            inputs, signature, lambda note: warn(f"{inputs}: {note}"), **reading_choices(reading)
+        )
         problems = []
     except ValidationError as error:
         sizes, findings, problems = {}, [], error.problems
 
     if as_json:
-        report = {"format": 1, "ok": not problems, "sizes": sizes}
+        report = {"format": 1, "ok": not problems, "sizes": dict(sizes)}
         report["problems"] = [attrs.asdict(problem) for problem in problems]
         report["warnings"] = [attrs.asdict(finding) for finding in findings]
         click.echo(json.dumps(report, indent=2))
@@ -51,3 +75,38 @@ def command(ctx: click.Context, /, model: Path, inputs: Path, as_json: bool, **r
         click.echo(printable(f"ok: the inputs fit{', with ' if bound else ''}{bound}"))
     if problems:
         ctx.exit(1)
+
+
+def _audit(model: Path, backend: str | None, sizes: dict[str, int], as_json: bool) -> bool:
+    import attrs
+
+    from onnxbind.conformance import audit
+
+    result = audit(model, backend=backend, dims=sizes, timeout=_SECONDS_FOR_A_CALL)
+    if as_json:
+        report = {
+            "format": 1,
+            "ok": not result.problems,
+            **attrs.asdict(result, filter=attrs.filters.exclude("observed")),
+        }
+        click.echo(json.dumps(report | {"observed": result.observed.to_json()}, indent=2))
+    else:
+        click.echo("\n".join(map(printable, _audit_lines(result))))
+    return not result.problems
+
+
+def _audit_lines(result: "Audit") -> Iterator[str]:
+    from onnxbind.errors import Problem
+
+    if result.working_calls:
+        yield f"observed in {result.working_calls} calls"
+        for side, types in (("input ", result.observed.inputs), ("output", result.observed.outputs)):
+            yield from (f"  {side}  {name}: {info or '(no type)'}" for name, info in types.items())
+    yield from (f"note: {note}" for note in result.notes)
+    yield from (f"could not tell: {text}" for text in result.undecided)
+    for each in result.problems:
+        yield f"{each.kind}: {Problem(each.path, each.expected, each.actual, each.note)}"
+    if result.problems:
+        yield "the signature is untrue; `onnxbind edit` can mend it"
+    else:
+        yield "no untruth found" if result.undecided else "ok: the signature held in every call"

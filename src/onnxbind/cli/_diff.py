@@ -2,8 +2,12 @@
 
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
+
+if TYPE_CHECKING:
+    from onnxbind.typeinfo import Change
 
 
 @click.command("diff", short_help="Report the changes between two signatures.")
@@ -26,9 +30,9 @@ def command(ctx: click.Context, old: Path, new: Path, ignore: tuple[str, ...], a
     """
     import attrs
 
+    from onnxbind._util import suggestion
     from onnxbind.cli._signature_files import read_signature
-    from onnxbind.typeinfo._diff import RULES
-    from onnxbind.values._validate_names import suggestion
+    from onnxbind.typeinfo import RULES
 
     ignored = [rule.strip() for given in ignore for rule in given.split(",")]
     for rule in ignored:
@@ -43,14 +47,15 @@ def command(ctx: click.Context, old: Path, new: Path, ignore: tuple[str, ...], a
         entries = [attrs.asdict(change) for change in changes]
         click.echo(json.dumps({"format": 1, "breaking": bool(breaking), "changes": entries}, indent=2))
     else:
-        for change in changes:
-            label = click.style("breaking  ", fg="red") if change.breaking else "compatible"
-            click.echo(f"{label}  {change}")
-        counts = {
-            "breaking": breaking,
-            "compatible": len(changes) - breaking,
-            "ignored": len(found) - len(changes),
-        }
-        click.echo(", ".join(f"{count} {kind}" for kind, count in counts.items() if count) or "no changes")
+        print_changes(changes, ignored=len(found) - len(changes))
     if breaking:
         ctx.exit(1)
+
+
+def print_changes(changes: "list[Change]", ignored: int = 0) -> None:
+    for change in changes:
+        label = click.style("breaking  ", fg="red") if change.breaking else "compatible"
+        click.echo(f"{label}  {change}")
+    breaking = sum(change.breaking for change in changes)
+    counts = {"breaking": breaking, "compatible": len(changes) - breaking, "ignored": ignored}
+    click.echo(", ".join(f"{count} {kind}" for kind, count in counts.items() if count) or "no changes")

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from onnxbind._text import printable
+from onnxbind._util import printable
 from onnxbind.cli._case_options import case_options, warnings_as_notes
 
 

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from onnxbind._text import printable, shortened
+from onnxbind._util import and_more, printable, refuse_overwriting, shortened
 
 if TYPE_CHECKING:
-    from onnxbind.conformance._report import CaseResult, Report
-    from onnxbind.conformance._runs import Run
+    from onnxbind.conformance import CaseResult, Report, ReportedRun
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _LONGEST_LIST = 20
@@ -51,11 +50,10 @@ def command(
       onnxbind report today.json --baseline yesterday.json
       onnxbind report onnxruntime.json openvino.json --html scoreboard.html
     """
-    from onnxbind.conformance._html import write_html
-    from onnxbind.conformance._junit import write_junit
-    from onnxbind.conformance._runs import is_rerun
+    from onnxbind.conformance import is_rerun, write_html, write_junit
 
     _refuse_overwriting([*reports, *baseline], {"--junit": junit, "--html": html})
+    refuse_overwriting([json_path], [*reports, *baseline])
     runs = _load(reports)
     if baseline or json_path or junit:
         _require_one(runs, "--baseline" if baseline else "--json" if json_path else "--junit")
@@ -79,9 +77,8 @@ def command(
     ctx.exit(0 if ok else 1)
 
 
-def _load(paths: Iterable[Path]) -> list[Run]:
-    from onnxbind.conformance._report import Report
-    from onnxbind.conformance._runs import merge
+def _load(paths: Iterable[Path]) -> list[ReportedRun]:
+    from onnxbind.conformance import Report, merge
 
     return merge((str(path), Report.load(path)) for path in paths)
 
@@ -94,11 +91,11 @@ def _refuse_overwriting(inputs: list[Path], outputs: dict[str, Path | None]) -> 
             raise click.UsageError(f"{flag} would write over {path}, which seems to be a JSON report.")
 
 
-def _require_one(runs: list[Run], flag: str) -> Run:
+def _require_one(runs: list[ReportedRun], flag: str) -> ReportedRun:
     if len(runs) > 1:
         raise click.UsageError(
             f"{flag} needs the reports of one run, but {runs[0].sources[0]} and {runs[1].sources[0]} differ "
-            "in backend or versions, or hold the same cases."
+            "in backend, versions or settings, or hold the same cases."
         )
     return runs[0]
 
@@ -107,8 +104,8 @@ def _say(text: str, colour: str | None = None) -> None:
     click.secho(printable(text), fg=colour)
 
 
-def _show_summaries(runs: list[Run]) -> None:
-    from onnxbind.conformance._runs import pass_rate, run_labels
+def _show_summaries(runs: list[ReportedRun]) -> None:
+    from onnxbind.conformance import pass_rate, run_labels, settings_text
 
     for run, label in zip(runs, run_labels([run.report for run in runs]), strict=True):
         counts, total = run.report.summary, len(run.report.cases)
@@ -116,6 +113,8 @@ def _show_summaries(runs: list[Run]) -> None:
         others = "".join(f", {count} {outcome}" for outcome, count in counts.items() if count)
         _say(f"{label}: {passed} of {total} passed ({pass_rate(passed, total)}){others}")
         _say(f"  from {shortened(', '.join(run.sources), 200)}")
+        if settings := settings_text(run.report):
+            _say(f"  with {settings}")
         if run.missing:
             _say(f"  incomplete: no report of shard {', '.join(run.missing)}", "red")
         elif run.report.interrupted:
@@ -126,11 +125,13 @@ def _show_summaries(runs: list[Run]) -> None:
 
 def _show_changes(before: Report, after: Report) -> bool:
     """Print what changed, and tell whether the later run is whole and no worse."""
-    from onnxbind.conformance._runs import CHANGES, change, line_up
+    from onnxbind.conformance import CHANGES, change, line_up, unlike_settings
 
     for package, version in after.versions.items():
         if before.versions.get(package, version) != version:
             _say(f"{package} went from {before.versions[package]} to {version}")
+    for difference in unlike_settings(before, after):
+        _say(f"the runs differ: {difference}", "yellow")
     changes: dict[str, list[tuple[CaseResult | None, CaseResult | None]]] = {kind: [] for kind in CHANGES}
     for old, new in line_up([before, after]):
         if kind := change(old, new):
@@ -163,4 +164,4 @@ def _show_cases(
             if latest.repeat:
                 _say(f"    repeat: {latest.repeat}")
     if not full and len(pairs) > _LONGEST_LIST:
-        _say(f"  and {len(pairs) - _LONGEST_LIST} more, which --html lists")
+        _say(and_more(len(pairs) - _LONGEST_LIST, "  {}, which --html lists"))

@@ -19,7 +19,11 @@ def command(model: Path, outputs: bool) -> None:
       onnxbind schema model.onnx > inputs.schema.json
     """
     from onnxbind.cli._signature_files import read_signature
-    from onnxbind.values import json_schema
+    from onnxbind.values import schema_within
 
     signature = read_signature(model)
-    click.echo(json.dumps(json_schema(signature.outputs if outputs else signature), indent=2))
+    click.echo(
+        json.dumps(
+            schema_within(signature.outputs if outputs else signature, signature.constraints), indent=2
+        )
+    )

@@ -1,21 +1,23 @@
-"""The arguments and messages that `check` and `run` share."""
+"""The options and messages that several commands share."""
 
+import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from onnxbind._text import printable
+from onnxbind._util import printable
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
-def feeds_options(dims: str) -> Callable[[_Command], _Command]:
+def feeds_options(dims: str, *, inputs_required: bool = True) -> Callable[[_Command], _Command]:
     """MODEL, INPUTS, and the options that `read_feeds` takes. `dims` is the default of `--dims`."""
     parameters = (
         click.argument("model", type=click.Path(path_type=Path)),
-        click.argument("inputs", type=click.Path(path_type=Path, allow_dash=True)),
+        click.argument("inputs", type=click.Path(path_type=Path, allow_dash=True), required=inputs_required),
         click.option(
             "--dims",
             type=click.Choice(["error", "warn", "ignore"]),
@@ -29,6 +31,11 @@ def feeds_options(dims: str) -> Callable[[_Command], _Command]:
         click.option("--encoding", metavar="NAME", help="The encoding of a text file that is not Unicode."),
         click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a CSV file."),
         click.option("--header/--no-header", default=None, help="Whether a CSV file has a header row."),
+        click.option(
+            "--blank-rows",
+            type=click.Choice(["keep", "skip"]),
+            help="Whether a blank row of a CSV file is a row of missing values, or a gap.",
+        ),
     )
 
     def decorate(function: _Command) -> _Command:
@@ -37,6 +44,50 @@ def feeds_options(dims: str) -> Callable[[_Command], _Command]:
         return function
 
     return decorate
+
+
+def dim_sizes(_ctx: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
+    sizes = {}
+    for text in texts:
+        if not (parts := re.fullmatch(r"(.+)=([0-9]{1,18})", text)):
+            raise click.BadParameter(f"{text!r} is not NAME=SIZE, such as batch=4.")
+        sizes[parts[1]] = int(parts[2])
+    return sizes
+
+
+def finite_amount(_ctx: click.Context, _option: click.Parameter, number: float | None) -> float | None:
+    if number is not None and not 0 <= number < math.inf:
+        raise click.BadParameter(f"{number} is not a finite number of at least 0.")
+    return number
+
+
+def named_texts(_ctx: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    """The values of a repeated NAME=VALUE option."""
+    values: dict[str, str] = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise click.BadParameter(f"{text!r} is not {option.metavar}.")
+        if values.setdefault(name, value) != value:
+            raise click.BadParameter(f"{name!r} is given twice.")
+    return values
+
+
+def reading_choices(options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `read_feeds`, from the values of `feeds_options`."""
+    from onnxbind.values import CsvChoices
+
+    choices = CsvChoices(*(options[name] for name in CsvChoices._fields))
+    return {"dims": options["dims"], "strict": options["strict"], "choices": choices}
+
+
+custom_ops_option = click.option(
+    "--custom-ops",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
+    metavar="LIBRARY",
+    help="A shared library of custom operators for onnxruntime. Repeatable.",
+)
 
 
 def warn(message: str) -> None:

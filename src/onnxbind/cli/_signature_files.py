@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
-from onnxbind._files import naming
-from onnxbind.testdata_loader._text_files import decode, parse_json
-from onnxbind.typeinfo import Signature
+import attrs
+
+from onnxbind._util import decode_text, naming, parse_json
+from onnxbind.typeinfo import Signature, stated_constraints
 
 
 def starts_like_json(head: bytes) -> bool:
@@ -22,8 +23,29 @@ def read_signature(path: Path) -> Signature:
             data = head + file.read()
             with naming(path):
                 return (
-                    Signature.from_json(parse_json(decode(data)[0]))
+                    Signature.from_json(parse_json(decode_text(data)[0]))
                     if is_json
-                    else Signature.from_model(data)
+                    else Signature.from_model(data, derive=True)
                 )
-    return Signature.from_model(path)
+    return Signature.from_model(path, derive=True)
+
+
+def signature_for_calls(path: Path) -> Signature:
+    """As `read_signature`, but a derived range allows the negative indices that ONNX counts from the end."""
+    signature = read_signature(path)
+    ranges, stated = dict(signature.constraints.ranges), stated_constraints(signature).ranges
+    for name in (ranges.keys() & signature.inputs.keys()) - stated.keys():
+        high = ranges[name][1]
+        ranges[name] = None if high is None else -high - 1, high
+    return attrs.evolve(signature, constraints=attrs.evolve(signature.constraints, ranges=ranges))
+
+
+def files_of(model: Path) -> list[Path]:
+    """A model's file and its data files, none of which a command may overwrite."""
+    from onnxbind.errors import FormatError
+    from onnxbind.testdata_loader import external_files
+
+    try:
+        return [model, *external_files(model).values()] if model.is_file() else [model]
+    except FormatError:  # It is a signature, or its damage is reported where it is read.
+        return [model]

@@ -8,7 +8,8 @@ import click
 @click.command("bind")
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("-o", "--output", type=click.Path(dir_okay=False), help="Write the module to this file.")
-def command(model: Path, output: str | None) -> None:
+@click.option("--pydantic", is_flag=True, help="Make Inputs and Outputs pydantic models, as FastAPI takes.")
+def command(model: Path, output: str | None, pydantic: bool) -> None:
     """Print a typed Python module for a model.
 
     The module has the classes Inputs, Outputs and Model, passes mypy --strict, and checks that the file it
@@ -18,12 +19,15 @@ def command(model: Path, output: str | None) -> None:
     Example:
       onnxbind bind model.onnx > classifier.py
     """
-    from onnxbind._files import write_atomically
-    from onnxbind.cli._bind_source import module_source
-    from onnxbind.cli._signature_files import read_signature
+    from onnxbind._util import refuse_overwriting, write_atomically
+    from onnxbind.cli._bind._source import module_source
+    from onnxbind.cli._signature_files import files_of, read_signature
 
-    source = module_source(read_signature(model)).encode()  # Python source is UTF-8 in any locale.
+    source = module_source(
+        read_signature(model), pydantic=pydantic
+    ).encode()  # Python source is UTF-8 in any locale.
     if output is None:
         click.echo(source, nl=False)
     else:
+        refuse_overwriting([output], files_of(model))
         write_atomically(output, source)

@@ -9,14 +9,12 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
-from onnxbind._text import printable, shortened
+from onnxbind._util import and_more, capped, printable, shortened
 from onnxbind.cli._signature_files import read_signature
 from onnxbind.cli._values_json import printed_json
 from onnxbind.errors import FormatError
-from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo, parse
-from onnxbind.values import SparseTensor, load, to_json
-from onnxbind.values._infer import describe
-from onnxbind.values._io import load_guessing, stored_name
+from onnxbind.typeinfo import METADATA_KEY, ElementType, Signature, TensorInfo, TypeInfo, parse
+from onnxbind.values import SparseTensor, describe, load, load_guessing, range_text, stored_name, to_json
 
 _SHOWN_ITEMS = 20
 _NAME_COLUMN = 48
@@ -82,6 +80,11 @@ class _SignatureView:
         for title in ("inputs", "overridable", "outputs"):
             types = getattr(self.signature, title)
             yield from _section(title, {name: info or "(no declared type)" for name, info in types.items()})
+        constraints = self.signature.constraints
+        yield from _section("ranges", {name: range_text(ends) for name, ends in constraints.ranges.items()})
+        for title, lists in (("columns", constraints.columns), ("labels", constraints.labels)):
+            texts = {name: capped(list(map(str, items)), _SHOWN_ITEMS) for name, items in lists.items()}
+            yield from _section(title, {name: ", ".join(items) for name, items in texts.items()})
         about = self.signature.metadata
         facts = {
             "graph": about.graph_name,
@@ -93,9 +96,8 @@ class _SignatureView:
             "doc": shortened(about.doc_string, 200),
         }
         yield from _section("model", {name: fact for name, fact in facts.items() if fact})
-        yield from _section(
-            "metadata", {key: shortened(str(text), 200) for key, text in about.properties.items()}
-        )
+        others = {key: text for key, text in about.properties.items() if key != METADATA_KEY}
+        yield from _section("metadata", {key: shortened(str(text), 200) for key, text in others.items()})
 
 
 @attrs.frozen
@@ -132,22 +134,23 @@ def _value_lines(value: Any, indent: str) -> Iterator[str]:
             else:
                 yield f"{indent}[{key!r}]: {shortened(repr(item))}"
         if len(value) > _SHOWN_ITEMS:
-            yield f"{indent}and {len(value) - _SHOWN_ITEMS} more"
+            yield indent + and_more(len(value) - _SHOWN_ITEMS, "{}")
     else:
         yield indent + ("absent" if value is None else repr(value))
 
 
 class _CheckpointView:
     def __init__(self, path: Path) -> None:
-        from onnxbind.training import Checkpoint
+        from onnxbind.training import Checkpoint, state_of
 
         self._checkpoint = checkpoint = Checkpoint.load(path)
         # A nominal checkpoint has element types, but neither shapes nor values.
+        self._arrays = state_of(checkpoint).arrays
         self._types = {
             name: TensorInfo(
                 ElementType.from_dtype(array.dtype), None if checkpoint.is_nominal else array.shape
             )
-            for name, array in checkpoint.parameters._arrays.items()
+            for name, array in self._arrays.items()
         }
 
     def to_json(self) -> dict[str, Any]:
@@ -170,7 +173,7 @@ class _CheckpointView:
         state = "no optimizer state" if steps is None else f"optimizer state after {steps} steps"
         yield f"{'nominal ' if checkpoint.is_nominal else ''}checkpoint, with {state}"
         for title, names in (("trainable", checkpoint.trainable), ("frozen", checkpoint.frozen)):
-            count = sum(math.prod(checkpoint.parameters._arrays[name].shape) for name in names)
+            count = sum(math.prod(self._arrays[name].shape) for name in names)
             heading = title if checkpoint.is_nominal else f"{title} ({count:,} elements)"
             yield from _section(heading, {name: self._types[name] for name in names})
         properties = {name: shortened(repr(value), 200) for name, value in checkpoint.properties.items()}

@@ -1,9 +1,9 @@
 """`onnxbind test`."""
 
-import math
 import re
 import signal
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from onnxbind.cli._case_options import case_options, warnings_as_notes
+from onnxbind.cli._shared_options import custom_ops_option, dim_sizes, finite_amount
 
 if TYPE_CHECKING:
     from onnxbind.conformance import Report
@@ -27,21 +28,6 @@ def _shard(_ctx: click.Context, _option: click.Parameter, text: str | None) -> t
     if not (parts := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)):
         raise click.BadParameter(f"{text!r} is not I/N, such as 1/4.")
     return int(parts[1]), int(parts[2])
-
-
-def _dims(_ctx: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
-    sizes = {}
-    for text in texts:
-        if not (parts := re.fullmatch(r"(.+)=([0-9]{1,18})", text)):
-            raise click.BadParameter(f"{text!r} is not NAME=SIZE, such as batch=4.")
-        sizes[parts[1]] = int(parts[2])
-    return sizes
-
-
-def _amount(_ctx: click.Context, _option: click.Parameter, number: float | None) -> float | None:
-    if number is not None and not 0 <= number < math.inf:
-        raise click.BadParameter(f"{number} is not a finite number of at least 0.")
-    return number
 
 
 def _writable(_ctx: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
@@ -68,15 +54,15 @@ def _writable(_ctx: click.Context, _option: click.Parameter, path: Path | None) 
 @click.option(
     "--timeout",
     type=float,
-    callback=_amount,
+    callback=finite_amount,
     metavar="SECONDS",
     help="For each case; 0 is none. [default: 300]",
 )
 @click.option(
-    "-t", "--rtol", type=float, callback=_amount, help="Relative tolerance, in place of each case's."
+    "-t", "--rtol", type=float, callback=finite_amount, help="Relative tolerance, in place of each case's."
 )
 @click.option(
-    "-a", "--atol", type=float, callback=_amount, help="Absolute tolerance, in place of each case's."
+    "-a", "--atol", type=float, callback=finite_amount, help="Absolute tolerance, in place of each case's."
 )
 @click.option("-r", "--repeat", type=_COUNT, metavar="N", help="Run each data set N times in one session.")
 @click.option(
@@ -97,13 +83,19 @@ def _writable(_ctx: click.Context, _option: click.Parameter, path: Path | None) 
     help="onnxruntime's graph optimisation.",
 )
 @click.option("-x", "--parallel-executor", is_flag=True, help="Use onnxruntime's parallel executor.")
+@custom_ops_option
 @click.option(
     "--against", metavar="BACKEND", help="Take expected outputs from this backend; sample missing inputs."
 )
 @click.option("--samples", type=_COUNT, metavar="N", help="Sampled calls for --against. [default: 3]")
 @click.option("--seed", type=click.IntRange(min=0), metavar="N", help="Seed of the samples. [default: 0]")
 @click.option(
-    "--dim", "dims", multiple=True, callback=_dims, metavar="NAME=SIZE", help="A dimension of the samples."
+    "--dim",
+    "dims",
+    multiple=True,
+    callback=dim_sizes,
+    metavar="NAME=SIZE",
+    help="A dimension of the samples.",
 )
 @click.option(
     "--known-failures", multiple=True, type=_FILE, help="Our TOML, or onnxruntime's JSONC. Repeatable."
@@ -114,6 +106,10 @@ def _writable(_ctx: click.Context, _option: click.Parameter, path: Path | None) 
 @click.option("--html", type=_FILE, callback=_writable, help="Write the report as one HTML page.")
 @click.option("-v", "--verbose", is_flag=True, help="List every case, and show known failures in full.")
 @click.option("-s", "--show-output", is_flag=True, help="Let through what the backend prints, unfiltered.")
+@click.option("--explain", is_flag=True, help="Show each failure's node, inputs and values.")
+@click.option(
+    "--pdb", "debug", is_flag=True, help="Run in this process, and stop at the backend's exception."
+)
 @click.pass_context
 def command(
     ctx: click.Context,
@@ -124,6 +120,7 @@ def command(
     junit: Path | None,
     html: Path | None,
     verbose: bool,
+    debug: bool,
     **options: Any,
 ) -> None:
     """Run test cases on a backend.
@@ -139,12 +136,17 @@ def command(
     """
     import attrs
 
-    from onnxbind.cli._test_output import show_progress, show_report
-    from onnxbind.conformance import Selection, Settings
-    from onnxbind.conformance._known import KnownFailures
-    from onnxbind.conformance._known_files import is_jsonc, read_rules
-    from onnxbind.conformance._runner import Run
-    from onnxbind.conformance._selection import chosen_suites
+    from onnxbind._util import refuse_overwriting
+    from onnxbind.cli._test._output import show_progress, show_report
+    from onnxbind.conformance import (
+        KnownFailures,
+        Run,
+        Selection,
+        Settings,
+        chosen_suites,
+        is_jsonc,
+        read_rules,
+    )
 
     selection = Selection(**{name: options.pop(name) for name in attrs.fields_dict(Selection)})
     given = {name: value for name, value in options.items() if value is not None}
@@ -154,9 +156,12 @@ def command(
         given["timeout"] = None
     settings = Settings(**given)
 
+    read = [*known_failures, selection.mapping, *(path for path in selection.paths if Path(path).is_file())]
+    refuse_overwriting([json_path, junit, html], read)
+
     editor = None
     if update_known_failures:
-        from onnxbind.conformance._known_update import Editor
+        from onnxbind.conformance import Editor
 
         target = next((path for path in known_failures if not is_jsonc(path)), None)
         if target is None:
@@ -167,9 +172,10 @@ def command(
         for path in dict.fromkeys(known_failures)
     )
 
-    with warnings_as_notes(), _termination_as_interrupt(), Run(selection, settings, known) as run:
+    debugger = _post_mortem if debug else None
+    with warnings_as_notes(), _termination_as_interrupt(), Run(selection, settings, known, debugger) as run:
         try:
-            show_progress(run, verbose)
+            show_progress(run, verbose or debug)
             report = run.report()
         except KeyboardInterrupt:
             report = run.report(interrupted=True)
@@ -184,6 +190,13 @@ def command(
     if change:
         click.echo(change)
     ctx.exit(_INTERRUPTED if report.interrupted else 0 if report.ok else 1)
+
+
+def _post_mortem(error: BaseException) -> None:
+    import pdb
+
+    click.echo("".join(traceback.format_exception(error)))
+    pdb.post_mortem(error.__traceback__)
 
 
 @contextmanager
@@ -203,10 +216,10 @@ def _write(report: "Report", json_path: Path | None, junit: Path | None, html: P
     if json_path:
         report.save(json_path)
     if junit:
-        from onnxbind.conformance._junit import write_junit
+        from onnxbind.conformance import write_junit
 
         write_junit(report, junit)
     if html:
-        from onnxbind.conformance._html import write_html
+        from onnxbind.conformance import write_html
 
         write_html([report], html)

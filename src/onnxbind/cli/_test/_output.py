@@ -8,17 +8,23 @@ from typing import TypeVar
 
 import click
 
-from onnxbind._text import printable, shortened
-from onnxbind.conformance._known import KnownFailures
-from onnxbind.conformance._report import CaseResult, Outcome, Report
-from onnxbind.conformance._runner import Run
-from onnxbind.conformance._versions import recorded_versions
+from onnxbind._util import and_more, printable, shortened
+from onnxbind.conformance import (
+    CaseResult,
+    KnownFailures,
+    Outcome,
+    Report,
+    Run,
+    recorded_versions,
+    settings_text,
+)
 
 T = TypeVar("T")
 
 _MOST_ROWS = 12
 _MOST_SUBJECTS = 4
 _SUBJECT = re.compile(r'''[\w.:]+\(\S*\)|(?<!\w)'[^' ]+'|"[^" ]+"''')  # Add(14), seq(float) or 'Conv'
+_NUMBERS = re.compile(r"(?<![\w.:])-?[0-9]+(?:, ?-?[0-9]+)*")
 
 
 def _say(text: str = "", *, indent: int = 0, colour: str | None = None) -> None:
@@ -76,6 +82,9 @@ def show_report(report: Report, known: KnownFailures, verbose: bool) -> None:
     for outcome in (Outcome.UNSUPPORTED, Outcome.SKIPPED):
         cases = (case for case in report.cases if case.outcome is outcome)
         _show_list(f"{outcome.capitalize()}, by reason", _grouped(cases, most), most)
+    failing = [case for case in report.findings if case.outcome in (Outcome.ERROR, Outcome.CRASHED)]
+    if len(failing) > 1:
+        _show_list("Errors and crashes, by cause", _grouped(failing, most), most)
     surprises = [case for case in report.cases if case.surprise is not None and not case.is_finding]
     _show_list(
         "Surprises: known failures that did not fail so",
@@ -111,16 +120,16 @@ def _show_list(heading: str, rows: list[str], most: int | None) -> None:
     for row in rows[:most]:
         _say(row, indent=2)
     if most is not None and len(rows) > most:
-        _say(f"and {len(rows) - most} more; -v shows them all", indent=2)
+        _say(and_more(len(rows) - most, "{}; -v shows them all"), indent=2)
     _say()
 
 
 def _grouped(cases: Iterable[CaseResult], most: int | None) -> list[str]:
-    """A row for each reason, the commonest first. Reasons that differ only in a name or type are one."""
+    """A row for each reason, the commonest first. Reasons that differ only in names or numbers are one."""
     groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for case in cases:
         reason = shortened(case.detail.partition("\n")[0], 400)
-        groups[_SUBJECT.sub("...", reason)].append((reason, case.name))
+        groups[_NUMBERS.sub("N", _SUBJECT.sub("...", reason))].append((reason, case.name))
     rows = []
     for pattern, members in sorted(groups.items(), key=lambda group: -len(group[1])):
         subjects = Counter(" ".join(_SUBJECT.findall(reason)) for reason, _ in members)
@@ -130,7 +139,7 @@ def _grouped(cases: Iterable[CaseResult], most: int | None) -> list[str]:
             counts = [
                 f"{subject} x{count}" for subject, count in subjects.most_common(most and _MOST_SUBJECTS)
             ]
-            rest = f", {len(subjects) - len(counts)} more" * (len(subjects) > len(counts))
+            rest = and_more(len(subjects) - len(counts))
             text = f"{shortened(pattern, 160)} ({', '.join(counts)}{rest})"
         rows.append(f"{len(members):>5}  {text}")
     return rows
@@ -154,6 +163,8 @@ def _show_summary(report: Report) -> None:
     versions = ", ".join(f"{package} {version}" for package, version in report.versions.items())
     cases = f"{len(report.cases)} case{'s' * (len(report.cases) != 1)}"
     _say(f"{cases} on {backend}{session}{shard} in {report.seconds:.1f} s ({versions})")
+    if settings := settings_text(report):
+        _say(f"with {settings}", indent=2)
     known = Counter(case.outcome for case in report.cases if case.known is not None)
     for outcome, count in report.summary.items():
         if count or outcome == Outcome.PASSED:

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from onnxbind._files import write_atomically
+from onnxbind._util import write_atomically
 from onnxbind.errors import FormatError
 
 FORMAT = 1

@@ -3,56 +3,58 @@
 import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import click
-import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from onnxbind._files import write_atomically
-from onnxbind._text import printable
-from onnxbind.cli._train_metrics import MetricsLog
-from onnxbind.cli._train_plot import loss_plot
-from onnxbind.errors import Problem, ValidationError
-from onnxbind.testdata_loader._npz import read_npz
-from onnxbind.training import Evaluation, Trainer, TrainingParameters, TrainingStep
-from onnxbind.training._checkpoint_format import Array
+from onnxbind._util import locked, printable, write_atomically
+from onnxbind.cli._train._data import Data
+from onnxbind.cli._train._metrics import MetricsLog
+from onnxbind.cli._train._plot import loss_plot
+from onnxbind.cli._train._tables import TableReader
+from onnxbind.training import (
+    Evaluation,
+    TokenRows,
+    Trainer,
+    TrainingParameters,
+    TrainingStep,
+    core_of,
+    open_session,
+)
 
-Table = dict[str, Array]
+_PLOT_GROWTH = 1.05  # The plot reads every step, so it is drawn again only when the run is this much longer.
 
 
-def read_data(data: Path, test_data: Path | None, holdout: float, seed: int) -> tuple[Table, Table | None]:
-    """The training rows and the testing rows, which are a seeded share of `data` if they have no file."""
-    if math.isnan(holdout):  # It passes the option's range check.
-        raise ValidationError(Problem("--holdout", "a share from 0 to below 1", "nan"))
-    table = read_npz(data)
-    if test_data is not None:
-        return table, read_npz(test_data)
-    lengths = {name: len(array) for name, array in table.items() if array.ndim}
-    if len(set(lengths.values())) != 1:
-        raise ValidationError(Problem(str(data), "arrays with the same number of rows", str(lengths)))
-    rows = next(iter(lengths.values()))
-    held = min(max(round(rows * holdout), 1), rows - 1) if holdout else 0
-    if held <= 0:
-        return table, None
-    order = np.random.default_rng(seed % 2**64).permutation(rows)
-    training, testing = (
-        {name: array[np.sort(chosen)] if array.ndim else array for name, array in table.items()}
-        for chosen in (order[held:], order[:held])
-    )
-    return training, testing
+def write_bundle(parameters: TrainingParameters, folder: Path) -> None:
+    """A bundle that starts from the model as it is."""
+    with open_session(parameters, None) as session:
+        if parameters.learning_rate is not None:
+            session.learning_rate = parameters.learning_rate
+        session.export_bundle(folder)
+    click.echo(printable(f"Saved a bundle in {folder}"))
 
 
 class Run:
     """One run of the trainer, with its progress bar, metrics file and plot."""
 
     def __init__(
-        self, parameters: TrainingParameters, training: Table, testing: Table | None, folder: Path
+        self,
+        parameters: TrainingParameters,
+        training: Data,
+        testing: Data | None,
+        folder: Path,
+        tables: TableReader | None,
     ) -> None:
-        self._folder = folder
+        self._folder, self._tables = folder, tables
+        self._texts = training if isinstance(training, TokenRows) else None
+        self._is_language_model = parameters.loss == "causal_lm" or self._texts is not None
+        self._seconds, self._since = 0.0, time.monotonic()  # Spent in train steps; when the last one ended.
+        self._next_plot = 0.0
         self._trainer = Trainer(
             parameters,
             training_batches=training,
@@ -60,8 +62,6 @@ class Run:
             on_step=self._record_step,
             on_evaluation=self._record_evaluation,
         )
-        folder.mkdir(parents=True, exist_ok=True)
-        self._log = MetricsLog(folder / "metrics.jsonl", self._trainer.step)
         console = Console(stderr=True)
         console.quiet = not console.is_terminal  # Even a disabled bar prints blank lines in rich 13.
         self._progress = Progress(
@@ -78,40 +78,74 @@ class Run:
         total, done = self._trainer.total_steps, self._trainer.step
         self._task = self._progress.add_task("", total=total, completed=done, epoch="-", loss="-")
 
-    def train(self) -> bool:
+    def train(self, bundle: Path | None) -> bool:
         """Gives whether the run reached its end."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with locked(self._folder, purpose="train-", wait=False):
+            self._log = MetricsLog(self._folder / "metrics.jsonl", self._trainer.step)
+            return self._train(bundle)
+
+    def _train(self, bundle: Path | None) -> bool:
         trainer = self._trainer
         click.echo(trainer.describe())
         if trainer.step:
             click.echo(f"Resuming after step {trainer.step} of {trainer.total_steps}")
         try:
             with trainer, self._progress, self._stopping_on_signals():
+                self._since = time.monotonic()
                 result = trainer.run()
+                self._save_extras(bundle)
         finally:
             self._draw()
         ending = "Stopped" if result.stopped else "Finished"
         loss = f" with a training loss of {result.losses[-1]:.4g}" if result.losses else ""
-        click.echo(f"{ending} after step {result.steps}{loss}")
+        loss += self._perplexity(result.losses[-1]) if result.losses else ""
+        click.echo(f"{ending} after step {result.steps}{loss}{self._speed()}")
         click.echo(printable(f"Saved model.onnx, checkpoint, metrics.jsonl and loss.svg in {self._folder}"))
         return not result.stopped
 
+    def _save_extras(self, bundle: Path | None) -> None:
+        if self._tables is not None:
+            self._tables.state_names(self._folder / "model.onnx")
+        session = self._trainer.session
+        roles = core_of(session).graphs.roles
+        if roles.lora is not None and len(roles.gradients) == 2 * len(roles.lora.modules):
+            session.save_adapter(self._folder / "adapter")
+            click.echo(printable(f"Saved the adapters, as peft's files, in {self._folder / 'adapter'}"))
+        if bundle is not None:
+            session.export_bundle(bundle)
+            click.echo(printable(f"Saved a bundle in {bundle}"))
+
+    def _speed(self) -> str:
+        if self._texts is None or not self._seconds:
+            return ""
+        return f", {self._texts.served / self._seconds:,.0f} tokens a second"
+
+    def _perplexity(self, loss: float) -> str:
+        return f", perplexity {math.exp(min(loss, 700)):.4g}" if self._is_language_model else ""
+
     def _record_step(self, step: TrainingStep) -> None:
+        now = time.monotonic()
+        self._seconds, self._since = self._seconds + now - self._since, now
         self._log.add(
             "step", step=step.step, epoch=step.epoch, loss=step.loss, learning_rate=step.learning_rate
         )
-        self._progress.update(self._task, completed=step.step, epoch=step.epoch + 1, loss=f"{step.loss:.4g}")
+        loss = f"{step.loss:.4g}{self._perplexity(step.loss)}{self._speed()}"
+        self._progress.update(self._task, completed=step.step, epoch=step.epoch + 1, loss=loss)
 
     def _record_evaluation(self, found: Evaluation) -> None:
         self._log.add(
             "evaluation", step=found.step, loss=found.loss, accuracy=found.accuracy, samples=found.samples
         )
-        self._draw()
+        if found.step >= self._next_plot:
+            self._draw()
+            self._next_plot = found.step * _PLOT_GROWTH
         accuracy = "" if found.accuracy is None else f", accuracy {found.accuracy:.2%}"
         self._progress.stop()  # The line goes to stdout, which may share a terminal with the bar.
-        click.echo(
-            f"step {found.step}: evaluation loss {found.loss:.4g}{accuracy} on {found.samples} samples"
-        )
+        loss = f"{found.loss:.4g}{self._perplexity(found.loss)}"
+        click.echo(f"step {found.step}: evaluation loss {loss}{accuracy} on {found.samples} samples")
         self._progress.start()
+        self._since = time.monotonic()
 
     def _draw(self) -> None:
         plot = loss_plot(self._log.losses("step"), self._log.losses("evaluation"))

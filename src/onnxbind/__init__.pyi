@@ -1,0 +1,32 @@
+from . import autodiff as autodiff
+from . import backend as backend
+from . import compat as compat
+from . import conformance as conformance
+from . import editing as editing
+from . import errors as errors
+from . import limits as limits
+from . import sessions as sessions
+from . import testdata_loader as testdata_loader
+from . import testing as testing
+from . import training as training
+from . import typeinfo as typeinfo
+from . import values as values
+from .errors import Cancelled as Cancelled
+from .errors import ExecutionError as ExecutionError
+from .errors import FormatError as FormatError
+from .errors import OnnxBindError as OnnxBindError
+from .errors import SignatureWarning as SignatureWarning
+from .errors import UnsupportedError as UnsupportedError
+from .errors import ValidationError as ValidationError
+from .sessions import Session as Session
+from .typeinfo import ElementType as ElementType
+from .typeinfo import MapInfo as MapInfo
+from .typeinfo import OpaqueInfo as OpaqueInfo
+from .typeinfo import OptionalInfo as OptionalInfo
+from .typeinfo import SequenceInfo as SequenceInfo
+from .typeinfo import Signature as Signature
+from .typeinfo import SparseTensorInfo as SparseTensorInfo
+from .typeinfo import TensorInfo as TensorInfo
+from .typeinfo import TypeInfo as TypeInfo
+
+__version__: str

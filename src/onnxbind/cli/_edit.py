@@ -1,0 +1,109 @@
+"""`onnxbind edit`."""
+
+import csv
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from onnxbind._util import printable
+from onnxbind.cli._shared_options import named_texts
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+_WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,18})")
+
+
+def _pairs(flag: str, name: str, metavar: str, help: str) -> Callable[[_Command], _Command]:
+    return click.option(flag, name, multiple=True, callback=named_texts, metavar=metavar, help=help)
+
+
+@click.command("edit", short_help="Change a model's names, types, sizes, outputs and constraints.")
+@click.argument("model", type=click.Path(path_type=Path))
+@click.option(
+    "-o", "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The new file."
+)
+@_pairs("--rename", "rename", "OLD=NEW", "Rename an input or output.")
+@_pairs("--type", "types", "NAME=TYPE", "Cast to an element type, such as float16; or give float[batch,3].")
+@_pairs("--dim", "dims", "NAME=SIZE", "Fix a dimension (batch=1), or free an axis (x[0]=batch).")
+@click.option("--output", "outputs", multiple=True, metavar="NAME", help="Keep this output or inner value.")
+@click.option("--no-zipmap", is_flag=True, help="Give probabilities as a matrix, with the classes as labels.")
+@_pairs("--range", "ranges", "NAME=LOW:HIGH", "The values of an input, or the sizes of a dimension.")
+@_pairs("--columns", "columns", "NAME=A,B,C", "The names of a matrix input's columns.")
+@_pairs("--labels", "labels", "NAME=A,B", "The classes of an output.")
+@click.option(
+    "--inputs",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="A call to verify the edit with, where made-up values fail.",
+)
+@click.option("--no-verify", is_flag=True, help="Write the result without running it.")
+@click.pass_context
+def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> None:
+    """Write a changed copy of MODEL, and print how its signature differs.
+
+    Every option but -o may be repeated. The result is first run beside the original, and at new sizes of each
+    freed dimension. If that fails, nothing is written and the exit status is 1.
+
+    \b
+    Example:
+      onnxbind edit model.onnx -o served.onnx --rename input.1=image --dim 'image[0]=batch' --range image=0:1
+    """
+    from onnxbind._util import refuse_overwriting
+    from onnxbind.cli._diff import print_changes
+    from onnxbind.cli._signature_files import files_of
+    from onnxbind.conformance import EditFails
+    from onnxbind.editing import Changes, edited_model
+    from onnxbind.graphs import data_folder, save_model
+    from onnxbind.typeinfo import Signature
+
+    refuse_overwriting([out], [*files_of(model), *filter(None, [options["inputs"]])])
+    changes = Changes(
+        rename=options["rename"],
+        types=options["types"],
+        dims={name: _dim(text) for name, text in options["dims"].items()},
+        outputs=options["outputs"] or None,
+        no_zipmap=options["no_zipmap"],
+        ranges={name: _range(text) for name, text in options["ranges"].items()},
+        columns={name: _items(text) for name, text in options["columns"].items()},
+        labels={name: _labels(text) for name, text in options["labels"].items()},
+    )
+    if not any(changes):
+        raise click.UsageError("Give at least one change.", ctx)
+    try:
+        edited = edited_model(model, changes, inputs=options["inputs"], verify=not options["no_verify"])
+    except EditFails as error:
+        click.echo(f"{error}\nNothing was written.", err=True)
+        ctx.exit(1)
+    save_model(edited, out, data_folder(model))
+    click.echo(printable(f"wrote {out}"))
+    print_changes(Signature.from_model(model, derive=True).diff(Signature.from_model(out, derive=True)))
+
+
+def _dim(text: str) -> int | str | None:
+    if text in ("", "?", "-1", "None"):
+        return None
+    return int(text) if _WHOLE.fullmatch(text) else text
+
+
+def _range(text: str) -> list[int | float | None]:
+    try:
+        low, high = (
+            None if not end else int(end) if _WHOLE.fullmatch(end) else float(end) for end in text.split(":")
+        )
+    except ValueError:
+        raise click.BadParameter(
+            f"{text!r} is not LOW:HIGH, such as 0:1 or 1:.", param_hint="--range"
+        ) from None
+    return [low, high]
+
+
+def _items(text: str) -> list[str]:
+    """As a row of a CSV file, so that quotes can hold a comma."""
+    return next(csv.reader([text], skipinitialspace=True), [])
+
+
+def _labels(text: str) -> list[Any]:
+    items = _items(text)
+    return list(map(int, items)) if all(map(_WHOLE.fullmatch, items)) else items

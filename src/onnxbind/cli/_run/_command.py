@@ -1,0 +1,179 @@
+"""`onnxbind run`."""
+
+import json
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from onnxbind.cli._shared_options import custom_ops_option, feeds_options, named_texts, reading_choices, warn
+
+if TYPE_CHECKING:
+    from onnxbind.sessions import Session
+    from onnxbind.typeinfo import Signature
+
+
+@click.command("run", short_help="Run a model, and print its outputs as JSON or write them as a table.")
+@feeds_options(dims="warn")
+@click.option(
+    "--output", "outputs", multiple=True, metavar="NAME", help="Compute only this output; repeatable."
+)
+@click.option("--backend", metavar="NAME", help="A backend as `onnxbind test` takes it.")
+@click.option(
+    "--provider", "providers", multiple=True, metavar="NAME", help="An execution provider; repeatable."
+)
+@click.option(
+    "--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="Stop a longer call."
+)
+@click.option(
+    "--record", type=click.Path(path_type=Path), metavar="DIR", help="Save the call as a test case."
+)
+@click.option(
+    "--to",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Score a table of any length into a .parquet, .csv or .jsonl file.",
+)
+@click.option("--keep", multiple=True, metavar="COLUMN", help="With --to, copy this column; repeatable.")
+@click.option(
+    "--fill",
+    multiple=True,
+    callback=named_texts,
+    metavar="COLUMN=VALUE",
+    help="With --to, what a missing value becomes; repeatable.",
+)
+@click.option(
+    "--batch-size", type=click.IntRange(min=1), metavar="N", help="With --to, the most rows in a call."
+)
+@click.option("--threads", type=click.IntRange(min=1), metavar="N", help="Threads of the runtime.")
+@custom_ops_option
+@click.option(
+    "--profile",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Write a trace of the nodes.",
+)
+@click.pass_context
+def command(ctx: click.Context, /, model: Path, inputs: Path, **options: Any) -> None:
+    """Run MODEL on INPUTS, and print its outputs as a JSON object. Exits with 1 if the inputs do not fit.
+
+    INPUTS is a .json or .npz file, a CSV, Parquet or JSON Lines table, a data set's folder, or - for standard
+    input. With --record, DIR becomes a case for `onnxbind test`; each further call of the same model adds a
+    data set to it. With --to, a table is read and scored a batch at a time.
+
+    \b
+    Example:
+      onnxbind run model.onnx inputs.json --record cases/smoke
+      onnxbind run model.onnx passengers.csv --to scores.parquet --keep id --fill age=30
+    """
+    from onnxbind._util import refuse_overwriting
+    from onnxbind.cli._signature_files import files_of, signature_for_calls
+    from onnxbind.errors import SignatureWarning, ValidationError
+
+    signature = signature_for_calls(model)
+    _check_options(ctx, signature, options)
+    written = [options["to"], options["profile"]]
+    if any(written):
+        refuse_overwriting(written, [*files_of(model), inputs])
+    # Last, the working folder: a backend may be a module of the user's project.
+    if options["backend"] is not None:
+        sys.path.append(str(Path.cwd()))
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", SignatureWarning)
+            printed = (
+                _score(model, inputs, options)
+                if options["to"]
+                else _run_once(model, inputs, signature, options)
+            )
+    except ValidationError as error:
+        if any(
+            problem.path.rpartition(": ")[2].startswith(("keep", "fill", "options"))
+            for problem in error.problems
+        ):
+            raise
+        click.echo(str(error), err=True)
+        ctx.exit(1)
+    finally:
+        if caught:
+            warn("\n  ".join(str(warning.message) for warning in caught))
+    click.echo(printed)
+
+
+def _check_options(ctx: click.Context, signature: "Signature", options: dict[str, Any]) -> None:
+    for name in options["outputs"]:
+        if name not in signature.outputs:
+            known = ", ".join(signature.outputs)
+            raise click.BadParameter(
+                f"{name!r} is not among the outputs ({known}).", ctx, param_hint="--output"
+            )
+    if options["to"] and options["record"]:
+        raise click.UsageError("--record saves one call, so it does not go with --to.", ctx)
+    for name in ("keep", "fill", "batch_size"):
+        if options[name] and not options["to"]:
+            raise click.UsageError(f"--{name.replace('_', '-')} needs --to.", ctx)
+
+
+@contextmanager
+def _session(model: Path, options: dict[str, Any]) -> Iterator["Session"]:
+    from onnxbind.sessions import Session
+
+    with Session(
+        model,
+        backend=options["backend"],
+        providers=options["providers"] or None,
+        threads=options["threads"],
+        dims=options["dims"],
+        strict=options["strict"],
+        custom_ops=options["custom_ops"],
+        profile=options["profile"] is not None,
+    ) as session:
+        yield session
+        if options["profile"] is not None:
+            session.end_profiling().save(options["profile"])
+
+
+def _run_once(model: Path, inputs: Path, signature: "Signature", options: dict[str, Any]) -> str:
+    from onnxbind.testdata_loader import check_recordable, read_feeds, record_call
+
+    record = options["record"]
+    if record is not None:
+        check_recordable(record, model)
+    feeds = read_feeds(
+        inputs, signature, lambda note: warn(f"{inputs}: {note}"), **reading_choices(options)
+    ).values
+    with _session(model, options) as session:
+        results = session.run(feeds, outputs=options["outputs"] or None, timeout=options["timeout"])
+    lines = [_line(name, value, signature, session.backend) for name, value in results.items()]
+    if record is not None:
+        record_call(record, model, (feeds, results))
+    return "{\n" + ",\n".join(lines) + "\n}"
+
+
+def _score(model: Path, table: Path, options: dict[str, Any]) -> str:
+    from onnxbind._util import printable
+    from onnxbind.cli._run._table import score_table
+    from onnxbind.values import table_format
+
+    table_format(options["to"])
+    with _session(model, options) as session:
+        rows = score_table(session, table, options)
+    return printable(f"wrote {rows:,} row{'s' * (rows != 1)} to {options['to']}")
+
+
+def _line(name: str, value: Any, signature: "Signature", backend: str) -> str:
+    from onnxbind.cli._values_json import printed_json
+    from onnxbind.errors import ExecutionError, ValidationError
+
+    try:
+        data = printed_json(value, signature.outputs[name])
+    except ValidationError as error:
+        problem = error.under(name).problems[0]
+        raise ExecutionError(
+            f"{backend}: output {problem.path} is declared {problem.expected}, but came as {problem.actual}"
+        ) from None
+    return f"  {json.dumps(name)}: {json.dumps(data, allow_nan=False)}"

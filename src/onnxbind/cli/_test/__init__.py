@@ -1,0 +1,5 @@
+"""`onnxbind test`."""
+
+from onnxbind.cli._test._command import command
+
+__all__ = ["command"]

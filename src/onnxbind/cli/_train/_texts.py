@@ -1,0 +1,98 @@
+"""Texts, or prompts and their completions, as tokens."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxbind._util import decode_text, naming, parse_json, read_json, shortened
+from onnxbind.cli._shared_options import warn
+from onnxbind.errors import FormatError, Problem, UnsupportedError, ValidationError
+from onnxbind.training import TokenRows
+
+_USUAL_ENDS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>")
+
+
+class TextReader:
+    """Each text is closed by the end token, so that the model learns to stop."""
+
+    def __init__(self, tokenizer: Path, end_token: str | None, longest: int, encoding: str | None) -> None:
+        self._tokenizer = _open_tokenizer(tokenizer)
+        self._end = _end_of(self._tokenizer, tokenizer, end_token)
+        self._longest, self._encoding = longest, encoding
+
+    def read(self, path: Path) -> TokenRows:
+        rows, cut, lost = [], 0, 0
+        for prompt, completion in self._pairs(path):
+            first = self._tokenizer.encode(prompt).ids if prompt else []
+            tokens = [*first, *self._tokenizer.encode(completion, add_special_tokens=not prompt).ids]
+            tokens += [self._end] * (tokens[-1:] != [self._end])
+            if max(len(first), 1) >= min(len(tokens), self._longest):
+                lost += 1
+                continue
+            cut += len(tokens) > self._longest
+            rows.append((np.array(tokens[: self._longest], np.int64), len(first)))
+        if cut:
+            warn(f"{path}: {cut} of the texts are cut to --max-length, {self._longest} tokens")
+        if lost:
+            warn(f"{path}: {lost} of the texts have nothing to learn within --max-length, and are left out")
+        if not rows:
+            raise FormatError(f"{path}: it holds no text to train on")
+        return TokenRows(rows)
+
+    def _pairs(self, path: Path) -> Iterator[tuple[str, str]]:
+        with naming(path):
+            text, notes = decode_text(path.read_bytes(), self._encoding)
+            for note in notes:
+                warn(f"{path}: {note}")
+            if text.lstrip().startswith("["):
+                yield from (_pair(record, f"item {at}") for at, record in enumerate(parse_json(text), 1))
+                return
+            for number, line in enumerate(text.split("\n"), 1):
+                if line.strip():
+                    yield _pair(parse_json(line, number), f"line {number}")
+
+
+def _pair(record: Any, place: str) -> tuple[str, str]:
+    match record:
+        case {"prompt": str(prompt), "completion": str(completion)}:
+            pair = prompt, completion
+        case {"text": str(text)} if "completion" not in record:
+            pair = "", text
+        case _:
+            expected = 'an object with a "text", or with a "prompt" and a "completion"'
+            raise FormatError(f"{place}: expected {expected}, got {shortened(repr(record))}")
+    try:
+        "".join(pair).encode()
+    except UnicodeEncodeError:
+        raise FormatError(f"{place}: it has half of a surrogate pair, which is no character") from None
+    return pair
+
+
+def _open_tokenizer(path: Path) -> Any:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise UnsupportedError('--tokenizer needs a package: pip install "onnxbind[tokenizers]"') from None
+    try:
+        tokenizer: Any = Tokenizer.from_file(str(path))
+    except Exception as error:  # It raises no narrower class.
+        raise FormatError(f"{path}: not a tokenizer.json ({error})") from None
+    if hasattr(tokenizer, "compile"):  # From version 1 on.
+        tokenizer.padding = tokenizer.truncation = None
+        return tokenizer.compile()
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def _end_of(tokenizer: Any, path: Path, given: str | None) -> int:
+    config = path.with_name("tokenizer_config.json")
+    stated = given or (read_json(config).get("eos_token") if config.exists() else None)
+    stated = stated.get("content") if isinstance(stated, dict) else stated
+    for token in [stated] if stated else _USUAL_ENDS:
+        if (number := tokenizer.token_to_id(token)) is not None:
+            return int(number)
+    actual = repr(stated) if stated else "none, and no tokenizer_config.json beside it names one"
+    raise ValidationError(Problem("--end-token", f"a token of {path}", actual))

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,3 +29,28 @@ def cli():
         return CliRunner().invoke(app, arguments, prog_name="onnxbind", catch_exceptions=False, **options)
 
     return invoke
+
+
+@pytest.fixture(scope="session")
+def suite_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("suite-cache")
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(suite_cache, monkeypatch):
+    """One cache for all tests, as generating the node suite takes seconds, and never the user's."""
+    monkeypatch.setenv("ONNXBIND_CACHE_DIR", str(suite_cache))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api")
+    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if program is None:
+        pytest.skip("no Chromium on PATH")
+    with api.sync_playwright() as playwright:
+        running = playwright.chromium.launch(
+            executable_path=program, args=["--disable-gpu", "--disable-quic"]
+        )
+        yield running
+        running.close()

@@ -42,6 +42,7 @@ def test_a_script_sees_what_it_saw_on_the_old_package(tmp_path):
 
 @pytest.mark.skipif(not OLD_PYTHON, reason="ONNXBIND_ORT_TRAINING_PYTHON names no interpreter")
 @pytest.mark.parametrize(("run", "external_data"), [("cnn", True), ("mlp_adamw", False), ("mlp_sgd", False)])
+@pytest.mark.slow
 def test_the_old_package_resumes_from_our_checkpoint_as_we_do(run, external_data, tmp_path):
     run = ORT_TRAINING / run
     old_api_script.main("onnxbind", run, tmp_path / "start")

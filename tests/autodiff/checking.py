@@ -8,10 +8,10 @@ from onnx import helper
 
 from onnxbind import OnnxBindError, Session
 from onnxbind.autodiff import gradient
-from onnxbind.conformance._gradient_differences import Differences
-from onnxbind.conformance._gradient_models import coarsest_epsilon, trainable_names, widened
-from onnxbind.conformance._gradient_oracle import Oracle, Runtime, flattened
-from onnxbind.graphs._walk import model_nodes
+from onnxbind.conformance._gradients._differences import Differences
+from onnxbind.conformance._gradients._models import coarsest_epsilon, trainable_names, widened
+from onnxbind.conformance._gradients._oracle import Oracle, Runtime, flattened
+from onnxbind.graphs import model_nodes
 
 ONNXRUNTIME = Runtime("onnxruntime", threads=1)
 

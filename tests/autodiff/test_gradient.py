@@ -6,9 +6,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnxbind import FormatError, Signature, UnsupportedError, ValidationError
-from onnxbind.autodiff import gradient
-from onnxbind.autodiff._gradient import append_gradients
-from tests.autodiff.checking import check, gradients, operators, parse, run
+from onnxbind.autodiff import append_gradients, gradient, infer_types, rule
+from onnxbind.autodiff._graph import _registry
+from tests.autodiff.checking import check, gradients, operators, parse, random_feeds, run
 from tests.paths import DATA, ORT_TRAINING
 
 TORCH = sorted((DATA / "torch-gradients").glob("*.onnx"))
@@ -127,10 +127,6 @@ def test_a_function_that_calls_itself_is_refused():
     [
         ("[step] y = local.Mystery(x)", r"no gradient rule for local.Mystery \(node 'step'\) of opset 1"),
         ("y = Unique(x)", r"no gradient rule for Unique \(node with output 'y'\) of opset 18"),
-        (
-            "s = Constant <value_float = 0.1> (); q = QuantizeLinear(x, s); y = Cast <to = 1> (q)",
-            "QuantizeLinear",
-        ),
         ('y = Resize(x, "", x)', "no gradient rule for input 'scales' of Resize"),
     ],
 )
@@ -153,7 +149,7 @@ def test_an_unknown_rank_is_named_where_a_rule_needs_it():
     ("of", "wrt", "message"),
     [
         ("z", ["x"], "z: expected the name of an output.*the outputs are 'y'"),
-        ("y", ["h"], "h: expected the name of an input or initializer"),
+        ("y", ["k"], "k: expected the name of a value in the graph"),
         ("y", ["n"], r"n: expected a floating-point tensor, got int64\[2\]"),
         ("y", ["x", "x"], "each name once"),
         ("y", "x", "a list of one or more names"),
@@ -209,3 +205,84 @@ def test_a_name_that_an_exporter_gave_to_two_lengths():
 def test_inputs_that_share_a_name_need_no_run_time_unbroadcasting():
     model = parse("float[n,3] x, float[n,1] z", "s = Add(x, z); y = Mul(z, s)")
     assert "Compress" not in operators(gradient(model, "y", ["x", "z"]))
+
+
+def test_a_path_and_an_inner_value(tmp_path):
+    model = parse(
+        "float[2] x", "h = Mul(x, x); k = Constant <value_float = 3.0> (); p = Mul(h, h); y = Mul(p, k)"
+    )
+    onnx.save(model, tmp_path / "model.onnx")
+    derived = gradient(tmp_path / "model.onnx", "y", ["h", "x", "k"])
+    found = run(derived, [np.float32([1, 2]), np.float32([1, 1])])
+    assert [value.tolist() for value in found.values()] == [[6, 24], [12, 96], 17]
+
+
+def test_a_path_brings_its_external_data(tmp_path):
+    onnx.save(linear(), tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    derived = gradient(str(tmp_path / "model.onnx"), "y", ["x"])
+    assert run(derived, [np.float32([[1, 2]]), np.float32([[1, 0, 2]])])["x_grad"].tolist() == [[4, 13]]
+
+
+@pytest.mark.parametrize("name", ["-1", "?", "None"])
+def test_sizes_with_an_anonymous_name_are_not_tied(name):
+    model = parse("float[n] x, float[n] z", "y = Add(x, z)")
+    for value in model.graph.input:
+        value.type.tensor_type.shape.dim[0].dim_param = name
+    assert gradients(model, {"x": [0], "z": [0, 0, 0]}, [1, 2, 3]) == [[6]]
+
+
+def test_nodes_out_of_order_at_any_depth():
+    body = """y = Mul(h, k)
+        h = If (c) <then_branch = a () => (float[] p) { p = Mul(t, k) t = Mul(x, x) },
+                    else_branch = b () => (float[] q) { q = Neg(x) }>
+        k = Constant <value_float = 3.0> ()"""
+    assert gradients(parse("float[1] x, bool c", body), {"x": [2], "c": True}, [1]) == [[36]]
+
+
+def test_a_cycle_is_refused():
+    with pytest.raises(FormatError, match="nothing before it defines"):
+        gradient(parse("float[1] x", "y = Add(x, h); h = Neg(y)"), "y", ["x"])
+
+
+def test_an_output_untruly_declared_a_scalar():
+    model = parse("float[n,2] x", "y = Neg(x)", result="float y")
+    assert gradients(model, {"x": [[1, 2]]}, [[3, 4]]) == [[[-3, -4]]]
+    assert str(Signature.from_model(append_gradients(model, "y", ["x"]).model).outputs["y"]) == "float[n,2]"
+    assert len(infer_types(model)["y"].tensor_type.shape.dim) == 2
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body"),
+    [
+        ("float[3,1,2,1] x", "none = Constant <value = int64[0] {}> (); y = Squeeze(x, none)"),
+        ("float[2,3,2] x", "y = MeanVarianceNormalization(x)"),
+        ("float[5] x, float[1] s, float[1] b, float[1] m", "y = BatchNormalization(x, s, b, m, [2.0])"),
+    ],
+)
+def test_what_onnxruntime_allows_beyond_the_standard(inputs, body):
+    model = parse(inputs, body)
+    feeds = random_feeds(model)
+    cotangent = np.random.default_rng(0).standard_normal(run(model, feeds)["y"].shape)
+    [found] = gradients(model, feeds, cotangent)
+    step = np.random.default_rng(3).standard_normal(feeds["x"].shape).astype(np.float32) * 1e-2
+    up, down = (run(model, feeds | {"x": feeds["x"] + change})["y"] for change in (step, -step))
+    assert (found * step).sum() == pytest.approx(((up - down) * cotangent).sum() / 2, rel=1e-2)
+
+
+def test_a_rule_from_outside_the_package(monkeypatch):
+    for registry in ("RULES", "OUTPUT_TYPES"):  # Forgotten again after the test.
+        monkeypatch.setitem(getattr(_registry, registry), ("com.microsoft", "Inverse"), None)
+
+    @rule("Inverse", domain="com.microsoft", output_like=0)
+    def inverse(op, node, dy):
+        flipped = node.result.swap()
+        return -(flipped @ dy @ flipped)
+
+    model = parse("float[2,3,3] x", "i = com.microsoft.Inverse(x); y = MatMul(i, i)")
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    check(model, {"x": np.eye(3) * 3 + np.random.default_rng(0).random((2, 3, 3))})
+
+
+def test_rule_without_parentheses_is_refused():
+    with pytest.raises(TypeError, match="names of operators"):
+        rule(print)

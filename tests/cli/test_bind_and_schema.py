@@ -16,7 +16,7 @@ from jsonschema import validate
 from onnx import helper, numpy_helper
 
 from onnxbind import Signature, ValidationError, testing
-from onnxbind.cli._bind_source import module_source
+from onnxbind.cli._bind._source import module_source
 from onnxbind.testdata_loader import load_case
 from onnxbind.typeinfo import parse
 from onnxbind.values import to_json
@@ -120,13 +120,18 @@ model(x=x, m=2, n=2)
 model(x=x)
 model(x=x, n=2).yss
 model(x=small, n=2)
+model(x=[["1", "2", "3"]], n=2)
+model(x="text", n=2)
+model(x=[[1, 2.5, np.float32(3)], x[0]], n=2)
 """
 
 
+@pytest.mark.slow
 def test_mypy_passes_the_modules_and_catches_misuse(cli, tmp_path):
     pytest.importorskip("mypy")
     for folder in FOLDERS:
         assert cli("bind", folder / "model.onnx", "-o", tmp_path / f"{folder.name}.py").exit_code == 0
+        cli("bind", folder / "model.onnx", "--pydantic", "-o", tmp_path / f"{folder.name}_api.py")
     kinds = [
         "sparse_tensor(float[2])",
         "map(int64, seq(optional(string)))",
@@ -155,7 +160,7 @@ def test_mypy_passes_the_modules_and_catches_misuse(cli, tmp_path):
         text=True,
     )
     errors = {tuple(line.split(":")[:2]) for line in result.stdout.splitlines() if ": error:" in line}
-    assert errors == {("usage.py", str(line)) for line in (6, 7, 8, 9)}, result.stdout + result.stderr
+    assert errors == {("usage.py", str(line)) for line in (6, 7, 8, 9, 10, 11)}, result.stdout + result.stderr
 
 
 def test_an_unreadable_model_is_one_line_and_status_2(cli, tmp_path):

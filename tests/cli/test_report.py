@@ -3,9 +3,9 @@ import json
 import pytest
 
 from onnxbind.conformance import Report
-from onnxbind.conformance._runs import pass_rate
+from onnxbind.conformance._reports._runs import pass_rate
+from tests.conformance.reports.runs import case, hostile, report, varied
 from tests.paths import DATA
-from tests.reports.runs import case, hostile, report, varied
 
 
 @pytest.fixture
@@ -68,8 +68,11 @@ def test_a_missing_shard_is_a_finding_that_the_merged_file_keeps(cli, saved):
     [
         (report(case("a"), shard=(1, 2)), "both hold a"),
         (report(case("b"), shard=(2, 3)), "shard counts differ"),
-        (report(case("b"), shard=(2, 2), version="2.0"), "differ in backend or versions"),
-        (report(case("b"), shard=(2, 2), versions={"onnx": "1.19"}), "differ in backend or versions"),
+        (report(case("b"), shard=(2, 2), version="2.0"), "differ in backend, versions or settings"),
+        (
+            report(case("b"), shard=(2, 2), versions={"onnx": "1.19"}),
+            "differ in backend, versions or settings",
+        ),
     ],
 )
 def test_what_is_not_one_run_is_not_merged(cli, saved, tmp_path, other, message):

@@ -249,7 +249,7 @@ def test_schema_and_bind_allow_the_scalars_of_a_map_declared_as_skl2onnx_does(cl
     jsonschema = pytest.importorskip("jsonschema")
     model = identity_model(tmp_path / "model.onnx", "map(string, float[1])")
     validator = jsonschema.Draft202012Validator(json.loads(cli("schema", model).stdout))
-    assert [validator.is_valid({"x": {"a": item}}) for item in (1, [1], [1, 2])] == [True, True, False]
+    assert [validator.is_valid({"x": {"a": item}}) for item in (1, [1], "one")] == [True, True, False]
     assert "x: Mapping[str, float | " in cli("bind", model).stdout
 
 
@@ -271,7 +271,7 @@ def test_run_blames_the_backend_for_an_output_of_another_type(cli, tmp_path):
 
 
 def test_an_unknown_option_and_a_lack_of_memory_take_one_line(cli, monkeypatch):
-    monkeypatch.setattr(Signature, "from_model", lambda _: np.empty(2**62, np.uint8))
+    monkeypatch.setattr(Signature, "from_model", lambda *_, **__: np.empty(2**62, np.uint8))
     for arguments, cause in ((["--frobnicate"], "--frobnicate"), (["schema", PASSENGERS], "out of memory")):
         result = cli(*arguments)
         [line] = result.stderr.splitlines()

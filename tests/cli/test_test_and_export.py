@@ -201,7 +201,7 @@ def test_an_unusable_call_is_one_line_and_status_2(cli, tmp_path, monkeypatch, a
 
 
 def test_every_setting_survives_the_trip_through_its_flags():
-    from onnxbind.cli._test import command
+    from onnxbind.cli._test._command import command
 
     chosen = {
         "backend": "exec:run 'me'",

@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from onnxbind import FormatError, Session
-from onnxbind.cli._train_metrics import read_metrics
-from onnxbind.cli._train_plot import loss_plot
+from onnxbind.cli._train._metrics import read_metrics
+from onnxbind.cli._train._plot import loss_plot
 from onnxbind.training import Checkpoint, TrainingSession
 from tests.paths import DATA
 from tests.training.trainer_models import classifier, samples
@@ -52,7 +52,7 @@ def test_it_writes_a_model_metrics_and_a_plot(train):
 
 def test_ctrl_c_saves_and_resume_gives_the_files_of_an_unbroken_run(train, monkeypatch):
     train("--epochs", 3, "-o", "whole")
-    step = TrainingSession.optimizer_step
+    step, handler = TrainingSession.optimizer_step, signal.getsignal(signal.SIGINT)
 
     def interrupted(session):
         step(session)
@@ -62,7 +62,7 @@ def test_ctrl_c_saves_and_resume_gives_the_files_of_an_unbroken_run(train, monke
     monkeypatch.setattr(TrainingSession, "optimizer_step", interrupted)
     stopped = train("--epochs", 3, "-o", "broken")
     assert (stopped.exit_code, Checkpoint.load("broken/checkpoint").optimizer_steps) == (1, 4)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     with open("broken/metrics.jsonl", "a") as file:  # As a kill between two checkpoints leaves it.
         file.write('{"kind": "step", "step": 5, "loss": 9.0}\n{"kind": "st')
     refused = train("--epochs", 3, "-o", "broken")

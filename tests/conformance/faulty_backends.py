@@ -136,3 +136,27 @@ class ByGraphName(Honest):
             case "chatters":
                 sys.stdout.write("\x1b[31mloading...")
         return Honest.answerer(model)
+
+
+class WritesToItsInput(Honest):
+    @staticmethod
+    def answerer(model):
+        return lambda inputs: [np.negative(inputs[0], out=inputs[0]).copy()]
+
+
+class Remembers(Honest):
+    @staticmethod
+    def answerer(model):
+        answers = []
+        return lambda inputs: [(answers.append(-inputs[0]), answers[0])[1]]
+
+
+class DamagesTheNextCase(Honest):
+    is_damaged = False
+
+    @classmethod
+    def prepare(cls, model, device="CPU", **_):
+        if cls.is_damaged:
+            os.abort()
+        cls.is_damaged = True
+        return super().prepare(model)

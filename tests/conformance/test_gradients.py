@@ -2,17 +2,17 @@
 
 import json
 
-import attrs
 import numpy as np
 import onnx
 import pytest
 from onnx import defs
 
 from onnxbind import OnnxBindError, UnsupportedError
-from onnxbind.autodiff._registry import RULES
+from onnxbind.autodiff import rule
+from onnxbind.autodiff._graph import RULES
 from onnxbind.autodiff._rules._activations import gelu_gradient
 from onnxbind.conformance import Outcome, Selection
-from onnxbind.conformance._gradient_check import GRADIENTS_AGREE, WRONG_GRADIENT, run_training_case
+from onnxbind.conformance._gradients._check import GRADIENTS_AGREE, WRONG_GRADIENT, run_training_case
 from onnxbind.testdata_loader import Case, DataSet, save_case
 from onnxbind.values import NamedValues
 from tests.autodiff.checking import parse, random_feeds, run
@@ -32,7 +32,8 @@ def judge(case, backend="onnxruntime"):
 @pytest.fixture
 def break_rule(monkeypatch):
     def replace(op_type, formula):
-        monkeypatch.setitem(RULES, op_type, attrs.evolve(RULES[op_type], formula=formula))
+        monkeypatch.setitem(RULES, ("", op_type), RULES["", op_type])  # Restored after the test.
+        rule(op_type)(formula)
 
     return replace
 

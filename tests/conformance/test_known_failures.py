@@ -1,5 +1,6 @@
 """Reading known-failures files, matching them with results, and updating them."""
 
+import json
 import tomllib
 
 import onnx
@@ -9,10 +10,11 @@ from hypothesis import strategies as st
 
 from onnxbind.conformance import CaseResult, Outcome, Report
 from onnxbind.conformance._entry import Entry, Facts
-from onnxbind.conformance._known import KnownFailures
-from onnxbind.conformance._known_files import parse_toml, read_rules
-from onnxbind.conformance._known_jsonc import parse_jsonc
-from onnxbind.conformance._known_update import Editor
+from onnxbind.conformance._known._files import read_rules
+from onnxbind.conformance._known._jsonc import parse_jsonc
+from onnxbind.conformance._known._rules import KnownFailures
+from onnxbind.conformance._known._toml import parse_toml
+from onnxbind.conformance._known._update import Editor
 from onnxbind.conformance._versions import satisfies
 from onnxbind.errors import FormatError
 from tests.paths import DATA, ROOT
@@ -307,3 +309,10 @@ def test_any_name_and_detail_survive_an_update(tmp_path_factory, name, detail):
     assert [marks(KnownFailures([read_rules(path)]), case.name, case.outcome)[1:] for case in ran] == [
         (None, False)
     ] * 2
+
+
+@pytest.mark.parametrize("ending", ["CPU_FP32", "CPU_FP16", "opset18"])
+def test_onnxruntimes_lists_for_openvino_apply_to_that_provider_only(ending):
+    text = json.dumps({f"current_failing_tests_OPENVINO_{ending}": ["^test_abs"]})
+    assert parse_jsonc(text, ["OpenVINOExecutionProvider"]).filters
+    assert not parse_jsonc(text, []).filters

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from onnxbind import limits
-from onnxbind.conformance._pool import Pool
+from onnxbind.conformance._workers._pool import Pool
 from onnxbind.errors import ExecutionError
 from tests.conformance.tiny_cases import has_ended, wait_for
 
@@ -118,7 +118,7 @@ def test_a_busy_worker_and_its_children_follow_a_parent_that_is_killed(tmp_path)
 import os, time
 from functools import partial
 from onnxbind import limits
-from onnxbind.conformance._pool import Pool
+from onnxbind.conformance._workers import Pool
 pool = Pool(os.getpid)
 child = pool.call(partial(eval, {START_A_CHILD!r}), None).value
 for _ in pool.map([(0, os.getpid), (1, partial(time.sleep, 600))], None):

@@ -55,6 +55,7 @@ def project(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_cases_are_tests_and_known_failures_are_strict_xfails_under_xdist(project):
     pytest.importorskip("xdist")
     done = run_pytest(project, "-p", "xdist", "-n", "2", "--junit-xml=out.xml")
@@ -91,7 +92,7 @@ import sys
 
 def test_modules():
     assert {name for name in sys.modules if name.startswith(("onnx", "numpy", "click"))} == {
-        "onnxbind", "onnxbind._lazy", "onnxbind.conformance", "onnxbind.conformance._pytest_plugin"
+        "onnxbind", "onnxbind._moved", "onnxbind.conformance", "onnxbind.conformance._pytest_plugin"
     }
 """)
     done = run_pytest(tmp_path)

@@ -29,7 +29,7 @@ def save_negation(folder, *, graph_name="honest", expected=-X, **tolerances):
 
 def judged(folder, **settings):
     """The outcome and detail of the case in `folder`, found in this process."""
-    outcome, detail, _ = judge(partial(load_case, folder), Settings(**settings))
+    outcome, detail, *_ = judge(partial(load_case, folder), Settings(**settings))
     return outcome, detail
 
 

@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 from onnxbind import ValidationError
-from onnxbind.graphs._prune import prune
+from onnxbind.graphs._extract import prune
 
 MODEL = onnx.parser.parse_model("""
 <ir_version: 10, opset_import: ["": 21, "local": 1], producer_name: "maker">

@@ -6,7 +6,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from onnxbind import UnsupportedError
-from onnxbind.graphs._opset import default_opset, lower_opset, raise_opset
+from onnxbind.graphs.opsets import default_opset, lower_opset, raise_opset
 from tests.autodiff.checking import check, gradients, operators, parse, random_feeds, run
 
 X = "float[2,4,3,3] x"
@@ -17,6 +17,8 @@ needs_29 = pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="this 
     ("opset", "body"),
     [
         (7, 'y = Upsample <mode = "linear", scales = [1.0, 1.0, 2.0, 1.5]> (x)'),
+        (8, "y = MeanVarianceNormalization <across_channels = 1> (x)"),
+        (8, "y = MeanVarianceNormalization <normalize_variance = 0> (x)"),
         (9, "y = Upsample(x, [1.0, 1.0, 2.0, 1.5])"),
         (9, "y = Slice <starts = [1], ends = [3], axes = [1]> (x)"),
         (9, "y, i = TopK <k = 2> (x)"),
@@ -62,6 +64,18 @@ def test_opset_6_goes_through_onnxs_converter():
     )
     feeds = random_feeds(model)
     np.testing.assert_allclose(run(raise_opset(model, 18), feeds)["y"], feeds["x"] + feeds["b"][:, None])
+
+
+def test_an_old_model_with_unlisted_initializers_and_unsorted_nodes():
+    model = parse("float[20,10] x", "y = Reshape(h, s); h = Mul(x, w)", 5, result="float[200] y")
+    model.ir_version = 3
+    w = np.arange(200, dtype=np.float32).reshape(20, 10)
+    for name, array in {"s": np.int64([200]), "w": w}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    raised = raise_opset(model, 18)
+    assert [value.name for value in raised.graph.input] == ["x"]
+    assert run(raised, [np.ones_like(w)])["y"].tolist() == list(range(200))
+    assert gradients(model, {}, np.ones(200)) == [w.tolist()]
 
 
 def test_nodes_in_subgraphs_are_raised():

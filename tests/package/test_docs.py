@@ -2,11 +2,12 @@ import re
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.paths import EXPORTED_MODELS, ROOT
-from tools import api_reference
+from tools.docs import api_reference
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -35,13 +36,17 @@ def test_python_examples_run_and_print_what_they_say(page, workspace, capsys):
             assert promised in printed
 
 
-def test_the_readmes_commands_succeed(workspace, cli):
-    lines = [line for block in blocks(ROOT / "README.md", "sh") for line in block.splitlines()]
-    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("onnxbind ")]
+@pytest.mark.parametrize("page", ["README.md", "docs/shipping.md", "docs/compare.md"])
+def test_commands_end_as_the_page_says(page, workspace, cli):
+    lines = [line for block in blocks(ROOT / page, "sh") for line in block.splitlines()]
+    commands = [line for line in lines if line.startswith("onnxbind ")]
     assert commands
-    for arguments in commands:
-        result = cli(*arguments)
-        assert result.exit_code == 0, result.output
+    for line in commands:
+        command, _, target = line.partition(" > ")
+        result = cli(*shlex.split(command, comments=True)[1:])
+        assert result.exit_code == line.endswith("# exits with 1"), result.output
+        if target:
+            Path(target).write_text(result.stdout)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -10,7 +10,7 @@ import pytest
 import onnxbind
 from onnxbind.cli._app import app
 from tests.paths import DATA
-from tools.api_reference import MODULES, members, public_names
+from tools.docs.api_reference import MODULES, members, public_names
 
 COMMANDS = {name: app.get_command(None, name) for name in app.list_commands(None)}
 

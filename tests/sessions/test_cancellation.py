@@ -25,7 +25,7 @@ def test_a_timeout_stops_the_call_and_leaves_the_session_usable(backend):
         with pytest.raises(Cancelled, match="timeout of 0.05 s"):
             counter.run([FOREVER], timeout=0.05, out=out)
     assert counter.run([3], timeout=float("inf"))["total"] == 3
-    assert threading.active_count() <= threads
+    assert threading.active_count() <= threads + 1  # The one watcher.
 
 
 @on_both

@@ -89,7 +89,7 @@ def test_an_input_that_is_passed_through_is_not_aliased():
 
 
 def test_other_backends_cannot_keep_outputs():
-    with pytest.raises(UnsupportedError, match="only onnxruntime"):
+    with pytest.raises(UnsupportedError, match="cannot leave outputs on the device"):
         session(STEP, "reference").run([[1], [1]], on_device=["next"])
 
 
@@ -110,7 +110,9 @@ class Producer:
 def fed(monkeypatch):
     """The values that reach onnxruntime's `run`."""
     seen, run = [], onnxruntime.InferenceSession.run
-    monkeypatch.setattr("onnxbind.sessions._ort_engine._inner_session", lambda session: None)
+    monkeypatch.setattr(
+        "onnxbind.sessions._backends.onnxruntime._engine._inner_session", lambda session: None
+    )
     monkeypatch.setattr(
         onnxruntime.InferenceSession,
         "run",

@@ -8,15 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxbind import (
-    ExecutionError,
-    FormatError,
-    Session,
-    SignatureWarning,
-    UnsupportedError,
-    ValidationError,
-)
-from onnxbind.graphs import _models
+from onnxbind import ExecutionError, FormatError, Session, SignatureWarning, UnsupportedError, ValidationError
+from onnxbind.graphs import _files
 from onnxbind.sessions import _model
 from onnxbind.testdata_loader import load_case
 from onnxbind.values import NamedValues, compare, infer
@@ -77,12 +70,12 @@ def test_strict_refuses_to_convert():
 
 
 @on_both
-def test_dimension_names_warn_once_a_call_at_the_callers_line(backend):
+def test_dimension_names_warn_once_a_session_at_the_callers_line(backend):
     two, feeds = session(TWO, backend), {"a": floats(1, 2, 3), "b": floats(1)}
-    for _ in range(2):
-        with pytest.warns(SignatureWarning, match="n is 3, set by input 'a'") as caught:
-            assert_same(two.run(feeds)["sum"], floats(2, 3, 4))
-        assert [warning.filename for warning in caught] == [__file__]
+    with pytest.warns(SignatureWarning, match="n is 3, set by input 'a'") as caught:
+        sums = [two.run(each)["sum"] for each in (feeds, feeds | {"a": floats(1, 2)})]
+    assert_same(sums, [floats(2, 3, 4), floats(2, 3)])
+    assert [warning.filename for warning in caught] == [__file__]
     with pytest.raises(ValidationError, match="n is 3"):
         session(TWO, backend, dims="error").run(feeds)
     with warnings.catch_warnings(action="error"):
@@ -220,7 +213,7 @@ def test_external_data_stays_inside_the_models_folder(backend, kept, tmp_path, m
 
 @on_both
 def test_a_model_too_large_for_one_message_goes_through_a_temporary_folder(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr(_models, "MESSAGE_LIMIT", 2000)
+    monkeypatch.setattr(_files, "MESSAGE_LIMIT", 2000)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     proto = model("g(float x) => (float[1000] y, float z) { y = Mul(x, w) z = Neg(x) }")
     weights = np.arange(1000, dtype=np.float32)

@@ -165,7 +165,7 @@ def test_weights_that_another_model_shares_are_kept(tmp_path):
     [
         (({"a": A}, []), ValidationError, "input 'b': expected float"),
         (({"a": A, "b": B, "c": B}, []), ValidationError, "one of 'a', 'b', got 'c'"),
-        (([A], []), ValidationError, "a list of 2, got 1"),
+        (([A], []), ValidationError, "input 'b': expected float.*got nothing"),
         (([A, B], [np.array(["text"])]), ValidationError, "test_data_set_1, output 'y'"),
         ((A, B), TypeError, "a dict or a list"),
         ({"a": A, "b": B}, TypeError, "pair"),

@@ -30,6 +30,12 @@ def test_a_file_replaces_the_defaults_however_it_was_saved(case_with, name, text
     assert case.post_processing is (text is CONFIG)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(("text", "rtol"), [("{}", 1e-3), ('{"rtol":1}', 1)])
+def test_the_byte_order_of_a_short_file_with_no_mark_is_right(case_with, text, rtol, encoding):
+    assert case_with("data.json", text.encode(encoding)).rtol == rtol
+
+
 def test_what_is_not_stated_keeps_its_default(case_with):
     case = case_with("config.txt", "per_sample_tolerance = 0.5  # pixels")
     assert (case.rtol, case.atol, case.states_rtol, case.post_processing) == (1e-3, 0.5, False, False)
@@ -68,7 +74,7 @@ def test_an_unknown_setting_is_reported(case_with, name, text, note):
         ("data.json", '{"rtol": 0,05}', "not valid JSON.*line 1"),
         ("data.json", "", "is empty"),
         ("data.json", "[" * 100_000, "nested too deeply"),
-        ("data.json", "{}".encode("utf-16")[:-1], "UTF-16 text, but is cut short"),
+        ("data.json", "{}".encode("utf-16")[:-1], "UTF-16.* or it is cut short"),
         ("config.txt", "\nper_sample_tolerance: 0,05", "line 2.*'0,05'.*decimal mark as a point"),
         ("config.txt", "per_sample_tolerance:", "must be a finite number"),
         ("config.txt", "post_processing: maybe", "true or false"),

@@ -4,9 +4,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from onnxbind import Session, UnsupportedError, ValidationError
-from onnxbind.training import SGD, AdamW, Checkpoint, TrainingSession
+from onnxbind.training import SGD, AdamW, Checkpoint, ParameterGroup, TrainingSession, state_of
 from onnxbind.training._artifacts import build_artifacts
-from onnxbind.training._optimizer_graph import optimizer_model
+from onnxbind.training._optim._graph import optimizer_model
 from tests.training.models import linear, model_of, normal, session_on, train
 
 RATE = 0.05
@@ -88,7 +88,7 @@ def test_idle_moments_reach_zero_without_becoming_subnormal():
     session = session_on(dot(normal(2)), loss=None)
     session.train_step([[1, 1]]), session.optimizer_step()
     session.gradients["w"] = [0, 1]
-    first = session.checkpoint._optimizer.moments["w"][0]
+    first = state_of(session.checkpoint).optimizer.moments["w"][0]
     for _ in range(900):
         session.optimizer_step()
         assert not 0 < first[0] < np.finfo(np.float32).tiny
@@ -137,3 +137,14 @@ def test_the_state_of_another_optimizer_is_refused_until_it_is_dropped():
 def test_a_bad_setting_is_named(make, name):
     with pytest.raises(ValidationError, match=f"^{name}: expected"):
         make()
+
+
+def test_a_group_has_its_own_settings():
+    groups = [ParameterGroup(vectors=True, weight_decay=0), ParameterGroup("w", rate_factor=2)]
+    session = session_on(linear(), optimizer=SGD(learning_rate=0.1, weight_decay=1, groups=groups))
+    before = {name: array.copy() for name, array in session.checkpoint.parameters.items()}
+    for name, array in before.items():
+        session.gradients[name] = 0 * array
+    session.optimizer_step()
+    np.testing.assert_allclose(session.checkpoint.parameters["w"], 0.8 * before["w"], rtol=1e-6)
+    np.testing.assert_array_equal(session.checkpoint.parameters["b"], before["b"])

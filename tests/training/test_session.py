@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from onnxbind import ExecutionError, Session, SignatureWarning, UnsupportedError, ValidationError
-from onnxbind.training import AdamW, Checkpoint, TrainingSession, set_seed
+from onnxbind.training import AdamW, Checkpoint, TrainingSession, core_of, set_seed
 from onnxbind.training._artifacts import build_artifacts
 from tests.training.models import batch, linear, model_of, normal, regularized, session_on, train
 
@@ -251,9 +251,9 @@ def test_an_embedding_taken_as_rows_trains_as_a_dense_one_does(threads, monkeypa
     model = model_of(text, w=normal(64), table=normal(9000, 64))
     choices = {"loss": "mse", "optimizer": AdamW(weight_decay=0.1, max_grad_norm=0.2, learning_rate=0.1)}
     sparse = session_on(model, threads=threads, **choices)
-    monkeypatch.setattr("onnxbind.training._session.find_tables", lambda *_: {})
+    monkeypatch.setattr("onnxbind.training._session._graphs.find_tables", lambda *_: {})
     dense = session_on(model, **choices)
-    assert list(sparse._tables) == ["table"]
+    assert list(core_of(sparse).graphs.tables) == ["table"]
     for step, ids in enumerate(
         [[[5, 5, -1], [8999, 2, 5]], [[7, 2, 0]], [[1, 1, 1]], [[9, 5, 3]], [[4, 6, 8]]]
     ):

@@ -67,6 +67,7 @@ def test_it_shows_what_it_expects():
         "  loss: float",
         "  logits: float[batch,3]",
         "Trainable: 15 values in 2 parameters",
+        "Memory: about 1 MB, beside the runtime's own",
     ]
 
 
@@ -222,7 +223,7 @@ def test_unusable_data_is_explained(batches, message):
     ("changes", "paths"),
     [
         ({"batch_size": 0, "epochs": 1.5, "accumulation": True}, {"batch_size", "epochs", "accumulation"}),
-        ({"loss": "hinge", "optimizer": "lion", "schedule": "cosine"}, {"loss", "optimizer", "schedule"}),
+        ({"loss": "hinge", "optimizer": "lion", "schedule": "cyclic"}, {"loss", "optimizer", "schedule"}),
         ({"learning_rate": float("nan"), "seed": "7", "frozen": "w"}, {"learning_rate", "seed", "frozen"}),
         ({"accumulation": None, "shuffle": 1, "export_path": 3}, {"accumulation", "shuffle", "export_path"}),
         ({"steps": 1, "epochs": 1, "resume": True}, {"steps and epochs", "checkpoint_path"}),

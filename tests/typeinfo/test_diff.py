@@ -1,17 +1,23 @@
-"""The rules in docs/signatures.md, and the size rules against brute force."""
+"""The rules in docs/breaking-changes.md, and the size rules against brute force."""
 
 import itertools
+import json
 
+import attrs
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxbind import Signature, TensorInfo, testing
-from onnxbind.typeinfo._diff import RULES
-from tests.signatures.doc_tables import table_rows
-from tests.signatures.notation import signature
+from onnxbind.typeinfo import Constraints
+from onnxbind.typeinfo._diff._rules import RULES
+from tests.doc_tables import table_rows
+from tests.notation import signature
 
-ROWS = [[cell.strip("`") for cell in cells] for _, cells in table_rows("signatures.md", "Rule")]
+ROWS = [[cell.strip("`") for cell in cells] for _, cells in table_rows("breaking-changes.md", "Rule")]
+CONSTRAINT_ROWS = [
+    [cell.strip("`") for cell in cells] for _, cells in table_rows("breaking-changes.md", "Constraint rule")
+]
 
 
 def changes(old, new):
@@ -19,7 +25,14 @@ def changes(old, new):
 
 
 def test_the_manual_has_every_rule():
-    assert {row[0] for row in ROWS} == {*RULES, "none"}
+    assert {row[0] for row in ROWS + CONSTRAINT_ROWS} == {*RULES, "none"}
+
+
+@pytest.mark.parametrize(("rule", "breaks", "old", "new"), CONSTRAINT_ROWS)
+def test_constraint_row(rule, breaks, old, new):
+    types = signature("x: float[n,2] -> y: float[n,2]")
+    before, after = (attrs.evolve(types, constraints=Constraints(**json.loads(each))) for each in (old, new))
+    assert [(change.rule, change.breaking) for change in before.diff(after)] == [(rule, breaks == "yes")]
 
 
 @pytest.mark.parametrize(("rule", "breaks", "old", "new"), ROWS, ids=[row[0] for row in ROWS])

@@ -1,8 +1,10 @@
+import contextlib
 import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from onnxbind import ExecutionError, Signature, UnsupportedError, ValidationError, testing
@@ -106,6 +108,42 @@ def test_one_error_lists_every_problem_of_a_call():
     with pytest.raises(ValidationError) as caught:
         from_json({"ids": [[1, 2, 3]], "txt": ["a"], "bias": {"shape": "1", "data": []}}, SIGNATURE)
     assert sorted(problem.path for problem in caught.value.problems) == ["bias", "ids", "text", "txt"]
+
+
+ITEMS = st.sampled_from([0, 1, -1, 2.0, 0.5, True, "NaN", "a", "1", str(2**60), None, {"re": 1, "im": 0}, {}])
+JSON = st.recursive(
+    ITEMS,
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.fixed_dictionaries({"shape": st.lists(st.integers(0, 2), max_size=2), "data": inner})
+        | st.dictionaries(st.sampled_from(["1", "a"]), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+TYPES = [
+    parse(form % element)
+    for form in (
+        "%s",
+        "%s[]",
+        "%s[n]",
+        "%s[1,n]",
+        "%s[n,2]",
+        "seq(%s[n])",
+        "map(int64, %s)",
+        "map(string, %s[])",
+    )
+    for element in ("bool", "uint8", "int64", "float", "complex64", "string")
+]
+VALIDATORS = [Draft202012Validator(json_schema({"x": info})) for info in TYPES]
+
+
+@settings(max_examples=400)
+@given(JSON)
+def test_the_schema_accepts_all_that_is_read(data):
+    for info, validator in zip(TYPES, VALIDATORS, strict=True):
+        with contextlib.suppress(ValidationError):
+            from_json({"x": data}, {"x": info})
+            assert validator.is_valid({"x": data}), info
 
 
 def test_the_schema_of_a_signature():

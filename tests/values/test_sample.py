@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from onnxbind import ElementType, FormatError, TensorInfo, UnsupportedError, testing
 from onnxbind.typeinfo import parse
 from onnxbind.values import coerce, compare, sample, validate
-from tests.signatures.notation import signature
+from tests.notation import signature
 
 FINDING = settings(max_examples=500, phases=[Phase.generate])
 
@@ -62,7 +62,8 @@ def test_deep_and_vast_types_give_small_samples():
 @given(st.data())
 def test_drawn_feeds_are_valid(data):
     declared = data.draw(testing.signatures())
-    sizes = validate(data.draw(testing.feeds(declared, dims={"batch": 2})), declared, strict=True)
+    dims = {"batch": 2} if "batch" in str(declared) else {}
+    sizes = validate(data.draw(testing.feeds(declared, dims=dims)), declared, strict=True)
     assert sizes.get("batch", 2) == 2
 
 

@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxbind import FormatError, ValidationError
-from onnxbind.values import feeds_from_table, validate
-from onnxbind.values._tables_csv import feeds_from_csv
-from tests.signatures.notation import signature
+from onnxbind.values import CsvChoices, TableRequest, feeds_from_csv, feeds_from_table, validate
+from tests.notation import signature
 
 COLUMNS = "age: int64[?,1]; fare__EUR_: float[?,1]; city: string[?]"
 CLEAN = {"age": [[31], [4]], "fare__EUR_": [[1234.5], [0.25]], "city": ["São Paulo", "007"]}
@@ -91,8 +90,14 @@ def test_all_faults_of_a_table_come_in_one_error(pd):
     assert sorted(problem.path for problem in caught.value.problems) == ["age", "city", "fare__EUR_"]
 
 
+def read_csv(text, signature, **choices):
+    notes = []
+    feeds, problems = feeds_from_csv(text, TableRequest(signature), CsvChoices(**choices), notes.append)
+    return feeds, problems, notes
+
+
 def from_csv(text, declared, **options):
-    feeds, problems, _ = feeds_from_csv(text, signature(declared), **options)
+    feeds, problems, _ = read_csv(text, signature(declared), **options)
     if problems:
         raise ValidationError(problems)
     return as_lists(feeds)
@@ -142,7 +147,7 @@ def test_text_keeps_its_commas_quotes_spaces_and_lines():
 
 @pytest.mark.parametrize("text", [" Oslo", "New\xa0York", "Ko\u0308ln", "Oslo\0"])
 def test_text_that_only_looks_like_another_is_kept_and_pointed_out(text):
-    feeds, _, (note,) = feeds_from_csv(f"city\nRome\n{text}", signature("city: string[?]"))
+    feeds, _, (note,) = read_csv(f"city\nRome\n{text}", signature("city: string[?]"))
     assert (feeds["city"][1], note.startswith("column 'city', line 3: text with")) == (text, True)
 
 
@@ -158,7 +163,7 @@ def test_integers_are_read_exactly_and_words_as_numbers():
 
 
 def test_what_is_assumed_is_said():
-    feeds, problems, notes = feeds_from_csv("Title\nage,fare (EUR),city\n1,,\n", signature(COLUMNS))
+    feeds, problems, notes = read_csv("Title\nage,fare (EUR),city\n1,,\n", signature(COLUMNS))
     assert (np.isnan(feeds["fare__EUR_"]).all(), feeds["city"].tolist(), problems) == (True, [""], [])
     assert notes == [
         "line 1 above the table taken as a title",
@@ -214,7 +219,7 @@ def test_a_bad_row_is_named_by_its_line(rows, error, message):
 )
 def test_any_text_is_read_or_refused_with_our_error(pieces, declared, header):
     try:
-        feeds, problems, _ = feeds_from_csv("".join(pieces), signature(declared), header=header)
+        feeds, problems, _ = read_csv("".join(pieces), signature(declared), header=header)
     except FormatError:
         return
     assert problems or feeds.keys() == signature(declared).inputs.keys()
@@ -227,7 +232,31 @@ def test_a_long_cell_is_read_and_the_csv_module_left_as_it_was():
     assert csv.field_size_limit() == before
 
 
-def test_a_missing_value_in_a_lone_column_is_not_dropped_in_silence():
-    table = feeds_from_csv('text\na\n""\nb\n', signature("text: string[?]"))
-    assert as_lists(table.feeds) == {"text": ["a", "b"]}
-    assert [note[:6] for note in table.notes] == ["line 3"]
+@pytest.mark.parametrize(
+    ("text", "declared", "expected"),
+    [
+        ('text\na\n""\nb\n', "text: string[?]", ["a", "", "b"]),
+        ("x\n1\n\n3\n\n", "x: float[?]", [1, math.nan, 3]),
+        ("a,b\n1,2\n,\n3,4\n", MATRIX, [[1, 2], [math.nan, math.nan], [3, 4]]),
+    ],
+)
+def test_a_row_of_missing_values_keeps_its_place(text, declared, expected):
+    feeds, _, notes = read_csv(text, signature(declared))
+    np.testing.assert_equal(next(iter(feeds.values())).tolist(), expected)
+    assert notes[0].startswith("line 3: a blank row, read as missing values; --blank-rows skip")
+    feeds, _, notes = read_csv(text, signature(declared), blank_rows="skip")
+    assert (next(iter(feeds.values())).tolist(), notes) == (expected[::2], [])
+
+
+@pytest.mark.parametrize(("text", "declared"), [("a,b\n1,2\n,\n", MATRIX), ("n\n1\n\n2", "n: int64[?]")])
+def test_a_blank_row_that_is_left_out_is_pointed_out(text, declared):
+    assert read_csv(text, signature(declared))[2] == [
+        "line 3: a blank row, left out; --blank-rows keep reads it as missing values"
+    ]
+
+
+@pytest.mark.parametrize("odd", ["10", "Text!", "text"])
+@pytest.mark.parametrize("header", [None, True])
+def test_no_cell_of_a_text_column_makes_the_rows_above_it_a_title(odd, header):
+    rows = ["good film", "too long", odd, "awful"]
+    assert from_csv("\n".join(["review", *rows]), "text: string[?]", header=header) == {"text": rows}

@@ -8,8 +8,9 @@ import pytest
 
 from onnxbind import FormatError, Session, Signature, SignatureWarning, TensorInfo, ValidationError
 from onnxbind.values import validate
-from onnxbind.values._validate import FeedChecker
-from tests.signatures.notation import signature
+from onnxbind.values._checks import FeedChecker
+from tests.notation import signature
+from tests.real_models import minilm
 
 
 def zeros(*shape):
@@ -132,11 +133,9 @@ def test_control_characters_stay_out_of_messages():
     assert "\x1b" not in "".join(problems({"\x1b[2J": 0, "x": "\x1b[2J"}, "x: float"))
 
 
+@pytest.mark.slow
 def test_minilm_takes_token_lists_and_names_both_sides_of_a_mismatch():
-    hub = pytest.importorskip("huggingface_hub")
-    path = hub.try_to_load_from_cache("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    if not isinstance(path, str):
-        pytest.skip("run `hf download Xenova/all-MiniLM-L6-v2 onnx/model.onnx` first")
+    path = minilm()
     ids = [[101, 7592, 2088, 999, 102], [101, 2204, 2851, 999, 102]]
     feeds = {"input_ids": ids, "attention_mask": [[1] * 5] * 2, "token_type_ids": [[0] * 5] * 2}
     with Session(path, threads=1) as session:

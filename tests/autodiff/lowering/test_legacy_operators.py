@@ -11,15 +11,17 @@ import pytest
 from numpy.testing import assert_allclose
 
 from onnxbind import FormatError, Session, UnsupportedError, ValidationError
-from onnxbind.autodiff._legacy import lower_training_operators
-from onnxbind.autodiff._legacy_operators import LOWERINGS
-from onnxbind.training import Checkpoint, TrainingSession, set_seed
-from onnxbind.training._legacy import convert_training
+from onnxbind.autodiff import lower_legacy_graph
+from onnxbind.autodiff._lowering.legacy._operators import LOWERINGS
+from onnxbind.training import Checkpoint, TrainingSession, set_seed, state_of
+from onnxbind.training._artifacts._legacy import convert_training
 from tests.paths import DATA, ORT_TRAINING
 
 pytest.importorskip("onnxruntime")
 
-with tarfile.open(DATA / "ort-training-1.19-operators.tar.xz") as archive:  # From tools/record_legacy.py.
+with tarfile.open(
+    DATA / "ort-training-1.19-operators.tar.xz"
+) as archive:  # From tools/fixtures/record_legacy.py.
     FILES = {member.name: archive.extractfile(member).read() for member in archive}
 RECIPES = sorted({name.partition("/")[0] for name in FILES})
 close = functools.partial(assert_allclose, rtol=1e-4, atol=1e-6)
@@ -88,7 +90,7 @@ def test_broadcast_axes_are_found_whatever_is_declared(declared):
             y = ReduceSum<noop_with_empty_axes = 1>(b, axes)
         }}"""
     )
-    session, b = Session(lower_training_operators(model, {})), np.ones((2, 3, 4), np.float32)
+    session, b = Session(lower_legacy_graph(model, {})), np.ones((2, 3, 4), np.float32)
     for rows in (1,) if declared == "[1,4]" else (1, 3):
         assert session.run([b[0, :rows], b])["y"].tolist() == [[[6 / rows] * 4] * rows]
 
@@ -131,7 +133,11 @@ def test_optimizer_settings_are_read_from_its_model(optimizer):
     expected = Checkpoint.load(FILES[f"relu_mse/{optimizer}_after"])
     for name, value in expected.parameters.items():
         close(session.checkpoint.parameters[name], value, err_msg=name)
-        close(session.checkpoint._optimizer.moments[name], expected._optimizer.moments[name], err_msg=name)
+        close(
+            state_of(session.checkpoint).optimizer.moments[name],
+            state_of(expected).optimizer.moments[name],
+            err_msg=name,
+        )
 
 
 def test_its_nominal_checkpoint_trains_once_it_has_values():

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from onnxbind import UnsupportedError
-from onnxbind.autodiff import gradient
-from onnxbind.autodiff._gradient import append_gradients
-from tests.autodiff.checking import check, parse, random_feeds, run
+from onnxbind import Session, UnsupportedError
+from onnxbind.autodiff import append_gradients, gradient
+from tests.autodiff.checking import check, operators, parse, random_feeds, run
 
 
 @pytest.mark.parametrize("condition", [True, False])
@@ -34,11 +33,32 @@ def test_scan(attributes):
     check(parse("float[3,3] x, float[3] s, float[3,3] v", body))
 
 
+def reading_rows(axis):
+    body = f"""start = Constant <value = bool {{1}}> ()
+        y = Loop (n, start, x) <body = step (int64 i, bool go, float[] state) => (bool on, float[] next) {{
+        on = Identity(go); row = Gather<axis={axis}>(v, i); p = Mul(state, row); next = Sin(p) }}>"""
+    return parse(f"float[3] x, float[{'3,4' if axis else '4,3'}] v, int64 n", body)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("trips", [0, 1, 4])
-def test_loop(trips):
-    body = """y = Loop (n, "", x) <body = step (int64 i, bool go, float[] state) => (bool on, float[] next) {
-        on = Identity(go); row = Gather(v, i); p = Mul(state, row); next = Sin(p) }>"""
-    check(parse("float[3] x, float[4,3] v, int64 n", body), {"n": trips})
+def test_loop(trips, axis):
+    check(reading_rows(axis), {"n": trips})
+
+
+def test_a_loop_scatters_the_rows_that_it_read_once_and_not_in_each_step():
+    derived = gradient(reading_rows(0), "y", ["v"])
+    in_main_graph = [node.op_type for node in derived.graph.node]
+    assert in_main_graph.count("ScatterElements") == operators(derived).count("ScatterElements") == 1
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_reference_agrees_on_a_loop_that_reads_rows(axis):
+    model = reading_rows(axis)
+    feeds = random_feeds(model, {"n": 3}) | {"y_grad": np.ones(3, np.float32)}
+    derived = gradient(model, "y", ["v"])
+    found = Session(derived, backend="reference").run(feeds)["v_grad"]
+    np.testing.assert_allclose(found, run(derived, feeds)["v_grad"], atol=1e-6)
 
 
 def test_a_loop_that_ends_by_its_condition_and_grows_its_state():
@@ -121,3 +141,17 @@ def test_recurrent_layers(operator, attributes, optional):
     feeds = random_feeds(model, given)
     spelt_out = append_gradients(model, "y", ["x"]).model
     np.testing.assert_allclose(run(spelt_out, feeds)["y"], run(model, feeds)["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize(("operator", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_row_of_length_zero_gives_what_inference_gives(operator, gates):
+    if operator == "RNN":
+        pytest.importorskip("onnxruntime", "1.26")  # Before, its last state for such a row is not zero.
+    inputs = f"float[2,2,3] x, float[2,{2 * gates},3] w, float[2,{2 * gates},2] r, int32[2] n, float[2,2,2] h"
+    body = f'"", y = {operator} <hidden_size = 2, direction = "bidirectional"> (x, w, r, "", n, h)'
+    model = parse(inputs, body)
+    feeds = random_feeds(model, {"n": [2, 0]})
+    found = run(append_gradients(model, "y", ["h"]).model, feeds)
+    np.testing.assert_allclose(found["y"], run(model, feeds)["y"], atol=1e-6)
+    assert found["h_grad"][:, 0].all()
+    assert not found["h_grad"][:, 1].any()

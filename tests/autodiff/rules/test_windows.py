@@ -7,8 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from onnxbind import Session
-from onnxbind.autodiff import gradient
-from onnxbind.autodiff._gradient import append_gradients
+from onnxbind.autodiff import append_gradients, gradient
 from tests.autodiff.checking import check, parse, random_feeds, run
 
 
@@ -45,6 +44,18 @@ def test_conv(window, channels):
     x, w = [2, group * taken, *sizes], [group * made, taken, *kernel]
     inputs = f"float{x} x, float{w} w, float[{group * made}] b"
     check(parse(inputs, f"y = Conv <{attributes}, group = {group}> (x, w, b)"))
+
+
+@settings(max_examples=30)
+@given(windows())
+def test_depthwise_conv(window):
+    sizes, kernel, attributes = window
+    inputs = f"float{[2, 3, *sizes]} x, float{[3, 1, *kernel]} w"
+    check(parse(inputs, f"y = Conv <{attributes}, group = 3> (x, w)"))
+
+
+def test_a_late_layer_with_many_filters_on_a_small_map():
+    check(parse("float[2,16,3,2] x, float[80,16,3,2] w", "y = Conv <pads = [1, 1, 0, 0]> (x, w)"))
 
 
 @settings(max_examples=20)

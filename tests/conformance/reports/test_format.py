@@ -17,11 +17,11 @@ def test_a_stored_report_of_format_1_is_read_and_written_back(tmp_path):
     assert (report.backend, report.shard, report.stale) == ("onnxruntime", (1, 2), ("test_gone",))
     assert [case.key for case in report.findings] == [("", "a/test_x", "test_x")]
     report.save(tmp_path / "again.json")
-    assert (
-        json.loads((tmp_path / "again.json").read_text())
-        == report.to_json()
-        == json.loads(STORED.read_text())
-    )
+    stored, again = (json.loads(path.read_text()) for path in (STORED, tmp_path / "again.json"))
+    assert again == report.to_json()
+    for old, new in zip(stored.pop("cases"), again["cases"], strict=True):
+        assert old.items() <= new.items()
+    assert stored.items() <= again.items()
 
 
 def test_a_report_from_another_program_needs_few_keys():

@@ -1,12 +1,11 @@
 """The HTML report: as a file, and in a real browser when there is one."""
 
-import shutil
 from html.parser import HTMLParser
 
 import pytest
 
-from onnxbind.conformance._html import write_html
-from tests.reports.runs import case, hostile, report, varied
+from onnxbind.conformance._reports._html._page import write_html
+from tests.conformance.reports.runs import case, hostile, report, varied
 
 
 def test_the_page_refers_to_no_other_file_and_text_makes_no_element(tmp_path):
@@ -22,20 +21,6 @@ def test_the_page_refers_to_no_other_file_and_text_makes_no_element(tmp_path):
     assert (seen.count("script"), seen.count("style")) == (1, 1)
     assert not {"img", "link", "src", "href", "onerror"} & set(seen)
     assert "url(" not in text
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if program is None:
-        pytest.skip("no Chromium on PATH")
-    with api.sync_playwright() as playwright:
-        running = playwright.chromium.launch(
-            executable_path=program, args=["--disable-gpu", "--disable-quic"]
-        )
-        yield running
-        running.close()
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +80,7 @@ def test_search_and_filters_combine(show):
     assert listed(page) == ["test_add_bcast", "test_dft"]
     page.click(".rates:visible >> text=DFT")
     assert listed(page) == ["test_dft"]
-    page.click("#facet")
+    page.click("#facets button")
     page.click("[data-tag=wrong]")
     assert len(listed(page)) == 10
 
@@ -138,6 +123,33 @@ def test_a_long_list_is_cut_but_searched_whole(show):
     page.fill("#search", "")
     page.click("text=Show all 250")
     assert len(listed(page)) == 250
+
+
+def test_filters_narrow_one_another_and_are_kept_in_the_url(show):
+    facts = {"operators": ("Add",), "element_types": ("float",), "opset": 13}
+    other = report(case("test_add", "wrong", **facts), case("test_add_bcast", **facts), backend="beta")
+    page = show(varied(), other)
+    page.click(".rates:visible >> text=Add")
+    page.click("[data-tab=Opset]")
+    page.click(".rates:visible tbody >> text=13")
+    page.click("[data-tag=wrong]")
+    assert listed(page) == ["test_add", "test_add_bcast"]
+    page.select_option("#run", label="beta 1.0")
+    assert listed(page) == ["test_add"]
+    page.reload()
+    assert listed(page) == ["test_add"]
+
+
+def test_the_matrix_counts_only_cases_with_one_operator(show):
+    alone = {"operators": ("Add",), "subject": "Add", "subject_type": "float"}
+    cases = [case(f"test_{index}", ulps=index, **alone) for index in range(600)]
+    page = show(
+        report(*cases, case("test_both", "wrong", operators=("Add", "Mul"), element_types=("float",)))
+    )
+    assert page.inner_text(".matrix:visible tbody").split() == ["Add", "100%", "599"]
+    assert rates(page) == ["Add 100% 600/600"]
+    page.click(".matrix:visible td")
+    assert page.inner_text("#count") == "600 of 601"
 
 
 def test_markup_in_a_report_stays_text(show):

@@ -2,8 +2,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from onnxbind.conformance._junit import write_junit
-from tests.reports.runs import case, hostile, report, varied
+from onnxbind.conformance._reports._junit import write_junit
+from tests.conformance.reports.runs import case, hostile, report, varied
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_only_a_pass_looks_like_one_and_only_a_finding_fails_the_job(written):
         **{f"test_{outcome}": [("error", outcome)] for outcome in ("error", "crashed", "timeout", "invalid")},
     }
     counts = [[each.get(key) for key in ("tests", "failures", "errors", "skipped")] for each in (root, *root)]
-    assert counts == [["10", "1", "4", "3"], ["5", "1", "0", "2"], ["5", "0", "4", "1"]]
+    assert counts == [["10", "1", "4", None], ["5", "1", "0", "2"], ["5", "0", "4", "1"]]
     assert root.get("time") == "0.250"
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from onnxbind import values
-from onnxbind.conformance import _cache
-from onnxbind.conformance._cache import EncodedCase, cached_suite, write_suite
 from onnxbind.conformance._entry import Facts
+from onnxbind.conformance._suites import _cache
+from onnxbind.conformance._suites._cache import EncodedCase, cached_suite, write_suite
 from tests.conformance.tiny_cases import X, model
 
 NEGATION = model("g (float[2,3] x) => (float[2,3] y) { y = Neg(x) }")
@@ -49,7 +49,7 @@ def test_a_suite_is_generated_once(cache):
     for _ in range(2):
         entries = cached_suite("tiny", [], fill)
     assert (fill.calls, first_inputs(entries)) == (1, [1, 2])
-    assert entries[1].facts == Facts(("Neg",), ("float",), 18)
+    assert entries[1].facts == Facts(("Neg",), ("float",), 18, "Neg", "float")
     assert (entries[1].open().rtol, entries[1].open().atol) == (0.5, 1e-7)
 
 
@@ -105,7 +105,7 @@ def test_of_two_fills_at_once_the_first_to_finish_serves_both(cache):
 def test_what_a_killed_fill_leaves_is_never_read_and_is_later_removed(cache):
     script = """
 import os
-from onnxbind.conformance._cache import cached_suite, write_suite
+from onnxbind.conformance._suites._cache import cached_suite, write_suite
 cached_suite("tiny", [], lambda folder: (write_suite(folder, []), os._exit(9)))
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9

@@ -15,8 +15,8 @@ from onnxbind import (
     UnsupportedError,
     values,
 )
-from onnxbind.conformance._containers import container_cases
-from onnxbind.conformance._containers_build import hard_values
+from onnxbind.conformance._suites.containers import container_cases
+from onnxbind.conformance._suites.containers._build import hard_values
 from onnxbind.testdata_loader import load_case, save_case
 
 
@@ -34,7 +34,8 @@ def disagreements(actual, expected, infos):
 
 
 def test_there_are_enough_cases_with_distinct_names_and_no_tolerance(cases):
-    assert len({name.lower() for name in cases}) == len(list(container_cases())) >= 200
+    assert len({name.lower() for name in cases}) == len(list(container_cases()))
+    assert len(cases) == 516 or onnx.defs.onnx_opset_version() < 29  # Older ones lack some element types.
     assert {(case.rtol, case.atol) for case in cases.values()} == {(0, 0)}
 
 
@@ -116,7 +117,7 @@ def run(case, backend):
 
 
 def test_onnxruntime_gives_the_expected_values_wherever_it_runs(cases):
-    pytest.importorskip("onnxruntime")
+    onnxruntime = pytest.importorskip("onnxruntime")
     passed = set()
     for name, case in cases.items():
         try:
@@ -124,7 +125,8 @@ def test_onnxruntime_gives_the_expected_values_wherever_it_runs(cases):
         except UnsupportedError:
             continue
         passed.add(name)
-    assert len(passed) >= 200
+    assert len(passed) == 362 or onnxruntime.__version__ != "1.32.0"
+    assert len(passed) >= 300
     assert {"zipmap_int64_extreme", "dictvectorizer_string_float", "castmap_string_to_float_sparse"} <= passed
 
 

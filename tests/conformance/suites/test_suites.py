@@ -7,9 +7,10 @@ from importlib.metadata import version
 
 import pytest
 
-from onnxbind.conformance import Outcome, Selection, Settings, _suites, export, run, suite_names
+from onnxbind.conformance import Outcome, Selection, Settings, export, run, suite_names
 from onnxbind.conformance._judge import judge
 from onnxbind.conformance._selection import chosen_entries
+from onnxbind.conformance._suites import _listing
 from onnxbind.conformance._versions import installed_version
 from onnxbind.testdata_loader import discover
 from onnxbind.values import compare
@@ -23,6 +24,7 @@ def names(**filters):
     return [entry.name for entry in chosen_entries(Selection(**filters))]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     {package: installed_version(package) for package in PINNED} != PINNED,
     reason="the counts and the known failures are those of the pinned versions",
@@ -70,7 +72,7 @@ def test_shards_are_disjoint_complete_and_even():
 def test_the_default_is_every_offline_suite_of_onnx():
     suites = {entry.suite for entry in chosen_entries(Selection())}
     assert suites >= {"node", "simple", "light"}
-    assert suites == set(suite_names()) - {"containers"}
+    assert suites == set(suite_names()) - {"containers", "variants"}
 
 
 def test_a_light_model_has_the_name_and_tolerance_that_onnx_gives_it():
@@ -82,8 +84,8 @@ def test_a_light_model_has_the_name_and_tolerance_that_onnx_gives_it():
 def test_a_wheel_that_keeps_its_suites_on_disk_is_read_from_there(tmp_path, monkeypatch):
     for place in ("node/test_on_disk", "pytorch-operator/test_operator_x", "real/test_download"):
         save_negation(tmp_path / "data" / place)
-    monkeypatch.setattr(_suites, "_onnx_tests", lambda: tmp_path)
-    assert suite_names() == ["node", "pytorch-operator", "containers"]
+    monkeypatch.setattr(_listing, "_onnx_tests", lambda: tmp_path)
+    assert suite_names() == ["node", "pytorch-operator", "containers", "variants"]
     assert [case.name for case in Selection().cases()] == ["test_on_disk", "test_operator_x"]
 
 

@@ -9,9 +9,9 @@ import onnx
 import pytest
 
 from onnxbind import ExecutionError, UnsupportedError
-from onnxbind.sessions import _backends
-from onnxbind.sessions._backends import backend_identity
-from onnxbind.sessions._errors import MalformedOutputs
+from onnxbind.sessions._backends import _registry
+from onnxbind.sessions._backends._registry import backend_identity
+from onnxbind.sessions._engine import MalformedOutputs
 from tests.sessions.models import (
     AFFINE,
     assert_same,
@@ -66,9 +66,9 @@ def plugin(tmp_path, monkeypatch):
         "[onnxbind.backends]\ndoubler = doubling_runtime:Doubler\nbroken = doubling_runtime_gone\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    _backends._registered.cache_clear()
+    _registry._registered.cache_clear()
     yield
-    _backends._registered.cache_clear()
+    _registry._registered.cache_clear()
     sys.modules.pop("doubling_runtime", None)
 
 

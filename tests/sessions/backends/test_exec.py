@@ -3,13 +3,15 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from onnxbind import Cancelled, ExecutionError, UnsupportedError, ValidationError
-from onnxbind.sessions._backends import backend_identity
-from onnxbind.sessions._errors import BackendDied, MalformedOutputs
+from onnxbind.sessions._backends._registry import backend_identity
+from onnxbind.sessions._backends.exec import _program
+from onnxbind.sessions._engine import BackendDied, MalformedOutputs
 from tests.paths import ROOT
 from tests.sessions.models import AFFINE, assert_same, floats, passing_through, session, strings
 
@@ -112,3 +114,15 @@ def test_the_javascript_example():
         session(passing_through(x="seq(float)"), backend).run([[]])
     with pytest.raises(UnsupportedError, match="Nonesuch"):
         session("g(float x) => (float y) { y = com.microsoft.Nonesuch(x) }", backend).run([1])
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (r'run.exe --dir="C:\Program Files\x"', ["run.exe", r"--dir=C:\Program Files\x"]),
+        (r"C:\O'Neil\run.exe -v", [r"C:\O'Neil\run.exe", "-v"]),
+    ],
+)
+def test_a_command_is_split_as_windows_splits_it(command, words, monkeypatch):
+    monkeypatch.setattr(_program, "os", SimpleNamespace(name="nt"))
+    assert _program._split(command) == words

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnxbind import ElementType, SignatureWarning, UnsupportedError, ValidationError
-from onnxbind.sessions import _ort_engine, _ort_library
+from onnxbind.sessions._backends.onnxruntime import _engine, _library
 from onnxbind.typeinfo import parse
 from onnxbind.values import SparseTensor, from_ort, sample, to_ort
 from tests.sessions.models import assert_same, built, floats, passing_through, session, strings
@@ -32,7 +32,7 @@ def skip_if_unknown(element):
 def binding(request, monkeypatch):
     """Runs a test through the binding's inner session, and again as if that had gone."""
     if request.param == "public":
-        monkeypatch.setattr(_ort_engine, "_inner_session", lambda session: None)
+        monkeypatch.setattr(_engine, "_inner_session", lambda session: None)
 
 
 @pytest.mark.parametrize("element", CARRIED)
@@ -153,7 +153,7 @@ def test_without_the_c_library_the_refusal_names_the_value(monkeypatch):
     def absent():
         raise UnsupportedError("this build comes without it")
 
-    monkeypatch.setattr(_ort_library, "api", absent)
+    monkeypatch.setattr(_library, "api", absent)
     maps = session(passing_through(x="map(int64, float)"))
     with pytest.raises(UnsupportedError, match="only non-empty maps of floats.*comes without it"):
         maps.run([{}])

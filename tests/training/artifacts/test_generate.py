@@ -106,7 +106,9 @@ def test_a_spelled_out_layer_norm_is_fused_and_keeps_its_meaning():
     assert "Pow" not in {
         node.op_type for node in build_artifacts(model, loss="mse").training_model.graph.node
     }
-    fused, plain = (session_on(model, loss="mse", keep_modes=keep) for keep in (False, True))
+    fused, plain = (
+        session_on(model, loss="mse", requires_grad=weights, keep_modes=keep) for keep in (False, True)
+    )
     feeds = [normal(2, 6), normal(2, 6, seed=1)]
     assert_allclose(fused.train_step(feeds).at(0), plain.train_step(feeds).at(0), rtol=1e-5)
     for name in weights:
@@ -185,7 +187,7 @@ assert not [name for name in sys.modules if name.startswith(("onnx_ir", "onnxbin
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "artifact format 2.*upgrade"),
+        ('"format": 1', '"format": 9', "artifact format 9.*upgrade"),
         ('"format": 1', '"format": "1"', "damaged"),
         ('"parameters"', '"weights"', "damaged"),
         ('["w1"', '["w9"', "names the input 'w9'"),
@@ -216,9 +218,10 @@ def test_a_forward_model_is_not_taken_for_a_training_model():
         TrainingSession(STORED / "checkpoint", linear())
 
 
-def test_a_damaged_name_is_refused():
-    with pytest.raises(FormatError, match="the forward model: a name in its graph is not UTF-8"):
-        build_artifacts(regularized().SerializeToString().replace(b"normed", b"norm\xffd"))
+def test_an_inner_name_that_is_not_utf8_trains_like_any_other():
+    damaged = regularized().SerializeToString().replace(b"normed", b"norm\xffd")
+    losses = [session_on(model).eval_step(batch()).at(0) for model in (damaged, regularized())]
+    assert losses[0] == losses[1]
 
 
 def test_the_loss_may_be_of_an_inner_value_that_has_the_labels_name():

@@ -161,7 +161,7 @@ def test_a_seed_also_restarts_an_open_session():
 
 
 def test_without_a_seed_runs_differ(monkeypatch):
-    monkeypatch.setattr("onnxbind.training._seeds._request", None)
+    monkeypatch.setattr("onnxbind.training._session._seeds._request", None)
     assert train(session_on(regularized()), range(3)) != train(session_on(regularized()), range(3))
     with pytest.raises(ValidationError, match="seed"):
         set_seed(1.5)

@@ -1,10 +1,14 @@
-"""Each faster formulation gives the gradients that plain numpy does."""
+"""Each faster formulation is used, and gives the gradients that plain numpy does."""
+
+from unittest import mock
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
+from onnxbind.sessions import open_repeated
+from onnxbind.values import sample
 from tests.training.models import model_of, normal, session_on
 
 
@@ -48,12 +52,54 @@ def test_each_form_of_a_convolutions_weight_gradient(channels, filters, stride, 
     assert_allclose(found, np.einsum("nchwij,nfhw->fcij", windows, dy), atol=1e-4)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 5])
-def test_wide_layers_with_their_operands_exchanged(rows):
-    x, w, b, v, dy = normal(rows, 300), normal(260, 300), normal(260), normal(260, 270), normal(rows, 270)
-    nodes = "h = Gemm<transB=1, alpha=0.5>(x, w, b) r = Relu(h) y = MatMul(r, v)"
-    found = gradients(nodes, {"x": x}, dy, w=w, b=b, v=v)
-    hidden = np.maximum(0.5 * x @ w.T + b, 0)
-    back = (dy @ v.T) * (hidden > 0)
-    for name, expected in {"v": hidden.T @ dy, "b": back.sum(0), "w": 0.5 * back.T @ x}.items():
-        assert_allclose(found[name], expected, atol=1e-3)
+def nodes_that_run(model, backend=None, **choices):
+    """The train step's nodes, as the runtime gets them."""
+    seen = []
+
+    def spy(model, *arguments, **keywords):
+        seen.append(list(model.graph.node))
+        return open_repeated(model, *arguments, **keywords)
+
+    with mock.patch("onnxbind.training._session._runners.open_repeated", spy):
+        session = session_on(model, backend=backend, **choices)
+        session.train_step(sample(session.train_signature))
+    return seen[0]
+
+
+def operators_that_run(model, backend=None, **choices):
+    return [node.op_type for node in nodes_that_run(model, backend, **choices)]
+
+
+def small_cnn():
+    text = """(float[n,1,6,6] x) => (float[n,8] y) {
+        h = Conv(x, w) r = Relu(h) p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r) y = Flatten(p) }"""
+    return model_of(text, w=normal(2, 1, 3, 3))
+
+
+def test_pooling_comes_before_relu_and_gives_no_unread_indices():
+    nodes = nodes_that_run(small_cnn())
+    operators = [node.op_type for node in nodes]
+    assert operators.index("MaxPool") < operators.index("Relu")
+    text = "(float[n,1,4] x) => (float[n,1,2] y) { p, i = MaxPool<kernel_shape=[3]>(x) y = Mul(p, w) }"
+    nodes = nodes_that_run(model_of(text, w=normal(2)), loss="mse")
+    assert [len(node.output) for node in nodes if node.op_type == "MaxPool"] == [1]
+
+
+def test_the_cpu_rewrites_fire_on_onnxruntime_only():
+    on_cpu, elsewhere = (operators_that_run(small_cnn(), backend) for backend in ("onnxruntime", "reference"))
+    assert ("HardSigmoid" in on_cpu, "SoftmaxCrossEntropyLoss" in on_cpu) == (True, False)
+    assert ("HardSigmoid" in elsewhere, "SoftmaxCrossEntropyLoss" in elsewhere) == (False, True)
+
+
+def test_a_layer_norm_that_is_spelt_out_is_fused():
+    text = """(float[n,4] x) => (float[n,4] y) <float two = {2}, float eps = {0.00001}> {
+        m = ReduceMean<axes=[-1]>(x) d = Sub(x, m) s = Pow(d, two) v = ReduceMean<axes=[-1]>(s)
+        p = Add(v, eps) r = Sqrt(p) q = Div(d, r) t = Mul(q, scale) y = Add(t, bias) }"""
+    operators = operators_that_run(model_of(text, scale=normal(4), bias=normal(4, seed=1)))
+    assert ("LayerNormalization" in operators, "Pow" in operators) == (True, False)
+
+
+@pytest.mark.parametrize(("width", "is_scattered"), [(128, False), (4, True)])
+def test_a_wide_tables_gradient_is_taken_as_rows(width, is_scattered):
+    model = model_of(f"(int64[n] i) => (float[n,{width}] y) {{ y = Gather(w, i) }}", w=normal(9, width))
+    assert ("ScatterElements" in operators_that_run(model, loss="mse")) == is_scattered

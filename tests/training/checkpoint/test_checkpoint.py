@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from onnxbind import FormatError, ValidationError
-from onnxbind.training import Checkpoint
+from onnxbind.training import Checkpoint, state_of
 from tests.paths import DATA, ORT_TRAINING
 
 RUNS = ["mlp_adamw", "mlp_sgd", "cnn", "encoder"]
@@ -26,9 +26,12 @@ def assert_same(actual, expected):
     for name, array in expected.parameters.items():
         assert_array_equal(actual.parameters[name], array, strict=True)
     assert actual.optimizer_steps == expected.optimizer_steps
-    if expected._optimizer is not None:
-        np.testing.assert_equal(actual._optimizer.moments, expected._optimizer.moments)
-        assert actual._optimizer.initial_learning_rate == expected._optimizer.initial_learning_rate
+    if state_of(expected).optimizer is not None:
+        np.testing.assert_equal(state_of(actual).optimizer.moments, state_of(expected).optimizer.moments)
+        assert (
+            state_of(actual).optimizer.initial_learning_rate
+            == state_of(expected).optimizer.initial_learning_rate
+        )
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -158,9 +161,9 @@ def test_a_property_that_the_file_cannot_hold_is_refused(value):
 
 def test_our_counters_are_saved_but_are_not_the_callers_properties():
     checkpoint = small()
-    checkpoint._counters["seed"] = 7
+    state_of(checkpoint).counters["seed"] = 7
     loaded = Checkpoint.load(checkpoint.to_bytes())
-    assert (loaded._counters, dict(loaded.properties)) == ({"seed": 7}, {"epoch": 3})
+    assert (state_of(loaded).counters, dict(loaded.properties)) == ({"seed": 7}, {"epoch": 3})
     with pytest.raises(ValidationError, match="does not start with 'onnxbind.'"):
         loaded.properties["onnxbind.seed"] = 1
 
@@ -181,7 +184,7 @@ def test_a_nominal_checkpoint_waits_for_its_values(tmp_path):
 
 
 def test_a_checkpoint_too_large_for_one_file_gets_external_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxbind.training._checkpoint_writer._MOST_INLINE_BYTES", 20)
+    monkeypatch.setattr("onnxbind.training._checkpoint._writer._MOST_INLINE_BYTES", 20)
     small().save(tmp_path / "saved")
     assert (tmp_path / "saved.data").exists()
     with pytest.raises(FormatError, match="needs external data"):

@@ -294,9 +294,10 @@ def test_no_optional_library_is_imported():
     program = """
 import sys
 from onnxbind import Signature, typeinfo, values
-from onnxbind.values._tables_csv import feeds_from_csv
+from onnxbind.values import CsvChoices, TableRequest, feeds_from_csv
 signature = Signature({"x": typeinfo.parse("float[?,2]")}, {})
-assert values.validate(feeds_from_csv("a,b\\n1,2", signature).feeds, signature) == {}
+feeds = feeds_from_csv("a,b\\n1,2", TableRequest(signature), CsvChoices(), print)[0]
+assert values.validate(feeds, signature) == {}
 values.coerce([range(2)], typeinfo.parse("float[]"))
 print(*{"pandas", "pyarrow", "scipy", "torch", "sympy"} & sys.modules.keys())
 """

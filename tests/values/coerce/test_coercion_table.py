@@ -12,7 +12,7 @@ import pytest
 from onnxbind import SparseTensorInfo, TensorInfo, ValidationError
 from onnxbind.typeinfo import parse
 from onnxbind.values import SparseTensor, coerce
-from tests.signatures.doc_tables import table_rows
+from tests.doc_tables import table_rows
 
 ROWS = list(table_rows("coercion.md", "Given"))
 LIBRARIES = {"pd": "pandas", "pa": "pyarrow", "sp": "scipy.sparse", "torch": "torch"}

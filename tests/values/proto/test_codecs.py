@@ -11,7 +11,7 @@ from onnx import MapProto, OptionalProto, TensorProto, helper, numpy_helper
 from onnxbind import ElementType, TensorInfo, UnsupportedError, ValidationError, values
 from onnxbind.typeinfo import parse
 from onnxbind.values import SparseTensor
-from onnxbind.values._io import load_guessing
+from onnxbind.values._proto._io import load_guessing
 from tests.encodings import encodings
 from tests.values.oracles import arrays_in, fingerprint, typed_values
 
@@ -56,7 +56,7 @@ def test_nested_values_round_trip(tmp_path, typed):
 
 
 @given(st.data())
-def test_skimming_equals_protobufs_parse_on_any_encoding(data):
+def test_reading_by_outline_equals_protobufs_parse_on_any_encoding(data):
     info, value = data.draw(typed_values)
     message = values.to_proto(value, info, name="v")
     encoded = data.draw(encodings(message))

@@ -11,7 +11,7 @@ from onnx import TensorProto, numpy_helper
 
 from onnxbind import FormatError, ValidationError, values
 from onnxbind.typeinfo import parse
-from onnxbind.values import _io
+from onnxbind.values._proto import _io
 from tests.values.oracles import arrays_in, fingerprint
 
 PAYLOAD = np.float32([1.5, 2.5]).tobytes()

@@ -1,0 +1,82 @@
+"""A bundle on bare onnxruntime takes the steps that the session takes."""
+
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from onnxbind import FormatError, Session, ValidationError
+from onnxbind.training import SGD, TrainingSession
+from tests.paths import ROOT
+from tests.training.tuning.bundled import session_and_batch
+from tests.training.tuning.exports import steps
+
+STORED = ROOT / "tests" / "data" / "formats" / "bundle-1"
+
+
+def bare_steps(folder, batch, count):
+    manifest, state = (
+        json.loads((folder / "manifest.json").read_text()),
+        load_file(folder / "state.safetensors"),
+    )
+    runtime = onnxruntime.InferenceSession(folder / "step.onnx")
+    rate, losses = np.array(manifest["learning_rate"], np.float32), []
+    for _ in range(count):
+        loss, *values = runtime.run(["loss", *manifest["state"]], {**batch, **state, "learning_rate": rate})
+        state.update(zip(manifest["state"].values(), values, strict=True))
+        losses.append(float(loss))
+    save_file(state, folder / "state.safetensors")
+    return losses
+
+
+@pytest.mark.parametrize("kind", ["cnn", "pointwise", "transformer", "lora", "qlora", "float16"])
+def test_a_bundle_follows_the_session_and_its_state_carries_on(kind, tmp_path):
+    session, batch = session_and_batch(kind, tmp_path / "artifacts")
+    steps(session, batch, 2)
+    session.export_bundle(tmp_path / "bundle")
+    expected = steps(session, batch, 23)
+    tolerance = 5e-3 if kind == "float16" else 1e-4
+    np.testing.assert_allclose(bare_steps(tmp_path / "bundle", batch, 20), expected[:20], atol=tolerance)
+    again = TrainingSession.from_directory(tmp_path / "artifacts")
+    again.load_bundle(tmp_path / "bundle")
+    assert again.step_count == 22
+    np.testing.assert_allclose(steps(again, batch, 3), expected[20:], atol=tolerance)
+    evaluation = Session(tmp_path / "bundle" / "eval.onnx")
+    assert set(evaluation.signature.inputs) <= {*batch, *load_file(tmp_path / "bundle" / "state.safetensors")}
+
+
+def test_a_bundle_runs_as_a_stream(tmp_path):
+    session, batch = session_and_batch("cnn", tmp_path / "artifacts")
+    session.export_bundle(tmp_path)
+    state = json.loads((tmp_path / "manifest.json").read_text())["state"]
+    stream = Session(tmp_path / "step.onnx").stream(state=state)
+    stream.state = load_file(tmp_path / "state.safetensors")
+    losses = [float(stream.run({**batch, "learning_rate": 0.01})["loss"]) for _ in range(5)]
+    np.testing.assert_allclose(losses, steps(session, batch, 5), atol=1e-4)
+
+
+def test_a_state_that_does_not_fit_changes_nothing(tmp_path):
+    session, _ = session_and_batch("cnn", tmp_path / "artifacts")
+    session.export_bundle(tmp_path)
+    before, state = session.to_buffer(), load_file(tmp_path / "state.safetensors")
+    save_file(state | {"w": state["w"] + 1, "bias": state["bias"] * np.nan}, tmp_path / "state.safetensors")
+    with pytest.raises(ValidationError, match=r"'bias'.*finite"):
+        session.load_bundle(tmp_path)
+    (tmp_path / "state.safetensors").write_bytes(b"short")
+    with pytest.raises(FormatError, match=r"state\.safetensors"):
+        session.load_bundle(tmp_path)
+    session.set_optimizer(SGD())
+    with pytest.raises(ValidationError, match="adamw"):
+        session.load_bundle(tmp_path)
+    np.testing.assert_array_equal(session.to_buffer(), before)
+
+
+def test_a_stored_bundle_of_format_1_opens(tmp_path):
+    session, batch = session_and_batch("cnn", tmp_path / "artifacts")
+    session.load_bundle(STORED)
+    shutil.copytree(STORED, tmp_path / "bundle")
+    assert session.step_count == 2
+    np.testing.assert_allclose(steps(session, batch, 2), bare_steps(tmp_path / "bundle", batch, 2), atol=1e-4)

@@ -22,14 +22,13 @@ from google.protobuf.message import DecodeError
 
 from onnxbind import OnnxBindError, Signature, TensorInfo, ValidationError, values
 from onnxbind.conformance import Report
-from onnxbind.conformance._known_files import parse_toml
-from onnxbind.conformance._known_jsonc import parse_jsonc
+from onnxbind.conformance._known._jsonc import parse_jsonc
+from onnxbind.conformance._known._toml import parse_toml
 from onnxbind.training import Checkpoint
 from onnxbind.typeinfo import parse
 from onnxbind.typeinfo._dims import parse_expression
 from onnxbind.values import open_inference
-from onnxbind.values._decode import kind_of
-from onnxbind.values._tables_csv import feeds_from_csv
+from onnxbind.values._proto._decode import kind_of
 
 DATA = Path(__file__).parent.parent / "tests" / "data"
 TYPES = [
@@ -138,10 +137,10 @@ def check_model(data: bytes, _: Any) -> None:
 def check_value(data: bytes, info: Any) -> None:
     with suppress(OnnxBindError):
         values.loads(data)
-    skimmed = values.dumps(values.loads(data, info, copy=False), info)
+    outlined = values.dumps(values.loads(data, info, copy=False), info)
     with suppress(DecodeError):
         parsed = values.from_proto(kind_of(info).message_type.FromString(data), info)
-        require(values.dumps(parsed, info) == skimmed, "the skim agrees with protobuf")
+        require(values.dumps(parsed, info) == outlined, "the outline reader agrees with protobuf")
 
 
 def check_type(text: str, _: Any) -> None:
@@ -236,7 +235,7 @@ TARGETS = {
     "csv": Target(
         lambda: alone("a,b,c\n1.5,2,x\n3,4,y\n", 'Title\r\n\r\nA;B;C\r\n"1,5";2;"x;y"\r\n'),
         mutate_text,
-        lambda text, _: feeds_from_csv(text, TABLE),
+        lambda text, _: values.feeds_from_csv(text, values.TableRequest(TABLE), values.CsvChoices(), str),
     ),
     "checkpoint": Target(
         lambda: alone(*(path.read_bytes() for path in files("ort-training-1.19/mlp_sgd/checkpoint*"))),

@@ -2,6 +2,7 @@
 
 The model is one node on a float32 [2,3] tensor: Relu, or Identity where bfloat16 is compared with float32,
 because onnxruntime has few bfloat16 kernels. Every session has one thread, and ours have all checks on.
+The peer is at its best: it is given the output names and a `RunOptions`.
 A time is the best of 100 interleaved rounds of 300 calls.
 
 The leak check warms each kind of call up, makes 100,000 more, and reads the growth of the process's peak
@@ -13,13 +14,13 @@ import gc
 import sys
 from collections.abc import Callable
 
-import benchmarking
 import ml_dtypes
 import numpy as np
 import onnxruntime
 from onnx import parser
 
 from onnxbind import Session
+from tools.bench import timing
 
 CALLS = 100_000
 
@@ -39,13 +40,16 @@ def speed() -> None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     peer = onnxruntime.InferenceSession(unary("Relu", "float"), options, ["CPUExecutionProvider"])
+    names, run_options, buffer = ["y"], onnxruntime.RunOptions(), np.empty_like(x)
     session = Session(unary("Relu", "float"), threads=1)
     plan = session.plan()
     in_float, in_half = (Session(unary("Identity", name), threads=1) for name in ("float", "bfloat16"))
     plan_float, plan_half = in_float.plan(), in_half.plan()
-    times = benchmarking.best_times(
+    times = timing.best_times(
         {
-            "peer": lambda: peer.run(None, {"x": x}),
+            "peer": lambda: peer.run(names, {"x": x}, run_options),
+            "out": lambda: session.run({"x": x}, out={"y": buffer}),
+            "timeout": lambda: session.run({"x": x}, timeout=60),
             "plan": lambda: plan(x),
             "run": lambda: session.run({"x": x}),
             "plan float": lambda: plan_float(x),
@@ -59,11 +63,13 @@ def speed() -> None:
     for work, ours, peer_name, theirs, speedup in (
         ("through a plan", "plan", "InferenceSession.run", "peer", 1),
         ("through `run`", "run", "InferenceSession.run", "peer", 1 / 1.5),
+        ("with `out=`", "out", "an ordinary call", "run", 1 / 2),
+        ("with `timeout=`", "timeout", "an ordinary call", "run", 1 / 2),
         ("in bfloat16, through a plan", "plan half", "the same in float32", "plan float", 1 / 2),
         ("in bfloat16, through `run`", "run half", "the same in float32", "run float", 1 / 2),
     ):
         row = {"onnxbind": times[ours], peer_name: times[theirs]}
-        benchmarking.print_speed(f"One call of a tiny model {work}", row, speedup)
+        timing.print_speed(f"One call of a tiny model {work}", row, speedup)
 
 
 def kinds_of_call() -> dict[str, Callable[[], object]]:
@@ -119,13 +125,13 @@ def leaks() -> None:
         peak_after, blocks_after = usage()
         grown, more_blocks = peak_after - peak, blocks_after - blocks
         ours = f"{grown / 1e6:+.1f} MB, {more_blocks:+d} blocks"
-        benchmarking.print_row(
+        timing.print_row(
             f"{CALLS:,} calls: {name}", ours, "", "", "no leak", grown < 1e6 and more_blocks < 100
         )
 
 
 if __name__ == "__main__":
-    benchmarking.print_header()
+    timing.print_header()
     speed()
     if sys.platform != "win32":
         leaks()

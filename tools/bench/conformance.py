@@ -17,7 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarking import best_times, duration, print_header, print_row, print_speed
+from tools.bench.timing import best_times, duration, print_header, print_row, print_speed
 
 PEER = """
 import os, unittest, onnx.backend.test, onnxruntime.backend
@@ -107,7 +107,6 @@ if __name__ == "__main__":
     print_header()
     with tempfile.TemporaryDirectory() as folder:
         # Both sides get cached bytecode, as installed packages have, from the rounds that come first.
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ["PYTHONPYCACHEPREFIX"] = os.path.join(folder, "bytecode")
         for part in (speed, memory):
             if part.__name__ in (sys.argv[1:] or ["speed", "memory"]):

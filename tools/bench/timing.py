@@ -1,10 +1,13 @@
 """Timing and table helpers that the benchmarks share."""
 
 import os
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Processes start from cached bytecode, as installed ones do.
 
 
 def best_times(
@@ -19,6 +22,16 @@ def best_times(
                 work()
             best[name] = min(best[name], (time.perf_counter() - start) / calls)
     return best
+
+
+def process_cost(arguments: Sequence[object]) -> tuple[float, float]:
+    """The seconds and the peak megabytes of a new Python process. Call it from a small one."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"this failed: {arguments}")
+    return time.perf_counter() - start, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def duration(seconds: float) -> str:

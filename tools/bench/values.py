@@ -6,7 +6,6 @@ of a fresh process's peak resident size over the one operation (read from /proc,
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -19,11 +18,11 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir
-from benchmarking import best_times, duration, print_header, print_row, print_speed
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxbind import Signature, values
 from onnxbind.typeinfo import parse
+from tools.bench.timing import best_times, duration, print_header, print_row, print_speed
 
 MEGABYTE = 1 << 20
 FLOATS = parse("float[]")
@@ -205,16 +204,25 @@ def signatures(folder: Path) -> None:
     print_speed("Signature of 50,000 nodes, no weights", best_times(readers, rounds=25), 1 / 1.25)
 
 
-def start_up(_: Path) -> None:
+def start_up(folder: Path) -> None:
+    """A new process, from its start to the first result of a small model."""
+
     def python(*arguments: str) -> Callable[[], object]:
         return lambda: subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
 
-    peer = {"import numpy": python("-c", "import numpy")}
-    for work, ours in (
-        ("`import onnxbind`", python("-c", "import onnxbind")),
-        ("`onnxbind --help`", python("-m", "onnxbind", "--help")),
-    ):
-        print_speed(work, best_times({"onnxbind": ours} | peer, rounds=15), 1)
+    path = str(folder / "small.onnx")
+    text = '<ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
+    onnx.save(onnx.parser.parse_model(text), path)
+    feeds = "{'x': numpy.ones(2, 'f')}"
+    ours = f"import numpy; from onnxbind import Session; Session({path!r}).run({feeds})"
+    peer = f"import numpy, onnxruntime; onnxruntime.InferenceSession({path!r}).run(['y'], {feeds})"
+    contenders = {"onnxbind": python("-c", ours), "onnxruntime": python("-c", peer)}
+    print_speed("A cold start to the first result", best_times(contenders, rounds=9), 1)
+    contenders = {
+        "onnxbind": python("-m", "onnxbind", "--help"),
+        "import numpy": python("-c", "import numpy"),
+    }
+    print_speed("`onnxbind --help`", best_times(contenders, rounds=15), 1)
 
 
 def scaling(folder: Path) -> None:
@@ -265,7 +273,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; all by default")
     chosen = parser.parse_args().groups or GROUPS
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Start-up is measured with cached bytecode.
     print_header()
     with tempfile.TemporaryDirectory() as scratch:
         for name in chosen:

@@ -1,4 +1,4 @@
-"""Write docs/api.md from the docstrings of the public names: `python -m tools.api_reference`."""
+"""Write docs/api.md from the docstrings of the public names: `python -m tools.docs.api_reference`."""
 
 import enum
 import inspect
@@ -9,12 +9,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from onnxbind._files import write_atomically
+from onnxbind._util import write_atomically
 
-PAGE = Path(__file__).parent.parent / "docs" / "api.md"
+PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 MODULES = (
     *("errors", "limits", "typeinfo", "values", "values.open_inference", "sessions", "testdata_loader"),
-    *("conformance", "autodiff", "training", "backend", "compat", "testing"),
+    *("editing", "conformance", "autodiff", "training", "backend", "compat", "testing"),
 )
 _INTRODUCTION = """\
 # API reference

@@ -1,7 +1,7 @@
 """Write docs/operators.md from runs of ONNX's node cases through the training session.
 
-    python tools/operator_table.py                    run them on onnxruntime and on the reference
-    python tools/operator_table.py ORT.json REF.json  use the reports of earlier runs
+    python tools/docs/operator_table.py                    run them on onnxruntime and on the reference
+    python tools/docs/operator_table.py ORT.json REF.json  use the reports of earlier runs
 
 An operator is judged by the cases that consist of it alone, without the expanded ones.
 """
@@ -14,11 +14,11 @@ from pathlib import Path
 
 from onnx import defs
 
-from onnxbind.autodiff._registry import CONSTANT_ALMOST_EVERYWHERE, EXPANSIONS, RULES
+from onnxbind.autodiff._graph import CONSTANT_ALMOST_EVERYWHERE, EXPANSIONS, RULES
 from onnxbind.conformance import CaseResult, Outcome, Report
-from onnxbind.conformance._gradient_check import WRONG_GRADIENT
+from onnxbind.conformance._gradients._check import WRONG_GRADIENT
 
-PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 BACKENDS = ("onnxruntime", "reference")
 WRONG = "wrong gradient"
 
@@ -30,7 +30,7 @@ INTRODUCTION = """\
 {borrowed} on the reference evaluator because onnxruntime lacks the forward operator.
 Not counted: {missing}.
 
-`python tools/operator_table.py` writes this page from `onnxbind test --suite node --session training`,
+`python tools/docs/operator_table.py` writes this page from `onnxbind test --suite node --session training`,
 here with onnx {onnx} and onnxruntime {onnxruntime}. All node cases, the expanded ones included:
 
 {totals}
@@ -77,9 +77,11 @@ def passes(counts: Counter[str]) -> bool:
 
 
 def source(schema: defs.OpSchema) -> str:
-    for text, names in (("rule", RULES), ("expansion", EXPANSIONS), ("zero", CONSTANT_ALMOST_EVERYWHERE)):
-        if schema.name in names:
+    for text, keys in (("rule", RULES), ("expansion", EXPANSIONS)):
+        if (schema.domain, schema.name) in keys:
             return text
+    if schema.name in CONSTANT_ALMOST_EVERYWHERE:
+        return "zero"
     if schema.domain == "ai.onnx.preview.training":
         return "expansion"
     return "definition" if schema.has_function or schema.has_context_dependent_function else "none"

@@ -1,6 +1,6 @@
 """Run the tests on each supported Python, and on the lowest versions that pyproject.toml declares.
 
-Arguments choose among `3.11`, `3.12`, `3.13` and `lowest`. Each `python3.X` must be on the PATH.
+Arguments choose among `3.11`, `3.12`, `3.13`, `3.14` and `lowest`. Each `python3.X` must be on the PATH.
 """
 
 import subprocess
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from environments import ROOT, create
 
-PYTHONS = ("3.11", "3.12", "3.13")
+PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 
 
 def lowest_versions() -> list[str]:

@@ -19,7 +19,6 @@ import argparse
 import json
 import math
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,31 +27,15 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import onnx
-from benchmarking import duration, print_header, print_row, print_speed
-from training_workloads import prepare
 
 from onnxbind.training import generate_artifacts
+from tools.bench.timing import duration, print_header, print_row, print_speed
+from tools.bench.training.peer import peer_python
+from tools.bench.training.workloads import prepare
 
-TOOLS = Path(__file__).parent
-CONTENDER = TOOLS / "training_contenders.py"
-PEER_PACKAGES = ["onnxruntime-training-cpu==1.19.2", "onnx==1.16.2", "numpy==2.0.2", "torch==2.13.0"]
+CONTENDER = Path(__file__).parent / "contenders.py"
 ROUNDS = {"mlp": (40, 16), "cnn": (30, 4), "minilm": (12, 1)}  # How many, and the steps in each.
 LONG_RUN = 10_000
-
-
-def peer_python() -> str:
-    if given := os.environ.get("ONNXBIND_ORT_TRAINING_PYTHON"):
-        return given
-    venv = TOOLS.parent / "build" / "ort-training-1.19"
-    python = venv / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    if not (venv / "ready").exists():
-        base = sys.executable if sys.version_info[:2] == (3, 11) else shutil.which("python3.11")
-        if base is None:
-            sys.exit("onnxruntime-training needs python3.11; install it, or set ONNXBIND_ORT_TRAINING_PYTHON")
-        subprocess.run([base, "-m", "venv", "--clear", venv], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES], check=True)
-        (venv / "ready").touch()
-    return str(python)
 
 
 class Contender(subprocess.Popen):
@@ -133,7 +116,7 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--long-run", nargs="*", choices=ROUNDS, default=["mlp"], metavar="WORKLOAD")
     arguments = parser.parse_args()
-    peer = peer_python()
+    peer = os.environ.get("ONNXBIND_ORT_TRAINING_PYTHON") or str(peer_python())
     print_header()
     with tempfile.TemporaryDirectory() as scratch:
         for workload in arguments.workloads:

@@ -1,6 +1,6 @@
 """One contender of the training benchmark, in a process of its own, under either Python environment.
 
-Usage: training_contenders.py CONTENDER FOLDER THREADS. It reads a number of steps from each line of
+Usage: contenders.py CONTENDER FOLDER THREADS. It reads a number of steps from each line of
 standard input, takes them, and answers with a line of JSON. With the contender `generate`, it writes
 onnxruntime-training's artifacts instead.
 """
@@ -62,7 +62,7 @@ def ort_step(artifacts: Path, threads: int):
 
 def torch_step(workload: str, threads: int):
     import torch
-    from training_workloads import module
+    from workloads import module
 
     torch.set_num_threads(threads)
     model = module(workload)

@@ -1,5 +1,6 @@
 """Where things live, and what a move must not break."""
 
+import io
 import pickle
 import zipfile
 from importlib import import_module
@@ -37,6 +38,17 @@ def test_public_classes_go_by_their_public_name(module):
 def test_a_released_pickle_loads_and_pickles_again(name):
     loaded = released(name)
     assert type(pickle.loads(pickle.dumps(loaded))) is type(loaded)
+
+
+def test_errors_survive_the_pickling_that_dask_installs():
+    support = pytest.importorskip("tblib.pickling_support")
+    errors = released("errors")
+    stream = io.BytesIO()
+    pickler = pickle.Pickler(stream)
+    pickler.dispatch_table = {type(error): support.pickle_exception for error in errors}
+    pickler.dump(errors)
+    again = pickle.loads(stream.getvalue())
+    assert [(type(error), str(error)) for error in again] == [(type(error), str(error)) for error in errors]
 
 
 def test_a_released_pickle_of_a_public_name_is_todays_object():

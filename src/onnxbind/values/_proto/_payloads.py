@@ -17,7 +17,8 @@ _TICKET_PREFIX = os.urandom(16)
 TICKET_SIZE = len(_TICKET_PREFIX) + 8
 
 
-class MissingExternalData(FormatError, FileNotFoundError):
+# OSError's layout must come first, or `__new__` refuses the class when Dask unpickles it.
+class MissingExternalData(FileNotFoundError, FormatError):
     """The file that a tensor names is not there."""
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from onnxbind._util import printable
-from onnxbind.cli._shared_options import dim_sizes, feeds_options, reading_choices, warn
+from onnxbind.cli._shared_options import dim_option, feeds_options, reading_choices, warn
 
 if TYPE_CHECKING:
     from onnxbind.conformance import Audit
@@ -18,14 +18,7 @@ _SECONDS_FOR_A_CALL = 120.0
 
 @click.command("check", short_help="Check inputs against a model's signature, or audit the signature.")
 @feeds_options(dims="error", inputs_required=False)
-@click.option(
-    "--dim",
-    "sizes",
-    multiple=True,
-    callback=dim_sizes,
-    metavar="NAME=SIZE",
-    help="A size at which the audit starts.",
-)
+@dim_option("sizes", "A size at which the audit starts.")
 @click.option("--backend", metavar="NAME", help="The backend that the audit runs the model on.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @click.pass_context

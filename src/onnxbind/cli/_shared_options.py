@@ -46,7 +46,14 @@ def feeds_options(dims: str, *, inputs_required: bool = True) -> Callable[[_Comm
     return decorate
 
 
-def dim_sizes(_ctx: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
+def dim_option(parameter: str, text: str) -> Callable[[_Command], _Command]:
+    """A repeatable `--dim`, which gives `parameter` the size of each named dimension."""
+    return click.option(
+        "--dim", parameter, multiple=True, callback=_dim_sizes, metavar="NAME=SIZE", help=text
+    )
+
+
+def _dim_sizes(_ctx: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
     sizes = {}
     for text in texts:
         if not (parts := re.fullmatch(r"(.+)=([0-9]{1,18})", text)):

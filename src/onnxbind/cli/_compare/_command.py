@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from onnxbind._util import printable
-from onnxbind.cli._shared_options import dim_sizes, finite_amount
+from onnxbind.cli._shared_options import dim_option, finite_amount
 
 _PATH = click.Path(path_type=Path)
 _LEVEL = click.Choice(["disable", "basic", "extended", "all"])
@@ -31,14 +31,7 @@ _LEVEL = click.Choice(["disable", "basic", "extended", "all"])
     metavar="FILE",
     help="Any file that `onnxbind run` takes. Without it, inputs are sampled.",
 )
-@click.option(
-    "--dim",
-    "dims",
-    multiple=True,
-    callback=dim_sizes,
-    metavar="NAME=SIZE",
-    help="A dimension of the samples.",
-)
+@dim_option("dims", "A dimension of the samples.")
 @click.option("--samples", type=click.IntRange(min=1), default=3, show_default=True, help="Sampled calls.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed of the samples.")
 @click.option("--rtol", type=float, callback=finite_amount, help="Your own relative tolerance.")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from onnxbind.cli._case_options import case_options, warnings_as_notes
-from onnxbind.cli._shared_options import custom_ops_option, dim_sizes, finite_amount
+from onnxbind.cli._shared_options import custom_ops_option, dim_option, finite_amount
 
 if TYPE_CHECKING:
     from onnxbind.conformance import Report
@@ -89,14 +89,7 @@ def _writable(_ctx: click.Context, _option: click.Parameter, path: Path | None) 
 )
 @click.option("--samples", type=_COUNT, metavar="N", help="Sampled calls for --against. [default: 3]")
 @click.option("--seed", type=click.IntRange(min=0), metavar="N", help="Seed of the samples. [default: 0]")
-@click.option(
-    "--dim",
-    "dims",
-    multiple=True,
-    callback=dim_sizes,
-    metavar="NAME=SIZE",
-    help="A dimension of the samples.",
-)
+@dim_option("dims", "A dimension of the samples.")
 @click.option(
     "--known-failures", multiple=True, type=_FILE, help="Our TOML, or onnxruntime's JSONC. Repeatable."
 )

@@ -6,10 +6,13 @@ from typing import TypeVar
 
 _Class = TypeVar("_Class", bound=type)
 
+_PUBLIC_HOMES = {"comparing": "conformance"}
+
 
 def public(cls: _Class) -> _Class:
     """Make a class print and pickle under its package's name, so that its file is free to move."""
-    cls.__module__ = ".".join(cls.__module__.split(".")[:2])
+    package = cls.__module__.split(".")[1]
+    cls.__module__ = f"onnxbind.{_PUBLIC_HOMES.get(package, package)}"
     return cls
 
 

@@ -11,7 +11,7 @@ from onnxbind._util import printable
 from onnxbind.cli._shared_options import dim_option, feeds_options, reading_choices, warn
 
 if TYPE_CHECKING:
-    from onnxbind.conformance import Audit
+    from onnxbind.auditing import Audit
 
 _SECONDS_FOR_A_CALL = 120.0
 
@@ -73,7 +73,7 @@ def command(ctx: click.Context, /, model: Path, inputs: Path | None, as_json: bo
 def _audit(model: Path, backend: str | None, sizes: dict[str, int], as_json: bool) -> bool:
     import attrs
 
-    from onnxbind.conformance import audit
+    from onnxbind.auditing import audit
 
     result = audit(model, backend=backend, dims=sizes, timeout=_SECONDS_FOR_A_CALL)
     if as_json:

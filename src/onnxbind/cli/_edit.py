@@ -53,8 +53,7 @@ def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> No
     from onnxbind._util import refuse_overwriting
     from onnxbind.cli._diff import print_changes
     from onnxbind.cli._signature_files import files_of
-    from onnxbind.conformance import EditFails
-    from onnxbind.editing import Changes, edited_model
+    from onnxbind.editing import Changes, EditFails, edited_model
     from onnxbind.graphs import data_folder, save_model
     from onnxbind.typeinfo import Signature
 

@@ -82,7 +82,7 @@ def named_texts(_ctx: click.Context, option: click.Parameter, texts: tuple[str, 
 
 def reading_choices(options: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `read_feeds`, from the values of `feeds_options`."""
-    from onnxbind.values import CsvChoices
+    from onnxbind.tables import CsvChoices
 
     choices = CsvChoices(*(options[name] for name in CsvChoices._fields))
     return {"dims": options["dims"], "strict": options["strict"], "choices": choices}

@@ -1,3 +1,8 @@
+from ._comparing import Cause as Cause
+from ._comparing import Comparison as Comparison
+from ._comparing import Layer as Layer
+from ._comparing import OutputDifference as OutputDifference
+from ._comparing import compare_models as compare_models
 from ._export import export as export
 from ._reports import CaseResult as CaseResult
 from ._reports import Outcome as Outcome
@@ -9,16 +14,6 @@ from ._suites import suite_names as suite_names
 
 # isort: split
 # Not public: for the other packages of onnxbind.
-from ._audit import Audit as Audit
-from ._audit import EditedModel as EditedModel
-from ._audit import EditFails as EditFails
-from ._audit import audit as audit
-from ._audit import verify_edit as verify_edit
-from ._compare import Cause as Cause
-from ._compare import Comparison as Comparison
-from ._compare import Layer as Layer
-from ._compare import OutputDifference as OutputDifference
-from ._compare import compare_models as compare_models
 from ._known import Editor as Editor
 from ._known import KnownFailures as KnownFailures
 from ._known import is_jsonc as is_jsonc

@@ -19,8 +19,8 @@ from onnxbind.conformance._reports import CaseResult, Outcome, Report
 from onnxbind.conformance._selection import Selection, chosen_entries, chosen_suites, fit_settings, texts
 from onnxbind.conformance._settings import Settings, as_flags, recorded_settings, thread_count, worker_count
 from onnxbind.conformance._versions import report_versions
-from onnxbind.conformance._workers import Call, Ending, Pool
 from onnxbind.errors import OnnxBindError
+from onnxbind.workers import Call, Ending, Pool
 
 _OUTPUT_LINES = 10
 _STACK_LINES = 8

@@ -6,5 +6,6 @@ from onnxbind.editing._edit import edit
 # Not public: for the other packages of onnxbind.
 from onnxbind.editing._changes import Changes as Changes
 from onnxbind.editing._edit import edited_model as edited_model
+from onnxbind.editing._verify import EditFails as EditFails
 
 __all__ = ["edit"]

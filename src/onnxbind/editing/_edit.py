@@ -7,8 +7,8 @@ from typing import Any
 
 from onnx import ModelProto
 
-from onnxbind.conformance import EditedModel, verify_edit
 from onnxbind.editing._changes import Changes, Editor
+from onnxbind.editing._verify import EditedModel, verify_edit
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import ModelSource, data_folder, has_type, load_model, read_external_data
 from onnxbind.testdata_loader import read_feeds

@@ -15,6 +15,7 @@ from onnxbind.graphs import remove_zipmaps
 from onnxbind.sessions._call import Call
 from onnxbind.sessions._engines import Engines
 from onnxbind.sessions._names import distinct_names
+from onnxbind.tables import Block, CsvChoices, TableRequest, TableSource, result_columns
 from onnxbind.typeinfo import (
     MapInfo,
     OptionalInfo,
@@ -24,15 +25,7 @@ from onnxbind.typeinfo import (
     fixed_size,
     without_optional,
 )
-from onnxbind.values import (
-    Block,
-    CsvChoices,
-    FeedChecker,
-    TableRequest,
-    TableSource,
-    from_items,
-    result_columns,
-)
+from onnxbind.values import FeedChecker, from_items
 
 
 class TableRun:

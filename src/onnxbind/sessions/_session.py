@@ -18,8 +18,9 @@ from onnxbind.sessions._names import distinct_names, some_outputs, unknown_names
 from onnxbind.sessions._plan import Plan
 from onnxbind.sessions._profile import Profile
 from onnxbind.sessions._settings import EngineSettings, Provider, checked_settings
+from onnxbind.tables import CsvChoices
 from onnxbind.typeinfo import Constraints, OptionalInfo, Signature, TensorInfo, TypeInfo
-from onnxbind.values import CsvChoices, DimsMode, FeedChecker, NamedValues, as_table
+from onnxbind.values import DimsMode, FeedChecker, NamedValues, as_table
 
 if TYPE_CHECKING:
     import pyarrow

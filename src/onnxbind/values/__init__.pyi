@@ -19,7 +19,7 @@ from ._proto import save as save
 from ._proto import to_proto as to_proto
 from ._sample import sample as sample
 from ._sparse import SparseTensor as SparseTensor
-from ._tables import feeds_from_table as feeds_from_table
+from ._table_feeds import feeds_from_table as feeds_from_table
 
 # isort: split
 # Not public: for the other packages of onnxbind.
@@ -30,10 +30,15 @@ from ._checks import FeedChecker as FeedChecker
 from ._checks import constraint_notes as constraint_notes
 from ._checks import range_text as range_text
 from ._coerce import Array as Array
+from ._coerce import Refusal as Refusal
+from ._coerce import cast as cast
+from ._coerce import cast_exact_numbers as cast_exact_numbers
 from ._coerce import coercer as coercer
 from ._coerce import integer_range as integer_range
+from ._coerce import table_columns as table_columns
 from ._coerce import to_text as to_text
 from ._infer import describe as describe
+from ._infer import shown as shown
 from ._json import check_json_feeds as check_json_feeds
 from ._json import from_items as from_items
 from ._json import schema_within as schema_within
@@ -73,18 +78,14 @@ from ._sample import no_value as no_value
 from ._sample import size_of as size_of
 from ._shapes import Bindings as Bindings
 from ._shapes import boxes_scalars as boxes_scalars
-from ._tables import TableRequest as TableRequest
-from ._tables import Typed as Typed
-from ._tables import as_table as as_table
-from ._tables import column_uses as column_uses
-from ._tables import holds_lists as holds_lists
-from ._tables import lone_input as lone_input
-from ._tables import record_type as record_type
-from ._tables import split_table as split_table
-from ._tables._arrow import Block as Block
-from ._tables._arrow import TableSource as TableSource
-from ._tables._arrow import result_columns as result_columns
-from ._tables._arrow import table_format as table_format
-from ._tables._arrow import write_table as write_table
-from ._tables._csv import CsvChoices as CsvChoices
-from ._tables._csv import feeds_from_csv as feeds_from_csv
+from ._table_feeds import ColumnPlan as ColumnPlan
+from ._table_feeds import as_table as as_table
+from ._table_feeds import column_names as column_names
+from ._table_feeds import feeds_by_plan as feeds_by_plan
+from ._table_feeds import holds_lists as holds_lists
+from ._table_feeds import lone_input as lone_input
+from ._table_feeds import match_columns as match_columns
+from ._table_feeds import matrix_width as matrix_width
+from ._table_feeds import plan_columns as plan_columns
+from ._table_feeds import record_type as record_type
+from ._table_feeds import split_table as split_table

@@ -294,7 +294,7 @@ def test_no_optional_library_is_imported():
     program = """
 import sys
 from onnxbind import Signature, typeinfo, values
-from onnxbind.values import CsvChoices, TableRequest, feeds_from_csv
+from onnxbind.tables import CsvChoices, TableRequest, feeds_from_csv
 signature = Signature({"x": typeinfo.parse("float[?,2]")}, {})
 feeds = feeds_from_csv("a,b\\n1,2", TableRequest(signature), CsvChoices(), print)[0]
 assert values.validate(feeds, signature) == {}

@@ -157,7 +157,7 @@ def _run_once(model: Path, inputs: Path, signature: "Signature", options: dict[s
 def _score(model: Path, table: Path, options: dict[str, Any]) -> str:
     from onnxbind._util import printable
     from onnxbind.cli._run._table import score_table
-    from onnxbind.values import table_format
+    from onnxbind.tables import table_format
 
     table_format(options["to"])
     with _session(model, options) as session:

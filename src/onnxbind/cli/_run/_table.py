@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxbind.cli._shared_options import reading_choices, warn
 from onnxbind.sessions import Session, TableRun, engines_of
-from onnxbind.values import Typed, write_table
+from onnxbind.tables import Typed, write_table
 
 _BATCH_SIZE = 65536
 

@@ -9,8 +9,8 @@ import click
 from onnxbind.cli._train._data import Data, read_data
 from onnxbind.cli._train._tables import TableReader
 from onnxbind.cli._train._texts import TextReader
+from onnxbind.tables import CsvChoices
 from onnxbind.training import LOSSES, OPTIMIZERS, LoRA
-from onnxbind.values import CsvChoices
 
 _TEXT_BATCH = 4  # Texts are long, and each token has a score for the whole vocabulary.
 _OF_THE_DATA = ("labels", "encoding", "decimal", "tokenizer", "max_length", "end_token")

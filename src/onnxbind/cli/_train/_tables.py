@@ -13,10 +13,11 @@ from onnxbind.cli._shared_options import warn
 from onnxbind.cli._train._labels import Classes, label_numbers
 from onnxbind.errors import OnnxBindError, Problem, UnsupportedError, ValidationError
 from onnxbind.graphs import load_model, state_constraints
+from onnxbind.tables import CsvChoices, TableRequest, TableSource
 from onnxbind.testdata_loader import read_npz
 from onnxbind.training import Array
 from onnxbind.typeinfo import Dim, Signature, TensorInfo, TypeInfo
-from onnxbind.values import CsvChoices, FeedChecker, TableRequest, TableSource, from_items
+from onnxbind.values import FeedChecker, from_items
 
 _USUAL_LABELS = ("label", "labels", "target")
 _BLOCK = 65536

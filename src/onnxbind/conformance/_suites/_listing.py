@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from onnxbind.conformance._entry import Entry
 from onnxbind.conformance._settings import Settings, worker_count
 from onnxbind.conformance._suites._cache import EncodedCase, cached_suite, write_suite
-from onnxbind.conformance._workers import Pool
 from onnxbind.errors import ExecutionError, FormatError
+from onnxbind.workers import Pool
 
 if TYPE_CHECKING:
     from onnxbind.testdata_loader import Case

@@ -10,19 +10,16 @@ import numpy as np
 
 from onnxbind._util import decode_text, naming, parse_json
 from onnxbind.errors import FormatError
+from onnxbind.tables import CsvChoices, TableRequest, column_uses, feeds_from_csv
 from onnxbind.testdata_loader._layout import Listing
 from onnxbind.testdata_loader._read._data_sets import read_inputs
 from onnxbind.testdata_loader._read._npz import read_npz
 from onnxbind.typeinfo import Signature
 from onnxbind.values import (
     CheckedFeeds,
-    CsvChoices,
     DimsMode,
     FeedChecker,
-    TableRequest,
     check_json_feeds,
-    column_uses,
-    feeds_from_csv,
     from_items,
     holds_lists,
     lone_input,
@@ -76,7 +73,7 @@ def read_feeds(
 def _whole_table(
     path: Path, signature: Signature, checker: FeedChecker, choices: CsvChoices, note: Callable[[str], None]
 ) -> CheckedFeeds:
-    from onnxbind.values import TableSource
+    from onnxbind.tables import TableSource
 
     blocks = list(TableSource(path, TableRequest(signature), choices, _MOST_ROWS, note, from_items).blocks())
     blocks = [block for block in blocks if block.rows] or blocks[:1]

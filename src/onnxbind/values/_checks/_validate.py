@@ -13,7 +13,7 @@ from onnxbind.values._checks._ranges import Ranges
 from onnxbind.values._coerce import coercer, table_columns
 from onnxbind.values._infer import describe
 from onnxbind.values._shapes import Bindings
-from onnxbind.values._tables import as_table, matrix_by_name, split_table
+from onnxbind.values._table_feeds import as_table, matrix_by_name, split_table
 
 DimsMode: TypeAlias = Literal["error", "warn", "ignore"]
 

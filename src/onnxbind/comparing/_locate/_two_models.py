@@ -1,0 +1,171 @@
+"""The search for the place where two models part, and how their difference grows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxbind._util import listed
+from onnxbind.comparing._boundary import Boundary
+from onnxbind.comparing._locate._finding import Finding, Progress, at_fault, cause_of, in_words
+from onnxbind.comparing._locate._matching import Recorded, match_values
+from onnxbind.comparing._locate._network import Network, Piece
+from onnxbind.comparing._locate._recording import NotRecorded, record
+from onnxbind.comparing._measure import (
+    Judgment,
+    Pair,
+    Precision,
+    Tolerance,
+    cosine,
+    is_number,
+    judge,
+    nudged,
+    pair_up,
+    precisions,
+    relative_error,
+)
+from onnxbind.comparing._results import Layer
+from onnxbind.comparing._sides import Side, Values
+from onnxbind.graphs import node_title
+from onnxbind.values import from_proto
+
+
+class TwoModels:
+    """Matches the values of A with B's, and runs each step of A between them on B's values."""
+
+    def __init__(
+        self,
+        sides: Mapping[str, Side],
+        networks: Mapping[str, Network],
+        boundary: Boundary,
+        call: Values,
+        progress: Progress,
+    ) -> None:
+        def recorded(letter: str) -> Recorded:
+            progress(f"recording {len(networks[letter].tensors)} values on {letter.upper()}")
+            [values] = record(sides[letter], networks[letter], [boundary.feeds(letter, call)])
+            return Recorded(networks[letter], values)
+
+        self._side = sides["a"]
+        self._a = recorded("a")
+        self._b = recorded("b")
+        self._matches = match_values(self._a, self._b, {**boundary.inputs, **boundary.outputs})
+        self._theirs = {name: self._as_in_a(name) for name in self._matches}
+        self._precision = self._joint_precisions()
+        self._overall = {name: self._pair(self._a.values, name) for name in self._matches}
+        progress(f"running each step of A on B's values: {len(self._matches)} values match")
+        self._own = self._own_judgments()
+
+    def layers(self) -> list[Layer]:
+        network = self._a.network
+        found = []
+        for name, pair in self._overall.items():
+            if name in network.static:
+                continue
+            node = network.nodes[network.producer[name]]
+            found.append(
+                Layer(
+                    node=node_title(node),
+                    op_type=node.op_type,
+                    value=name,
+                    matches=self._matches[name],
+                    max_abs=float(pair.errors.max()) if pair.expected.size else None,
+                    cosine=cosine(pair),
+                    error=relative_error(pair),
+                    own_error=relative_error(self._own[name].pair),
+                )
+            )
+        return found
+
+    def changed_step(self) -> Finding | None:
+        """The first step of A that does not give B's result from B's inputs."""
+        differing = at_fault(self._own)
+        if not differing:
+            return None
+        value = differing[0]
+        judgment = self._own[value]
+        piece = self._step(value)
+        detail = f"from the same inputs it gives another result than B: {in_words(judgment)}"
+        if changed := self.changed_weights(piece):
+            detail += f"; B has other values in {listed(changed)}"
+        cause = cause_of(value, "changed", detail, self._side, self._a.network, piece)
+        return Finding(cause, piece, self._theirs, judgment.tolerance)
+
+    def magnifying_step(self, stated: Tolerance | None) -> Finding | None:
+        """The first value that differs, though each step is right."""
+        network = self._a.network
+        for name, pair in self._overall.items():
+            judgment = judge(pair, self._precision[name], stated=stated)
+            if judgment.differs:
+                piece = self._only(name, network.cut([network.producer[name]], self._a.values))
+                detail = f"each step agrees with B, and here their rounding adds up: {in_words(judgment)}"
+                cause = cause_of(name, "magnifies", detail, self._side, network, piece)
+                return Finding(cause, piece, self._theirs, judgment.tolerance)
+        return None
+
+    def _as_in_a(self, name: str) -> Any:
+        ours = self._a.values[name]
+        theirs = self._b.values[self._matches[name]]
+        if not (is_number(ours) and is_number(theirs)):
+            return theirs
+        with np.errstate(all="ignore"):
+            return theirs.astype(ours.dtype, copy=False)
+
+    def _pair(self, values: Values, name: str) -> Pair:
+        return pair_up([values[name]], [self._theirs[name]])
+
+    def _joint_precisions(self) -> dict[str, Precision]:
+        ours = precisions(self._a.network.model.graph)
+        theirs = precisions(self._b.network.model.graph)
+        return {name: ours[name].joined(theirs[partner]) for name, partner in self._matches.items()}
+
+    def _given(self) -> dict[str, Any]:
+        """A's inputs and constants, and B's values wherever A can take them."""
+        ours = self._a.values
+        computed = set(self._a.computed())
+        given = {name: value for name, value in ours.items() if name not in computed}
+        for name, theirs in self._theirs.items():
+            if name in computed and isinstance(theirs, np.ndarray) and theirs.shape == ours[name].shape:
+                given[name] = theirs
+        return given
+
+    def _own_judgments(self) -> dict[str, Judgment]:
+        network = self._a.network
+        given = self._given()
+        severed = {name for name in self._matches if isinstance(given.get(name), np.ndarray)}
+        apart = network.cut(range(len(network.nodes)), given, severed=severed, exposed=self._matches)
+        answer = self._side.run(self._side.store(apart.model), [apart.feeds, nudged(apart.feeds)])
+        if answer.error is not None:
+            raise NotRecorded(f"A does not run on B's inner values: {answer.failure}")
+        results, after_nudge = answer.outputs
+        local = precisions(apart.model.graph)
+        judgments = {}
+        for name in self._matches:
+            precision = self._precision[name]._replace(depth=local[name].depth)
+            response = pair_up([after_nudge[name]], [results[name]])
+            judgments[name] = judge(self._pair(results, name), precision, response=response)
+        return judgments
+
+    def _step(self, value: str) -> Piece:
+        """The nodes from the matched values to `value`. What weights and sizes give is kept as data."""
+        network = self._a.network
+        sizes = {name: self._a.values[name] for name in network.static & network.tensors}
+        return self._only(value, network.cut([network.producer[value]], sizes | self._given()))
+
+    def _only(self, value: str, piece: Piece) -> Piece:
+        """Leave the piece the one output that B has an answer for."""
+        outputs = piece.model.graph.output
+        kept = [each for each in outputs if each.name == value]
+        del outputs[:]
+        outputs.extend(kept)
+        return piece
+
+    def changed_weights(self, piece: Piece | None = None) -> list[str]:
+        theirs = {tensor.name: tensor for tensor in self._b.network.model.graph.initializer}
+        changed = []
+        for tensor in (piece or self._a.network).model.graph.initializer:
+            if tensor.name in theirs and tensor.data_type == theirs[tensor.name].data_type:
+                pair = pair_up([from_proto(tensor)], [from_proto(theirs[tensor.name])])
+                if pair.problem or pair.errors.any():
+                    changed.append(tensor.name)
+        return changed

@@ -1,6 +1,0 @@
-"""Whether two models or runtimes agree, and if not, at which node."""
-
-from onnxbind.conformance._compare._comparison import compare_models
-from onnxbind.conformance._compare._results import Cause, Comparison, Layer, OutputDifference
-
-__all__ = ["Cause", "Comparison", "Layer", "OutputDifference", "compare_models"]

@@ -1,7 +1,0 @@
-"""Finding the first node at fault, and the smallest case that shows it."""
-
-from onnxbind.conformance._compare._locate._finding import Progress
-from onnxbind.conformance._compare._locate._network import ordered_model
-from onnxbind.conformance._compare._locate._search import Evidence, find_cause
-
-__all__ = ["Evidence", "Progress", "find_cause", "ordered_model"]

@@ -1,0 +1,27 @@
+"""CSV text as people save it."""
+
+from onnxbind.tables._csv._cells import (
+    EMPTY_NUMBER,
+    EMPTY_TEXT,
+    LOOKALIKE,
+    CellReader,
+    has_lookalike,
+    is_blank,
+)
+from onnxbind.tables._csv._feeds import feeds_from_csv
+from onnxbind.tables._csv._rows import CsvChoices, Dialect, after_lines, find_grid, read_rows
+
+__all__ = [
+    "EMPTY_NUMBER",
+    "EMPTY_TEXT",
+    "LOOKALIKE",
+    "CellReader",
+    "CsvChoices",
+    "Dialect",
+    "after_lines",
+    "feeds_from_csv",
+    "find_grid",
+    "has_lookalike",
+    "is_blank",
+    "read_rows",
+]

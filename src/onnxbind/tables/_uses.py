@@ -1,0 +1,130 @@
+"""What each column of a table is for: an input, a copy into the results, or nothing."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from onnxbind._util import listed, suggestion
+from onnxbind.errors import Problem, ValidationError
+from onnxbind.tables._numbers import read_number
+from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo, without_optional
+from onnxbind.values import (
+    ColumnPlan,
+    coercer,
+    lone_input,
+    match_columns,
+    matrix_width,
+    plan_columns,
+    record_type,
+)
+
+
+@attrs.frozen
+class TableRequest:
+    """What a caller asks of a table."""
+
+    signature: Signature
+    keep: Sequence[str] = ()
+    fill: Mapping[str, Any] = attrs.field(factory=dict)
+
+
+@attrs.frozen
+class ColumnUses:
+    """By the place of a column: the type of its cells if it feeds an input, and what a missing one
+    becomes.
+    """
+
+    header: Sequence[str]
+    plan: ColumnPlan
+    types: Mapping[int, ElementType | None]
+    fills: Mapping[int, Any]
+    kept: Sequence[int]
+
+    def stand_in(self, column: int) -> Any:
+        """What a missing cell becomes; None if it is a problem."""
+        element_type = self.types[column]
+        if column in self.fills or element_type is None:
+            return self.fills.get(column)
+        if element_type is ElementType.STRING:
+            return ""
+        return math.nan if element_type.is_floating else None
+
+
+def column_uses(
+    header: Sequence[str], request: TableRequest, holds_lists: Callable[[int], bool], *, named: bool = True
+) -> ColumnUses:
+    signature = request.signature
+    if not named:  # There is nothing to match, so stated columns are taken in their order.
+        signature = attrs.evolve(signature, constraints=attrs.evolve(signature.constraints, columns={}))
+    kept = _places(header, request.keep, "keep")
+    plan = _plan_around(header, signature, set(kept), holds_lists)
+    types = {column: _cell_type(signature.inputs[name]) for column, name in plan.owners().items()}
+    by_input = {name: plan.by_name[name] for name in request.fill if name in plan.by_name}
+    others = [name for name in request.fill if name not in by_input]
+    places = by_input | dict(zip(others, _places(header, others, "fill"), strict=True))
+    fills = {
+        column: _fill(name, request.fill[name], types[column])
+        for name, column in places.items()
+        if column in types
+    }
+    return ColumnUses(header, plan, types, fills, kept)
+
+
+def _places(header: Sequence[str], names: Iterable[str], argument: str) -> list[int]:
+    found, _ = match_columns(header, names)
+    problems = [
+        Problem(argument, f"one of the columns ({listed(header)})", repr(name), suggestion(name, header))
+        for name in names
+        if name not in found
+    ]
+    if problems:
+        raise ValidationError(problems)
+    return [found[name] for name in names]
+
+
+def _plan_around(
+    header: Sequence[str], signature: Signature, kept: set[int], holds_lists: Callable[[int], bool]
+) -> ColumnPlan:
+    """A model that takes all columns does not take the kept ones, unless it needs them to be complete."""
+    lone = lone_input(signature)
+    takes_all = lone is not None and lone not in signature.constraints.columns
+    if lone is None or not (kept and takes_all) or matrix_width(signature.inputs[lone]) == len(header):
+        return plan_columns(header, signature, holds_lists)
+    named = match_columns(header, [lone])[0].values()
+    places = [place for place in range(len(header)) if place not in kept or place in named]
+    plan = plan_columns(
+        [header[place] for place in places], signature, lambda index: holds_lists(places[index])
+    )
+    by_name = {name: places[index] for name, index in plan.by_name.items()}
+    matrices = {name: [places[index] for index in indices] for name, indices in plan.matrices.items()}
+    return ColumnPlan(by_name, matrices, plan.problems)
+
+
+def _cell_type(info: TypeInfo | None) -> ElementType | None:
+    record = record_type(info)
+    cell = without_optional(record.value if record else info)
+    return cell.element_type if isinstance(cell, TensorInfo) and not cell.element_type.is_complex else None
+
+
+class Typed(str):
+    """Text from the command line, which stands for a number where its column holds numbers."""
+
+
+def _fill(name: str, value: Any, element_type: ElementType | None) -> Any:
+    if element_type is None:
+        return value
+    if isinstance(value, Typed) and element_type is not ElementType.STRING:
+        number = read_number(value, ".")
+        value = str(value) if number is None else number
+    try:
+        array = coercer(TensorInfo(element_type))(value)
+    except ValidationError as error:
+        raise error.under(f"fill[{name!r}]") from None
+    if array.ndim:
+        raise ValidationError(
+            Problem(f"fill[{name!r}]", "one value", f"an array of shape {list(array.shape)}")
+        )
+    return array.astype(np.float64).item() if element_type.is_floating else array.item()

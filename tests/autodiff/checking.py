@@ -10,10 +10,10 @@ from onnxbind import OnnxBindError, Session
 from onnxbind.autodiff import gradient
 from onnxbind.conformance._gradients._differences import Differences
 from onnxbind.conformance._gradients._models import coarsest_epsilon, trainable_names, widened
-from onnxbind.conformance._gradients._oracle import Oracle, Runtime, flattened
+from onnxbind.conformance._gradients._oracle import BackendUnderTest, Oracle, flattened
 from onnxbind.graphs import model_nodes
 
-ONNXRUNTIME = Runtime("onnxruntime", threads=1)
+ONNXRUNTIME = BackendUnderTest("onnxruntime", threads=1)
 
 
 def parse(inputs, body, opset=18, *, result="float[] y", functions=""):

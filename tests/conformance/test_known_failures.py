@@ -14,7 +14,7 @@ from onnxbind.conformance._known._files import read_rules
 from onnxbind.conformance._known._jsonc import parse_jsonc
 from onnxbind.conformance._known._rules import KnownFailures
 from onnxbind.conformance._known._toml import parse_toml
-from onnxbind.conformance._known._update import Editor
+from onnxbind.conformance._known._update import KnownFailuresEditor
 from onnxbind.conformance._versions import satisfies
 from onnxbind.errors import FormatError
 from tests.paths import DATA, ROOT
@@ -198,7 +198,7 @@ def test_a_bad_jsonc_file_is_refused_with_its_name_and_the_cause(tmp_path, text,
 
 
 def update(path, ran, *, left_out=(), suites=("node",)):
-    editor = Editor(path)
+    editor = KnownFailuresEditor(path)
     known = KnownFailures([editor.rules])
     for case in [*ran, *(result(name, "passed") for name in left_out)]:
         known.count(entry(case.name, case.suite, case.location))
@@ -294,7 +294,7 @@ def test_an_update_tells_namesakes_apart(tmp_path):
 
 def test_an_update_does_not_overwrite_an_edit_made_during_the_run(tmp_path):
     path = tmp_path / "known.toml"
-    editor = Editor(path)
+    editor = KnownFailuresEditor(path)
     path.write_text("# Mine.\n")
     with pytest.raises(FormatError, match="changed during the run"):
         editor.update(KnownFailures([editor.rules]), Report("rt", "1", []), ())

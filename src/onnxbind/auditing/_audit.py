@@ -8,7 +8,7 @@ import attrs
 from onnx import GraphProto
 
 from onnxbind.auditing._formulas import formula, observed_type
-from onnxbind.auditing._variables import Verdict, verdicts
+from onnxbind.auditing._variables import SizeVerdict, verdicts
 from onnxbind.errors import Problem, UnsupportedError
 from onnxbind.graphs import dependencies, node_title
 from onnxbind.sessions import StoredModel
@@ -136,7 +136,7 @@ class _Auditor:
         outputs = {name: observed_type(name, info, working) for name, info in self._declared.outputs.items()}
         self.observed = _observed(trials.space, outputs, true_dims)
 
-    def _explore(self, space: Space, dims: Sizes) -> tuple[Trials, Trial, dict[str, Verdict]]:
+    def _explore(self, space: Space, dims: Sizes) -> tuple[Trials, Trial, dict[str, SizeVerdict]]:
         trials = Trials(space, self._probe)
         base = trials.first_working(
             self._graph, {name: dims[name] for name in space.variables if name in dims}
@@ -144,7 +144,7 @@ class _Auditor:
         return trials, base, verdicts(trials, base, self._graph) if base.works else {}
 
     def _suspected_of_two_meanings(
-        self, space: Space, base: Trial, found: Mapping[str, Verdict]
+        self, space: Space, base: Trial, found: Mapping[str, SizeVerdict]
     ) -> list[str]:
         shared = [name for name in space.variables if len(space.inputs_with(name)) > 1]
         if base.works:
@@ -157,7 +157,7 @@ class _Auditor:
         axes = trials.space.unnamed - whole.unnamed
         return any(len({trial.sizes[axis] for axis in axes} - {0, 1}) > 1 for trial in trials.working())
 
-    def _judge_inputs(self, space: Space, found: Mapping[str, Verdict]) -> dict[str, Dim]:
+    def _judge_inputs(self, space: Space, found: Mapping[str, SizeVerdict]) -> dict[str, Dim]:
         """Gives what each variable that is not free really is."""
         true_dims: dict[str, Dim] = {}
         for name in sorted(found, key=lambda name: name not in space.unnamed):

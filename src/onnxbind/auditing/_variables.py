@@ -26,7 +26,7 @@ _MOST_PARTNERS = 12
 _MOST_PAIRED = 5
 
 
-class Verdict(NamedTuple):
+class SizeVerdict(NamedTuple):
     """`failed` is a call with another size that did not work. `same_as` is what the size has to be."""
 
     kind: Literal["free", "limited", "pinned", "tied", "unknown"]
@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
     same_as: int | str | None = None
 
 
-def verdicts(trials: Trials, base: Trial, graph: GraphProto) -> dict[str, Verdict]:
+def verdicts(trials: Trials, base: Trial, graph: GraphProto) -> dict[str, SizeVerdict]:
     variables = trials.space.variables
     base = _without_ones(trials, base, variables)
     changes = {
@@ -53,7 +53,7 @@ def verdicts(trials: Trials, base: Trial, graph: GraphProto) -> dict[str, Verdic
         _change_with_partners(trials, base, name, bound, stuck)
     found = {name: _verdict(trials, name, changes[name], name in stuck, graph) for name in variables}
     for total, terms in sums.items():
-        found[total] = Verdict("tied", found[total].failed, " + ".join(terms))
+        found[total] = SizeVerdict("tied", found[total].failed, " + ".join(terms))
     return found
 
 
@@ -110,23 +110,27 @@ def _change_with_partners(
             return
 
 
-def _verdict(trials: Trials, name: str, changes: list[Trial], is_stuck: bool, graph: GraphProto) -> Verdict:
+def _verdict(
+    trials: Trials, name: str, changes: list[Trial], is_stuck: bool, graph: GraphProto
+) -> SizeVerdict:
     failed = next((trial for trial in changes if not trial.works), None)
     if failed is None:
-        return Verdict("free")
+        return SizeVerdict("free")
     if any(_may_be_the_values(trial, graph) for trial in changes if not trial.works):
-        return Verdict("unknown", failed)
+        return SizeVerdict("unknown", failed)
     if not is_stuck:
-        return Verdict("limited", failed)
+        return SizeVerdict("limited", failed)
     calls = [trial.sizes for trial in trials.working()]
     if len({sizes[name] for sizes in calls}) == 1:
-        return Verdict("pinned", failed, calls[0][name])
+        return SizeVerdict("pinned", failed, calls[0][name])
     changing = [each for each in calls[0] if len({sizes[each] for sizes in calls}) > 1]
     unbroadcast = [sizes for sizes in calls if all(sizes[each] != 1 for each in changing)]
     others = [each for each in trials.space.variables if each != name]
     found = [sizes[name] for sizes in unbroadcast]
     same_as = formula(found, unbroadcast, others) if found else None
-    return Verdict("tied", failed, same_as) if isinstance(same_as, str) else Verdict("limited", failed)
+    return (
+        SizeVerdict("tied", failed, same_as) if isinstance(same_as, str) else SizeVerdict("limited", failed)
+    )
 
 
 def _may_be_the_values(trial: Trial, graph: GraphProto) -> bool:

@@ -12,8 +12,8 @@ from onnxbind.autodiff._graph import (
     DOUBLE,
     FLOAT,
     Builder,
+    GradientRule,
     Node,
-    Rule,
     Type,
     Value,
     blocks_gradient,
@@ -117,14 +117,14 @@ def _require_rules(path: Sequence[Node], op: Builder) -> None:
         raise UnsupportedError(f"no gradient rule for {names}{more}")
 
 
-def _refuse_settings(node: Node, rule: Rule, wanted: Sequence[bool]) -> None:
+def _refuse_settings(node: Node, rule: GradientRule, wanted: Sequence[bool]) -> None:
     for index in rule.settings:
         if index < len(wanted) and wanted[index]:
             name = node.schema.inputs[index].name if node.schema else index
             raise UnsupportedError(f"no gradient rule for input {name!r} of {node.label}")
 
 
-def _view(op: Builder, node: Node, rule: Rule, active: set[Value], cotangent: Value) -> Node:
+def _view(op: Builder, node: Node, rule: GradientRule, active: set[Value], cotangent: Value) -> Node:
     """`node` as its rule is shown it."""
 
     def shown(value: Value) -> Value:

@@ -14,8 +14,8 @@ from ._suites import suite_names as suite_names
 
 # isort: split
 # Not public: for the other packages of onnxbind.
-from ._known import Editor as Editor
 from ._known import KnownFailures as KnownFailures
+from ._known import KnownFailuresEditor as KnownFailuresEditor
 from ._known import is_jsonc as is_jsonc
 from ._known import read_rules as read_rules
 from ._reports import CHANGES as CHANGES
@@ -30,6 +30,6 @@ from ._reports import settings_text as settings_text
 from ._reports import unlike_settings as unlike_settings
 from ._reports import write_junit as write_junit
 from ._reports._html import write_html as write_html
-from ._runner import Run as Run
+from ._runner import SuiteRun as SuiteRun
 from ._selection import chosen_suites as chosen_suites
 from ._versions import recorded_versions as recorded_versions

@@ -20,7 +20,7 @@ from onnxbind.conformance._selection import Selection, chosen_entries, chosen_su
 from onnxbind.conformance._settings import Settings, as_flags, recorded_settings, thread_count, worker_count
 from onnxbind.conformance._versions import report_versions
 from onnxbind.errors import OnnxBindError
-from onnxbind.workers import Call, Ending, Pool
+from onnxbind.workers import Ending, Pool, Task
 
 _OUTPUT_LINES = 10
 _STACK_LINES = 8
@@ -40,14 +40,14 @@ def run(
     """Run cases in worker processes, as `onnxbind test` does. `on_result` sees each result as it comes."""
     settings = settings or Settings()
     known = KnownFailures(read_rules(path, settings.providers) for path in texts(known_failures))
-    with Run(selection or Selection(), settings, known) as running:
+    with SuiteRun(selection or Selection(), settings, known) as running:
         for result in running.results(running.entries()):
             if on_result is not None:
                 on_result(result)
         return running.report()
 
 
-class Run:
+class SuiteRun:
     """The workers of a run, and its results so far. A report can be had at any moment.
 
     With a `debugger`, cases run in this process, and it is called with each exception of the backend.
@@ -102,7 +102,7 @@ class Run:
             result = self._results[position] = self._known.marked(self._result(entry, ending))
             yield result
 
-    def _in_process(self, calls: Iterable[tuple[_Key, Call]]) -> Iterator[tuple[_Key, Ending]]:
+    def _in_process(self, calls: Iterable[tuple[_Key, Task]]) -> Iterator[tuple[_Key, Ending]]:
         sys.path.append(os.getcwd())  # As in a worker, a backend may be a module of the user's project.
         _set_up(self._settings, self._debugger)
         for key, call in calls:
@@ -140,12 +140,12 @@ class Run:
             stale=() if interrupted else tuple(self._known.stale(chosen_suites(self._selection))),
         )
 
-    def _calls(self, entries: Iterable[Entry]) -> Iterator[tuple[_Key, Call]]:
+    def _calls(self, entries: Iterable[Entry]) -> Iterator[tuple[_Key, Task]]:
         for entry in entries:
             self._results.append(None)
             yield (len(self._results) - 1, entry), self._call(entry)
 
-    def _call(self, entry: Entry) -> Call:
+    def _call(self, entry: Entry) -> Task:
         if (reason := self._known.skip_reason(entry)) is not None:
             return partial(_skip, entry, reason)
         return partial(_judge, entry.open, entry.facts is None, self._overrides(entry))
@@ -230,7 +230,7 @@ def _set_up(
     return identify(settings)
 
 
-def _judge(open_case: Call, describe: bool, overrides: dict[str, Any]) -> _Judged:
+def _judge(open_case: Task, describe: bool, overrides: dict[str, Any]) -> _Judged:
     from onnxbind.conformance._judge import judge
 
     settings = attrs.evolve(_worker_settings, **overrides) if overrides else _worker_settings

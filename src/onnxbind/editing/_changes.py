@@ -50,7 +50,7 @@ def _unknown(argument: str, name: str, what: str, known: Collection[str]) -> Val
     )
 
 
-class Editor:
+class ModelEditor:
     """`original` has the chosen outputs and no other change. `model` has all the changes."""
 
     def __init__(self, source: ModelProto, changes: Changes) -> None:

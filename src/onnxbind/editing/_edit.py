@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from onnxbind.editing._changes import Changes, Editor
+from onnxbind.editing._changes import Changes, ModelEditor
 from onnxbind.editing._verify import EditedModel, verify_edit
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import ModelSource, data_folder, has_type, load_model, read_external_data
@@ -53,7 +53,7 @@ def edit(
 def edited_model(source: ModelSource, changes: Changes, *, inputs: Any, verify: bool) -> ModelProto:
     """The edited model, whose external data stays in the files beside `source`."""
     path = Path(source) if isinstance(source, str | os.PathLike) else None
-    editor = Editor(load_model(source, external_data=path is None), changes)
+    editor = ModelEditor(load_model(source, external_data=path is None), changes)
     model = editor.model
     if verify and changes.touch_the_graph():
         if isinstance(inputs, str | os.PathLike):

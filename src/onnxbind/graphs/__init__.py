@@ -19,7 +19,15 @@ from onnxbind.graphs._cut import (
     lift_body,
     typed_values,
 )
-from onnxbind.graphs._edit import Builder, attribute, graphs_of, is_op, operand, replace_all, set_attribute
+from onnxbind.graphs._edit import (
+    NodeBuilder,
+    attribute,
+    graphs_of,
+    is_op,
+    operand,
+    replace_all,
+    set_attribute,
+)
 from onnxbind.graphs._extract import declarations, dependencies, extract, prune, require_values, without_graph
 from onnxbind.graphs._files import (
     ModelSource,
@@ -65,8 +73,8 @@ from onnxbind.graphs._zipmap import remove_zipmaps
 
 __all__ = [
     "FIRST_IR_WITH_OVERRIDES",
-    "Builder",
     "ModelSource",
+    "NodeBuilder",
     "annotate_types",
     "attribute",
     "bodies",

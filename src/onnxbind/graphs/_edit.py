@@ -40,7 +40,7 @@ def standard_opset(model: ModelProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
 
 
-class Builder:
+class NodeBuilder:
     """Collects new nodes for `model` in `nodes`; the caller puts them where they belong."""
 
     def __init__(self, model: ModelProto, scope: str) -> None:

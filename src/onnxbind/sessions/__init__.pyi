@@ -12,10 +12,10 @@ from ._stream import Stream as Stream
 # Not public: for the other packages of onnxbind.
 from ._backends import backend_identity as backend_identity
 from ._backends import resolve as resolve
-from ._engine import Backend as Backend
 from ._engine import BackendDied as BackendDied
 from ._engine import InvalidModel as InvalidModel
 from ._engine import MalformedOutputs as MalformedOutputs
+from ._engine import ResolvedBackend as ResolvedBackend
 from ._loading import require_switches as require_switches
 from ._repeated import RepeatedRun as RepeatedRun
 from ._repeated import open_repeated as open_repeated

@@ -119,7 +119,7 @@ class Engine(ABC):
 
 
 @attrs.frozen
-class Backend:
+class ResolvedBackend:
     """A runtime that can load models. `spec` is what the caller named it by."""
 
     name: str

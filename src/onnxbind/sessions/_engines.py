@@ -12,7 +12,7 @@ from onnx import ModelProto
 from onnxbind.errors import ExecutionError, UnsupportedError
 from onnxbind.graphs import ModelSource, dependencies, prune
 from onnxbind.sessions._backends import resolve
-from onnxbind.sessions._engine import Backend, Engine
+from onnxbind.sessions._engine import Engine, ResolvedBackend
 from onnxbind.sessions._loading import load_engine
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings
@@ -54,7 +54,12 @@ class Engines:
     """
 
     def __init__(
-        self, backend: Backend, model: StoredModel, settings: EngineSettings, dims: DimsMode, strict: bool
+        self,
+        backend: ResolvedBackend,
+        model: StoredModel,
+        settings: EngineSettings,
+        dims: DimsMode,
+        strict: bool,
     ) -> None:
         self.backend, self.settings, self.signature = backend, settings, model.signature
         self.dims, self.strict = dims, strict

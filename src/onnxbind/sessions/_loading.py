@@ -3,20 +3,20 @@
 from onnx import checker, shape_inference
 
 from onnxbind.errors import ExecutionError, FormatError, UnsupportedError
-from onnxbind.sessions._engine import Backend, BackendDied, Engine, InvalidModel
+from onnxbind.sessions._engine import BackendDied, Engine, InvalidModel, ResolvedBackend
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import SWITCHES, EngineSettings
 
 _TRAINING_DOMAIN = "ai.onnx.preview.training"
 
 
-def require_switches(backend: Backend, settings: EngineSettings) -> None:
+def require_switches(backend: ResolvedBackend, settings: EngineSettings) -> None:
     for name in SWITCHES:
         if getattr(settings, name) and name not in backend.engine.switches:
             raise UnsupportedError(f"{backend.name} has no setting for {name}; onnxruntime has")
 
 
-def load_engine(backend: Backend, model: StoredModel, settings: EngineSettings) -> Engine:
+def load_engine(backend: ResolvedBackend, model: StoredModel, settings: EngineSettings) -> Engine:
     require_switches(backend, settings)
     try:
         return backend.load(model, settings)

@@ -13,7 +13,7 @@ from ._layout import natural_order as natural_order
 from ._read import read_feeds as read_feeds
 from ._read import read_inputs as read_inputs
 from ._read import read_npz as read_npz
-from ._settings import Settings as Settings
+from ._settings import CaseSettings as CaseSettings
 from ._write import check_recordable as check_recordable
 from ._write import external_files as external_files
 from ._write import record_call as record_call

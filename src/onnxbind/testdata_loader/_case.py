@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import attrs
 
 from onnxbind._util import public
-from onnxbind.testdata_loader._settings import Settings
+from onnxbind.testdata_loader._settings import CaseSettings
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -64,7 +64,7 @@ class Case(ABC):
         atol: float | None = None,
     ) -> Case:
         """A case made of canonical values: `DataSet`s, or `(inputs, outputs)` pairs of dicts or lists."""
-        return _MemoryCase(name, model, data_sets, Settings(rtol=rtol, atol=atol))
+        return _MemoryCase(name, model, data_sets, CaseSettings(rtol=rtol, atol=atol))
 
     @property
     @abstractmethod
@@ -83,7 +83,7 @@ class Case(ABC):
 
     @property
     @abstractmethod
-    def _settings(self) -> Settings: ...
+    def _settings(self) -> CaseSettings: ...
 
     @property
     def rtol(self) -> float:
@@ -116,7 +116,7 @@ class Case(ABC):
 
 class _MemoryCase(Case):
     def __init__(
-        self, name: str, model: ModelProto, data_sets: Iterable[GivenDataSet], settings: Settings
+        self, name: str, model: ModelProto, data_sets: Iterable[GivenDataSet], settings: CaseSettings
     ) -> None:
         super().__init__(name, "", None)
         self._model = model
@@ -138,7 +138,7 @@ class _MemoryCase(Case):
         return [named_data_set(given, index, self.signature) for index, given in enumerate(self._given_sets)]
 
     @property
-    def _settings(self) -> Settings:
+    def _settings(self) -> CaseSettings:
         return self._given_settings
 
 

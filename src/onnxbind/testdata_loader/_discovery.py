@@ -13,7 +13,7 @@ from onnxbind.testdata_loader._archives import archive_stem, is_archive, unpacke
 from onnxbind.testdata_loader._case import Case
 from onnxbind.testdata_loader._layout import MODEL_FILE, Listing
 from onnxbind.testdata_loader._mapping import FileMapping, read_mapping
-from onnxbind.testdata_loader._read import Origin, StoredCase
+from onnxbind.testdata_loader._read import CaseOrigin, StoredCase
 
 
 def discover(path: StrPath, *, mapping: FileMapping | StrPath | None = None) -> Iterator[Case]:
@@ -25,7 +25,7 @@ def discover(path: StrPath, *, mapping: FileMapping | StrPath | None = None) -> 
     """
     root = Path(path)
     root.stat()  # A missing path is an error now, not at the first case.
-    origin = Origin(mapping=None if mapping is None else read_mapping(mapping))
+    origin = CaseOrigin(mapping=None if mapping is None else read_mapping(mapping))
     if root.is_dir():
         return _walk(_Place(root.absolute(), PurePosixPath()), origin)
     if root.suffix.lower() in (".onnx", ".ort"):
@@ -58,7 +58,7 @@ class _Place:
     ancestors: tuple[str, ...] = ()  # As real paths: a link back to one of them would never end.
 
 
-def _walk(root: _Place, origin: Origin) -> Iterator[Case]:
+def _walk(root: _Place, origin: CaseOrigin) -> Iterator[Case]:
     # A stack of iterators: no recursion, and only the names in the open folders are held.
     stack = [iter([root])]
     while stack:
@@ -103,7 +103,7 @@ def _archives_to_search(listing: Listing) -> dict[str, str]:
 
 
 def _archived_cases(
-    folder: Path, archives: dict[str, str], location: PurePosixPath, origin: Origin
+    folder: Path, archives: dict[str, str], location: PurePosixPath, origin: CaseOrigin
 ) -> Iterator[Case]:
     for name, stem in archives.items():
         try:
@@ -114,12 +114,12 @@ def _archived_cases(
             yield from cases
 
 
-def _walk_archive(archive: Path, location: PurePosixPath, origin: Origin) -> Iterator[Case]:
+def _walk_archive(archive: Path, location: PurePosixPath, origin: CaseOrigin) -> Iterator[Case]:
     folder = unpacked(archive)
     return _walk(_Place(folder, location), attrs.evolve(origin, archive=(folder, archive)))
 
 
-def _case(listing: Listing, model: str, location: PurePosixPath, origin: Origin) -> Case:
+def _case(listing: Listing, model: str, location: PurePosixPath, origin: CaseOrigin) -> Case:
     name = Path(os.path.normpath(listing.path)).name
     if listing.outputs_beside(model):
         name = Path(model).stem
@@ -129,4 +129,4 @@ def _case(listing: Listing, model: str, location: PurePosixPath, origin: Origin)
 
 
 def _broken(name: str, location: PurePosixPath, fault: str) -> Case:
-    return StoredCase(name, "/".join(location.parts), None, Origin(fault=fault))
+    return StoredCase(name, "/".join(location.parts), None, CaseOrigin(fault=fault))

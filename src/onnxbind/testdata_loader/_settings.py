@@ -41,7 +41,7 @@ def _optional_tolerance(value: float | None) -> float | None:
 
 
 @attrs.frozen(kw_only=True)
-class Settings:
+class CaseSettings:
     """How a case wants to be compared. None leaves a tolerance to the default."""
 
     rtol: float | None = attrs.field(default=None, converter=_optional_tolerance)
@@ -50,7 +50,7 @@ class Settings:
     notes: tuple[str, ...] = ()
 
 
-def read_settings(folder: Path, files: Collection[str]) -> Settings:
+def read_settings(folder: Path, files: Collection[str]) -> CaseSettings:
     """The settings in those of `files`, in `folder`, that hold any. `data.json` goes before `config.txt`."""
     stated: dict[str, Any] = {}
     notes: list[str] = []
@@ -63,7 +63,7 @@ def read_settings(folder: Path, files: Collection[str]) -> Settings:
                     notes.append(
                         f"{name}: its {key} of {value:g} gives way to {stated[key]:g} in {DATA_JSON}"
                     )
-    return Settings(**stated, notes=tuple(notes))
+    return CaseSettings(**stated, notes=tuple(notes))
 
 
 def _read_data_json(path: Path, notes: list[str]) -> dict[str, Any]:

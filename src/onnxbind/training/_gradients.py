@@ -134,7 +134,7 @@ def _add_rows(table: Array, indices: Array, rows: Array) -> None:
     table[distinct] += sums
 
 
-class Gradients(Mapping[str, Array]):
+class SummedGradients(Mapping[str, Array]):
     """Each trainable parameter's gradient, summed over the train steps since the last reset.
 
     Reading gives a read-only copy, which later steps leave alone. Assign to change a gradient.
@@ -171,4 +171,4 @@ class Gradients(Mapping[str, Array]):
         return len(self._store.names())
 
     def __repr__(self) -> str:
-        return f"Gradients({list(self)})"
+        return f"SummedGradients({list(self)})"

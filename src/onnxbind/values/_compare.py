@@ -53,7 +53,7 @@ def compare(
     """
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
-    return list(_Comparison(rtol, atol).values(actual, expected, info, ""))
+    return list(_ValueComparison(rtol, atol).values(actual, expected, info, ""))
 
 
 def _kind(value: Any) -> str:
@@ -79,7 +79,7 @@ def _mismatch(actual: Any, expected: Any, path: str, message: str) -> Mismatch:
 
 
 @attrs.frozen
-class _Comparison:
+class _ValueComparison:
     rtol: float
     atol: float
 

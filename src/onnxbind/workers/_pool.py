@@ -18,11 +18,11 @@ import attrs
 
 from onnxbind import limits
 from onnxbind.errors import ExecutionError
-from onnxbind.workers._process import Answer, Process
+from onnxbind.workers._process import Arrival, Process
 
 K = TypeVar("K")
 S = TypeVar("S")
-Call: TypeAlias = Callable[[], Any]
+Task: TypeAlias = Callable[[], Any]
 
 _TICK = 0.1
 _SECONDS_TO_START = 300.0
@@ -58,7 +58,7 @@ class _Job(NamedTuple):
 class _Worker:
     """A process and the jobs that it holds. The first of them has been running `since`."""
 
-    def __init__(self, setup: Call, environment: Mapping[str, str], capture: bool, answers: Any) -> None:
+    def __init__(self, setup: Task, environment: Mapping[str, str], capture: bool, answers: Any) -> None:
         self.process = Process(environment, capture, answers, self)
         self.process.send(pickle.dumps(setup))
         self.jobs: deque[_Job] = deque()
@@ -83,7 +83,7 @@ class _Worker:
         if self.jobs:
             self.take(self.jobs.pop())
 
-    def finish(self, answer: Answer) -> tuple[Any, Ending]:
+    def finish(self, answer: Arrival) -> tuple[Any, Ending]:
         job, seconds = self.jobs.popleft(), answer.arrived - self.since
         self.since = max(answer.arrived, self.jobs[0].sent if self.jobs else 0.0)
         self.previous = job.key
@@ -123,7 +123,7 @@ class Pool(Generic[S]):
         }
         self._workers: list[_Worker] = []
         self._waiting: deque[_Job] = deque()
-        self._answers: SimpleQueue[tuple[_Worker, Answer | None]] = SimpleQueue()
+        self._answers: SimpleQueue[tuple[_Worker, Arrival | None]] = SimpleQueue()
         self._greeting: list[S] = []
 
     def __enter__(self) -> Self:
@@ -149,7 +149,7 @@ class Pool(Generic[S]):
             self._next_ending()
         return self._greeting[0]
 
-    def map(self, calls: Iterable[tuple[K, Call]], timeout: float | None) -> Iterator[tuple[K, Ending]]:
+    def map(self, calls: Iterable[tuple[K, Task]], timeout: float | None) -> Iterator[tuple[K, Ending]]:
         """Make each call, and yield its key and ending as it ends. `calls` is read as workers come free."""
         jobs = (_Job(key, pickle.dumps(call), timeout) for key, call in calls)
         ended = None
@@ -161,7 +161,7 @@ class Pool(Generic[S]):
                 return
             ended = self._next_ending()
 
-    def call(self, call: Call, timeout: float | None) -> Ending:
+    def call(self, call: Task, timeout: float | None) -> Ending:
         """Make one call and wait for it."""
         [(_, ending)] = self.map([(None, call)], timeout)
         return ending

@@ -21,7 +21,7 @@ _BOOTSTRAP = (
 _SECONDS_TO_LEAVE = 2.0
 
 
-class Answer(NamedTuple):
+class Arrival(NamedTuple):
     """What a call raised or returned, what it printed, and when its answer arrived."""
 
     error: Exception | None
@@ -64,5 +64,5 @@ class Process(Child):
         with self.output as pipe, suppress(Exception):  # A dying process cuts a pickle anywhere.
             while True:
                 error, value, output = pickle.load(pipe)
-                answers.put((owner, Answer(error, value, output, time.monotonic())))
+                answers.put((owner, Arrival(error, value, output, time.monotonic())))
         answers.put((owner, None))

@@ -20,7 +20,18 @@ from onnxbind._util import printable
 from onnxbind.autodiff._graph import _dims
 from onnxbind.autodiff._graph._folding import SMALL, fold
 from onnxbind.autodiff._graph._inference import infer
-from onnxbind.autodiff._graph._ir import BOOL, DOUBLE, FLOAT, FLOATING, Body, Node, Scope, Size, Type, Value
+from onnxbind.autodiff._graph._ir import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    FLOATING,
+    Node,
+    Scope,
+    Size,
+    Subgraph,
+    Type,
+    Value,
+)
 from onnxbind.autodiff._graph._registry import carries_gradient
 from onnxbind.errors import FormatError, OnnxBindError, UnsupportedError
 from onnxbind.graphs import find_schema
@@ -60,7 +71,7 @@ class Builder:
         beside = [item for item in arguments if isinstance(item, Value) and item.dtype != BOOL]
         node = self.new_node(op_type, [self._operand(item, beside) for item in arguments], outputs)
         for name, value in attributes.items():
-            if isinstance(value, Body):
+            if isinstance(value, Subgraph):
                 node.bodies[name] = value
             elif isinstance(value, AttributeProto):
                 node.attributes[name] = value
@@ -222,7 +233,7 @@ class Builder:
 
     def body(
         self, build: Callable[..., Sequence[Value]], types: Sequence[Type] = (), *, active: bool = False
-    ) -> Body:
+    ) -> Subgraph:
         """A subgraph whose inputs have `types` and whose outputs are `build(*inputs)`."""
         outer, scope = self.scope, Scope()
         self.scope = scope
@@ -230,7 +241,7 @@ class Builder:
             inputs = [self.input(f"{self._prefix}/input", kind) for kind in types]
             for value in inputs:
                 value.active = active and value.may_be_floating
-            return Body(build, scope, inputs, list(build(*inputs)))
+            return Subgraph(build, scope, inputs, list(build(*inputs)))
         finally:
             self.scope, scope.is_open = outer, False
 

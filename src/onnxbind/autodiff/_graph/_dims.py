@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-Source: TypeAlias = tuple[Any, int]
+TensorAxis: TypeAlias = tuple[Any, int]
 """A tensor, and one of its axes. This module only carries the tensor along."""
 
 
@@ -34,7 +34,7 @@ class Atom:
     """
 
     key: Hashable
-    source: Source | None = attrs.field(default=None, eq=False, repr=False)
+    source: TensorAxis | None = attrs.field(default=None, eq=False, repr=False)
 
 
 @attrs.frozen(cache_hash=True)
@@ -70,7 +70,7 @@ Dim: TypeAlias = int | Symbol
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def named(key: Hashable, source: Source | None = None) -> Symbol:
+def named(key: Hashable, source: TensorAxis | None = None) -> Symbol:
     """The size that `key` stands for."""
     return Symbol(1, frozenset({(Atom(key, source), 1)}))
 

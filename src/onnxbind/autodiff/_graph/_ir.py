@@ -279,7 +279,7 @@ class Scope:
 
 
 @attrs.define(eq=False)
-class Body:
+class Subgraph:
     """A subgraph. `build(*inputs)` adds the same computation to the current scope once more."""
 
     build: Callable[..., Sequence[Value]]
@@ -303,7 +303,7 @@ class Node:
     op_type: str
     inputs: list[Value | None]
     attributes: dict[str, AttributeProto] = attrs.Factory(dict)
-    bodies: dict[str, Body] = attrs.Factory(dict)
+    bodies: dict[str, Subgraph] = attrs.Factory(dict)
     domain: str = ""
     name: str = ""
     output_names: list[str] = attrs.Factory(list)  # Empty for an optional output that is left out.
@@ -312,7 +312,7 @@ class Node:
     virtual: bool = False
     wanted: Sequence[bool] = ()  # For a rule: which of `dependencies_by_position` need a gradient.
     original: "Node | None" = None  # For a rule: the node itself, where this is a view in a wider type.
-    own_rule: Any = None  # A `Rule` for this node alone.
+    own_rule: Any = None  # A `GradientRule` for this node alone.
 
     @property
     def key(self) -> tuple[str, str]:

@@ -24,7 +24,7 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 @attrs.frozen
-class Rule:
+class GradientRule:
     """A gradient formula, with the options that `rule` describes."""
 
     formula: Callable[..., Gradients]
@@ -33,7 +33,7 @@ class Rule:
     quantizes: bool = False
 
 
-RULES: dict[OperatorKey, Rule] = {}
+RULES: dict[OperatorKey, GradientRule] = {}
 EXPANSIONS: dict[OperatorKey, Expansion] = {}
 OUTPUT_TYPES: dict[OperatorKey, Callable[[Node], Sequence[Type]]] = {}
 """Type inference for operators that onnx does not know."""
@@ -75,7 +75,7 @@ def rule(
 
     def register(formula: _Function) -> _Function:
         for key in _keys(domain, op_types):
-            RULES[key] = Rule(formula, settings, widened, quantizes)  # type: ignore[arg-type]
+            RULES[key] = GradientRule(formula, settings, widened, quantizes)  # type: ignore[arg-type]
             EXPANSIONS.pop(key, None)
             if output_like is not None:
                 OUTPUT_TYPES[key] = lambda node: [node[output_like].type]
@@ -111,7 +111,7 @@ def _keys(domain: str, op_types: Sequence[str]) -> list[OperatorKey]:
     return [(standard_domain(domain), op_type) for op_type in op_types]
 
 
-def rule_for(node: Node) -> Rule | None:
+def rule_for(node: Node) -> GradientRule | None:
     return node.own_rule or RULES.get(node.key)
 
 

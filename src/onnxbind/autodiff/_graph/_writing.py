@@ -7,7 +7,7 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnxbind.autodiff._graph._dims import Declared, Symbol
 from onnxbind.autodiff._graph._inference import type_proto
-from onnxbind.autodiff._graph._ir import Body, Node, Scope, Value
+from onnxbind.autodiff._graph._ir import Node, Scope, Subgraph, Value
 from onnxbind.autodiff._graph._reading import Reader
 from onnxbind.graphs import without_graph
 from onnxbind.graphs.opsets import set_opsets
@@ -35,7 +35,7 @@ def write_model(
 
     graph.input.extend(declare(value.name, value) for value in inputs)
     graph.output.extend(declare(name, value) for name, value in outputs.items())
-    writer = _Writer(graph, inputs, outputs)
+    writer = _GraphWriter(graph, inputs, outputs)
     writer.write(graph, reader.op.main, list(outputs.items()))
     set_opsets(
         model, {domain: version for domain, version in reader.op.versions.items() if domain in writer.domains}
@@ -55,7 +55,7 @@ def declared_name(dim: Symbol) -> str | None:
     return key.name if isinstance(key, Declared) else None
 
 
-class _Names:
+class _NameSupply:
     """Hands out each name once."""
 
     def __init__(self, taken: set[str]) -> None:
@@ -71,13 +71,13 @@ class _Names:
         return name
 
 
-class _Writer:
+class _GraphWriter:
     def __init__(self, main: GraphProto, inputs: Sequence[Value], outputs: Mapping[str, Value]) -> None:
         self.domains = {""}
         self._main = main
         self._names = {value: value.name for value in inputs}
-        self._value_names = _Names({*self._names.values(), *outputs})
-        self._node_names = _Names(set())
+        self._value_names = _NameSupply({*self._names.values(), *outputs})
+        self._node_names = _NameSupply(set())
         for value in inputs:
             self._store(value)
 
@@ -102,7 +102,7 @@ class _Writer:
         for name, body in node.bodies.items():
             proto.attribute.append(helper.make_attribute(name, self._subgraph(name, body)))
 
-    def _subgraph(self, name: str, body: Body) -> GraphProto:
+    def _subgraph(self, name: str, body: Subgraph) -> GraphProto:
         graph = GraphProto(name=name)
         graph.input.extend(
             helper.make_value_info(self._name(value), type_proto(value.type)) for value in body.inputs

@@ -7,10 +7,10 @@ import attrs
 from onnxbind.autodiff._backward import backward, reaching
 from onnxbind.autodiff._graph import (
     INT64,
-    Body,
     Builder,
     Gradients,
     Node,
+    Subgraph,
     Value,
     branch,
     record_loop,
@@ -102,7 +102,7 @@ def _gathers_from(table: Value, node: Node) -> bool:
     return node.key == ("", "Gather") and node[0] is table
 
 
-def _row_axis(value: Value, body: Body | None) -> int | None:
+def _row_axis(value: Value, body: Subgraph | None) -> int | None:
     """The axis along which a loop's body reads `value`, if it reads nothing of it but single rows."""
     if body is None or not value.shape or value in body.outputs:
         return None
@@ -203,7 +203,7 @@ def scan_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     return replay.arranged(of_inputs, results[len(carried) : len(start)], stacked)
 
 
-def _only_appends(body: Body, at: int) -> bool:
+def _only_appends(body: Subgraph, at: int) -> bool:
     """Whether carried value `at` is a sequence that gets one more tensor each time, and is never read."""
     state, insert = body.inputs[2 + at], body.outputs[1 + at].made_by("SequenceInsert")
     if insert is None or insert[0] is not state or insert.get(2) is not None:

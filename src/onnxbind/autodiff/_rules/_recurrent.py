@@ -34,7 +34,7 @@ def _activation(op: Builder, name: str, lists: dict[str, Iterator[float]]) -> Ac
     return lambda x: op.call(op_type, x, outputs=1, **given)[0]
 
 
-class _Cell:
+class _Direction:
     """One direction of a recurrent node. `step` is given the input already multiplied by its weights."""
 
     def __init__(self, op: Builder, node: Node, direction: int, activations: Sequence[Activation]) -> None:
@@ -106,7 +106,7 @@ class _Cell:
 
 
 def _run(
-    op: Builder, cell: _Cell, x: Value, states: list[Value], valid: Value | None, *, backwards: bool
+    op: Builder, cell: _Direction, x: Value, states: list[Value], valid: Value | None, *, backwards: bool
 ) -> list[Value]:
     """The output at every step, then the last states. Steps that are not `valid` change nothing."""
     count = len(states)
@@ -139,7 +139,7 @@ def recurrent(op: Builder, node: Node) -> list[Value]:
     valid = lengths and op.Less(op.arange(x.size(0)).unsqueeze(1, 2), lengths.cast(INT64).unsqueeze(1))
     runs = []
     for index, backwards in enumerate(passes):
-        cell = _Cell(op, node, index, activations[index * len(defaults) :])
+        cell = _Direction(op, node, index, activations[index * len(defaults) :])
         kind = op.full([x.size(1), cell.hidden], 0, x)
         states = [
             kind

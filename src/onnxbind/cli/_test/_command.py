@@ -133,9 +133,9 @@ def command(
     from onnxbind.cli._test._output import show_progress, show_report
     from onnxbind.conformance import (
         KnownFailures,
-        Run,
         Selection,
         Settings,
+        SuiteRun,
         chosen_suites,
         is_jsonc,
         read_rules,
@@ -154,19 +154,23 @@ def command(
 
     editor = None
     if update_known_failures:
-        from onnxbind.conformance import Editor
+        from onnxbind.conformance import KnownFailuresEditor
 
         target = next((path for path in known_failures if not is_jsonc(path)), None)
         if target is None:
             raise click.UsageError("--update-known-failures needs --known-failures with a TOML file.")
-        editor = Editor(target)
+        editor = KnownFailuresEditor(target)
     known = KnownFailures(
         editor.rules if editor and path == editor.path else read_rules(path, settings.providers)
         for path in dict.fromkeys(known_failures)
     )
 
     debugger = _post_mortem if debug else None
-    with warnings_as_notes(), _termination_as_interrupt(), Run(selection, settings, known, debugger) as run:
+    with (
+        warnings_as_notes(),
+        _termination_as_interrupt(),
+        SuiteRun(selection, settings, known, debugger) as run,
+    ):
         try:
             show_progress(run, verbose or debug)
             report = run.report()

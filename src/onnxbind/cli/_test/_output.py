@@ -14,7 +14,7 @@ from onnxbind.conformance import (
     KnownFailures,
     Outcome,
     Report,
-    Run,
+    SuiteRun,
     recorded_versions,
     settings_text,
 )
@@ -36,7 +36,7 @@ def _title(case: CaseResult) -> str:
     return case.location if "/" in case.location else case.name
 
 
-def show_progress(run: Run, verbose: bool) -> None:
+def show_progress(run: SuiteRun, verbose: bool) -> None:
     """Drive the run, with a line for each case if `verbose`, or else with a bar on a terminal."""
     if verbose or not sys.stderr.isatty():
         for case in run.results(run.entries()):

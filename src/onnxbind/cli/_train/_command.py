@@ -127,7 +127,7 @@ def command(
       onnxbind train model.onnx data.jsonl --loss causal_lm --lora 8 --tokenizer tokenizer.json
     """
     from onnxbind.cli._signature_files import files_of
-    from onnxbind.cli._train._run import Run, write_bundle
+    from onnxbind.cli._train._run import TrainingRun, write_bundle
     from onnxbind.cli._train._settings import data_and_settings
     from onnxbind.training import Diverged, TrainingParameters
 
@@ -148,7 +148,7 @@ def command(
         model, checkpoint_path=folder / "checkpoint", export_path=folder / "model.onnx", **settings
     )
     try:
-        finished = Run(parameters, training, testing, folder, tables).train(bundle)
+        finished = TrainingRun(parameters, training, testing, folder, tables).train(bundle)
     except Diverged as error:
         click.echo(printable(f"Stopped: {error}"), err=True)
         ctx.exit(1)

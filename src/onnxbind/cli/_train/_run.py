@@ -39,7 +39,7 @@ def write_bundle(parameters: TrainingParameters, folder: Path) -> None:
     click.echo(printable(f"Saved a bundle in {folder}"))
 
 
-class Run:
+class TrainingRun:
     """One run of the trainer, with its progress bar, metrics file and plot."""
 
     def __init__(

@@ -56,13 +56,13 @@ class Recorded(NamedTuple):
 
 def match_values(a: Recorded, b: Recorded, boundary: Mapping[str, str]) -> dict[str, str]:
     """B's name for each computed value of A that B has. `boundary` gives it for inputs and outputs."""
-    matcher = _Matcher(a, b, boundary)
+    matcher = _ValueMatcher(a, b, boundary)
     for name in a.computed():
         matcher.match(name)
     return {name: matcher.matches[name] for name in a.network.producer if name in matcher.matches}
 
 
-class _Matcher:
+class _ValueMatcher:
     def __init__(self, a: Recorded, b: Recorded, boundary: Mapping[str, str]) -> None:
         self._a = a
         self._b = b

@@ -10,8 +10,8 @@ from onnx import ModelProto
 from onnxbind.autodiff import DOMAIN, lower_training_operators
 from onnxbind.conformance._disagreements import disagreements
 from onnxbind.conformance._gradients import _models as models
-from onnxbind.conformance._gradients._differences import Array, Differences, Point, Verdict
-from onnxbind.conformance._gradients._oracle import Oracle, Runtime, find_oracle, flattened
+from onnxbind.conformance._gradients._differences import Array, Differences, GradientVerdict, Point
+from onnxbind.conformance._gradients._oracle import BackendUnderTest, Oracle, find_oracle, flattened
 from onnxbind.conformance._reports import Outcome
 from onnxbind.errors import ExecutionError, OnnxBindError, UnsupportedError
 from onnxbind.graphs import load_model, model_nodes
@@ -48,7 +48,7 @@ def run_training_case(
         return Outcome.SKIPPED, "nothing to differentiate: no output is a tensor of 16-bit or wider floats"
     if any(node.domain == DOMAIN for node in model_nodes(model)):
         model = lower_training_operators(model)
-    runtime = Runtime(backend, providers, threads)
+    runtime = BackendUnderTest(backend, providers, threads)
     tolerances = {"rtol": rtol, "atol": atol, "bfloat16_rtol": bfloat16_rtol}
     with np.errstate(all="ignore"):
         results = [_Check(case, model, data_set, runtime, tolerances).run() for data_set in case.data_sets]
@@ -64,7 +64,7 @@ class _Check:
         case: Case,
         model: ModelProto,
         data_set: DataSet,
-        runtime: Runtime,
+        runtime: BackendUnderTest,
         tolerances: Mapping[str, float],
     ) -> None:
         self._case, self._model, self._data_set, self._runtime = case, model, data_set, runtime
@@ -104,7 +104,10 @@ class _Check:
         except OnnxBindError as error:
             # If the backend fails on the model as given too, that is its outcome; else the fault is ours.
             with runtime.open(self._model) as plain:
-                faults, verdict = self._disagreements(plain.run(self._data_set.inputs)), Verdict(False)
+                faults, verdict = (
+                    self._disagreements(plain.run(self._data_set.inputs)),
+                    GradientVerdict(False),
+                )
             if not faults:
                 raise ExecutionError(
                     f"the backend runs the model, but not its training graph: {error}"
@@ -152,11 +155,11 @@ class _Check:
         session.lazy_reset_grad()
         return session.train_step(feeds)
 
-    def _judge(self, session: TrainingSession, answers: Mapping[str, Array]) -> Verdict:
+    def _judge(self, session: TrainingSession, answers: Mapping[str, Array]) -> GradientVerdict:
         oracle = find_oracle(self._model, self._data_set.inputs, answers, self._runtime)
         unsettled = {name for name, array in self._parameters.items() if array.size}
         if oracle is None or not unsettled:
-            return Verdict(False)
+            return GradientVerdict(False)
         with closing(oracle.session):
             for required, where, point in self._points():
                 if not (required or unsettled):
@@ -165,11 +168,11 @@ class _Check:
                 for name in point:
                     verdict = differences.judge(name, session.gradients[name], self._random)
                     if verdict.fault and self._is_rounding_noise(session, name, differences, weights):
-                        return Verdict(False)
+                        return GradientVerdict(False)
                     if verdict.fault:
-                        return Verdict(True, f"{WRONG_GRADIENT} {name!r}, {where}, {verdict.fault}")
+                        return GradientVerdict(True, f"{WRONG_GRADIENT} {name!r}, {where}, {verdict.fault}")
                     unsettled -= {name} if verdict.settled else set()
-        return Verdict(not unsettled)
+        return GradientVerdict(not unsettled)
 
     def _is_rounding_noise(
         self, session: TrainingSession, name: str, differences: Differences, weights: Sequence[Array]

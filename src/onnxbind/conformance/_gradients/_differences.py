@@ -22,7 +22,7 @@ _DIRECTIONS = 5
 _QUORUM = 2
 
 
-class Verdict(NamedTuple):
+class GradientVerdict(NamedTuple):
     """`settled` is false where finite differences cannot tell. `fault` says how a gradient is wrong."""
 
     settled: bool
@@ -48,28 +48,28 @@ class Differences:
     weights: Array
     precision: float
 
-    def judge(self, name: str, gradient: Array, random: np.random.Generator) -> Verdict:
+    def judge(self, name: str, gradient: Array, random: np.random.Generator) -> GradientVerdict:
         """Whether `gradient` is that of `point[name]`."""
         x, gradient = self.point[name].astype(np.float64), gradient.astype(np.float64)
         movable = np.isfinite(x)
         if fault := self._needlessly_infinite(name, gradient, movable):
-            return Verdict(True, fault)
+            return GradientVerdict(True, fault)
         movable &= np.isfinite(gradient)
         if not movable.any():
-            return Verdict(False)
+            return GradientVerdict(False)
         agreed, faults = 0, []
         for _ in range(_DIRECTIONS):
             direction = np.where(movable, random.standard_normal(x.shape) * np.maximum(abs(x), 1), 0)
             verdict = self._compare(name, direction, np.where(movable, gradient, 0) * direction)
             faults += [verdict.fault] if verdict.fault else []
-            agreed += verdict == Verdict(True)
+            agreed += verdict == GradientVerdict(True)
             if not verdict.settled and not (agreed or faults):
                 break  # A kink lies across nearly every direction.
             if abs(agreed - len(faults)) >= _QUORUM:
                 break
         if len(faults) >= _QUORUM and len(faults) > agreed:
-            return Verdict(True, faults[0])
-        return Verdict(agreed > len(faults))
+            return GradientVerdict(True, faults[0])
+        return GradientVerdict(agreed > len(faults))
 
     def _needlessly_infinite(self, name: str, gradient: Array, movable: Array) -> str:
         """A NaN or an infinity is a fault where every output is finite and has a plain slope."""
@@ -91,7 +91,7 @@ class Differences:
         size = np.where(self.weights == 0, 0, np.maximum(abs(self.centre), 1))
         return self.precision / 16 * _norm(self.weights * size)
 
-    def _compare(self, name: str, direction: Array, terms: Array) -> Verdict:
+    def _compare(self, name: str, direction: Array, terms: Array) -> GradientVerdict:
         claimed, size, floor = float(terms.sum()), _norm(terms), self._floor()
         best = _Slope(0, np.inf)
         for step in _STEPS[self.dtype.itemsize]:
@@ -104,11 +104,11 @@ class Differences:
                 break
         size = max(size, abs(best.value))
         if not best.uncertainty <= _VAGUEST * size + floor < np.inf:
-            return Verdict(False)
+            return GradientVerdict(False)
         if abs(claimed - best.value) <= _MARGIN * best.uncertainty + self.precision * size + floor:
-            return Verdict(True)
+            return GradientVerdict(True)
         found = f"{best.value:.6g} +- {best.uncertainty:.1g}"
-        return Verdict(
+        return GradientVerdict(
             True, f"gives the slope {claimed:.6g} along a direction where finite differences give {found}"
         )
 

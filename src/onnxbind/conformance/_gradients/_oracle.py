@@ -19,7 +19,7 @@ _SAME_FUNCTION = 1e-3
 
 
 @attrs.frozen
-class Runtime:
+class BackendUnderTest:
     """The backend under test, and its settings."""
 
     backend: str | None
@@ -71,7 +71,7 @@ def flattened(arrays: Sequence[Array]) -> Array:
 
 
 def find_oracle(
-    model: ModelProto, feeds: Mapping[str, Any], answers: Mapping[str, Array], runtime: Runtime
+    model: ModelProto, feeds: Mapping[str, Any], answers: Mapping[str, Array], runtime: BackendUnderTest
 ) -> Oracle | None:
     """The most precise way to run `model` that gives the `answers` that the backend gave."""
     wanted = flattened(list(answers.values()))
@@ -93,16 +93,18 @@ def find_oracle(
     return None
 
 
-def _candidates(model: ModelProto, runtime: Runtime, size: int) -> Iterator[tuple[ModelProto, Runtime]]:
+def _candidates(
+    model: ModelProto, runtime: BackendUnderTest, size: int
+) -> Iterator[tuple[ModelProto, BackendUnderTest]]:
     name = runtime.name
     double = widened(model, TensorProto.DOUBLE)
     if name == "reference" and size > _MOST_FOR_REFERENCE:
-        yield double, Runtime("onnxruntime", threads=1)
-        yield widened(model, TensorProto.FLOAT), Runtime("onnxruntime", threads=1)
+        yield double, BackendUnderTest("onnxruntime", threads=1)
+        yield widened(model, TensorProto.FLOAT), BackendUnderTest("onnxruntime", threads=1)
     if resolve(runtime.backend).engine.computes_double:  # Others may take float64 and compute in float32.
         yield double, runtime
     if name != "reference" and size <= _MOST_FOR_REFERENCE:
-        yield double, Runtime("reference")
+        yield double, BackendUnderTest("reference")
     yield widened(model, TensorProto.FLOAT), runtime
     yield model, runtime
-    yield double, Runtime("reference")
+    yield double, BackendUnderTest("reference")

@@ -50,7 +50,7 @@ class _NotApplicable(Exception):
     """There is nothing to compare the backend with."""
 
 
-class Judgment(NamedTuple):
+class CaseJudgment(NamedTuple):
     """`ulps` is the worst error of a float output, in units in the last place."""
 
     outcome: Outcome
@@ -65,7 +65,7 @@ def judge(
     *,
     describe: bool = False,
     on_exception: Callable[[BaseException], None] | None = None,
-) -> Judgment:
+) -> CaseJudgment:
     """With `describe`, it has the facts of the model. `on_exception` sees what the backend raised."""
     facts, notes, case = None, list[str](), None
     try:
@@ -76,7 +76,7 @@ def judge(
     except (SystemExit, KeyboardInterrupt):
         raise  # The backend asked to end its process.
     except BaseException as error:  # A panic in Rust, for one, is no Exception.
-        result = Judgment(_outcome_of(error), _described(error))
+        result = CaseJudgment(_outcome_of(error), _described(error))
         if result.outcome is Outcome.ERROR and on_exception is not None:
             on_exception(_root_cause(error))
         if result.outcome is Outcome.ERROR and settings.explain and case is not None:
@@ -129,7 +129,7 @@ def _described(error: BaseException) -> str:
     return "\n".join(lines)
 
 
-def _run(case: Case, settings: Settings, notes: list[str]) -> Judgment:
+def _run(case: Case, settings: Settings, notes: list[str]) -> CaseJudgment:
     rtol = case.rtol if settings.rtol is None else settings.rtol
     atol = case.atol if settings.atol is None else settings.atol
     data_sets = _answered(case, settings, notes) if settings.against else _stored(case, notes)
@@ -137,7 +137,7 @@ def _run(case: Case, settings: Settings, notes: list[str]) -> Judgment:
     data_sets = chain([next(data_sets)], data_sets)
     floor = _BFLOAT16_RTOL if settings.rtol is None and not case.states_rtol else 0.0
     if settings.session == "training":
-        return Judgment(*_run_training(case, settings, rtol, atol, floor))
+        return CaseJudgment(*_run_training(case, settings, rtol, atol, floor))
     reopen = partial(open_session, case.model_path or case.model, settings)
     lines: list[str] = []
     explained: list[str] = []
@@ -166,7 +166,7 @@ def _run(case: Case, settings: Settings, notes: list[str]) -> Judgment:
             lines.append(_STALE)
     worst = max((each for each in ulps if each is not None), default=None)
     detail = "\n".join([*capped(lines, _MOST_LINES), *explained])
-    return Judgment(Outcome.WRONG if lines else Outcome.PASSED, detail, ulps=worst)
+    return CaseJudgment(Outcome.WRONG if lines else Outcome.PASSED, detail, ulps=worst)
 
 
 def _run_training(

@@ -12,7 +12,7 @@ from typing import Any
 from onnxbind._util import naming, shortened
 from onnxbind.conformance._entry import Entry
 from onnxbind.conformance._known._parsing import line_at_fault, tolerance_value
-from onnxbind.conformance._known._rules import Rules, Tolerance
+from onnxbind.conformance._known._rules import Rules, ToleranceEntry
 from onnxbind.errors import FormatError
 
 # A string is matched only so that what looks like a comment or a comma inside it is left alone.
@@ -80,9 +80,9 @@ def _targets(providers: Collection[str]) -> set[str]:
     return targets
 
 
-def _tolerance(pattern: str, key: str, bound: float) -> Tolerance:
+def _tolerance(pattern: str, key: str, bound: float) -> ToleranceEntry:
     rtol, atol = (bound, None) if key == "rtol" else (None, bound)
-    return Tolerance(patterns=(pattern,), rtol=rtol, atol=atol)
+    return ToleranceEntry(patterns=(pattern,), rtol=rtol, atol=atol)
 
 
 _Filter = tuple[re.Pattern[str] | None, re.Pattern[str]]

@@ -15,7 +15,7 @@ from onnxbind.conformance._suites import suite_names
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Rule:
+class KnownEntry:
     """An entry of a file. Its `patterns` are names or globs.
 
     With a `suite`, it does not hold in other suites. It does for cases from paths, which may be an export.
@@ -27,7 +27,7 @@ class Rule:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Failure(Rule):
+class Failure(KnownEntry):
     """`position` counts the file's `[[failure]]` tables, from 0."""
 
     outcomes: tuple[Outcome, ...]
@@ -35,7 +35,7 @@ class Failure(Rule):
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Tolerance(Rule):
+class ToleranceEntry(KnownEntry):
     rtol: float | None = None
     atol: float | None = None
 
@@ -48,14 +48,14 @@ class Rules:
     """
 
     failures: list[Failure] = attrs.Factory(list)
-    skips: list[Rule] = attrs.Factory(list)
+    skips: list[KnownEntry] = attrs.Factory(list)
     filters: list[Callable[[Entry], str | None]] = attrs.Factory(list)
-    tolerances: list[Tolerance] = attrs.Factory(list)
-    default_tolerances: list[Tolerance] = attrs.Factory(list)
+    tolerances: list[ToleranceEntry] = attrs.Factory(list)
+    default_tolerances: list[ToleranceEntry] = attrs.Factory(list)
     recorded_with: Mapping[str, str] = attrs.Factory(dict)
 
 
-R = TypeVar("R", bound=Rule)
+R = TypeVar("R", bound=KnownEntry)
 
 
 class RuleIndex(Generic[R]):
@@ -91,7 +91,7 @@ class KnownFailures:
 
     def __init__(self, files: Iterable[Rules]) -> None:
         self.files = list(files)
-        self.listed: Counter[tuple[Rule, str]] = Counter()
+        self.listed: Counter[tuple[KnownEntry, str]] = Counter()
         self.failures = RuleIndex(rule for file in self.files for rule in file.failures)
         self._skips = RuleIndex(rule for file in self.files for rule in file.skips)
         self._tolerances = RuleIndex(rule for file in self.files for rule in file.tolerances)

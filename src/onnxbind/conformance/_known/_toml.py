@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxbind._util import naming
 from onnxbind.conformance._known._parsing import line_at_fault, shown, tolerance_value
-from onnxbind.conformance._known._rules import Failure, Rule, Rules, Tolerance
+from onnxbind.conformance._known._rules import Failure, KnownEntry, Rules, ToleranceEntry
 from onnxbind.conformance._reports import Outcome
 from onnxbind.conformance._versions import installed_version, satisfies
 from onnxbind.errors import FormatError
@@ -45,7 +45,7 @@ def parse_toml(text: str) -> Rules:
             continue
         if isinstance(rule, Failure):
             rules.failures.append(rule)
-        elif isinstance(rule, Tolerance):
+        elif isinstance(rule, ToleranceEntry):
             rules.tolerances.append(rule)
         else:
             rules.skips.append(rule)
@@ -61,7 +61,7 @@ def _tables(document: Mapping[str, Any]) -> Iterator[tuple[str, int, dict[str, A
             yield kind, position, table
 
 
-def _rule(kind: str, position: int, table: Mapping[str, Any]) -> Rule:
+def _rule(kind: str, position: int, table: Mapping[str, Any]) -> KnownEntry:
     _refuse_unknown(table, _TABLE_KEYS[kind])
     patterns, reason, suite = _texts(table, "cases"), _text(table, "reason"), _text(table, "suite")
     if kind == "failure":
@@ -73,8 +73,8 @@ def _rule(kind: str, position: int, table: Mapping[str, Any]) -> Rule:
         bounds = {key: tolerance_value(key, table[key]) for key in ("rtol", "atol") if key in table}
         if not bounds:
             raise FormatError("it has neither 'rtol' nor 'atol'")
-        return Tolerance(patterns=patterns, reason=reason, suite=suite, **bounds)
-    return Rule(patterns=patterns, reason=reason, suite=suite)
+        return ToleranceEntry(patterns=patterns, reason=reason, suite=suite, **bounds)
+    return KnownEntry(patterns=patterns, reason=reason, suite=suite)
 
 
 def _outcome(word: str) -> Outcome:

@@ -15,7 +15,7 @@ import attrs
 import tomlkit
 
 from onnxbind._util import locked, naming, printable, read_text, shortened, write_atomically
-from onnxbind.conformance._known._rules import Failure, KnownFailures, Rule, RuleIndex
+from onnxbind.conformance._known._rules import Failure, KnownEntry, KnownFailures, RuleIndex
 from onnxbind.conformance._known._toml import FORMAT, parse_toml
 from onnxbind.conformance._reports import CaseResult, Outcome, Report
 from onnxbind.conformance._selection import is_glob
@@ -28,7 +28,7 @@ format = {FORMAT}
 """
 
 
-class Editor:
+class KnownFailuresEditor:
     """A TOML file that is to be updated after a run, and need not exist before it."""
 
     def __init__(self, path: Path) -> None:
@@ -84,7 +84,7 @@ def _replacements(
 ) -> dict[int, dict[str, list[str]]]:
     """For each table, the patterns that are no longer true, each with the names that take its place."""
     index = RuleIndex(own)
-    ran: dict[tuple[Rule, str], list[CaseResult]] = defaultdict(list)
+    ran: dict[tuple[KnownEntry, str], list[CaseResult]] = defaultdict(list)
     for result in report.cases:
         if result.outcome is not Outcome.SKIPPED:
             for match in index.matches(result):

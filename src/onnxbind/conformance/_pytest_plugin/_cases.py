@@ -12,7 +12,7 @@ from onnxbind._util import printable
 from onnxbind.conformance._entry import Entry
 from onnxbind.conformance._known import KnownFailures, read_rules
 from onnxbind.conformance._reports import CaseResult, Outcome
-from onnxbind.conformance._runner import Run
+from onnxbind.conformance._runner import SuiteRun
 from onnxbind.conformance._selection import Selection, chosen_entries, chosen_suites, texts
 from onnxbind.conformance._settings import Settings
 from onnxbind.errors import OnnxBindError
@@ -37,11 +37,11 @@ class Workers(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self._runs: dict[_Plan, Run] = {}
+        self._runs: dict[_Plan, SuiteRun] = {}
 
     def result(self, plan: _Plan, entry: Entry) -> CaseResult:
         if plan not in self._runs:
-            self._runs[plan] = self.enter_context(Run(plan.selection, plan.settings, plan.known))
+            self._runs[plan] = self.enter_context(SuiteRun(plan.selection, plan.settings, plan.known))
         try:
             [result] = self._runs[plan].results([entry])
         except BaseException:  # The worker may be busy still, as when pytest-timeout interrupts a test.

@@ -11,7 +11,7 @@ from onnxbind.conformance._settings import Settings, recorded_settings
 from onnxbind.errors import FormatError
 
 # One case in each of several runs; None where a run does not have it.
-Row: TypeAlias = list[CaseResult | None]
+CaseRow: TypeAlias = list[CaseResult | None]
 
 
 @attrs.frozen
@@ -107,7 +107,7 @@ def _missing_shards(shards: list[tuple[int, int]]) -> tuple[str, ...]:
     return tuple(f"{index}/{count}" for index in candidates if seen[index] < due)[:10]
 
 
-def line_up(reports: Sequence[Report]) -> list[Row]:
+def line_up(reports: Sequence[Report]) -> list[CaseRow]:
     """A row for each case of any report.
 
     A name that no report has twice identifies its case, so that a suite lines up with its exported folder.
@@ -118,7 +118,7 @@ def line_up(reports: Sequence[Report]) -> list[Row]:
         for name, count in Counter(case.name for case in report.cases).items()
         if count > 1
     }
-    rows: dict[object, Row] = {}
+    rows: dict[object, CaseRow] = {}
     for column, report in enumerate(reports):
         seen: Counter[tuple[str, str, str]] = Counter()
         for case in report.cases:

@@ -7,7 +7,7 @@ from io import BytesIO
 from onnx import ModelProto
 
 from onnxbind.errors import FormatError
-from onnxbind.testdata_loader import Case, DataSet, Settings
+from onnxbind.testdata_loader import Case, CaseSettings, DataSet
 from onnxbind.typeinfo import Signature, TypeInfo
 from onnxbind.values import NamedValues, loads
 
@@ -27,7 +27,7 @@ class CachedCase(Case):
     ) -> None:
         super().__init__(name, "", None)
         self._value_sizes = value_sizes
-        self._tolerances = Settings(rtol=rtol, atol=atol)
+        self._tolerances = CaseSettings(rtol=rtol, atol=atol)
         try:
             with open(path, "rb") as file:
                 file.seek(offset)
@@ -62,5 +62,5 @@ class CachedCase(Case):
         ]
 
     @property
-    def _settings(self) -> Settings:
+    def _settings(self) -> CaseSettings:
         return self._tolerances

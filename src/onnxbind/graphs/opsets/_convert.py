@@ -81,7 +81,7 @@ def lower_opset(model: ModelProto, at_most: int) -> ModelProto:
     result = raise_opset(model, newer)
     # A definition may depend on its input types, which are known only once the one around it is in place.
     while True:
-        step = _Lowering(result, newer, at_most)
+        step = _LoweringRound(result, newer, at_most)
         _rewrite(result.graph, step.expand)
         if not step.changed:
             break
@@ -221,7 +221,7 @@ class _Inliner:
         return self.expand(instantiate(function, call, self._taken), version, depth + 1)
 
 
-class _Lowering:
+class _LoweringRound:
     """One round of lowering, with the types of the model as it stands."""
 
     def __init__(self, model: ModelProto, newer: int, older: int) -> None:

@@ -5,17 +5,17 @@ from functools import partial
 from typing import Any
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.sessions._backends._foreign import Dialect
+from onnxbind.sessions._backends._foreign import ErrorDialect
 from onnxbind.sessions._backends._serial import Prepared, SerialEngine
-from onnxbind.sessions._engine import Backend
+from onnxbind.sessions._engine import ResolvedBackend
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings, device_of, keywords_of
 
 
-def backend(implementation: Any, name: str) -> Backend:
+def backend(implementation: Any, name: str) -> ResolvedBackend:
     if not any(callable(getattr(implementation, method, None)) for method in ("prepare", "run_model")):
         raise UnsupportedError(f"{name!r} does not follow ONNX's Backend API: it has no prepare()")
-    return Backend(
+    return ResolvedBackend(
         name, _version(implementation), BackendApiEngine, partial(BackendApiEngine, implementation, name)
     )
 
@@ -34,7 +34,7 @@ class BackendApiEngine(SerialEngine):
         self._keywords = keywords_of(settings, name)
         self._device = device_of(settings)
         self.providers = (self._device,)
-        super().__init__(model, settings, Dialect(name))
+        super().__init__(model, settings, ErrorDialect(name))
 
     def prepare(self) -> Prepared:
         api, device = self._implementation, self._device

@@ -37,7 +37,7 @@ _REFUSALS = (unittest.SkipTest, NotImplementedError)
 
 
 @attrs.frozen
-class Dialect:
+class ErrorDialect:
     """How a runtime reports failures.
 
     `refusal` matches the messages that say that it lacks an operator, a type or an attribute's value.

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.sessions._backends._foreign import Dialect
+from onnxbind.sessions._backends._foreign import ErrorDialect
 from onnxbind.sessions._backends._serial import Prepared, SerialEngine, present, require_tensors
-from onnxbind.sessions._engine import Backend
+from onnxbind.sessions._engine import ResolvedBackend
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings, device_of, keywords_of
 from onnxbind.typeinfo import ElementType
@@ -38,15 +38,15 @@ _TRACE = re.compile(
     r"|Model wasn't fully converted.*\n|Summary:\n|^-- ",
     re.MULTILINE,
 )
-_DIALECT = Dialect(
+_DIALECT = ErrorDialect(
     _NAME,
     re.compile("No conversion rule found|(?i:unsupported|not implemented)|doesn't support|not supported"),
     partial(_TRACE.sub, ""),
 )
 
 
-def backend() -> Backend:
-    return Backend(_NAME, _openvino().__version__.partition("-")[0], OpenVinoEngine)
+def backend() -> ResolvedBackend:
+    return ResolvedBackend(_NAME, _openvino().__version__.partition("-")[0], OpenVinoEngine)
 
 
 @cache

@@ -11,9 +11,9 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import RuntimeImplementationError
 
-from onnxbind.sessions._backends._foreign import Dialect, canonical_outputs
+from onnxbind.sessions._backends._foreign import ErrorDialect, canonical_outputs
 from onnxbind.sessions._cancellation import Stop
-from onnxbind.sessions._engine import Backend, Engine, Route
+from onnxbind.sessions._engine import Engine, ResolvedBackend, Route
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings, keywords_of, require_plain_cpu
 from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
@@ -21,14 +21,14 @@ from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, TensorInfo, T
 _NAME = "reference"
 # After it names an operator that it lacks, it lists all that it has.
 _LACKS = re.compile(r"(No registered implementation for operator '.*?' and domain '.*?').*", re.DOTALL)
-_DIALECT = Dialect(_NAME, shorten=partial(_LACKS.sub, r"\1"))
+_DIALECT = ErrorDialect(_NAME, shorten=partial(_LACKS.sub, r"\1"))
 # An operator such as ImageDecoder imports the package that it needs only when it runs.
 _REFUSALS = (RuntimeImplementationError, ImportError)
 _stop: ContextVar[Stop | None] = ContextVar("stop", default=None)
 
 
-def backend() -> Backend:
-    return Backend(_NAME, onnx.__version__, ReferenceEngine)
+def backend() -> ResolvedBackend:
+    return ResolvedBackend(_NAME, onnx.__version__, ReferenceEngine)
 
 
 class _Evaluator(ReferenceEvaluator):

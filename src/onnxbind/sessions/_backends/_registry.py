@@ -9,7 +9,7 @@ from types import ModuleType
 import attrs
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.sessions._engine import Backend, Engine
+from onnxbind.sessions._engine import Engine, ResolvedBackend
 
 ENTRY_POINT_GROUP = "onnxbind.backends"
 _BUILT_IN = {
@@ -26,7 +26,7 @@ def backend_identity(spec: object = None) -> tuple[str, str]:
     return backend.name, backend.version
 
 
-def resolve(spec: object) -> Backend:
+def resolve(spec: object) -> ResolvedBackend:
     """The backend for a name, `module[:attribute]`, `exec:COMMAND`, an engine, a Backend API object or
     None.
     """
@@ -37,7 +37,7 @@ def resolve(spec: object) -> Backend:
     return attrs.evolve(_backend_for(spec), spec=portable)
 
 
-def _backend_for(spec: object) -> Backend:
+def _backend_for(spec: object) -> ResolvedBackend:
     if not isinstance(spec, str):
         return _adapted(spec, getattr(spec, "__name__", type(spec).__name__))
     if spec in _BUILT_IN:
@@ -50,8 +50,8 @@ def _backend_for(spec: object) -> Backend:
 
 
 @cache
-def _built_in(name: str) -> Backend:
-    backend: Backend = importlib.import_module(f"{__package__}.{_BUILT_IN[name]}").backend()
+def _built_in(name: str) -> ResolvedBackend:
+    backend: ResolvedBackend = importlib.import_module(f"{__package__}.{_BUILT_IN[name]}").backend()
     return backend
 
 
@@ -80,9 +80,9 @@ def _imported(target: str, spec: str) -> object:
         ) from None
 
 
-def _adapted(implementation: object, name: str) -> Backend:
+def _adapted(implementation: object, name: str) -> ResolvedBackend:
     if isinstance(implementation, type) and issubclass(implementation, Engine):
-        return Backend(implementation.name or name, implementation.version, implementation)
+        return ResolvedBackend(implementation.name or name, implementation.version, implementation)
     from onnxbind.sessions._backends._backend_api import backend
 
     return backend(implementation, name)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from onnxbind.errors import Cancelled, UnsupportedError
-from onnxbind.sessions._backends._foreign import Dialect, abandonable, canonical_outputs
+from onnxbind.sessions._backends._foreign import ErrorDialect, abandonable, canonical_outputs
 from onnxbind.sessions._cancellation import Stop, holding
 from onnxbind.sessions._engine import Engine, Route
 from onnxbind.sessions._model import StoredModel
@@ -39,7 +39,7 @@ def present(value: Any, backend: str) -> Any:
 class SerialEngine(Engine):
     """Calls take turns. A cancelled one keeps its prepared model, and the next call prepares another."""
 
-    def __init__(self, model: StoredModel, settings: EngineSettings, dialect: Dialect) -> None:
+    def __init__(self, model: StoredModel, settings: EngineSettings, dialect: ErrorDialect) -> None:
         super().__init__(model, settings)
         self.model, self.backend, self._dialect = model, dialect.backend, dialect
         self.answer_names = list(self.signature.outputs)

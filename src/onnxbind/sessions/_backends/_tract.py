@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.sessions._backends._foreign import Dialect
+from onnxbind.sessions._backends._foreign import ErrorDialect
 from onnxbind.sessions._backends._serial import Prepared, SerialEngine, present, require_tensors
-from onnxbind.sessions._engine import Backend
+from onnxbind.sessions._engine import ResolvedBackend
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings, keywords_of, require_plain_cpu
 from onnxbind.typeinfo import ElementType
@@ -22,8 +22,8 @@ _REFUSAL = re.compile(
 )
 
 
-def backend() -> Backend:
-    return Backend(_NAME, _tract().version(), TractEngine)
+def backend() -> ResolvedBackend:
+    return ResolvedBackend(_NAME, _tract().version(), TractEngine)
 
 
 def _tract() -> Any:
@@ -44,7 +44,7 @@ class TractEngine(SerialEngine):
         if keywords_of(settings, _NAME):
             raise UnsupportedError("tract takes no options")
         require_tensors(model.signature, _NAME, _has)
-        super().__init__(model, settings, Dialect(_NAME, _REFUSAL, _causes_first))
+        super().__init__(model, settings, ErrorDialect(_NAME, _REFUSAL, _causes_first))
 
     def prepare(self) -> Prepared:
         with self.model.as_file() as path:

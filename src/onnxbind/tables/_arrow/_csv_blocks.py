@@ -18,7 +18,7 @@ from onnxbind.tables._csv import (
     LOOKALIKE,
     CellReader,
     CsvChoices,
-    Dialect,
+    CsvDialect,
     after_lines,
     find_grid,
     has_lookalike,
@@ -66,7 +66,7 @@ def csv_blocks(
     yield reader.block(text, line, at_end=True)
 
 
-def _row_patterns(dialect: Dialect) -> tuple[re.Pattern[str], re.Pattern[str]]:
+def _row_patterns(dialect: CsvDialect) -> tuple[re.Pattern[str], re.Pattern[str]]:
     """Whole rows, and a row that is sound as far as it goes."""
     delimiter, spaces = re.escape(dialect.delimiter), " *+" if dialect.spaced else ""
     quoted = r'"(?:[^"]++|"")*+'

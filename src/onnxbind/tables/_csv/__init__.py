@@ -9,7 +9,7 @@ from onnxbind.tables._csv._cells import (
     is_blank,
 )
 from onnxbind.tables._csv._feeds import feeds_from_csv
-from onnxbind.tables._csv._rows import CsvChoices, Dialect, after_lines, find_grid, read_rows
+from onnxbind.tables._csv._rows import CsvChoices, CsvDialect, after_lines, find_grid, read_rows
 
 __all__ = [
     "EMPTY_NUMBER",
@@ -17,7 +17,7 @@ __all__ = [
     "LOOKALIKE",
     "CellReader",
     "CsvChoices",
-    "Dialect",
+    "CsvDialect",
     "after_lines",
     "feeds_from_csv",
     "find_grid",

@@ -36,7 +36,7 @@ class CsvChoices(NamedTuple):
     blank_rows: Literal["keep", "skip"] | None = None
 
 
-class Dialect(NamedTuple):
+class CsvDialect(NamedTuple):
     delimiter: str
     spaced: bool  # With a space after each delimiter, quotes would not be seen.
 
@@ -52,7 +52,7 @@ class Grid(NamedTuple):
         first_line: The line at which the rows start.
     """
 
-    dialect: Dialect
+    dialect: CsvDialect
     titles: list[str]
     columns: list[int]
     header: list[str]
@@ -111,7 +111,7 @@ def find_grid(text: str, signature: Signature, has_header: bool | None, most_row
     return _grid(dialect, titles, rows, first_line, notes)
 
 
-def read_rows(text: str, dialect: Dialect, first_line: int = 1, *, strict: bool = True) -> Iterator[Row]:
+def read_rows(text: str, dialect: CsvDialect, first_line: int = 1, *, strict: bool = True) -> Iterator[Row]:
     stream = io.StringIO(text, newline="")
     reader = csv.reader(stream, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=strict)
     line = first_line
@@ -132,9 +132,9 @@ def after_lines(text: str, count: int) -> str:
     return parts[count] if len(parts) > count else ""
 
 
-def _dialect(text: str, delimiter: str) -> Dialect:
+def _dialect(text: str, delimiter: str) -> CsvDialect:
     first_line = text[:4096].lstrip().partition("\n")[0]
-    return Dialect(delimiter, f"{delimiter} " in first_line and f'{delimiter} "' in text)
+    return CsvDialect(delimiter, f"{delimiter} " in first_line and f'{delimiter} "' in text)
 
 
 def _takes_text(signature: Signature) -> bool:
@@ -244,7 +244,7 @@ def _unnamed_header(opening: list[Row], has_header: bool | None, notes: list[str
     return None
 
 
-def _grid(dialect: Dialect, titles: list[str], rows: list[Row], first_line: int, notes: list[str]) -> Grid:
+def _grid(dialect: CsvDialect, titles: list[str], rows: list[Row], first_line: int, notes: list[str]) -> Grid:
     named = [place for place, title in enumerate(titles) if title.strip()]
     columns = [
         place

@@ -49,7 +49,7 @@ def unpacked(archive: Path) -> Path:
             folder = Path(os.path.realpath(temporary.name), stem)
             try:
                 with naming(archive):
-                    _unpack(archive, _Writer(folder, status.st_size))
+                    _unpack(archive, _MemberWriter(folder, status.st_size))
             except BaseException:
                 temporary.cleanup()
                 raise
@@ -62,7 +62,7 @@ def _start(path: Path) -> bytes:
         return file.read(32)
 
 
-class _Writer:
+class _MemberWriter:
     """Writes members as plain files. It makes no links, so a later member cannot pass through one."""
 
     def __init__(self, folder: Path, packed_size: int) -> None:
@@ -140,7 +140,7 @@ def _folders_above(place: str) -> list[str]:
     return [".", *("/".join(parts[:count]) for count in range(1, len(parts)))]
 
 
-def _unpack(archive: Path, writer: _Writer) -> None:
+def _unpack(archive: Path, writer: _MemberWriter) -> None:
     start = _start(archive)
     Source(start).refuse_lfs_pointer()
     is_zip = start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
@@ -151,7 +151,7 @@ def _unpack(archive: Path, writer: _Writer) -> None:
     writer.copy_links()
 
 
-def _unpack_zip(path: Path, writer: _Writer) -> None:
+def _unpack_zip(path: Path, writer: _MemberWriter) -> None:
     with open_zip(path) as archive:
         for member in archive.infolist():
             place = writer.admit(member.filename, member.file_size)
@@ -165,7 +165,7 @@ def _unpack_zip(path: Path, writer: _Writer) -> None:
                     writer.write(place, source)
 
 
-def _unpack_tar(path: Path, writer: _Writer) -> None:
+def _unpack_tar(path: Path, writer: _MemberWriter) -> None:
     with open_tar(path) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header.

@@ -40,7 +40,7 @@ def match(
         return NamedValues(), []
     positional = signature.inputs if direction == "input" else signature.outputs
     declared = {**positional, **signature.overridable} if direction == "input" else positional
-    matcher = _Matcher(direction, declared, where)
+    matcher = _FileMatcher(direction, declared, where)
     assignment = matcher.by_mapping(stored, mapping)
     unmapped = [item for item in stored if item.label not in mapping]
     open_slots = [name for name in positional if name not in assignment]
@@ -58,7 +58,7 @@ def match(
 
 
 @attrs.define
-class _Matcher:
+class _FileMatcher:
     direction: Direction
     declared: Slots
     where: Path

@@ -14,7 +14,7 @@ from onnxbind.errors import FormatError, UnsupportedError
 from onnxbind.testdata_loader._case import Case, DataSet
 from onnxbind.testdata_loader._layout import UNFINISHED_MARK, Listing
 from onnxbind.testdata_loader._mapping import FileMapping
-from onnxbind.testdata_loader._settings import Settings, read_settings
+from onnxbind.testdata_loader._settings import CaseSettings, read_settings
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @attrs.frozen(kw_only=True)
-class Origin:
+class CaseOrigin:
     """What discovery knows of a case beyond its folder.
 
     `archive` is the folder that an archive was unpacked to, and that archive. `fault` says why the
@@ -37,7 +37,7 @@ class Origin:
 
 
 class StoredCase(Case):
-    def __init__(self, name: str, location: str, model_path: Path | None, origin: Origin) -> None:
+    def __init__(self, name: str, location: str, model_path: Path | None, origin: CaseOrigin) -> None:
         super().__init__(name, location, model_path)
         self._origin = origin
 
@@ -68,7 +68,7 @@ class StoredCase(Case):
             return (*self._settings.notes, *self._folder.notes())
 
     @cached_property
-    def _settings(self) -> Settings:
+    def _settings(self) -> CaseSettings:
         with self._reading():
             return read_settings(self._listing.path, self._listing.files)
 

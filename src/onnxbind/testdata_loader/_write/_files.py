@@ -17,13 +17,13 @@ from onnxbind.testdata_loader._case import GivenDataSet, named_data_set
 from onnxbind.testdata_loader._layout import MODEL_FILE, Direction
 from onnxbind.testdata_loader._mapping import MAPPING_FILE, mapping_text
 from onnxbind.testdata_loader._read import Slots
-from onnxbind.testdata_loader._settings import DATA_JSON, Settings
+from onnxbind.testdata_loader._settings import DATA_JSON, CaseSettings
 from onnxbind.typeinfo import Signature
 from onnxbind.values import coercer
 
 
 def write_case(
-    folder: Path, model: ModelSource, data_sets: Iterable[GivenDataSet], settings: Settings
+    folder: Path, model: ModelSource, data_sets: Iterable[GivenDataSet], settings: CaseSettings
 ) -> None:
     """Write the case into `folder`, which nobody else reads yet."""
     writer = DataSetWriter(_write_model(folder, model))

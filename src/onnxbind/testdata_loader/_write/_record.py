@@ -9,7 +9,7 @@ from onnxbind.errors import OnnxBindError
 from onnxbind.graphs import load_model
 from onnxbind.testdata_loader._case import GivenDataSet
 from onnxbind.testdata_loader._layout import MODEL_FILE, Listing
-from onnxbind.testdata_loader._settings import Settings
+from onnxbind.testdata_loader._settings import CaseSettings
 from onnxbind.testdata_loader._write._files import DataSetWriter, external_files, write_case
 from onnxbind.testdata_loader._write._save import became_folder, replace_case, staged
 
@@ -19,7 +19,7 @@ def record_call(folder: Path, model: Path, call: GivenDataSet) -> None:
     with staged(folder) as staging:
         is_first = not (folder / MODEL_FILE).exists()
         if is_first:
-            write_case(staging, model, [call], Settings())
+            write_case(staging, model, [call], CaseSettings())
         else:
             DataSetWriter(load_model(model, external_data=False)).write(staging / _set_name(0), call)
         if is_first and became_folder(staging, folder):

@@ -23,7 +23,7 @@ from onnxbind.testdata_loader._layout import (
     value_files,
 )
 from onnxbind.testdata_loader._mapping import MAPPING_FILE
-from onnxbind.testdata_loader._settings import DATA_JSON, Settings
+from onnxbind.testdata_loader._settings import DATA_JSON, CaseSettings
 
 if TYPE_CHECKING:
     from onnxbind.graphs import ModelSource
@@ -52,7 +52,7 @@ def save_case(
     """
     from onnxbind.testdata_loader._write._files import write_case
 
-    settings = Settings(rtol=rtol, atol=atol)
+    settings = CaseSettings(rtol=rtol, atol=atol)
     target = Path(directory)
     with staged(target) as staging:
         write_case(staging, model, data_sets, settings)

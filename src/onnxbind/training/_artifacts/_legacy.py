@@ -7,7 +7,7 @@ from collections.abc import Collection
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from onnxbind.errors import FormatError, UnsupportedError, ValidationError
-from onnxbind.graphs import Builder, attribute, describe_node, operand, replace_all
+from onnxbind.graphs import NodeBuilder, attribute, describe_node, operand, replace_all
 from onnxbind.training._artifacts.passes import derive_masks, set_inference_mode
 from onnxbind.training._convention import GraphRoles, write_stamp
 from onnxbind.training._optim import SGD, AdamW, Optimizer
@@ -141,7 +141,7 @@ def _stabilise_binary_cross_entropy(model: ModelProto) -> None:
     They become -softplus(-z) and -softplus(z). Their gradients divide by s and 1 - s, and then multiply by
     s * (1 - s); those factors are cancelled.
     """
-    graph, op = model.graph, Builder(model, "stable")
+    graph, op = model.graph, NodeBuilder(model, "stable")
     users: defaultdict[str, list[NodeProto]] = defaultdict(list)
     for node in graph.node:
         for name in node.input:

@@ -39,7 +39,7 @@ _DATA_ID = re.compile(f"{DATA_ID_PREFIX}[0-9a-f]{{32}}")
 
 
 def read_bytes(data: bytes | bytearray | memoryview) -> Contents:
-    with _Reader(Source(data), None) as reader:
+    with _CheckpointReader(Source(data), None) as reader:
         return reader.contents()
 
 
@@ -51,7 +51,7 @@ def read_path(path: Path) -> Contents:
 
 
 def _read_file(path: Path) -> Contents:
-    with open_source(path) as source, _Reader(source, path) as reader:
+    with open_source(path) as source, _CheckpointReader(source, path) as reader:
         return reader.contents()
 
 
@@ -125,7 +125,7 @@ def _string_tensor(tensor: Table, shape: tuple[int, ...]) -> Array:
     return string_array(list(tensor.strings(TensorSlot.STRINGS))).reshape(shape)
 
 
-class _Reader(ExitStack):
+class _CheckpointReader(ExitStack):
     def __init__(self, source: Source, path: Path | None) -> None:
         super().__init__()
         self._source = CheckedSource(source)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from onnxbind.graphs import Builder, prune, replace_all
+from onnxbind.graphs import NodeBuilder, prune, replace_all
 from onnxbind.training._artifacts import rename
 from onnxbind.training._convention import Fill, GraphRoles, remove_stamp
 from onnxbind.training._flat import Specs, is_narrow, working_dtype
@@ -30,7 +30,7 @@ class StepGraph(NamedTuple):
 
 def step_graph(training: ModelProto, roles: GraphRoles, specs: Specs, optimizer: Optimizer) -> StepGraph:
     model = with_plain_inputs(training, roles, [value.name for value in training.graph.output])
-    step = _Step(model)
+    step = _StepBuilder(model)
     step.add_input(RATE, np.dtype(np.float32), ())
     if roles.random_key:
         step.derive_key(roles.random_key)
@@ -46,7 +46,7 @@ def with_plain_inputs(source: ModelProto, roles: GraphRoles, outputs: list[str])
     """A copy whose first output is named `loss`, and which itself makes the inputs that may be left out."""
     model = prune(source, outputs)
     remove_stamp(model)
-    graph, op = model.graph, Builder(model, "fill")
+    graph, op = model.graph, NodeBuilder(model, "fill")
     taken = {name: op.fresh(name) for name in (LOSS, RATE) if op.is_taken(name) and name != outputs[0]}
     rename(model, taken | {outputs[0]: LOSS})
     for value in graph.input:
@@ -58,7 +58,7 @@ def with_plain_inputs(source: ModelProto, roles: GraphRoles, outputs: list[str])
     return model
 
 
-def _filled(op: Builder, fill: Fill, tokens: str) -> str:
+def _filled(op: NodeBuilder, fill: Fill, tokens: str) -> str:
     sizes = {"batch": op("Shape", tokens, end=1), "sequence": op("Shape", tokens, start=-1)}
     parts = [sizes[size] if isinstance(size, str) else op.constant([size]) for size in fill.shape]
     shape = op("Concat", *parts, axis=0) if parts else op.constant([])
@@ -67,9 +67,9 @@ def _filled(op: Builder, fill: Fill, tokens: str) -> str:
     return op("Expand", op("Range", op.constant(0), op("Squeeze", sizes["sequence"]), op.constant(1)), shape)
 
 
-class _Step:
+class _StepBuilder:
     def __init__(self, model: ModelProto) -> None:
-        self._model, self.op = model, Builder(model, "step")
+        self._model, self.op = model, NodeBuilder(model, "step")
         self._state: dict[str, str] = {}
 
     def add_input(self, name: str, dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> str:

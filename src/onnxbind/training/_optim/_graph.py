@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from onnx import ModelProto, TensorProto, helper
 
 from onnxbind.errors import FormatError, UnsupportedError
-from onnxbind.graphs import Builder
+from onnxbind.graphs import NodeBuilder
 from onnxbind.training._convention import read_stamp, write_stamp
 from onnxbind.training._optim._groups import ParameterGroup
 from onnxbind.training._optim._optimizer import Group, Optimizer, grouped
@@ -33,7 +33,7 @@ class UpdateGraph:
     Python numbers become constants of `dtype`, and arrays constants of their own type.
     """
 
-    def __init__(self, builder: Builder, dtype: DTypeLike = np.float32) -> None:
+    def __init__(self, builder: NodeBuilder, dtype: DTypeLike = np.float32) -> None:
         self._builder = builder
         self._dtype = np.dtype(dtype)
         self._made: dict[Any, str] = {}
@@ -118,7 +118,7 @@ def optimizer_model(
         ir_version=_IR_VERSION,
         producer_name="onnxbind",
     )
-    builder = Builder(model, "optimizer")
+    builder = NodeBuilder(model, "optimizer")
     results = _flat_update(UpdateGraph(builder), settings, shapes or {}, aliases or {})
     for result, output in zip(results, outputs, strict=True):
         builder("Identity", result, out=output.name)

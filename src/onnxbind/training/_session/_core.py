@@ -14,7 +14,7 @@ from onnxbind.training._optim import Optimizer, Schedule, Updater
 from onnxbind.training._session._feeds import Batch, Feeder, row_count
 from onnxbind.training._session._fit import check_parameters
 from onnxbind.training._session._graphs import StepGraphs
-from onnxbind.training._session._runners import Runtime
+from onnxbind.training._session._runners import TrainingRuntime
 from onnxbind.training._session._seeds import RandomStream
 from onnxbind.values import DimsMode, NamedValues
 
@@ -34,7 +34,12 @@ class SessionCore:
     """The graphs, runners, gradients and optimizer of one session, around a state that it may share."""
 
     def __init__(
-        self, checkpoint: Checkpoint, graphs: StepGraphs, runtime: Runtime, dims: DimsMode, strict: bool
+        self,
+        checkpoint: Checkpoint,
+        graphs: StepGraphs,
+        runtime: TrainingRuntime,
+        dims: DimsMode,
+        strict: bool,
     ) -> None:
         self.checkpoint, self.graphs, self._runtime = checkpoint, graphs, runtime
         self.state = state = state_of(checkpoint)

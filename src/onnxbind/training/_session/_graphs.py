@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxbind._util import StrPath
 from onnxbind.errors import UnsupportedError
-from onnxbind.graphs import Builder, ModelSource, attribute, is_op, operand, producers
+from onnxbind.graphs import ModelSource, NodeBuilder, attribute, is_op, operand, producers
 from onnxbind.training._artifacts import (
     Weights,
     inference_model,
@@ -95,7 +95,7 @@ def _class_loss(model: ModelProto) -> NodeProto | None:
 
 def _add_counts(model: ModelProto, *, with_correct: bool) -> dict[str, str]:
     """Add the outputs that older artifacts lack."""
-    loss, op = _class_loss(model), Builder(model, "count")
+    loss, op = _class_loss(model), NodeBuilder(model, "count")
     assert loss is not None
     labels = op("Cast", loss.input[1], to=TensorProto.INT64)
     ignored = op.constant(attribute(loss, "ignore_index", -1))
@@ -116,7 +116,7 @@ def _add_counts(model: ModelProto, *, with_correct: bool) -> dict[str, str]:
 
 def _widen_gradients(model: ModelProto, roles: GraphRoles, specs: Specs) -> dict[str, str]:
     """Older artifacts give a gradient in its parameter's type, and the optimizer works in a wider one."""
-    op = Builder(model, "gradient")
+    op = NodeBuilder(model, "gradient")
     outputs = {value.name: value for value in model.graph.output}
     gradients = {}
     for name, output in roles.gradients.items():

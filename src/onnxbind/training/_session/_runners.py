@@ -13,7 +13,7 @@ from onnxbind.training._artifacts.passes import rewrite_for_cpu
 from onnxbind.training._checkpoint import Array
 
 
-class Runtime:
+class TrainingRuntime:
     """A backend and its settings."""
 
     def __init__(self, backend: str | None, providers: Any, threads: int | None, options: Any) -> None:

@@ -11,12 +11,12 @@ from onnxbind.training import _convention
 from onnxbind.training._artifacts import Artifacts, CheckpointSource, Weights, open_checkpoint, open_optimizer
 from onnxbind.training._checkpoint import Checkpoint
 from onnxbind.training._flat import Array
-from onnxbind.training._gradients import Gradients
+from onnxbind.training._gradients import SummedGradients
 from onnxbind.training._optim import Optimizer, Schedule, not_negative
 from onnxbind.training._session import _buffers
 from onnxbind.training._session._core import SessionCore
 from onnxbind.training._session._graphs import open_graphs
-from onnxbind.training._session._runners import Runtime
+from onnxbind.training._session._runners import TrainingRuntime
 from onnxbind.training._session._seeds import checked_seed
 from onnxbind.typeinfo import Signature
 from onnxbind.values import DimsMode, NamedValues
@@ -55,7 +55,7 @@ class TrainingSession:
         dims: DimsMode = "warn",
         strict: bool = False,
     ) -> None:
-        runtime = Runtime(backend, providers, threads, options)
+        runtime = TrainingRuntime(backend, providers, threads, options)
         checkpoint = open_checkpoint(checkpoint)
         graphs = open_graphs(train_model, eval_model, checkpoint, Weights())
         self._core = SessionCore(checkpoint, graphs, runtime, dims, strict)
@@ -115,9 +115,9 @@ class TrainingSession:
         return self._core.graphs.roles.parameters
 
     @property
-    def gradients(self) -> Gradients:
+    def gradients(self) -> SummedGradients:
         """The gradients by parameter name. Reading gives a read-only copy; assign to change one."""
-        return Gradients(self._core.gradients)
+        return SummedGradients(self._core.gradients)
 
     @property
     def optimizer(self) -> Optimizer | None:
@@ -287,7 +287,7 @@ def core_of(session: TrainingSession) -> SessionCore:
     return session._core
 
 
-def session_on(artifacts: Artifacts, checkpoint: Checkpoint, runtime: Runtime) -> TrainingSession:
+def session_on(artifacts: Artifacts, checkpoint: Checkpoint, runtime: TrainingRuntime) -> TrainingSession:
     """A session on artifacts that were never saved, and whose base is still in the forward model's file."""
     weights = artifacts.base or Weights()
     graphs = open_graphs(artifacts.training_model, artifacts.eval_model, checkpoint, weights)

@@ -9,7 +9,7 @@ import attrs
 from onnxbind.training._artifacts import build_artifacts
 from onnxbind.training._checkpoint import Checkpoint, state_of
 from onnxbind.training._optim import resolve_optimizer
-from onnxbind.training._session import Runtime, TrainingSession, session_on
+from onnxbind.training._session import TrainingRuntime, TrainingSession, session_on
 from onnxbind.training._trainer._parameters import TrainingParameters, artifact_folder, artifact_settings
 from onnxbind.typeinfo import Signature
 
@@ -58,7 +58,7 @@ def _on_a_model(settings: TrainingParameters, saved: Checkpoint | None) -> Train
     made = build_artifacts(settings.model, optimizer=None, returns_outputs=True, **choices)
     if saved is None:
         state_of(made.checkpoint).counters[_DEFAULTS] = 2
-    runtime = Runtime(settings.backend, settings.providers, settings.threads, None)
+    runtime = TrainingRuntime(settings.backend, settings.providers, settings.threads, None)
     return session_on(made, saved or made.checkpoint, runtime)
 
 

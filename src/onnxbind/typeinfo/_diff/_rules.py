@@ -99,7 +99,7 @@ def diff(
     old: _Interface, new: _Interface, old_constraints: Constraints, new_constraints: Constraints
 ) -> list[Change]:
     """The changes from `old` to `new`, the breaking ones first."""
-    comparison = _Comparison()
+    comparison = _SignatureComparison()
     comparison.compare_inputs(old, new)
     comparison.compare_outputs(old.outputs, new.outputs)
     comparison.compare_sizes()
@@ -108,7 +108,7 @@ def diff(
     return sorted(dict.fromkeys(comparison.changes), key=lambda change: not change.breaking)
 
 
-class _Comparison:
+class _SignatureComparison:
     def __init__(self) -> None:
         self.changes: list[Change] = []
         # The new name of each old input, output and dimension; None for one that is gone.

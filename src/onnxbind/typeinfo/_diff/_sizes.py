@@ -39,7 +39,7 @@ class Unmet(NamedTuple):
 
 def unmet(inputs: Sequence[Axis], outputs: Sequence[Axis]) -> Unmet:
     trials = random.Random(0)
-    old, new = _Names(trials), _Names(trials)
+    old, new = _DimensionSeries(trials), _DimensionSeries(trials)
     fed = old.choose([axis.old for axis in inputs])
     faults = dict(new.disagreements([axis.new for axis in inputs], fed))
     refused = [axis for index, axis in enumerate(inputs) if index in faults or _newly_strided(axis, inputs)]
@@ -79,7 +79,7 @@ def _newly_strided(axis: Axis, inputs: Sequence[Axis]) -> bool:
     return any(size is not None and (size - start) % (following - start) for size in sizes)
 
 
-class _Names:
+class _DimensionSeries:
     """The series of each dimension name of one signature."""
 
     def __init__(self, trials: random.Random) -> None:

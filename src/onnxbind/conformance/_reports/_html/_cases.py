@@ -6,12 +6,12 @@ from itertools import islice
 
 from onnxbind.conformance._reports._html._markup import FACETS, facet_values, first_case, text
 from onnxbind.conformance._reports._report import CaseResult, Outcome
-from onnxbind.conformance._reports._runs import CHANGES, Row, change
+from onnxbind.conformance._reports._runs import CHANGES, CaseRow, change
 
 _BUILT_AT_ONCE = 500
 
 
-def _tags(row: Row, compare: bool) -> list[str]:
+def _tags(row: CaseRow, compare: bool) -> list[str]:
     """The filters that show this row."""
     cases = [case for case in (row[1:] if compare else row) if case]
     tags = [case.outcome.value for case in cases]
@@ -24,7 +24,7 @@ def _tags(row: Row, compare: bool) -> list[str]:
     return [tag for tag in dict.fromkeys(tags) if tag]
 
 
-def cases_section(rows: list[Row], labels: list[str], compare: bool) -> Iterator[str]:
+def cases_section(rows: list[CaseRow], labels: list[str], compare: bool) -> Iterator[str]:
     counts = Counter(tag for row in rows for tag in _tags(row, compare))
     yield '<section id="cases"><div class="heading"><h2>Cases</h2><p id="count" role="status"></p></div>'
     yield '<div class="filters scripted">'
@@ -48,7 +48,7 @@ def cases_section(rows: list[Row], labels: list[str], compare: bool) -> Iterator
     yield '</div></div>\n<button type="button" id="more" hidden></button></section>'
 
 
-def _case(row: Row, labels: list[str], compare: bool, *, namesake: bool) -> str:
+def _case(row: CaseRow, labels: list[str], compare: bool, *, namesake: bool) -> str:
     first = first_case(row)
     place = " ".join(filter(None, [first.suite, first.location]))
     title = f"<code>{text(first.name)}</code>" + (f" <small>{text(place)}</small>" if namesake else "")

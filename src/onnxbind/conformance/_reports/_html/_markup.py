@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from onnxbind._util import printable
 from onnxbind.conformance._reports._report import CaseResult, Outcome
-from onnxbind.conformance._reports._runs import Row
+from onnxbind.conformance._reports._runs import CaseRow
 from onnxbind.testdata_loader import natural_order
 
 
@@ -27,7 +27,7 @@ def text(raw: str) -> str:
     return html.escape(printable(raw, keep_lines=True))
 
 
-def first_case(row: Row) -> CaseResult:
+def first_case(row: CaseRow) -> CaseResult:
     return next(case for case in row if case)
 
 
@@ -44,7 +44,7 @@ def bar(counts: Counter[Outcome]) -> str:
     return f'<svg class="bar" {view} aria-hidden="true">{"".join(parts)}</svg>'
 
 
-def facet_values(row: Row, facet: str) -> list[str]:
+def facet_values(row: CaseRow, facet: str) -> list[str]:
     """From every run, as one in which the case crashed may not know them."""
     return list(dict.fromkeys(value for case in row if case for value in FACETS[facet](case)))
 

@@ -19,7 +19,7 @@ from onnxbind.conformance._reports._html._rates import rates
 from onnxbind.conformance._reports._report import Outcome, Report
 from onnxbind.conformance._reports._runs import (
     CHANGES,
-    Row,
+    CaseRow,
     change,
     is_rerun,
     line_up,
@@ -69,7 +69,7 @@ def _page(reports: Sequence[Report], compare: bool) -> Iterator[str]:
     yield f"<script>{script}</script>\n</body>\n</html>"
 
 
-def _urgency(row: Row, compare: bool) -> tuple[bool, int, str]:
+def _urgency(row: CaseRow, compare: bool) -> tuple[bool, int, str]:
     """Regressions first, then failures that are not known, known ones, other misses, and passes."""
     rank = min(
         0 if case.is_finding else 1 if case.outcome.is_failure else 2 if case.outcome != "passed" else 3

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from onnxbind.conformance._reports._html._markup import FACETS, bar, facet_order, facet_values, text
 from onnxbind.conformance._reports._report import Outcome
-from onnxbind.conformance._reports._runs import Row, pass_rate
+from onnxbind.conformance._reports._runs import CaseRow, pass_rate
 
 
-def rates(rows: list[Row], labels: list[str]) -> Iterator[str]:
+def rates(rows: list[CaseRow], labels: list[str]) -> Iterator[str]:
     tables: dict[str, dict[str, list[Counter[Outcome]]]] = {}
     for facet in FACETS:
         for row in rows:

@@ -12,7 +12,7 @@ from onnxbind.testdata_loader import Case
 from onnxbind.typeinfo import ElementType, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
 
 Array: TypeAlias = np.ndarray[Any, Any]
-Call: TypeAlias = tuple[list[Any], list[Any]]
+Example: TypeAlias = tuple[list[Any], list[Any]]
 
 # The first in which OptionalHasElement takes an input that is left out. Later ones are used only at need.
 BASE_OPSET = 18
@@ -41,7 +41,7 @@ def build(
     nodes: Sequence[NodeProto],
     inputs: Mapping[str, TypeInfo],
     outputs: Mapping[str, TypeInfo],
-    calls: Iterable[Call],
+    calls: Iterable[Example],
     *,
     opset: int = BASE_OPSET,
 ) -> Case:

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxbind.conformance._suites.containers._build import (
     Array,
-    Call,
+    Example,
     build,
     constant,
     first_opset,
@@ -78,7 +78,7 @@ def _sequences(element: ElementType, values: Array, opset: int) -> Iterator[Case
     yield unchanged(f"{name}_rank0", SequenceInfo(TensorInfo(element, [])), [scalars], opset=opset)
     if needed := first_opset("SequenceConstruct", sequence):
         nodes = [node("SequenceConstruct", "c a b", "y")]
-        calls: list[Call] = [(items, [[items[2], items[0], items[1]]])]
+        calls: list[Example] = [(items, [[items[2], items[0], items[1]]])]
         inputs = dict.fromkeys("abc", vector)
         yield build(f"{name}_construct", nodes, inputs, {"y": sequence}, calls, opset=needed)
     if needed := first_opset("SequenceAt", sequence):

@@ -10,7 +10,7 @@ from onnxbind.conformance._suites.containers._build import (
     ML_DOMAIN,
     WORDS,
     Array,
-    Call,
+    Example,
     build,
     constant,
     hard_values,
@@ -134,7 +134,7 @@ def _cast_map(
     if result is not target:
         nodes.append(node("Cast", "row", "read_back", to=result.code))
     nodes += _flattened(nodes[-1].output[0])
-    calls: list[Call] = [([given], [expected])]
+    calls: list[Example] = [([given], [expected])]
     return build(
         name, nodes, {"x": _map_info(_INT64, source)}, {"y": TensorInfo(result, expected.shape)}, calls
     )

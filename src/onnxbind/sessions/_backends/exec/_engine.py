@@ -14,7 +14,7 @@ from typing import Any
 from onnxbind.errors import FormatError, Problem, ValidationError
 from onnxbind.sessions._backends.exec._program import Program
 from onnxbind.sessions._cancellation import Stop
-from onnxbind.sessions._engine import Backend, Engine, MalformedOutputs, Route
+from onnxbind.sessions._engine import Engine, MalformedOutputs, ResolvedBackend, Route
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings, device_of, keywords_of
 from onnxbind.typeinfo import TensorInfo, TypeInfo
@@ -24,7 +24,7 @@ _programs: dict[tuple[str, str, int], Program] = {}
 _starting = threading.Lock()
 
 
-def backend(command: str) -> Backend:
+def backend(command: str) -> ResolvedBackend:
     """One process serves every session of the same command, started from the same folder."""
     key = (command, os.getcwd(), os.getpid())  # A forked child must not talk over its parent's pipes.
     with _starting:
@@ -32,7 +32,7 @@ def backend(command: str) -> Backend:
             _programs[key] = Program(command)
     program = _programs[key]
     name, version = program.greeting.get("name", program.label), program.greeting.get("version", "unknown")
-    return Backend(str(name), str(version), ExecEngine, partial(ExecEngine, program))
+    return ResolvedBackend(str(name), str(version), ExecEngine, partial(ExecEngine, program))
 
 
 class ExecEngine(Engine):

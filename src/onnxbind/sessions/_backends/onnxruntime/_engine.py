@@ -17,7 +17,7 @@ from onnxbind.sessions._backends.onnxruntime._binding import BindingRoute, bind_
 from onnxbind.sessions._backends.onnxruntime._options import DATA_FOLDER, config_entry, is_callers_object
 from onnxbind.sessions._backends.onnxruntime._session import CPU, create_session, newest_opset
 from onnxbind.sessions._cancellation import Stop
-from onnxbind.sessions._engine import Arrays, Backend, BoundRoute, Engine, Resident, Route
+from onnxbind.sessions._engine import Arrays, BoundRoute, Engine, Resident, ResolvedBackend, Route
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import SWITCHES, EngineSettings
 from onnxbind.typeinfo import ElementType, TypeInfo
@@ -27,8 +27,8 @@ _NO_EXOTIC_SEQUENCES = "onnxruntime's Python package cannot return a sequence of
 _NO_RAW_STRINGS = "onnxruntime's Python package cannot return a string that is not UTF-8"
 
 
-def backend() -> Backend:
-    return Backend("onnxruntime", onnxruntime().__version__, OrtEngine)
+def backend() -> ResolvedBackend:
+    return ResolvedBackend("onnxruntime", onnxruntime().__version__, OrtEngine)
 
 
 def _inner_session(session: Any) -> Any:

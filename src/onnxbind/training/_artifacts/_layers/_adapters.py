@@ -11,8 +11,14 @@ from onnx import NodeProto, TensorProto
 
 from onnxbind._util import listed
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import Builder, attribute, replace_all
-from onnxbind.training._artifacts._layers._finding import Layer, find_layers, float_type, head_of, window_of
+from onnxbind.graphs import NodeBuilder, attribute, replace_all
+from onnxbind.training._artifacts._layers._finding import (
+    LinearLayer,
+    find_layers,
+    float_type,
+    head_of,
+    window_of,
+)
 from onnxbind.training._artifacts._parameters import Catalog
 from onnxbind.training._artifacts._view import GraphView
 from onnxbind.training._convention import Adapters
@@ -37,8 +43,8 @@ class _Part(NamedTuple):
 def add_adapters(view: GraphView, catalog: Catalog, lora: LoRA) -> Adapted:
     chosen = _choose(view, catalog, lora.targets)
     view.freeze()
-    writer = _Writer(view, lora)
-    by_value: dict[str, Layer] = {layer.result: layer for layer in chosen}
+    writer = _AdapterWriter(view, lora)
+    by_value: dict[str, LinearLayer] = {layer.result: layer for layer in chosen}
     for node in view.model.graph.node:
         layer = by_value.get(node.output[0]) if node.output else None
         if layer is None:
@@ -51,7 +57,9 @@ def add_adapters(view: GraphView, catalog: Catalog, lora: LoRA) -> Adapted:
     return Adapted(Adapters(lora.rank, lora.alpha, lora.dropout, writer.modules), writer.merges)
 
 
-def _choose(view: GraphView, catalog: Catalog, targets: Sequence[str] | None) -> dict[Layer, list[_Part]]:
+def _choose(
+    view: GraphView, catalog: Catalog, targets: Sequence[str] | None
+) -> dict[LinearLayer, list[_Part]]:
     layers = [layer for layer in find_layers(view, catalog) if attribute(layer.node, "group", 1) == 1]
     parts = {layer: list(_parts(view, layer)) for layer in layers}
     if targets is None:
@@ -63,7 +71,7 @@ def _choose(view: GraphView, catalog: Catalog, targets: Sequence[str] | None) ->
         if not chosen:
             raise ValidationError(Problem("lora", "a model with a linear layer before its head", "none"))
         return chosen
-    found: defaultdict[Layer, set[_Part]] = defaultdict(set)
+    found: defaultdict[LinearLayer, set[_Part]] = defaultdict(set)
     problems = []
     for target in targets:
         matched = [(layer, part) for layer in layers for part in _matching(target, layer, parts[layer])]
@@ -83,7 +91,7 @@ def _kinds(modules: Iterator[str]) -> list[str]:
     return list(dict.fromkeys(globs))
 
 
-def _matching(target: str, layer: Layer, parts: Sequence[_Part]) -> Sequence[_Part]:
+def _matching(target: str, layer: LinearLayer, parts: Sequence[_Part]) -> Sequence[_Part]:
     def matches(*names: str) -> bool:
         return any(
             name == target or name.endswith(f".{target}") or fnmatchcase(name, target) for name in names
@@ -95,7 +103,7 @@ def _matching(target: str, layer: Layer, parts: Sequence[_Part]) -> Sequence[_Pa
     return parts if matches(layer.module, f"{layer.module}.weight", layer.stored, layer.node.name) else ()
 
 
-def _parts(view: GraphView, layer: Layer) -> Iterator[_Part]:
+def _parts(view: GraphView, layer: LinearLayer) -> Iterator[_Part]:
     """Queries, keys and values that were packed into one weight get an adapter each, as they have in peft."""
     followers = view.consumers.get(layer.result, [])
     if [node.op_type for node in followers] == ["Add"]:
@@ -111,9 +119,9 @@ def _parts(view: GraphView, layer: Layer) -> Iterator[_Part]:
         start += count * size
 
 
-class _Writer:
+class _AdapterWriter:
     def __init__(self, view: GraphView, lora: LoRA) -> None:
-        self.op = Builder(view.model, "lora")
+        self.op = NodeBuilder(view.model, "lora")
         self.modules: dict[str, list[str]] = {}
         self.merges: list[dict[str, Any]] = []
         self._view, self._lora = view, lora
@@ -121,7 +129,7 @@ class _Writer:
         self._scale = lora.alpha / lora.rank
         self._shared: dict[tuple[str, _Part], list[str]] = {}
 
-    def add_branch(self, last: NodeProto, layer: Layer, parts: Sequence[_Part]) -> None:
+    def add_branch(self, last: NodeProto, layer: LinearLayer, parts: Sequence[_Part]) -> None:
         """`last` is the node that gives the layer's result."""
         op, code = self.op, float_type(self._view, layer.source)
         plain = last.output[0] = op.fresh(f"{layer.result}_base")
@@ -144,7 +152,7 @@ class _Writer:
         if attribute(layer.node, "alpha", 1) == 1:
             self._note_merge(layer, parts, layer.result, plain)
 
-    def adapt_weight(self, node: NodeProto, layer: Layer, part: _Part) -> None:
+    def adapt_weight(self, node: NodeProto, layer: LinearLayer, part: _Part) -> None:
         """Nothing can be added to the product inside a fused node, so its weight is changed."""
         if self._lora.dropout:
             raise ValidationError(
@@ -158,7 +166,7 @@ class _Writer:
         op.nodes.append(node)
         self._note_merge(layer, [part], node.input[1], weight)
 
-    def _change(self, layer: Layer, part: _Part, source: str) -> str:
+    def _change(self, layer: LinearLayer, part: _Part, source: str) -> str:
         op, (down, up) = self.op, self._pair(layer, part)
         if self._lora.dropout:
             source = op("Dropout", source, op.constant(self._lora.dropout, np.float32))
@@ -168,7 +176,7 @@ class _Writer:
         thin = op("Mul", op("MatMul", source, op("Transpose", down, perm=[1, 0])), scale)
         return op("MatMul", thin, op("Transpose", up, perm=[1, 0]))
 
-    def _pair(self, layer: Layer, part: _Part) -> list[str]:
+    def _pair(self, layer: LinearLayer, part: _Part) -> list[str]:
         """A and B, laid out and started as in peft. A layer that is applied twice has one pair."""
         if (layer.stored, part) not in self._shared:
             rank, bound = self._lora.rank, 1 / math.sqrt(math.prod(layer.shape[1:]))
@@ -180,7 +188,7 @@ class _Writer:
             self.modules[module] = self._shared[layer.stored, part] = names
         return self._shared[layer.stored, part]
 
-    def _note_merge(self, layer: Layer, parts: Sequence[_Part], total: str, plain: str) -> None:
+    def _note_merge(self, layer: LinearLayer, parts: Sequence[_Part], total: str, plain: str) -> None:
         """Only into a weight that no other layer reads, and whose type keeps the sum's digits."""
         view = self._view
         name = plain if layer.is_fused else layer.node.input[1]

@@ -21,7 +21,7 @@ _FUSED = ("FusedGemm", "FusedConv", "Attention")
 
 
 @attrs.frozen(eq=False)
-class Layer:
+class LinearLayer:
     """`result` is a linear function of `source`, unless the node `is_fused` with what follows.
 
     `shape` is that of the weight in PyTorch: outputs, inputs and a convolution's kernel. The node reads
@@ -45,7 +45,7 @@ class Layer:
         return len(self.shape) > 2
 
 
-def find_layers(view: GraphView, catalog: Catalog) -> Iterator[Layer]:
+def find_layers(view: GraphView, catalog: Catalog) -> Iterator[LinearLayer]:
     names = TorchNames(view)
     for node in view.model.graph.node:
         if node.op_type not in (*_PRODUCTS, *_ON_INTEGERS, *_FUSED, "Conv") or len(node.input) < 2:
@@ -58,7 +58,7 @@ def find_layers(view: GraphView, catalog: Catalog) -> Iterator[Layer]:
         is_by_output = len(shape) > 2 or bool(attribute(node, "transB") or attribute(node, "K"))
         name = catalog.layer_names.get(node.output[0]) or names.name_by_module(Use(node, 1, stored)) or stored
         shape = shape if is_by_output else shape[::-1]
-        yield Layer(node, name.removesuffix(".weight"), *ends, shape, is_by_output, stored)
+        yield LinearLayer(node, name.removesuffix(".weight"), *ends, shape, is_by_output, stored)
 
 
 def _weight_shape(view: GraphView, node: NodeProto) -> tuple[int, ...] | None:
@@ -84,7 +84,7 @@ def _ends(view: GraphView, node: NodeProto) -> tuple[str, str] | None:
     return None if quantiser is None else (quantiser.input[0], result)
 
 
-def head_of(view: GraphView, layers: Sequence[Layer], output: str) -> Layer | None:
+def head_of(view: GraphView, layers: Sequence[LinearLayer], output: str) -> LinearLayer | None:
     """The layer whose result is `output`, but for a bias, a reshaping or a last Softmax."""
     by_result = {layer.result: layer for layer in layers if not layer.is_fused}
     name = view.before(output, *_AFTER_A_HEAD)

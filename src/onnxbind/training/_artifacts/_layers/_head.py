@@ -7,8 +7,14 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import Builder, extract, state_constraints
-from onnxbind.training._artifacts._layers._finding import Layer, find_layers, float_type, head_of, window_of
+from onnxbind.graphs import NodeBuilder, extract, state_constraints
+from onnxbind.training._artifacts._layers._finding import (
+    LinearLayer,
+    find_layers,
+    float_type,
+    head_of,
+    window_of,
+)
 from onnxbind.training._artifacts._losses import masked_mean
 from onnxbind.training._artifacts._parameters import Catalog
 from onnxbind.training._artifacts._view import GraphView, remove_named, rename
@@ -48,7 +54,7 @@ def _forget_labels(model: ModelProto, output: str) -> None:
 class _Head:
     def __init__(self, view: GraphView, classes: int) -> None:
         self._view, self._classes = view, classes
-        self.op = Builder(view.model, "head")
+        self.op = NodeBuilder(view.model, "head")
         self.names = [self.op.fresh("head.weight"), self.op.fresh("head.bias")]
 
     def on_backbone(self, output: ValueInfoProto) -> ValueInfoProto:
@@ -73,7 +79,7 @@ class _Head:
             result.type.tensor_type.shape.dim[0].CopyFrom(output.type.tensor_type.shape.dim[0])
         return result
 
-    def in_place_of(self, old: Layer, output: ValueInfoProto) -> ValueInfoProto:
+    def in_place_of(self, old: LinearLayer, output: ValueInfoProto) -> ValueInfoProto:
         op, view = self.op, self._view
         rank = len(output.type.tensor_type.shape.dim) or len(view.shape(output.name) or ())
         features = op("Cast", old.source, to=TensorProto.FLOAT)

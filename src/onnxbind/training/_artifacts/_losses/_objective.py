@@ -8,10 +8,10 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import Builder
+from onnxbind.graphs import NodeBuilder
 from onnxbind.training._artifacts._choices import Choices
 from onnxbind.training._artifacts._losses import _formulas as formulas
-from onnxbind.training._artifacts._losses._formulas import Classes
+from onnxbind.training._artifacts._losses._formulas import ClassScores
 from onnxbind.training._artifacts._losses._terms import Term, class_axis
 from onnxbind.training._artifacts._view import GraphView, rename
 from onnxbind.typeinfo import TensorInfo, from_proto
@@ -37,7 +37,7 @@ def label_names(terms: Sequence[Term]) -> list[str]:
 
 def free_label_names(model: ModelProto, terms: Sequence[Term]) -> dict[str, str]:
     """Rename the inner values that have the name of a label. Maps their old names to the new ones."""
-    op, renamed = Builder(model, "loss"), {}
+    op, renamed = NodeBuilder(model, "loss"), {}
     for term, name in zip(terms, label_names(terms), strict=True):
         if name and any(value.name == name for value in [*model.graph.input, *model.graph.output]):
             note = (
@@ -90,9 +90,9 @@ def _floating(source: ValueInfoProto) -> TensorInfo:
 
 class _Maker:
     def __init__(self, view: GraphView, choices: Choices, *, is_alone: bool) -> None:
-        self.op, self.is_alone = Builder(view.model, "loss"), is_alone
+        self.op, self.is_alone = NodeBuilder(view.model, "loss"), is_alone
         self._view, self._choices = view, choices
-        self._classes: list[Classes] = []
+        self._classes: list[ClassScores] = []
 
     def loss(self, term: Term, source: ValueInfoProto, label: str) -> str:
         op, info = self.op, _floating(source)
@@ -133,7 +133,7 @@ class _Maker:
             raise ValidationError(Problem(f"output {source.name!r}", expected, str(info), note))
         return class_axis(self._view, term, shape), len(shape)
 
-    def _numbered(self, term: Term, source: ValueInfoProto, name: str) -> Classes:
+    def _numbered(self, term: Term, source: ValueInfoProto, name: str) -> ClassScores:
         op, scores, ignored = self.op, source.name, self._choices.ignore_index
         axis, rank = self._axis_and_rank(term, source)
         label = ValueInfoProto(name=name, type=source.type)
@@ -153,7 +153,7 @@ class _Maker:
                 formulas.as_rows(op, scores, axis, rank),
                 op("Reshape", labels, op.constant([-1])),
             )
-        return Classes(scores, labels, ignored)
+        return ClassScores(scores, labels, ignored)
 
     def _soft(self, term: Term, source: ValueInfoProto, name: str) -> str:
         op, scores = self.op, source.name
@@ -162,7 +162,7 @@ class _Maker:
         if axis != 1 and rank is not None:
             scores, shares = (formulas.as_rows(op, each, axis, rank) for each in (scores, shares))
         likeliest = op("ArgMax", op("Cast", shares, to=TensorProto.FLOAT), axis=1, keepdims=0)
-        self._classes.append(Classes(scores, likeliest))
+        self._classes.append(ClassScores(scores, likeliest))
         return formulas.soft_cross_entropy(op, scores, shares, self._choices.label_smoothing)
 
     def _embeddings(self, source: ValueInfoProto) -> str:

@@ -8,7 +8,7 @@ from onnx import ModelProto, TensorProto
 from onnxbind.training._artifacts._parameters._merged import Stored, separate
 from onnxbind.training._artifacts._parameters._roles import Role, role_of
 from onnxbind.training._artifacts._parameters._ties import Tie, find_ties, join
-from onnxbind.training._artifacts._parameters._torch_names import Origin, TorchNames
+from onnxbind.training._artifacts._parameters._torch_names import TorchNames, TorchOrigin
 from onnxbind.training._artifacts._view import GraphView
 from onnxbind.training._artifacts._weights import Weights
 from onnxbind.typeinfo import BY_CODE
@@ -68,7 +68,7 @@ def catalog(
     stored = separate(view, names, {*trained, *frozen})
     view = GraphView(model, weights)
     roles = {
-        name: role_of(view.tensors[name], each.uses, next(iter(each.origins), Origin(None)), view, names)
+        name: role_of(view.tensors[name], each.uses, next(iter(each.origins), TorchOrigin(None)), view, names)
         for name, each in stored.items()
     }
     candidates = [view.tensors[name] for name, role in roles.items() if role.kind == "weight"]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from onnxbind.graphs import every_name, fresh_name, is_op
 from onnxbind.training._artifacts._parameters._roles import role_of
-from onnxbind.training._artifacts._parameters._torch_names import Origin, TorchNames, Use, is_invented
+from onnxbind.training._artifacts._parameters._torch_names import TorchNames, TorchOrigin, Use, is_invented
 from onnxbind.training._artifacts._view import FLOATING, GraphView, remove_named
 
 
@@ -18,7 +18,7 @@ class Stored:
     """An initializer, the uses that are one parameter with it, and what was done to make that so."""
 
     uses: list[Use]
-    origins: list[Origin]
+    origins: list[TorchOrigin]
     note: str = ""
     guessed: bool = False
 
@@ -53,7 +53,7 @@ def separate(view: GraphView, names: TorchNames, pinned: Collection[str]) -> dic
 
 
 def _groups(
-    name: str, uses: list[Use], origins: list[Origin], view: GraphView, names: TorchNames
+    name: str, uses: list[Use], origins: list[TorchOrigin], view: GraphView, names: TorchNames
 ) -> list[Stored]:
     tensor = view.tensors[name]
     whole = [Stored(uses, origins)]
@@ -86,8 +86,8 @@ def _distance(name: str, group: Stored) -> tuple[bool, bool]:
 
 
 def _owner(
-    use: Use, origin: Origin, uniform: bool, view: GraphView, names: TorchNames
-) -> tuple[Hashable, Origin, bool]:
+    use: Use, origin: TorchOrigin, uniform: bool, view: GraphView, names: TorchNames
+) -> tuple[Hashable, TorchOrigin, bool]:
     """What tells this use's parameter from the others, its origin, and whether that is a guess."""
     if origin.is_parameter is not None:
         return origin.name, origin, False
@@ -103,13 +103,13 @@ def _owner(
     if is_copy and not is_invented(use.operand):
         return use.operand, origin, False
     if by_module := names.name_by_module(use):
-        return by_module, Origin(by_module), False
+        return by_module, TorchOrigin(by_module), False
     if is_copy:
         return use.operand, origin, False
-    return _layer_of(use, view), Origin(None), True
+    return _layer_of(use, view), TorchOrigin(None), True
 
 
-def _first_owner(use: Use, origin: Origin, names: TorchNames) -> Hashable:
+def _first_owner(use: Use, origin: TorchOrigin, names: TorchNames) -> Hashable:
     """A module that is called twice may read the stored tensor once, and an Identity of it once."""
     for other in names.uses[use.tensor]:
         if other.operand == use.tensor and origin.name and names.origin(other).name == origin.name:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto
 
-from onnxbind.training._artifacts._parameters._torch_names import Origin, TorchNames, Use, is_invented
+from onnxbind.training._artifacts._parameters._torch_names import TorchNames, TorchOrigin, Use, is_invented
 from onnxbind.training._artifacts._view import FLOATING, GraphView
 from onnxbind.training._artifacts._weights import release
 
@@ -72,7 +72,7 @@ class Role:
 
 
 def role_of(
-    tensor: TensorProto, uses: Sequence[Use], origin: Origin, view: GraphView, names: TorchNames
+    tensor: TensorProto, uses: Sequence[Use], origin: TorchOrigin, view: GraphView, names: TorchNames
 ) -> Role:
     """The graph decides where it can, then the exporter's notes, then the name, then the values."""
     if not uses:
@@ -144,7 +144,7 @@ def _role_of_use(use: Use, view: GraphView) -> Role | None:
     return Role("setting", "it is a quantisation scale") if is_scale else None
 
 
-def _role_of_scalar(origin: Origin, names: TorchNames) -> Role:
+def _role_of_scalar(origin: TorchOrigin, names: TorchNames) -> Role:
     if origin.is_parameter:
         return Role("weight", "the exporter lists it as a parameter")
     if names.is_from_torch and origin.stated and not _BUFFER_NAME.search(origin.name or ""):

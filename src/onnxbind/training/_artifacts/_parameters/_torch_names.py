@@ -67,7 +67,7 @@ class Use:
 
 
 @attrs.frozen
-class Origin:
+class TorchOrigin:
     """What a use was in PyTorch. `stated` is whether the exporter said so, or it is our inference."""
 
     name: str | None
@@ -111,7 +111,7 @@ class TorchNames:
                 if source in view.tensors and not passes_on:
                     yield Use(node, position, source)
 
-    def origin(self, use: Use) -> Origin:
+    def origin(self, use: Use) -> TorchOrigin:
         if self._is_parameter:
             return self._stated_origin(use)
         name = _QUANTISER_SUFFIX.sub("", use.operand)
@@ -119,8 +119,8 @@ class TorchNames:
             for pattern, replacement in _GENAI_SPELLINGS:
                 name = re.sub(pattern, replacement, name)
         if not is_invented(name):
-            return Origin(name, stated=self.is_from_torch)
-        return Origin(self.name_by_module(use))
+            return TorchOrigin(name, stated=self.is_from_torch)
+        return TorchOrigin(self.name_by_module(use))
 
     def name_by_module(self, use: Use) -> str | None:
         """The name that follows from the module of the node, and from the place of the operand."""
@@ -166,7 +166,7 @@ class TorchNames:
                     scope, module = scope[:-1], module[:-1]
         return paths
 
-    def _stated_origin(self, use: Use) -> Origin:
+    def _stated_origin(self, use: Use) -> TorchOrigin:
         """The dynamo exporter merges equal initializers, so one use's origin need not be another's."""
         declared = self._declared.get(use.tensor)
         folded_from = _QUOTED.findall(_entry(declared.metadata_props, "folded_from")) if declared else []
@@ -180,30 +180,32 @@ class TorchNames:
         is_first = use is self.uses[use.tensor][0]
 
         if use.node.op_type == "InstanceNormalization" and "group_norm" in call.partition("(")[0]:
-            return Origin(None, stated=True, is_parameter=False)
+            return TorchOrigin(None, stated=True, is_parameter=False)
         found = [name for name in own if name in read]
         if not found and own and len(self.uses[use.tensor]) == 1:
             found = own
         if not found and (own or not is_first):
             found = [name for name in read if _fits(name, use.kind)]
             if not found and call and (read or use.node.op_type.endswith("Normalization")):
-                return Origin(None, stated=True, is_parameter=False)  # Stands for an absent bias or scale.
+                return TorchOrigin(
+                    None, stated=True, is_parameter=False
+                )  # Stands for an absent bias or scale.
         if found:
-            return Origin(found[0], stated=True, is_parameter=self._is_parameter[found[0]])
+            return TorchOrigin(found[0], stated=True, is_parameter=self._is_parameter[found[0]])
         if own:
             return self._origin_by_module(use, own[0])
         if folded_from:
-            return Origin(None, stated=True, is_parameter=False)
+            return TorchOrigin(None, stated=True, is_parameter=False)
         if is_invented(own_name):
-            return Origin(self.name_by_module(use))
-        return Origin(re.sub(r"\.weight_bias$", ".bias", own_name))  # From a folded batch normalisation.
+            return TorchOrigin(self.name_by_module(use))
+        return TorchOrigin(re.sub(r"\.weight_bias$", ".bias", own_name))  # From a folded batch normalisation.
 
-    def _origin_by_module(self, use: Use, own: str) -> Origin:
+    def _origin_by_module(self, use: Use, own: str) -> TorchOrigin:
         """For a parameter that was reshaped before the node read it: its namesake in the node's module."""
         module = self.module(use.node)
         names = [f"{module}.{own.rpartition('.')[2]}", own]
         name = next(name for name in names if name in self._is_parameter)
-        return Origin(name, stated=True, is_parameter=self._is_parameter[name])
+        return TorchOrigin(name, stated=True, is_parameter=self._is_parameter[name])
 
 
 def _fits(name: str, kind: str) -> bool:

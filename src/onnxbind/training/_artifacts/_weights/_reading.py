@@ -31,10 +31,10 @@ def read_model(source: ModelSource, weights: Weights) -> ModelProto:
 
     A file is mapped, not read. A `ModelProto` is not changed, and must outlast the use of its weights.
     """
-    return _Reader(source, weights).read()
+    return _ModelReader(source, weights).read()
 
 
-class _Reader:
+class _ModelReader:
     def __init__(self, source: ModelSource, weights: Weights) -> None:
         self._source, self._weights = source, weights
         self._path = Path(source) if isinstance(source, str | os.PathLike) else None

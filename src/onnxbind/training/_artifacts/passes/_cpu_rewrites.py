@@ -4,7 +4,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from onnxbind.graphs import (
-    Builder,
+    NodeBuilder,
     attribute,
     dependencies,
     is_op,
@@ -38,7 +38,7 @@ class _Rewriter:
 
     def __init__(self, model: ModelProto) -> None:
         graph = model.graph
-        self.op = Builder(model, "cpu")
+        self.op = NodeBuilder(model, "cpu")
         self._producers = producers(graph.node)
         self._used = set(use_counts(graph))
         self._float_zeros = {

@@ -8,7 +8,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnxbind.errors import UnsupportedError
 from onnxbind.graphs import (
-    Builder,
+    NodeBuilder,
     attribute,
     graphs_of,
     is_op,
@@ -62,7 +62,7 @@ def untie_initializers(model: ModelProto, wanted: Collection[str]) -> None:
     for node in _batch_norms(graph):
         layers.setdefault(tuple(node.input[1:]), []).append(node)
     uses = Counter(name for node in graph.node for name in used_names(node))
-    op = Builder(model, "statistics")
+    op = NodeBuilder(model, "statistics")
     for nodes in layers.values():
         for position, suffix in zip(_STATISTICS, ("running_mean", "running_var"), strict=True):
             name = nodes[0].input[position]
@@ -77,7 +77,7 @@ def untie_initializers(model: ModelProto, wanted: Collection[str]) -> None:
 def set_inference_mode(model: ModelProto) -> None:
     """Dropout passes its input on, and batch normalisation reads its running statistics."""
     for graph in graphs_of(model.graph):
-        op = Builder(model, "inference")
+        op = NodeBuilder(model, "inference")
         needed = {name for node in graph.node for name in used_names(node)} | {v.name for v in graph.output}
         for node in graph.node:
             op.nodes.append(node)
@@ -97,7 +97,7 @@ def set_inference_mode(model: ModelProto) -> None:
 def set_training_dropout(model: ModelProto) -> None:
     dropouts = [node for node in nested_nodes(model.graph.node) if is_op(node, "Dropout")]
     if dropouts:
-        op = Builder(model, "training")
+        op = NodeBuilder(model, "training")
         switch = op.constant(True, np.bool_)
         for node in dropouts:
             replace_all(node.input, [node.input[0], operand(node, 1), switch])
@@ -117,7 +117,7 @@ def set_training_batch_norm(model: ModelProto, parameters: Collection[str]) -> d
             f"the running statistic {min(nested)!r} is used inside an If, Loop or Scan, where it cannot be "
             "updated; pass freeze_batch_norm=True"
         )
-    op = Builder(model, "statistics")
+    op = NodeBuilder(model, "statistics")
     latest: dict[str, str] = {}
     for node in _batch_norms(model.graph):
         if all(node.input[position] in parameters for position in _STATISTICS):

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from onnxbind.graphs import Builder, attribute, graphs_of, is_op, operand, replace_all
+from onnxbind.graphs import NodeBuilder, attribute, graphs_of, is_op, operand, replace_all
 
 _PRIME = 2**31 - 1  # The square of a residue fits in int64.
 _SPREAD = 1_583_458_089
@@ -20,7 +20,7 @@ _DRAWS = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLik
 
 def derive_masks(model: ModelProto) -> str | None:
     """Rewrite the random nodes of `model` in place. Gives the name of the new key input, if one is needed."""
-    op = Builder(model, "random")
+    op = NodeBuilder(model, "random")
     draws = _Draws(op, op.fresh("random_key"))
     for graph in graphs_of(model.graph):
         before = draws.count
@@ -43,7 +43,7 @@ def derive_masks(model: ModelProto) -> str | None:
 class _Draws:
     """Emits random tensors, each from a stream of its own."""
 
-    def __init__(self, op: Builder, key: str) -> None:
+    def __init__(self, op: NodeBuilder, key: str) -> None:
         self._op = op
         self.key = key
         self.count = 0
@@ -87,7 +87,7 @@ class _Draws:
         return value
 
 
-def _dropout(op: Builder, draws: _Draws, node: NodeProto) -> None:
+def _dropout(op: NodeBuilder, draws: _Draws, node: NodeProto) -> None:
     data, double = node.input[0], TensorProto.DOUBLE
     ratio = op("Cast", node.input[1], to=double) if node.input[1] else op.constant(0.5, np.float64)
     ratio = op("Reshape", op("Mul", ratio, op("Cast", node.input[2], to=double)), op.constant([]))
@@ -107,7 +107,7 @@ def _dropout(op: Builder, draws: _Draws, node: NodeProto) -> None:
     op("Mul", data, factors, out=node.output[0])
 
 
-def _draw(op: Builder, draws: _Draws, node: NodeProto) -> None:
+def _draw(op: NodeBuilder, draws: _Draws, node: NodeProto) -> None:
     shape = op("Shape", node.input[0]) if node.input else op.constant(attribute(node, "shape"))
     if node.op_type == "Bernoulli":
         value = op("Less", draws.uniform(shape), op("Cast", node.input[0], to=TensorProto.FLOAT))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
-from onnxbind.graphs import Builder, dependencies, is_op, replace_all, used_names
+from onnxbind.graphs import NodeBuilder, dependencies, is_op, replace_all, used_names
 
 # What they give does not hold their input's memory, and no gradient flows through it.
 _READ_NO_ELEMENTS = ("Shape", "Size")
@@ -25,7 +25,7 @@ def recompute_activations(model: ModelProto, parameters: Collection[str], gradie
     *blocks, last = _blocks(forward, activations)
     owner = {name: at for at, block in enumerate(blocks) for name in _inner(block, activations, results)}
     late = _following(backward, activations.intersection(name for node in last for name in node.output))
-    op, gate = Builder(model, "again"), None
+    op, gate = NodeBuilder(model, "again"), None
     copies: dict[int, dict[str, str]] = {}
     for node in backward:
         for position, name in enumerate(() if is_op(node, *_READ_NO_ELEMENTS) else node.input):
@@ -82,7 +82,7 @@ def _inner(block: Sequence[NodeProto], activations: set[str], results: Collectio
     return activations.intersection(name for node in block for name in node.output) - set(results)
 
 
-def _again(op: Builder, block: Sequence[NodeProto], activations: set[str], gate: str) -> dict[str, str]:
+def _again(op: NodeBuilder, block: Sequence[NodeProto], activations: set[str], gate: str) -> dict[str, str]:
     """Copy `block`, to run once `gate` is there. Maps its values to their copies.
 
     Its inputs are reshaped by a zero that is computed from `gate`, so no optimiser can merge the copy with

@@ -19,7 +19,7 @@ _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 
 
-class _Cell(NamedTuple):
+class _GateWeights(NamedTuple):
     """One direction's weights, each with a row for every gate."""
 
     weights: Array
@@ -77,7 +77,7 @@ def recurrent(d: Draw) -> Any:
     for side, row in itertools.product(range(sides), range(batch)):
         parts = [wide(each[side]).reshape(gates, size, -1) for each in (weights, recurrences)]
         parts += [each[side].reshape(-1, size) for each in (biases, peepholes)]
-        cell = _Cell._make([*parts, [_ACTIVATIONS[name] for name in names], resets_late])
+        cell = _GateWeights._make([*parts, [_ACTIVATIONS[name] for name in names], resets_late])
         at = side, slice(row, row + 1)
         for time in range(lengths[row])[:: -1 if side or direction == "reverse" else 1]:
             hidden[at], memory[at] = cell.step(wide(x[time, row : row + 1]), hidden[at], memory[at])

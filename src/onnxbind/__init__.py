@@ -5,9 +5,7 @@ Names are loaded on first use, so importing the package loads neither numpy, onn
 
 import lazy_loader
 
-from onnxbind import _moved
-
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Cancelled",
@@ -30,4 +28,3 @@ __all__ = [
 ]
 
 __getattr__, __dir__, _ = lazy_loader.attach_stub(__name__, __file__)
-_moved.install()

@@ -12,7 +12,7 @@ from onnxbind.editing import edit
 from onnxbind.typeinfo import Constraints
 from onnxbind.values import sample, validate
 from tests.notation import signature
-from tests.paths import ARCHITECTURES, EXPORTED_MODELS
+from tests.paths import ARCHITECTURES, DATA, EXPORTED_MODELS
 from tests.sessions.models import AFFINE, model
 
 IRIS = EXPORTED_MODELS / "sklearn_zipmap_string_labels" / "model.onnx"
@@ -104,3 +104,10 @@ def test_a_signature_file_without_constraints_raises_no_alarm(cli, tmp_path):
 def test_commands_show_them(cli):
     for command in ("inspect", "schema", "bind"):
         assert "0 to 63" in cli(command, ARCHITECTURES / "bert_ts" / "model.onnx").stdout
+
+
+def test_constraints_that_a_release_stored_are_read():
+    constraints = Signature.from_model(DATA / "formats" / "constraints-1.onnx").constraints
+    assert constraints.ranges == {"X": (0, None)}
+    assert constraints.columns == {"X": ("a", "b", "c", "d")}
+    assert constraints.labels == {"output_label": ("setosa", "versicolor", "virginica")}

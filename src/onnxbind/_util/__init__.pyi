@@ -13,7 +13,6 @@ from ._files import refuse_overwriting as refuse_overwriting
 from ._files import resolve_inside as resolve_inside
 from ._files import write_atomically as write_atomically
 from ._locks import locked as locked
-from ._pickles import PickledByName as PickledByName
 from ._public import public as public
 from ._public import warn as warn
 from ._text import MOST_SUGGESTIONS as MOST_SUGGESTIONS

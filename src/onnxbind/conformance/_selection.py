@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 import attrs
 from attrs.validators import ge, optional
 
-from onnxbind._util import PickledByName, StrPath, public
+from onnxbind._util import StrPath, public
 from onnxbind.conformance._entry import Entry
 from onnxbind.conformance._suites import check_suite_name, list_suite, onnx_suite_names
 from onnxbind.errors import FormatError
@@ -33,8 +33,8 @@ def is_glob(pattern: str) -> bool:
 
 
 @public
-@attrs.frozen(kw_only=True, getstate_setstate=False)
-class Selection(PickledByName):
+@attrs.frozen(kw_only=True)
+class Selection:
     """Cases from `paths` (folders or archives) and `suites`; with neither, the installed onnx's suites.
 
     A case is kept if it passes every filter that is given. `patterns` are substrings or globs of its name,

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import attrs
 from attrs.validators import ge, gt, in_, optional
 
-from onnxbind._util import PickledByName, public
+from onnxbind._util import public
 from onnxbind.errors import FormatError
 
 _LEVELS = ("disable", "basic", "extended", "all")
@@ -24,8 +24,8 @@ def _cores() -> int:
 
 
 @public
-@attrs.frozen(kw_only=True, getstate_setstate=False)
-class Settings(PickledByName):
+@attrs.frozen(kw_only=True)
+class Settings:
     """How to run cases. Each field is the flag of the same name of `onnxbind test`.
 
     A provider is `"NAME"` or `"NAME:key=value,key=value"`. `jobs` defaults to the number of cores, up to 8,

@@ -131,11 +131,8 @@ class ResolvedBackend:
     spec: object = None
 
 
-class InvalidModel(FormatError, ExecutionError):
-    """The runtime found the model malformed.
-
-    It is both, since it was once reported as the runtime's failure.
-    """
+class InvalidModel(FormatError):
+    """The runtime found the model malformed."""
 
 
 class MalformedOutputs(ExecutionError):

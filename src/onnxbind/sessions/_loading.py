@@ -2,7 +2,7 @@
 
 from onnx import checker, shape_inference
 
-from onnxbind.errors import ExecutionError, FormatError, UnsupportedError
+from onnxbind.errors import ExecutionError, UnsupportedError
 from onnxbind.sessions._engine import BackendDied, Engine, InvalidModel, ResolvedBackend
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import SWITCHES, EngineSettings
@@ -25,12 +25,12 @@ def load_engine(backend: ResolvedBackend, model: StoredModel, settings: EngineSe
             remedy = "onnxbind.autodiff.gradient gives the same gradients in standard operators"
             raise UnsupportedError(f"{error}; {remedy}") from error
         raise
-    except ExecutionError as error:
+    except (ExecutionError, InvalidModel) as error:
         if model.missing_data is not None:
             raise type(model.missing_data)(
                 f"{model.missing_data}; nor do the options supply it ({error})"
             ) from error
-        if not isinstance(error, FormatError | BackendDied) and _is_invalid(model):
+        if not isinstance(error, InvalidModel | BackendDied) and _is_invalid(model):
             with model.named():
                 raise InvalidModel(str(error)) from error
         raise

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -14,13 +13,6 @@ from onnxbind.values import coerce
 # Elements to a chunk. Larger ones fall out of the cache between an update's passes; smaller ones pay
 # more for Python's calls than they gain.
 CHUNK = 48 * 1024
-
-
-class Chunk:
-    """Pickles of an earlier release name this class, for what is now a pair of arrays."""
-
-    def __new__(cls, _dtype: object, _span: slice, sides: tuple[Array, Array]) -> Any:
-        return sides
 
 
 class GradientStore:

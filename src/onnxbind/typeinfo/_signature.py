@@ -9,7 +9,7 @@ import attrs
 from onnx import ModelProto, TypeProto, ValueInfoProto
 
 from onnxbind import limits
-from onnxbind._util import PickledByName, Source, naming, open_source, parse_message, public, string_field
+from onnxbind._util import Source, naming, open_source, parse_message, public, string_field
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo._constraints import Constraints, stated_in, with_derived
 from onnxbind.typeinfo._diff import Change, diff
@@ -51,8 +51,8 @@ def _in_order(types: dict[str, TypeInfo | None]) -> tuple[tuple[str, TypeInfo | 
 
 
 @public
-@attrs.frozen(getstate_setstate=False)
-class Signature(PickledByName):
+@attrs.frozen
+class Signature:
     """The names and types of a model's inputs and outputs, in graph order.
 
     An input that has an initializer is in `overridable`, not in `inputs`. A value whose type the model

@@ -13,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from onnxbind._util import PickledByName, decode_text, listed, parse_json, suggestion
+from onnxbind._util import decode_text, listed, parse_json, suggestion
 from onnxbind.errors import ExecutionError, FormatError, Problem, UnsupportedError, ValidationError
 from onnxbind.typeinfo import (
     ElementType,
@@ -58,8 +58,8 @@ _REFUSED_PARAMETERS = ("classification", "shared_memory_region")
 _ELEMENT_TYPES = {datatype: member for member, datatype in _DATATYPES.items()}
 
 
-@attrs.frozen(eq=False, getstate_setstate=False)
-class Request(PickledByName):
+@attrs.frozen(eq=False)
+class Request:
     """A checked request: `session.run(request.inputs, outputs=request.outputs)` serves it.
 
     `binary_outputs` are those that the client wants as bytes.

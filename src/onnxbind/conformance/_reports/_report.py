@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from onnxbind._util import PickledByName, StrPath, atomic_write, naming, public, shortened
+from onnxbind._util import StrPath, atomic_write, naming, public, shortened
 from onnxbind.errors import FormatError
 
 FORMAT = 1
@@ -37,8 +37,8 @@ class Outcome(StrEnum):
 
 
 @public
-@attrs.frozen(getstate_setstate=False)
-class CaseResult(PickledByName):
+@attrs.frozen
+class CaseResult:
     """The outcome of one case.
 
     `detail` says what went wrong, in one or more lines. `suite` is a suite's name, or empty for a case
@@ -80,8 +80,8 @@ class CaseResult(PickledByName):
 
 
 @public
-@attrs.frozen(getstate_setstate=False)
-class Report(PickledByName):
+@attrs.frozen
+class Report:
     """The results of a run, with the versions that they depend on.
 
     `session` is `"inference"` or `"training"`. `shard` is `(index, count)`, from 1. An `interrupted`

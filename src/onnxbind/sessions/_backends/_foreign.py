@@ -19,7 +19,7 @@ from onnxbind._util import printable
 from onnxbind.errors import Cancelled, ExecutionError, FormatError, Problem, UnsupportedError, ValidationError
 from onnxbind.sessions._backends._onnxruntime_errors import translated
 from onnxbind.sessions._cancellation import Stop, wait_for
-from onnxbind.sessions._engine import MalformedOutputs
+from onnxbind.sessions._engine import InvalidModel, MalformedOutputs
 from onnxbind.typeinfo import (
     ElementType,
     MapInfo,
@@ -53,7 +53,7 @@ class ErrorDialect:
         """Raise what the backend raises in the block as `UnsupportedError` or `ExecutionError`."""
         try:
             yield
-        except (Cancelled, ExecutionError, UnsupportedError):
+        except (Cancelled, ExecutionError, InvalidModel, UnsupportedError):
             raise
         except Exception as error:
             if type(error).__module__.startswith("onnxruntime.capi."):

@@ -5,7 +5,6 @@ import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -63,13 +62,6 @@ class Parameters(Mapping[str, Array]):
 
     def __repr__(self) -> str:
         return f"Parameters({list(self)})"
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        if "_state" in fields:
-            self._state = fields["_state"]
-            return
-        self._state = TrainingState(fields["_arrays"])  # As version 0.1.0 pickled it.
-        self._state.missing, self._state.unshaped = fields["_missing"], fields["_unshaped"]
 
 
 class Properties(MutableMapping[str, Property]):
@@ -216,15 +208,6 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"<Checkpoint of {len(self.trainable)} trainable and {len(self.frozen)} frozen parameters>"
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        if "_state" in fields:
-            self._state = fields["_state"]
-            return
-        state = self._state = fields["_parameters"]._state  # As version 0.1.0 pickled it.
-        state.trainable, state.frozen = fields["_trainable"], fields["_frozen"]
-        state.optimizer, state.counters = fields["_optimizer"], fields["_counters"]
-        state.properties.update(fields["_properties"])
 
 
 def state_of(checkpoint: Checkpoint) -> TrainingState:

@@ -27,7 +27,7 @@ def _betas(value: Iterable[float]) -> tuple[float, float]:
 
 
 @public
-@attrs.frozen(kw_only=True, getstate_setstate=False)
+@attrs.frozen(kw_only=True)
 class AdamW(Optimizer):
     """Adam with decoupled weight decay. The defaults are those of onnxruntime-training 1.19.
 

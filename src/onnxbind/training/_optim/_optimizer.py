@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import attrs
 import numpy as np
 
-from onnxbind._util import PickledByName, listed, public, suggestion
+from onnxbind._util import listed, public, suggestion
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.training._flat import Array
 from onnxbind.training._optim._groups import ParameterGroup, matches, takes
@@ -53,8 +53,8 @@ def _groups(value: Iterable[ParameterGroup]) -> tuple[ParameterGroup, ...]:
 
 
 @public
-@attrs.frozen(kw_only=True, getstate_setstate=False)
-class Optimizer(PickledByName, ABC):
+@attrs.frozen(kw_only=True)
+class Optimizer(ABC):
     """The base of optimizers. Derive from it with `@attrs.frozen(kw_only=True)`; the fields are the settings.
 
     Attributes:

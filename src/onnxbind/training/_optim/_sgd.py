@@ -17,7 +17,7 @@ def _momentum(value: float) -> float:
 
 
 @public
-@attrs.frozen(kw_only=True, getstate_setstate=False)
+@attrs.frozen(kw_only=True)
 class SGD(Optimizer):
     """Stochastic gradient descent, with PyTorch's formulas for momentum and weight decay.
 

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 from onnx import ModelProto
 
-from onnxbind._util import PickledByName, StrPath, public, shortened
+from onnxbind._util import StrPath, public, shortened
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.training._artifacts import LOSSES, Choices
 from onnxbind.training._lora import LoRA
@@ -37,8 +37,8 @@ def _keywords_after_model(_: type, fields: list[Any]) -> list[Any]:
 
 
 @public
-@attrs.frozen(field_transformer=_keywords_after_model, getstate_setstate=False)
-class TrainingParameters(PickledByName):
+@attrs.frozen(field_transformer=_keywords_after_model)
+class TrainingParameters:
     """What a `Trainer` does. Bad settings raise one `ValidationError` that lists them all.
 
     A step is one update of the weights; the periods count steps.

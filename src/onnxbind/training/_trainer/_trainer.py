@@ -12,7 +12,7 @@ from typing import Self
 import attrs
 import numpy as np
 
-from onnxbind._util import PickledByName, printable, public
+from onnxbind._util import printable, public
 from onnxbind.errors import ExecutionError, Problem, ValidationError
 from onnxbind.training._checkpoint import Checkpoint, SignalsHeld, state_of
 from onnxbind.training._optim import Schedule
@@ -43,8 +43,8 @@ class TrainingStep:
 
 
 @public
-@attrs.frozen(getstate_setstate=False)
-class TrainingResult(PickledByName):
+@attrs.frozen
+class TrainingResult:
     """What one call of `run` did. `steps` includes those of the run that it resumed.
 
     `losses` has the loss of each step of this call. `stopped` tells that `stop` ended it early.

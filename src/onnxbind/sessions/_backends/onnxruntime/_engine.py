@@ -17,7 +17,15 @@ from onnxbind.sessions._backends.onnxruntime._binding import BindingRoute, bind_
 from onnxbind.sessions._backends.onnxruntime._options import DATA_FOLDER, config_entry, is_callers_object
 from onnxbind.sessions._backends.onnxruntime._session import CPU, create_session, newest_opset
 from onnxbind.sessions._cancellation import Stop
-from onnxbind.sessions._engine import Arrays, BoundRoute, Engine, Resident, ResolvedBackend, Route
+from onnxbind.sessions._engine import (
+    Arrays,
+    BoundRoute,
+    Engine,
+    InvalidModel,
+    Resident,
+    ResolvedBackend,
+    Route,
+)
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import SWITCHES, EngineSettings
 from onnxbind.typeinfo import ElementType, TypeInfo
@@ -209,7 +217,7 @@ class OrtEngine(Engine):
                 types = {name: self.output_type(name) for name in self.signature.outputs}
                 try:
                     self._library_engine = LibraryEngine(self._model, self._settings, types)
-                except (UnsupportedError, ExecutionError) as error:
+                except (UnsupportedError, ExecutionError, InvalidModel) as error:
                     raise UnsupportedError(f"{need}, and its C library is no way out: {error}") from error
             return self._library_engine
 

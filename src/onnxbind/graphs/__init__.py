@@ -19,15 +19,7 @@ from onnxbind.graphs._cut import (
     lift_body,
     typed_values,
 )
-from onnxbind.graphs._edit import (
-    NodeBuilder,
-    attribute,
-    graphs_of,
-    is_op,
-    operand,
-    replace_all,
-    set_attribute,
-)
+from onnxbind.graphs._edit import NodeBuilder, graphs_of, replace_all, set_attribute
 from onnxbind.graphs._extract import declarations, dependencies, extract, prune, require_values, without_graph
 from onnxbind.graphs._files import (
     ModelSource,
@@ -40,6 +32,7 @@ from onnxbind.graphs._files import (
     save_model,
     serialize,
 )
+from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._inline import (
     call_key,
     describe_node,
@@ -70,10 +63,13 @@ from onnxbind.graphs._walk import (
     used_names,
 )
 from onnxbind.graphs._zipmap import remove_zipmaps
+from onnxbind.typeinfo import Moving, attribute, is_op, operand
 
 __all__ = [
     "FIRST_IR_WITH_OVERRIDES",
+    "GraphIndex",
     "ModelSource",
+    "Moving",
     "NodeBuilder",
     "annotate_types",
     "attribute",

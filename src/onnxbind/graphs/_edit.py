@@ -15,18 +15,9 @@ def graphs_of(graph: GraphProto) -> Iterator[GraphProto]:
     return reversed(list(nested_graphs(graph)))
 
 
-def is_op(node: NodeProto | None, *op_types: str) -> bool:
-    return node is not None and node.op_type in op_types and node.domain in ("", "ai.onnx")
-
-
 def set_attribute(node: NodeProto, name: str, value: Any) -> None:
     kept = [item for item in node.attribute if item.name != name]
     replace_all(node.attribute, [*kept, helper.make_attribute(name, value)])
-
-
-def operand(node: NodeProto, index: int) -> str:
-    """The name of an optional input, which is empty when it is absent."""
-    return node.input[index] if index < len(node.input) else ""
 
 
 def replace_all(field: Any, items: Iterable[Any]) -> None:
@@ -70,7 +61,3 @@ class NodeBuilder:
     def take(self) -> list[NodeProto]:
         nodes, self.nodes = self.nodes, []
         return nodes
-
-
-def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)

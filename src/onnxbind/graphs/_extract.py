@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs._walk import defined_names, every_name, fresh_name, nested_nodes, used_names
+from onnxbind.graphs._index import GraphIndex
+from onnxbind.graphs._walk import defined_names, every_name, fresh_name, nested_nodes
 
 
 def prune(model: ModelProto, outputs: Sequence[str]) -> ModelProto:
@@ -37,21 +38,7 @@ def dependencies(
     graph: GraphProto, outputs: Iterable[str], given: Collection[str] = ()
 ) -> tuple[list[NodeProto], set[str]]:
     """The nodes that compute `outputs` from `given` values, in graph order, and every value on the way."""
-    nodes = list(graph.node)
-    producers = {name: index for index, node in enumerate(nodes) for name in node.output}
-    pending = list(outputs)
-    needed: set[str] = set()
-    kept: set[int] = set()
-    while pending:
-        name = pending.pop()
-        if name in needed:
-            continue
-        needed.add(name)
-        index = producers.get(name)
-        if index is not None and index not in kept and name not in given:
-            kept.add(index)
-            pending += used_names(nodes[index])
-    return [nodes[index] for index in sorted(kept)], needed
+    return GraphIndex(graph).dependencies(outputs, given)
 
 
 def extract(

@@ -4,8 +4,9 @@ from collections.abc import Collection
 
 from onnx import GraphProto
 
-from onnxbind.graphs._edit import is_op, replace_all
+from onnxbind.graphs._edit import replace_all
 from onnxbind.graphs._walk import producers, use_counts
+from onnxbind.typeinfo import is_op
 
 
 def pool_before_relu(graph: GraphProto, loose_indices: Collection[str] = ()) -> None:

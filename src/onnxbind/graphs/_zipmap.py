@@ -4,9 +4,10 @@ from collections.abc import Collection
 
 from onnx import ModelProto, TensorProto, helper
 
-from onnxbind.graphs._edit import attribute, is_op, replace_all
+from onnxbind.graphs._edit import replace_all
 from onnxbind.graphs._extract import dependencies
 from onnxbind.graphs._walk import producers, use_counts
+from onnxbind.typeinfo import attribute, is_op
 
 
 def remove_zipmaps(model: ModelProto, outputs: Collection[str]) -> dict[str, list[str | int]]:

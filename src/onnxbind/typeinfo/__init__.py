@@ -28,6 +28,11 @@ from onnxbind.typeinfo._dims import parse_expression as parse_expression
 from onnxbind.typeinfo._elements import BY_CODE as BY_CODE
 from onnxbind.typeinfo._elements import MAP_KEY_TYPES as MAP_KEY_TYPES
 from onnxbind.typeinfo._elements import element_type_of as element_type_of
+from onnxbind.typeinfo._nodes import Moving as Moving
+from onnxbind.typeinfo._nodes import Producers as Producers
+from onnxbind.typeinfo._nodes import attribute as attribute
+from onnxbind.typeinfo._nodes import is_op as is_op
+from onnxbind.typeinfo._nodes import operand as operand
 from onnxbind.typeinfo._outline import read_outline as read_outline
 from onnxbind.typeinfo._proto import checked_key_type as checked_key_type
 from onnxbind.typeinfo._proto import element_type_from_code as element_type_from_code

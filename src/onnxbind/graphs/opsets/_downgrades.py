@@ -5,9 +5,9 @@ from functools import cache
 
 from onnx import FunctionProto, NodeProto, TensorProto, TypeProto, defs, helper, parser
 
-from onnxbind.graphs._edit import attribute
 from onnxbind.graphs._inline import TypeOf, find_schema
 from onnxbind.graphs.opsets._upgrades import changes_between
+from onnxbind.typeinfo import attribute
 
 
 def downgrade_node(

@@ -6,12 +6,13 @@ from typing import Any
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TypeProto, helper
 
-from onnxbind.graphs._edit import attribute, operand, replace_all
+from onnxbind.graphs._edit import replace_all
 from onnxbind.graphs._inline import TypeOf, opset_versions, standard_domain
 from onnxbind.graphs._walk import nested_nodes
 from onnxbind.graphs.opsets._convert import ValueTypes
 from onnxbind.graphs.opsets._downgrades import downgrade_node
 from onnxbind.graphs.opsets._upgrades import change_versions
+from onnxbind.typeinfo import attribute, operand
 
 ConstantOf = Callable[[str], NDArray[Any] | None]
 

@@ -1,3 +1,5 @@
+from ._artifacts import ParameterInfo as ParameterInfo
+from ._artifacts import describe_parameters as describe_parameters
 from ._artifacts import generate_artifacts as generate_artifacts
 from ._checkpoint import Checkpoint as Checkpoint
 from ._lora import LoRA as LoRA
@@ -20,9 +22,7 @@ from ._trainer import TrainingStep as TrainingStep
 # Not public: for the other packages of onnxbind.
 from ._artifacts import LOSSES as LOSSES
 from ._artifacts import Artifacts as Artifacts
-from ._artifacts import ParameterInfo as ParameterInfo
 from ._artifacts import build_artifacts as build_artifacts
-from ._artifacts import describe_parameters as describe_parameters
 from ._checkpoint import Array as Array
 from ._checkpoint import Property as Property
 from ._checkpoint import state_of as state_of

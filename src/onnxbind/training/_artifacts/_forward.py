@@ -32,12 +32,15 @@ class Forward:
     adapted: Adapted | None
 
 
-def describe_parameters(source: ModelSource) -> list[ParameterInfo]:
-    """Each initializer as training sees it."""
+def describe_parameters(model: ModelSource) -> list[ParameterInfo]:
+    """What each initializer of a model is, whether it is trained by default, and why.
+
+    It is what `onnxbind inspect --parameters` shows. `model` is a path, bytes or a `ModelProto`.
+    """
     weights = Weights()
-    model = raise_opset(read_model(source, weights), _OLDEST_OPSET)
-    untie_initializers(model, ())
-    return list(catalog(model, weights).parameters.values())
+    copy = raise_opset(read_model(model, weights), _OLDEST_OPSET)
+    untie_initializers(copy, ())
+    return list(catalog(copy, weights).parameters.values())
 
 
 def prepare_forward(source: ModelSource, weights: Weights, choices: Choices, *, keep_modes: bool) -> Forward:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import attrs
 from onnx import ModelProto, TensorProto
 
+from onnxbind._util import public
 from onnxbind.training._artifacts._parameters._merged import Stored, separate
 from onnxbind.training._artifacts._parameters._roles import Role, role_of
 from onnxbind.training._artifacts._parameters._ties import Tie, find_ties, join
@@ -14,6 +15,7 @@ from onnxbind.training._artifacts._weights import Weights
 from onnxbind.typeinfo import BY_CODE
 
 
+@public
 @attrs.frozen
 class ParameterInfo:
     """One initializer of a model, as training sees it.

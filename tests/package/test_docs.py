@@ -1,59 +1,181 @@
+"""The manual, as a reader meets it: each page's examples pasted in order at the root of a clone."""
+
+import importlib.util
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
+import click
 import pytest
 
-from tests.paths import EXPORTED_MODELS, ROOT
+from onnxbind.cli._app import app
+from tests.paths import ROOT
 from tools.docs import api_reference
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("examples/*/README.md"))]
+CLONED = ("tests/data", "examples", "known-failures")
+FILE_COMMANDS = ("mkdir", "cp", "rm")
+SETUP_COMMANDS = ("pip", "python")
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+class Block(NamedTuple):
+    language: str
+    text: str
+    is_slow: bool
+
+
+def blocks(page):
+    fence = r"^(<!-- slow -->\n)?```(\w*)\n(.*?)^```"
+    found = re.findall(fence, page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return [Block(language, text, bool(mark)) for mark, language, text in found]
+
+
+def lines_of(block):
+    return block.text.replace("\\\n", " ").splitlines()
+
+
+def is_pattern(words):
+    """Whether a command has a word such as MODEL, which stands for a file of the reader's."""
+    return any(re.fullmatch(r"[A-Z][A-Z_]{2,}", word) for word in words)
+
+
+def flags_of(name):
+    context = click.Context(app, help_option_names=["-h", "--help"])
+    options = app.get_command(context, name).get_params(context)
+    return {flag for option in options for flag in [*option.opts, *option.secondary_opts]}
+
+
+def paste_python(block, namespace, capsys):
+    if "onnxbind.federated" in block.text and importlib.util.find_spec("flwr") is None:
+        return  # Flower has an environment of its own, in which `make test-federated` runs this block.
+    exec(compile(block.text, "<example>", "exec", dont_inherit=True), namespace)
+    printed = capsys.readouterr().out
+    for promised in re.findall(r"^\s*# -> (.*)$", block.text, re.MULTILINE):
+        assert promised in printed
+
+
+def paste_command(line, cli):
+    command, _, target = line.partition(" > ")
+    program, *arguments = shlex.split(command, comments=True)
+    if program in SETUP_COMMANDS:
+        return
+    if program in FILE_COMMANDS:
+        subprocess.run([program, *arguments], check=True)
+        return
+    assert program == "onnxbind", f"the tests cannot run: {line}"
+    if is_pattern(arguments):
+        return
+    result = cli(*arguments)
+    status = 1 if line.endswith("# exits with 1") else 0
+    assert result.exit_code == status, f"{line}\n{result.output}"
+    if target:
+        Path(target).write_text(result.stdout, "utf-8")
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
-    shutil.copytree(EXPORTED_MODELS, tmp_path / "models")
-    shutil.copytree(EXPORTED_MODELS, tmp_path / EXPORTED_MODELS.relative_to(ROOT))
+def paste(tmp_path, monkeypatch, capsys, cli):
+    """Runs blocks in a folder that has only what a clone has."""
+    for folder in CLONED:
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("node_modules"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("ONNXBIND_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def run(examples):
+        namespace = {"__name__": "__main__"}
+        for block in examples:
+            importlib.invalidate_caches()
+            if block.language == "python":
+                paste_python(block, namespace, capsys)
+            if block.language == "sh":
+                for line in lines_of(block):
+                    paste_command(line, cli)
+
+    yield run
+    for module in tmp_path.glob("*.py"):
+        sys.modules.pop(module.stem, None)
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.relative_to(ROOT).as_posix())
+
+
+WITH_EXAMPLES = [page for page in MANUAL if any(block.language in ("python", "sh") for block in blocks(page))]
+
+
+@each(WITH_EXAMPLES)
+def test_quick_examples_do_what_they_say(page, paste):
+    paste([block for block in blocks(page) if not block.is_slow])
+
+
+@pytest.mark.slow
+@each(WITH_EXAMPLES)
+def test_all_examples_can_be_pasted_twice(page, paste):
+    paste(blocks(page))
+    paste(blocks(page))
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    ("language", "text", "error"),
+    [
+        ("python", "open('models/sklearn_text_pipeline/model.onnx')", FileNotFoundError),
+        ("python", "print(1)\n# -> 2", AssertionError),
+        ("sh", "onnxbind inspect model.onnx", AssertionError),
+        ("sh", "onnxbind inspect tests/data/digits-untrained.onnx    # exits with 1", AssertionError),
+        ("sh", "cat tests/data/public-api.txt", AssertionError),
+    ],
 )
-def test_python_examples_run_and_print_what_they_say(page, workspace, capsys):
-    namespace = {"__name__": "__main__"}
-    for block in blocks(page, "python"):
-        exec(compile(block, page.name, "exec"), namespace)
-        printed = capsys.readouterr().out
-        for promised in re.findall(r"^\s*# -> (.*)$", block, re.MULTILINE):
-            assert promised in printed
+def test_a_broken_example_is_caught(paste, language, text, error):
+    with pytest.raises(error):
+        paste([Block(language, text, is_slow=False)])
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/shipping.md", "docs/compare.md"])
-def test_commands_end_as_the_page_says(page, workspace, cli):
-    lines = [line for block in blocks(ROOT / page, "sh") for line in block.splitlines()]
-    commands = [line for line in lines if line.startswith("onnxbind ")]
-    assert commands
-    for line in commands:
-        command, _, target = line.partition(" > ")
-        result = cli(*shlex.split(command, comments=True)[1:])
-        assert result.exit_code == line.endswith("# exits with 1"), result.output
-        if target:
-            Path(target).write_text(result.stdout)
+@each(PAGES)
+def test_no_code_is_fenced_out_of_the_tests(page):
+    languages = {block.language for block in blocks(page)}
+    assert languages <= {"python", "sh", "text", "json", "toml", "pycon"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@each(PAGES)
+def test_commands_have_the_flags_that_are_shown(page):
+    lines = [line for block in blocks(page) if block.language == "sh" for line in lines_of(block)]
+    lines += re.findall(r"`([^`\n]+)`", page.read_text("utf-8"))
+    for line in lines:
+        command = re.match(r"onnxbind ([a-z]+) ", line)
+        if command:
+            assert set(re.findall(r" (--[a-z-]+)", line)) <= flags_of(command[1]), line
+
+
+def without_code_blocks(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """The anchors that GitHub gives the headings of a page."""
+    headings = re.findall(r"^#+ (.*)$", without_code_blocks(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each(PAGES)
 def test_links_lead_somewhere(page):
-    text = re.sub(r"```.*?```|`[^`\n]*`", "code", page.read_text("utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", text)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    text = re.sub(r"`[^`\n]*`", "code", without_code_blocks(page))
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", text):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        if anchor:
+            assert anchor in anchors(target), link
+
+
+def test_pages_that_the_code_names_exist():
+    files = [file for folder in ("src", "tests", "tools") for file in ROOT.glob(f"{folder}/**/*.py")]
+    for file in [*files, *ROOT.glob("examples/*.py"), *ROOT.glob("known-failures/*")]:
+        for name in re.findall(r"\bdocs/[\w-]+\.md", file.read_text("utf-8")):
+            assert (ROOT / name).exists(), file
 
 
 def test_the_readme_lists_every_page():

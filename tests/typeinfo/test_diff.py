@@ -1,4 +1,4 @@
-"""The rules in docs/breaking-changes.md, and the size rules against brute force."""
+"""The rules in docs/signatures.md, and the size rules against brute force."""
 
 import itertools
 import json
@@ -14,9 +14,9 @@ from onnxbind.typeinfo._diff._rules import RULES
 from tests.doc_tables import table_rows
 from tests.notation import signature
 
-ROWS = [[cell.strip("`") for cell in cells] for _, cells in table_rows("breaking-changes.md", "Rule")]
+ROWS = [[cell.strip("`") for cell in cells] for _, cells in table_rows("signatures.md", "Rule")]
 CONSTRAINT_ROWS = [
-    [cell.strip("`") for cell in cells] for _, cells in table_rows("breaking-changes.md", "Constraint rule")
+    [cell.strip("`") for cell in cells] for _, cells in table_rows("signatures.md", "Constraint rule")
 ]
 
 

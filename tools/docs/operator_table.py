@@ -9,6 +9,7 @@ An operator is judged by the cases that consist of it alone, without the expande
 import subprocess
 import sys
 import tempfile
+import textwrap
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -21,6 +22,12 @@ from onnxbind.conformance._gradients._check import WRONG_GRADIENT
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 BACKENDS = ("onnxruntime", "reference")
 WRONG = "wrong gradient"
+SOURCES = {
+    "rule": "By a rule of their own",
+    "definition": "Through their definition as a function in ONNX",
+    "expansion": "Through an expansion into other operators",
+    "zero": "With a gradient of zero, as they are constant almost everywhere",
+}
 
 INTRODUCTION = """\
 # Differentiable operators
@@ -35,19 +42,12 @@ here with onnx {onnx} and onnxruntime {onnxruntime}. All node cases, the expande
 
 {totals}
 
-In the tables below, an operator's cases are those that consist of it alone.
+A *wrong output* comes from the forward pass, and a *wrong gradient* contradicts finite differences.
+A case is *skipped* if it has nothing to differentiate, such as integers or floats of under 16 bits.
 
-| Word | Meaning |
-| --- | --- |
-| passed | The outputs are the expected ones, and the gradients agree with finite differences |
-| wrong output | The backend's forward result differs from the case's |
-| wrong gradient | Finite differences contradict a gradient |
-| unsupported | The backend lacks a kernel, or we lack a rule |
-| error | The backend raised, crashed or timed out |
-| skipped | Nothing to differentiate: integers, floats of under 16 bits, empty tensors |
-
-A gradient comes from a *rule* of the operator's own, from its *definition* as a function in ONNX, or from an
-*expansion* into other operators; or it is *zero*, as the operator is constant almost everywhere.
+An operator is judged by the cases that consist of it alone. It passes if one of them does, and none has a
+wrong gradient. [`onnxruntime-training.toml`](../known-failures/onnxruntime-training.toml) gives the cause of
+each failure on onnxruntime.
 """
 
 
@@ -111,25 +111,12 @@ def page(reports: list[Report]) -> str:
     missing = [
         name + reasons.get(tuple(+native[name]), "") for name in marked if name not in on_native + borrowed
     ]
-    others = sorted(name for name in schemas.keys() - marked if any(passes(each[name]) for each in counts))
+    passing = sorted(name for name in schemas if any(passes(each[name]) for each in counts))
     unruled = sorted(
         name
         for name in schemas
         if any(c.operators == (name,) and "no gradient rule" in c.detail for c in reports[0].cases)
     )
-
-    def operators(names: list[str]) -> str:
-        def cell(found: Counter[str]) -> str:
-            return ", ".join(
-                f"{count} {text}"
-                for text, count in sorted((+found).items(), key=lambda item: item[0] != "passed")
-            )
-
-        rows = [
-            [name, source(schemas[name]), *(cell(each[name]) or "no case" for each in counts)]
-            for name in names
-        ]
-        return table(["Operator", "Gradient", *BACKENDS], rows)
 
     words = ["passed", "wrong output", WRONG, "unsupported", "error", "skipped"]
     totals = [Counter(map(word, report.cases)) for report in reports]
@@ -149,9 +136,12 @@ def page(reports: list[Report]) -> str:
             ],
         ),
     )
+    by_source = defaultdict(list)
+    for name in passing:
+        by_source[source(schemas[name])].append(name)
+    paragraphs = [f"**{title}:** {', '.join(by_source[key])}." for key, title in SOURCES.items()]
     sections = {
-        "Marked as differentiable": operators(marked),
-        "Others that pass": operators(others),
+        "Operators that pass": "\n\n".join(textwrap.fill(text, 120) for text in paragraphs),
         "Without a rule": f"Of the operators with a case that takes and gives floats: {', '.join(unruled)}.",
     }
     return introduction + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())

@@ -22,7 +22,6 @@ GROUPS = {
     "official": ["--suite", "node", "--suite", "containers"],
     "variants": ["--suite", "variants", "--shard", "1/19"],
 }
-MOST_CRASHES = 7
 PAGE = Path(__file__).parents[2] / "docs" / "scoreboard.md"
 ONNXBIND = [sys.executable, "-m", "onnxbind"]
 
@@ -56,13 +55,6 @@ def tables(reports: list[Report]) -> Iterator[str]:
         for report, count in zip(reports, counts, strict=True):
             rate = f"{count[Outcome.PASSED] / count.total():.1%}"
             yield row(report.backend, report.backend_version, rate, *(count[outcome] for outcome in outcomes))
-    yield f"\nCases that end the process, at most {MOST_CRASHES} for each backend:\n"
-    yield row("Backend", "Case", "Cause")
-    yield row("---", "---", "---")
-    for report in reports:
-        crashed = [case for case in report.cases if case.outcome is Outcome.CRASHED]
-        for case in crashed[:MOST_CRASHES]:
-            yield row(report.backend, f"`{case.name}`", case.detail.partition("\n")[0])
 
 
 def main(folder: Path, group: str) -> None:

@@ -1,4 +1,4 @@
-"""Every row of docs/coercion.md."""
+"""Every row of the tables of coercions in docs/values.md."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from onnxbind.typeinfo import parse
 from onnxbind.values import SparseTensor, coerce
 from tests.doc_tables import table_rows
 
-ROWS = list(table_rows("coercion.md", "Given"))
+ROWS = list(table_rows("values.md", "Given"))
 LIBRARIES = {"pd": "pandas", "pa": "pyarrow", "sp": "scipy.sparse", "torch": "torch"}
 NAMES = {
     "np": np,

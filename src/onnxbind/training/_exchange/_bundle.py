@@ -1,4 +1,4 @@
-"""Bundles: a whole step as one graph, and its state as safetensors. docs/bundles.md has the format."""
+"""Bundles: a whole step as one graph, and its state as safetensors. docs/devices.md has the format."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -24,7 +24,7 @@ class ParameterInfo:
         name: The initializer's name, which is its key in gradients and checkpoints.
         aliases: Its other names: PyTorch's, and those of the copies that are tied to it.
         shape: Its shape in the file, which may be the transpose of PyTorch's.
-        element_type: Such as "float32".
+        element_type: ONNX's name for it, such as "float".
         role: "weight", "buffer", "statistic", "setting", "quantised" or "constant".
         reason: Why it has that role, and whether it was tied or separated.
         guessed: Whether the graph left the choice open.

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from string import Template
 
-import onnxbind.cli._bind._pydantic as _pydantic
-from onnxbind.cli._bind._annotations import input_annotation, returned
-from onnxbind.cli._bind._spelling import identifiers, lines, literal
+import onnxbind.bindings._python._pydantic as _pydantic
+from onnxbind.bindings._python._annotations import input_annotation, returned
+from onnxbind.bindings._python._spelling import identifiers, lines, literal
 from onnxbind.typeinfo import Constraints, Signature, TypeInfo
 from onnxbind.values import constraint_notes
 

@@ -4,7 +4,7 @@ import pprint
 from collections.abc import Mapping
 from typing import Any
 
-from onnxbind.cli._bind._spelling import literal
+from onnxbind.bindings._python._spelling import literal
 from onnxbind.typeinfo import Constraints, TypeInfo
 from onnxbind.values import schema_within
 

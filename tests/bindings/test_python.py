@@ -16,7 +16,7 @@ from jsonschema import validate
 from onnx import helper, numpy_helper
 
 from onnxbind import Signature, ValidationError, testing
-from onnxbind.cli._bind._source import module_source
+from onnxbind.bindings import module_source
 from onnxbind.testdata_loader import load_case
 from onnxbind.typeinfo import parse
 from onnxbind.values import to_json

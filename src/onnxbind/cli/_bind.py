@@ -20,7 +20,7 @@ def command(model: Path, output: str | None, pydantic: bool) -> None:
       onnxbind bind model.onnx > classifier.py
     """
     from onnxbind._util import refuse_overwriting, write_atomically
-    from onnxbind.cli._bind._source import module_source
+    from onnxbind.bindings import module_source
     from onnxbind.cli._signature_files import files_of, read_signature
 
     source = module_source(

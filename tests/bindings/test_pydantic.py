@@ -10,7 +10,7 @@ from onnxbind import testing
 from onnxbind.editing import edit
 from onnxbind.testdata_loader import load_case
 from onnxbind.values import from_json, to_json
-from tests.cli.test_bind_and_schema import AWKWARD, FOLDERS, adder, imported
+from tests.bindings.test_python import AWKWARD, FOLDERS, adder, imported
 from tests.paths import ARCHITECTURES
 
 

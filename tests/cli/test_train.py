@@ -1,21 +1,15 @@
 import json
-import math
 import signal
 from pathlib import Path
-from xml.etree import ElementTree
 
 import numpy as np
 import onnx
 import pytest
 
-from onnxbind import FormatError, Session
-from onnxbind.cli._train._metrics import read_metrics
-from onnxbind.cli._train._plot import loss_plot
+from onnxbind import Session
 from onnxbind.training import Checkpoint, TrainingSession
-from tests.paths import DATA
+from tests.training.test_metrics import curves
 from tests.training.trainer_models import classifier, samples
-
-SVG = "{http://www.w3.org/2000/svg}"
 
 
 @pytest.fixture
@@ -24,14 +18,6 @@ def train(cli, tmp_path, monkeypatch):
     onnx.save(classifier(dropout=True), "net.onnx")
     np.savez("data.npz", **samples(100))
     return lambda *arguments: cli("train", "net.onnx", "data.npz", "--threads", 1, "--lr", 0.05, *arguments)
-
-
-def curves(svg):
-    lines = ElementTree.fromstring(svg).iter(f"{SVG}polyline")
-    return {
-        line.get("class"): [tuple(map(float, point.split(","))) for point in line.get("points").split()]
-        for line in lines
-    }
 
 
 def test_it_writes_a_model_metrics_and_a_plot(train):
@@ -102,6 +88,10 @@ def test_a_non_finite_loss_is_a_finding(train):
         (samples(), ["--momentum", 0.9], "needs --optimizer sgd"),
         (samples(), ["--freeze", "absent"], "'absent'"),
         (samples(), ["--holdout", "nan"], "--holdout"),
+        (samples(), ["--lora-alpha", 2], "need --lora RANK"),
+        (samples(), ["--loss", "logits=none"], "'none' is not one of"),
+        (samples(), ["--loss", "mse", "--loss", "logits=l1"], "OUTPUT=KIND"),
+        (samples(), ["--loss-weight", "logits=much"], "OUTPUT=FACTOR"),
     ],
 )
 def test_unusable_input_is_one_line(train, arrays, arguments, message):
@@ -116,39 +106,3 @@ def test_the_model_is_never_overwritten(cli, tmp_path):
     np.savez(tmp_path / "data.npz", **samples())
     result = cli("train", tmp_path / "model.onnx", tmp_path / "data.npz", "-o", tmp_path)
     assert (result.exit_code, onnx.load(tmp_path / "model.onnx")) == (2, classifier())
-
-
-def test_metrics_files_of_format_1_open_and_others_are_refused(tmp_path):
-    assert [record["kind"] for record in read_metrics(DATA / "formats" / "metrics-1.jsonl")] == [
-        "step",
-        "evaluation",
-    ]
-    for text, message in [
-        ('{"format": 2}\n', "a newer onnxbind"),
-        ('{"format": 1}\n[]\n', "damaged"),
-        ("", "damaged"),
-    ]:
-        (tmp_path / "m").write_text(text)
-        with pytest.raises(FormatError, match=message):
-            read_metrics(tmp_path / "m")
-
-
-@pytest.mark.parametrize(
-    "losses",
-    [
-        [0.0],
-        [2.0, 2.0],
-        [-3.0, 1.0],
-        [1e-9, 1e30],
-        [1e-45, 0.0],
-        [1.0, math.nan],
-        [1 / n for n in range(1, 9999)],
-    ],
-    ids=lambda losses: str(losses[:2]),
-)
-def test_every_curve_stays_inside_the_plot(losses):
-    points = curves(loss_plot(list(enumerate(losses, 1)), []))["training"]
-    assert 1 <= len(points) <= 400
-    assert all(72 <= x <= 736 and 56 <= y <= 368 for x, y in points)
-    if losses[0] > losses[-1] > 0:
-        assert points[0][1] < points[-1][1]

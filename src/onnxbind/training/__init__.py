@@ -17,13 +17,16 @@ __all__ = [
     "ParameterGroup",
     "ParameterInfo",
     "TensorState",
+    "TokenRows",
     "Trainer",
+    "TrainingData",
     "TrainingParameters",
     "TrainingResult",
     "TrainingSession",
     "TrainingStep",
     "describe_parameters",
     "generate_artifacts",
+    "prepare_data",
     "set_seed",
 ]
 

@@ -1,14 +1,27 @@
 """`onnxbind train`."""
 
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from onnxbind._util import printable, refuse_overwriting
+from onnxbind.cli._shared_options import warn
 
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_OF_THE_DATA = (
+    "test_data",
+    "holdout",
+    "label",
+    "encoding",
+    "decimal",
+    "tokenizer",
+    "max_length",
+    "end_token",
+)
 
 
 @click.command("train")
@@ -41,7 +54,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--loss-weight", multiple=True, metavar="OUTPUT=FACTOR", help="For one of several losses.")
 @click.option("--class-axis", type=int, help="The axis of the classes.  [default: by the output's shape]")
 @click.option("--label-smoothing", type=float, help="The share of each label that all classes get.")
-@click.option("--label", "labels", multiple=True, metavar="COLUMN", help="A table's label.  [default: label]")
+@click.option("--label", multiple=True, metavar="COLUMN", help="A table's label.  [default: label]")
 @click.option("--encoding", metavar="NAME", help="The encoding of a text file that is not Unicode.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a CSV file.")
 @click.option("--tokenizer", type=_FILE, help="A tokenizer.json. DATA is then JSON Lines of texts.")
@@ -103,8 +116,7 @@ def command(
     model: Path,
     data: Path | None,
     output: Path | None,
-    test_data: Path | None,
-    holdout: float,
+    keep_best: bool,
     bundle: Path | None,
     **options: Any,
 ) -> None:
@@ -128,30 +140,87 @@ def command(
     """
     from onnxbind.cli._signature_files import files_of
     from onnxbind.cli._train._run import TrainingRun, write_bundle
-    from onnxbind.cli._train._settings import data_and_settings
-    from onnxbind.training import Diverged, TrainingParameters
+    from onnxbind.training import Diverged, TrainingParameters, prepare_data
 
-    if data is None and bundle is None:
-        raise click.UsageError("Missing argument 'DATA'.", ctx)
     folder = output or Path(f"{model.resolve().stem}-trained")
     results = [folder / name for name in ("checkpoint", "best", "model.onnx", "metrics.jsonl", "loss.svg")]
-    results += [bundle / name for name in ("step.onnx", "eval.onnx")] if bundle else []
-    refuse_overwriting(results, [*files_of(model), model / "checkpoint", data, test_data])
-    training, testing, settings, tables = data_and_settings(model, data, test_data, holdout, options)
-    if settings.pop("keep_best"):
+    if bundle is not None:
+        results += [bundle / "step.onnx", bundle / "eval.onnx"]
+    refuse_overwriting(results, [*files_of(model), model / "checkpoint", data, options["test_data"]])
+    reading = {name: options.pop(name) for name in _OF_THE_DATA}
+    settings = _settings(options)
+    if keep_best:
         settings["best_path"] = folder / "best"
-    if training is None:
-        assert bundle is not None
+    if data is None:
+        if bundle is None:
+            raise click.UsageError("Missing argument 'DATA'.", ctx)
         write_bundle(TrainingParameters(model, **settings), bundle)
         return
-    parameters = TrainingParameters(
-        model, checkpoint_path=folder / "checkpoint", export_path=folder / "model.onnx", **settings
-    )
+
+    settings["checkpoint_path"] = folder / "checkpoint"
+    settings["export_path"] = folder / "model.onnx"
+    with warnings.catch_warnings(action="always", category=UserWarning):
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+        prepared = prepare_data(model, data, **reading, **settings)
+    if prepared.classes:
+        numbered = ", ".join(f"{number} {word}" for number, word in enumerate(prepared.classes))
+        click.echo(printable(f"Classes: {numbered}"))
     try:
-        finished = TrainingRun(parameters, training, testing, folder, tables).train(bundle)
+        finished = TrainingRun(prepared, folder).train(bundle)
     except Diverged as error:
         click.echo(printable(f"Stopped: {error}"), err=True)
         ctx.exit(1)
     if not finished:
         click.echo("Continue with --resume")
         ctx.exit(1)
+
+
+def _settings(options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `TrainingParameters`. An option that is not given leaves its default."""
+    from onnxbind.training import OPTIMIZERS, LoRA
+
+    settings = {name: value for name, value in options.items() if value not in (None, ())}
+    if "loss" in settings:
+        settings["loss"] = _loss(settings["loss"])
+    if "loss_weight" in settings:
+        settings["loss_weights"] = _loss_weights(settings.pop("loss_weight"))
+
+    names = [name for name in ("momentum", "weight_decay", "max_grad_norm") if name in settings]
+    if "momentum" in names and settings.get("optimizer") != "sgd":
+        raise click.UsageError("--momentum needs --optimizer sgd.")
+    if names:
+        optimizer = OPTIMIZERS[settings.get("optimizer", "adamw")]
+        settings["optimizer"] = optimizer(**{name: settings.pop(name) for name in names})
+
+    names = [name for name in ("alpha", "dropout", "targets") if f"lora_{name}" in settings]
+    if "lora" in settings:
+        tuning = {name: settings.pop(f"lora_{name}") for name in names}
+        settings["lora"] = LoRA(settings["lora"], seed=settings["seed"] % 2**64, **tuning)
+    elif names:
+        raise click.UsageError("--lora-alpha, --lora-dropout and --lora-target need --lora RANK.")
+    return settings
+
+
+def _loss(texts: Sequence[str]) -> str | dict[str, str] | None:
+    from onnxbind.training import LOSSES
+
+    kinds = _by_output(texts)
+    for output, kind in kinds.items():
+        if kind not in LOSSES and (output or kind != "none"):
+            raise click.UsageError(f"--loss {kind!r} is not one of {', '.join(LOSSES)}, none.")
+    if "" not in kinds:
+        return kinds
+    if len(kinds) > 1:
+        raise click.UsageError("With several losses, write each as --loss OUTPUT=KIND.")
+    return None if kinds[""] == "none" else kinds[""]
+
+
+def _loss_weights(texts: Sequence[str]) -> dict[str, float]:
+    try:
+        return {output: float(factor) for output, factor in _by_output(texts).items()}
+    except ValueError:
+        raise click.UsageError("--loss-weight takes OUTPUT=FACTOR, such as boxes=5.") from None
+
+
+def _by_output(texts: Sequence[str]) -> dict[str, str]:
+    return {output: value for output, _, value in (text.rpartition("=") for text in texts)}

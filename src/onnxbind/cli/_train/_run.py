@@ -12,15 +12,13 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from onnxbind._util import locked, printable, write_atomically
-from onnxbind.cli._train._data import Data
-from onnxbind.cli._train._metrics import MetricsLog
-from onnxbind.cli._train._plot import loss_plot
-from onnxbind.cli._train._tables import TableReader
+from onnxbind._util import locked, printable
 from onnxbind.training import (
     Evaluation,
+    MetricsLog,
     TokenRows,
     Trainer,
+    TrainingData,
     TrainingParameters,
     TrainingStep,
     core_of,
@@ -42,23 +40,16 @@ def write_bundle(parameters: TrainingParameters, folder: Path) -> None:
 class TrainingRun:
     """One run of the trainer, with its progress bar, metrics file and plot."""
 
-    def __init__(
-        self,
-        parameters: TrainingParameters,
-        training: Data,
-        testing: Data | None,
-        folder: Path,
-        tables: TableReader | None,
-    ) -> None:
-        self._folder, self._tables = folder, tables
-        self._texts = training if isinstance(training, TokenRows) else None
-        self._is_language_model = parameters.loss == "causal_lm" or self._texts is not None
-        self._seconds, self._since = 0.0, time.monotonic()  # Spent in train steps; when the last one ended.
+    def __init__(self, data: TrainingData, folder: Path) -> None:
+        self._data = data
+        self._folder = folder
+        self._seconds = 0.0  # Spent in train steps.
+        self._since = time.monotonic()  # When the last one ended.
         self._next_plot = 0.0
         self._trainer = Trainer(
-            parameters,
-            training_batches=training,
-            testing_batches=testing,
+            data.parameters,
+            training_batches=data.training,
+            testing_batches=data.testing,
             on_step=self._record_step,
             on_evaluation=self._record_evaluation,
         )
@@ -75,8 +66,10 @@ class TrainingRun:
             disable=console.quiet,
             redirect_stdout=False,
         )
-        total, done = self._trainer.total_steps, self._trainer.step
-        self._task = self._progress.add_task("", total=total, completed=done, epoch="-", loss="-")
+        total = self._trainer.total_steps
+        self._task = self._progress.add_task(
+            "", total=total, completed=self._trainer.step, epoch="-", loss="-"
+        )
 
     def train(self, bundle: Path | None) -> bool:
         """Gives whether the run reached its end."""
@@ -96,17 +89,15 @@ class TrainingRun:
                 result = trainer.run()
                 self._save_extras(bundle)
         finally:
-            self._draw()
+            self._log.save_plot(self._folder / "loss.svg")
         ending = "Stopped" if result.stopped else "Finished"
-        loss = f" with a training loss of {result.losses[-1]:.4g}" if result.losses else ""
-        loss += self._perplexity(result.losses[-1]) if result.losses else ""
+        loss = f" with a training loss of {self._loss_text(result.losses[-1])}" if result.losses else ""
         click.echo(f"{ending} after step {result.steps}{loss}{self._speed()}")
         click.echo(printable(f"Saved model.onnx, checkpoint, metrics.jsonl and loss.svg in {self._folder}"))
         return not result.stopped
 
     def _save_extras(self, bundle: Path | None) -> None:
-        if self._tables is not None:
-            self._tables.state_names(self._folder / "model.onnx")
+        self._data.state_names(self._folder / "model.onnx")
         session = self._trainer.session
         roles = core_of(session).graphs.roles
         if roles.lora is not None and len(roles.gradients) == 2 * len(roles.lora.modules):
@@ -117,39 +108,34 @@ class TrainingRun:
             click.echo(printable(f"Saved a bundle in {bundle}"))
 
     def _speed(self) -> str:
-        if self._texts is None or not self._seconds:
+        if not isinstance(self._data.training, TokenRows) or not self._seconds:
             return ""
-        return f", {self._texts.served / self._seconds:,.0f} tokens a second"
+        return f", {self._data.training.served / self._seconds:,.0f} tokens a second"
 
-    def _perplexity(self, loss: float) -> str:
-        return f", perplexity {math.exp(min(loss, 700)):.4g}" if self._is_language_model else ""
+    def _loss_text(self, loss: float) -> str:
+        if self._data.parameters.loss == "causal_lm" or isinstance(self._data.training, TokenRows):
+            return f"{loss:.4g}, perplexity {math.exp(min(loss, 700)):.4g}"
+        return f"{loss:.4g}"
 
     def _record_step(self, step: TrainingStep) -> None:
         now = time.monotonic()
-        self._seconds, self._since = self._seconds + now - self._since, now
-        self._log.add(
-            "step", step=step.step, epoch=step.epoch, loss=step.loss, learning_rate=step.learning_rate
-        )
-        loss = f"{step.loss:.4g}{self._perplexity(step.loss)}{self._speed()}"
+        self._seconds += now - self._since
+        self._since = now
+        self._log.add_step(step)
+        loss = self._loss_text(step.loss) + self._speed()
         self._progress.update(self._task, completed=step.step, epoch=step.epoch + 1, loss=loss)
 
     def _record_evaluation(self, found: Evaluation) -> None:
-        self._log.add(
-            "evaluation", step=found.step, loss=found.loss, accuracy=found.accuracy, samples=found.samples
-        )
+        self._log.add_evaluation(found)
         if found.step >= self._next_plot:
-            self._draw()
+            self._log.save_plot(self._folder / "loss.svg")
             self._next_plot = found.step * _PLOT_GROWTH
         accuracy = "" if found.accuracy is None else f", accuracy {found.accuracy:.2%}"
         self._progress.stop()  # The line goes to stdout, which may share a terminal with the bar.
-        loss = f"{found.loss:.4g}{self._perplexity(found.loss)}"
+        loss = self._loss_text(found.loss)
         click.echo(f"step {found.step}: evaluation loss {loss}{accuracy} on {found.samples} samples")
         self._progress.start()
         self._since = time.monotonic()
-
-    def _draw(self) -> None:
-        plot = loss_plot(self._log.losses("step"), self._log.losses("evaluation"))
-        write_atomically(self._folder / "loss.svg", plot)
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import click
 import numpy as np
 
-from onnxbind._util import listed, printable
+from onnxbind._util import listed
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.training import Array
+from onnxbind.training._checkpoint import Array
 
 
 class Classes:
@@ -17,13 +16,10 @@ class Classes:
 
     def __init__(self, column: list[Any], stated: Sequence[str | int]) -> None:
         found = set(_cells(column))
-        self._stated = list(map(str, stated))
-        self.words = self._stated or sorted(found)
+        self._stated = tuple(map(str, stated))
+        self.words = self._stated or tuple(sorted(found))
         if any(map(_is_number, found)) and not found.issubset(self._stated):
-            self.words = []
-        if self.words:
-            numbered = ", ".join(f"{at} {word}" for at, word in enumerate(self.words))
-            click.echo(printable(f"Classes: {numbered}"))
+            self.words = ()
 
     def numbers(self, column: list[Any], name: str, path: Path) -> Array:
         cells = _cells(column)
@@ -32,12 +28,16 @@ class Classes:
         if not self.words:
             return _whole_numbers(column, name, path)
         numbered = {word: at for at, word in enumerate(self.words)}
-        if unknown := set(cells) - numbered.keys():
-            owner = "the model" if self._stated else "the training data"
-            expected = f"the classes of {owner} ({listed(self.words)})"
-            note = "--new-head gives it others" if self._stated else ""
-            raise ValidationError(Problem(str(path), expected, repr(min(unknown)), note))
-        return np.array([numbered[cell] for cell in cells])
+        unknown = set(cells) - numbered.keys()
+        if not unknown:
+            return np.array([numbered[cell] for cell in cells])
+        if self._stated:
+            expected = f"the classes of the model ({listed(self.words)})"
+            raise ValidationError(
+                Problem(str(path), expected, repr(min(unknown)), "--new-head gives it others")
+            )
+        expected = f"the classes of the training data ({listed(self.words)})"
+        raise ValidationError(Problem(str(path), expected, repr(min(unknown))))
 
 
 def _cells(column: list[Any]) -> list[str]:

@@ -1,6 +1,6 @@
 """Arrays from an .npz file, or from a table with a label column."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,129 +8,123 @@ from typing import Any
 import attrs
 import numpy as np
 
-from onnxbind._util import write_atomically
-from onnxbind.cli._shared_options import warn
-from onnxbind.cli._train._labels import Classes, label_numbers
-from onnxbind.errors import OnnxBindError, Problem, UnsupportedError, ValidationError
-from onnxbind.graphs import load_model, state_constraints
-from onnxbind.tables import CsvChoices, TableRequest, TableSource
+from onnxbind import tables  # Its readers need pyarrow, and so are loaded only for a table.
+from onnxbind._util import warn
+from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.testdata_loader import read_npz
-from onnxbind.training import Array
-from onnxbind.typeinfo import Dim, Signature, TensorInfo, TypeInfo
+from onnxbind.training._checkpoint import Array
+from onnxbind.training._data._labels import Classes, label_numbers
+from onnxbind.training._trainer import TrainingParameters, artifact_folder
+from onnxbind.typeinfo import Signature, TensorInfo
 from onnxbind.values import FeedChecker, from_items
 
 _USUAL_LABELS = ("label", "labels", "target")
 _BLOCK = 65536
+_KEPT = "keep"  # The path of a `Problem` with a column that a table is asked to keep, as the labels are.
+
+
+def scored_output(parameters: TrainingParameters, signature: Signature) -> str:
+    """The value that has a score for each class."""
+    return parameters.loss_input or next(iter(signature.outputs))
 
 
 class TableReader:
-    """Reads the training table and then the test table, with the same columns and classes."""
+    """Reads the training table and then the test table, with the same columns and classes.
+
+    `loss` is the one that the caller chose, if any.
+    """
 
     def __init__(
-        self, model: Path, labels: Sequence[str], settings: Mapping[str, Any], choices: CsvChoices
+        self, parameters: TrainingParameters, loss: object, labels: list[str], choices: tables.CsvChoices
     ) -> None:
-        self._model, self._labels, self._choices = model, list(labels), choices
-        self._loss = settings.get("loss")
-        self._has_new_head = "new_head" in settings
-        self._scores = settings.get("loss_input")
+        self._parameters = parameters
+        self._loss = loss
+        self._labels = labels
+        self._choices = choices
         self._classes: Classes | None = None
-        self._columns: dict[str, tuple[str, ...]] = {}
+        self.columns: dict[str, tuple[str, ...]] = {}
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return () if self._classes is None else self._classes.words
 
     def read(self, path: Path) -> dict[str, Array]:
         with open(path, "rb") as file:
             if path.suffix.lower() == ".npz" or file.read(2) == b"PK":
                 return read_npz(path)
-        if self._model.is_dir():
+        if artifact_folder(self._parameters) is not None:
             raise UnsupportedError(f"{path}: with a folder of artifacts, DATA must be an .npz file")
-        self._labels = self._labels or self._usual_label(path)
-        feeds, columns = self._rows(path, self._labels)
+        self._labels = self._labels or [self._usual_label(path)]
+        feeds, columns = self._rows(path)
         if self._loss == "cross_entropy" or (self._loss is None and self._labels[0] != "target"):
-            if len(columns) > 1:
-                raise ValidationError(Problem("--label", "one column, for cross_entropy", str(len(columns))))
-            self._classes = self._classes or Classes(columns[0], self._stated_classes())
-            return feeds | {"labels": self._classes.numbers(columns[0], self._labels[0], path)}
-        target = np.stack(
-            [label_numbers(column, name, path) for name, column in zip(self._labels, columns, strict=True)], 1
-        )
-        output = next(iter(self._declared.outputs.values()))
-        is_vector = isinstance(output, TensorInfo) and len(output.shape or ()) == 1 and len(columns) == 1
-        return feeds | {"target": target[:, 0] if is_vector else target}
-
-    def state_names(self, trained: Path) -> None:
-        """Write the names of the table's columns and classes into the trained model, where they fit."""
-        words = self._classes.words if self._classes else []
-        if not self._columns and not words:
-            return
-        signature = Signature.from_model(trained)
-        matrices = [name for name, info in signature.inputs.items() if len(_row_shape(info)) == 1]
-        columns = {name: titles for name, titles in self._columns.items() if name in matrices}
-        output = self._scored_output(signature)
-        labels = {output: words} if _row_shape(signature.outputs.get(output)) == (len(words),) else {}
-        stated = signature.constraints
-        known = attrs.evolve(stated, columns=columns | stated.columns, labels=labels | stated.labels)
-        model = load_model(trained, external_data=False)
-        state_constraints(model, known)
-        # Not `save_model`, which would remove the data file that the model still uses.
-        write_atomically(trained, model.SerializeToString())
+            return feeds | {"labels": self._class_numbers(columns, path)}
+        return feeds | {"target": self._target(columns, path)}
 
     @cached_property
     def _declared(self) -> Signature:
-        return Signature.from_model(self._model)
+        return Signature.from_model(self._parameters.model)
 
-    def _scored_output(self, signature: Signature) -> str:
-        return self._scores or next(iter(signature.outputs))
+    def _class_numbers(self, columns: list[list[Any]], path: Path) -> Array:
+        if len(columns) > 1:
+            raise ValidationError(Problem("--label", "one column, for cross_entropy", str(len(columns))))
+        self._classes = self._classes or Classes(columns[0], self._stated_classes())
+        return self._classes.numbers(columns[0], self._labels[0], path)
 
     def _stated_classes(self) -> Sequence[str | int]:
         """In the order in which the model's last layer scores them."""
-        if self._has_new_head:
+        if self._parameters.new_head is not None:
             return []
-        return self._declared.constraints.labels.get(self._scored_output(self._declared), ())
+        return self._declared.constraints.labels.get(scored_output(self._parameters, self._declared), ())
 
-    def _usual_label(self, path: Path) -> list[str]:
+    def _target(self, columns: list[list[Any]], path: Path) -> Array:
+        numbers = [
+            label_numbers(cells, name, path) for name, cells in zip(self._labels, columns, strict=True)
+        ]
+        output = next(iter(self._declared.outputs.values()))
+        if isinstance(output, TensorInfo) and len(output.shape or ()) == 1 and len(numbers) == 1:
+            return numbers[0]
+        return np.stack(numbers, axis=1)
+
+    def _usual_label(self, path: Path) -> str:
         for name in _USUAL_LABELS:
             try:
-                next(self._source(path, [name], quiet=True).blocks())
-            except OnnxBindError as error:
-                if repr(name) not in str(error):
-                    raise
+                next(self._blocks(path, [name], lambda _: None))
+            except ValidationError as error:
+                if error.problems[0].path != _KEPT:
+                    raise error.under(f"{path}: ") from None
             else:
-                return [name]
+                return name
         note = "give the table a header, and name the column with --label"
         raise ValidationError(Problem(str(path), "a column named label, labels or target", "none", note))
 
     def _signature(self) -> Signature:
-        signature = self._declared
-        inputs = {
-            name: TensorInfo(info.element_type, (None, *info.shape[1:]))
-            if isinstance(info, TensorInfo) and info.shape
-            else info
-            for name, info in signature.inputs.items()
-        }
-        columns = {**self._columns, **signature.constraints.columns}
-        constraints = attrs.evolve(signature.constraints, columns=columns)
-        return attrs.evolve(signature, inputs=inputs, overridable={}, constraints=constraints)
+        """What the whole table must fit: any number of rows, and the columns of the training table."""
+        inputs = dict(self._declared.inputs)
+        for name, info in inputs.items():
+            if isinstance(info, TensorInfo) and info.shape:
+                inputs[name] = TensorInfo(info.element_type, (None, *info.shape[1:]))
+        stated = self._declared.constraints
+        constraints = attrs.evolve(stated, columns={**self.columns, **stated.columns})
+        return attrs.evolve(self._declared, inputs=inputs, overridable={}, constraints=constraints)
 
-    def _source(self, path: Path, labels: Sequence[str], *, quiet: bool = False) -> TableSource:
-        def note(text: str) -> None:
-            if not quiet:
-                warn(f"{path}: {text}")
+    def _blocks(self, path: Path, labels: list[str], note: Callable[[str], None]) -> Iterator["tables.Block"]:
+        request = tables.TableRequest(self._signature(), labels)
+        return tables.TableSource(path, request, self._choices, _BLOCK, note, from_items).blocks()
 
-        return TableSource(
-            path, TableRequest(self._signature(), labels), self._choices, _BLOCK, note, from_items
-        )
-
-    def _rows(self, path: Path, labels: Sequence[str]) -> tuple[dict[str, Array], list[list[Any]]]:
+    def _rows(self, path: Path) -> tuple[dict[str, Array], list[list[Any]]]:
+        """The inputs, and the cells of each label column."""
         signature = self._signature()
         check = FeedChecker(signature, dims="ignore", strict=False).check
-        parts, columns = [], [[] for _ in labels]  # type: ignore[var-annotated]
+        parts = []
+        columns: list[list[Any]] = [[] for _ in self._labels]
         try:
-            for block in self._source(path, labels).blocks():
+            for block in self._blocks(path, self._labels, lambda text: warn(UserWarning(f"{path}: {text}"))):
                 if block.rows:
                     parts.append(block.feeds(0, block.rows, signature, False, check)[0])
                 for column, kept in zip(columns, block.kept, strict=True):
                     column += kept.to_pylist()
         except ValidationError as error:
-            raise error.under(f"{path}: ") from None
+            raise ValidationError(map(_as_label, error.problems)).under(f"{path}: ") from None
         if not parts:
             raise ValidationError(Problem(str(path), "rows to train on", "none"))
         self._remember_columns(block.uses.header, block.uses.plan.matrices)
@@ -141,8 +135,8 @@ class TableReader:
         for name, places in matrices.items():
             titles = tuple(header[place] for place in places)
             if all(titles) and len(set(titles)) == len(titles):
-                self._columns.setdefault(name, titles)
+                self.columns.setdefault(name, titles)
 
 
-def _row_shape(info: TypeInfo | None) -> tuple[Dim, ...]:
-    return tuple((info.shape or ())[1:]) if isinstance(info, TensorInfo) else ()
+def _as_label(problem: Problem) -> Problem:
+    return attrs.evolve(problem, path="--label") if problem.path == _KEPT else problem

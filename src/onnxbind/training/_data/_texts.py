@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxbind._util import decode_text, naming, parse_json, read_json, shortened
-from onnxbind.cli._shared_options import warn
+from onnxbind._util import decode_text, naming, parse_json, read_json, shortened, warn
 from onnxbind.errors import FormatError, Problem, UnsupportedError, ValidationError
-from onnxbind.training import TokenRows
+from onnxbind.training._trainer import TokenRows
 
 _USUAL_ENDS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>")
 
@@ -20,23 +19,29 @@ class TextReader:
     def __init__(self, tokenizer: Path, end_token: str | None, longest: int, encoding: str | None) -> None:
         self._tokenizer = _open_tokenizer(tokenizer)
         self._end = _end_of(self._tokenizer, tokenizer, end_token)
-        self._longest, self._encoding = longest, encoding
+        self._longest = longest
+        self._encoding = encoding
 
     def read(self, path: Path) -> TokenRows:
-        rows, cut, lost = [], 0, 0
+        rows = []
+        cut = lost = 0
         for prompt, completion in self._pairs(path):
             first = self._tokenizer.encode(prompt).ids if prompt else []
             tokens = [*first, *self._tokenizer.encode(completion, add_special_tokens=not prompt).ids]
-            tokens += [self._end] * (tokens[-1:] != [self._end])
-            if max(len(first), 1) >= min(len(tokens), self._longest):
+            if not tokens or tokens[-1] != self._end:
+                tokens.append(self._end)
+            kept = tokens[: self._longest]
+            if len(kept) <= max(len(first), 1):  # Neither the prompt nor a first token is predicted.
                 lost += 1
                 continue
-            cut += len(tokens) > self._longest
-            rows.append((np.array(tokens[: self._longest], np.int64), len(first)))
+            if len(kept) < len(tokens):
+                cut += 1
+            rows.append((np.array(kept, np.int64), len(first)))
         if cut:
-            warn(f"{path}: {cut} of the texts are cut to --max-length, {self._longest} tokens")
+            warn(UserWarning(f"{path}: {cut} of the texts are cut to --max-length, {self._longest} tokens"))
         if lost:
-            warn(f"{path}: {lost} of the texts have nothing to learn within --max-length, and are left out")
+            finding = f"{lost} of the texts have nothing to learn within --max-length, and are left out"
+            warn(UserWarning(f"{path}: {finding}"))
         if not rows:
             raise FormatError(f"{path}: it holds no text to train on")
         return TokenRows(rows)
@@ -45,7 +50,7 @@ class TextReader:
         with naming(path):
             text, notes = decode_text(path.read_bytes(), self._encoding)
             for note in notes:
-                warn(f"{path}: {note}")
+                warn(UserWarning(f"{path}: {note}"))
             if text.lstrip().startswith("["):
                 yield from (_pair(record, f"item {at}") for at, record in enumerate(parse_json(text), 1))
                 return
@@ -88,11 +93,17 @@ def _open_tokenizer(path: Path) -> Any:
 
 
 def _end_of(tokenizer: Any, path: Path, given: str | None) -> int:
-    config = path.with_name("tokenizer_config.json")
-    stated = given or (read_json(config).get("eos_token") if config.exists() else None)
-    stated = stated.get("content") if isinstance(stated, dict) else stated
+    stated = given or _stated_end(path.with_name("tokenizer_config.json"))
     for token in [stated] if stated else _USUAL_ENDS:
-        if (number := tokenizer.token_to_id(token)) is not None:
+        number = tokenizer.token_to_id(token)
+        if number is not None:
             return int(number)
     actual = repr(stated) if stated else "none, and no tokenizer_config.json beside it names one"
     raise ValidationError(Problem("--end-token", f"a token of {path}", actual))
+
+
+def _stated_end(config: Path) -> str | None:
+    match read_json(config) if config.exists() else None:
+        case {"eos_token": str(token) | {"content": str(token)}}:
+            return token
+    return None

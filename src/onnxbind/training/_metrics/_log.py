@@ -7,6 +7,8 @@ from typing import Any
 
 from onnxbind._util import write_atomically
 from onnxbind.errors import FormatError
+from onnxbind.training._metrics._plot import loss_plot
+from onnxbind.training._trainer import Evaluation, TrainingStep
 
 FORMAT = 1
 
@@ -23,7 +25,19 @@ class MetricsLog:
         for record in kept:
             self._remember(record)
 
-    def add(self, kind: str, **fields: float | None) -> None:
+    def add_step(self, step: TrainingStep) -> None:
+        self._add("step", step=step.step, epoch=step.epoch, loss=step.loss, learning_rate=step.learning_rate)
+
+    def add_evaluation(self, found: Evaluation) -> None:
+        self._add(
+            "evaluation", step=found.step, loss=found.loss, accuracy=found.accuracy, samples=found.samples
+        )
+
+    def save_plot(self, path: Path) -> None:
+        plot = loss_plot(list(self._losses["step"].items()), list(self._losses["evaluation"].items()))
+        write_atomically(path, plot)
+
+    def _add(self, kind: str, **fields: float | None) -> None:
         record: dict[str, Any] = {"kind": kind}
         for name, value in fields.items():  # JSON has no NaN.
             record[name] = value if value is not None and math.isfinite(value) else None
@@ -31,9 +45,6 @@ class MetricsLog:
             with open(self._path, "a", encoding="utf-8") as file:
                 file.write(_line(record))
             self._remember(record)
-
-    def losses(self, kind: str) -> list[tuple[float, float]]:
-        return list(self._losses[kind].items())
 
     def _remember(self, record: dict[str, Any]) -> None:
         self._losses[record["kind"]][record["step"]] = math.nan if record["loss"] is None else record["loss"]

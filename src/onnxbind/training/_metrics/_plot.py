@@ -32,12 +32,13 @@ def loss_plot(training: Sequence[Point], evaluation: Sequence[Point]) -> str:
     x_ticks = [tick for tick in _ticks(0, last_step, least_gap=1) if tick <= last_step]
     x = _scale(0, max(last_step, 1), _LEFT, _RIGHT, float)
     y = _scale(y_ticks[0], y_ticks[-1], _BOTTOM, _TOP, math.log10 if logarithmic else float)
+    title = "Loss (log scale)" if logarithmic else "Loss"
 
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">',
         f"<title>Loss by step</title><style>{_STYLE}</style>",
         f'<rect class="page" width="{_WIDTH}" height="{_HEIGHT}"/>',
-        f'<text class="title" x="{_LEFT}" y="32">Loss{" (log scale)" * logarithmic}</text>',
+        f'<text class="title" x="{_LEFT}" y="32">{title}</text>',
         f'<text x="{(_LEFT + _RIGHT) // 2}" y="{_HEIGHT - 10}" text-anchor="middle">step</text>',
     ]
     for tick in y_ticks:

@@ -5,19 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from onnxbind._util import public
 from onnxbind.training._flat import Array
 
 _IGNORED = -100
 
 
+@public
 class TokenRows:
-    """Each row is a text's tokens, and how many of the first are a prompt that is not learned.
+    """Texts as tokens, which a `Trainer` cuts into padded batches. `prepare_data` gives them.
 
+    Each of `rows` is a text's tokens, and how many of the first are a prompt that is not learned.
     Padding goes on the right, where no earlier token of a causal model sees it, so no mask is needed.
     """
 
-    def __init__(self, rows: Sequence[tuple[Array, int]], name: str = "input_ids") -> None:
-        self.rows, self.name = rows, name
+    def __init__(self, rows: Sequence[tuple[Array, int]]) -> None:
+        self.rows = rows
         self.served = 0  # Tokens in the batches given so far.
 
     def batches(self, size: int, order: Sequence[int] | Array) -> Iterator[dict[str, Any]]:
@@ -31,8 +34,9 @@ class TokenRows:
 
     def _padded(self, rows: Sequence[tuple[Array, int]]) -> dict[str, Any]:
         shape = len(rows), max(len(tokens) for tokens, _ in rows)
-        ids, labels = np.zeros(shape, np.int64), np.full(shape, _IGNORED)
+        ids = np.zeros(shape, np.int64)
+        labels = np.full(shape, _IGNORED)
         for at, (tokens, prompt) in enumerate(rows):
             ids[at, : len(tokens)] = tokens
             labels[at, prompt : len(tokens)] = tokens[prompt:]
-        return {self.name: ids, "labels": labels}
+        return {"input_ids": ids, "labels": labels}

@@ -65,8 +65,9 @@ class Trainer:
     """Trains a model as its `TrainingParameters` say. A context manager, which closes its `session`.
 
     `training_batches` and `testing_batches` are each one of: a mapping of input names to whole arrays,
-    which the trainer shuffles and cuts into batches; a collection of batches; or a function that takes a
-    `BatchRequest`, or nothing, and gives one epoch's batches. A batch maps input names to values.
+    or `TokenRows`, which the trainer shuffles and cuts into batches; a collection of batches; or a function
+    that takes a `BatchRequest`, or nothing, and gives one epoch's batches. A batch maps input names to
+    values. `prepare_data` reads them from a file.
 
     `on_error(feeds, outputs)` gets each testing batch, and may return a mapping of numbers to be summed.
     `on_evaluation` gets each `Evaluation`, and `on_step` each `TrainingStep`.

@@ -12,12 +12,12 @@ from onnxbind.conformance._entry import Entry, Facts
 from onnxbind.errors import OnnxBindError
 from onnxbind.graphs import (
     FIRST_IR_WITH_OVERRIDES,
+    GraphIndex,
     attribute,
     is_op,
     model_nodes,
     replace_all,
     stored_tensors,
-    use_counts,
 )
 from onnxbind.graphs.opsets import default_opset, restated_at
 from onnxbind.testdata_loader import Case, DataSet
@@ -74,7 +74,7 @@ def _fitted(open_case: Callable[[], Case], fit: Fit) -> Case | None:
     model = restated_at(case.model, opset, partial(_constant, case.model, data_sets))
     if model is None or (is_too_new and _draws_numbers(model)):
         return None
-    gone = set(use_counts(case.model.graph)) - set(use_counts(model.graph))
+    gone = GraphIndex(case.model.graph).uses.keys() - GraphIndex(model.graph).uses.keys()
     _remove(model, gone)
     if fit.constant_inputs and data_sets:
         constants = _make_constants(model, case, data_sets[0], gone)

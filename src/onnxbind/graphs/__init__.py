@@ -19,7 +19,14 @@ from onnxbind.graphs._cut import (
     lift_body,
     typed_values,
 )
-from onnxbind.graphs._edit import NodeBuilder, graphs_of, replace_all, set_attribute
+from onnxbind.graphs._edit import (
+    NodeBuilder,
+    graphs_of,
+    remove_named,
+    remove_unused_nodes,
+    replace_all,
+    set_attribute,
+)
 from onnxbind.graphs._extract import declarations, dependencies, extract, prune, require_values, without_graph
 from onnxbind.graphs._files import (
     ModelSource,
@@ -114,6 +121,8 @@ __all__ = [
     "read_external_data",
     "read_into_tensors",
     "remove_metadata",
+    "remove_named",
+    "remove_unused_nodes",
     "remove_zipmaps",
     "rename_values",
     "replace_all",

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
+from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._walk import every_name, fresh_name, nested_graphs
 
 
@@ -25,6 +26,22 @@ def replace_all(field: Any, items: Iterable[Any]) -> None:
     kept = list(items)
     del field[:]
     field.extend(kept)
+
+
+def remove_named(field: Any, names: Iterable[str]) -> None:
+    """Remove the initializers or declarations of these names from a repeated field."""
+    names = set(names)
+    for place in reversed(range(len(field))):
+        if field[place].name in names:
+            del field[place]
+
+
+def remove_unused_nodes(graph: GraphProto) -> set[str]:
+    """Remove the nodes that no output depends on. Gives the values that are still needed."""
+    nodes, needed = GraphIndex(graph).dependencies(value.name for value in graph.output)
+    if len(nodes) < len(graph.node):
+        replace_all(graph.node, nodes)
+    return needed
 
 
 def standard_opset(model: ModelProto) -> int:

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from onnx import GraphProto
 
-from onnxbind.graphs._edit import replace_all
-from onnxbind.graphs._walk import producers, use_counts
-from onnxbind.typeinfo import is_op
+from onnxbind.graphs._edit import remove_named
+from onnxbind.graphs._index import GraphIndex
+from onnxbind.typeinfo import is_op, operand
 
 
 def pool_before_relu(graph: GraphProto, loose_indices: Collection[str] = ()) -> None:
@@ -15,18 +15,20 @@ def pool_before_relu(graph: GraphProto, loose_indices: Collection[str] = ()) -> 
     The indices of a window with no positive element may change. So a MaxPool that gives its indices is
     left alone, unless they are among `loose_indices`.
     """
-    makers, uses = producers(graph.node), use_counts(graph)
+    index = GraphIndex(graph)
     between = set()
     for pool in graph.node:
-        if not is_op(pool, "MaxPool") or not pool.input or uses[pool.input[0]] != 1:
+        rectified = operand(pool, 0)
+        relu = index.made_by(rectified, "Relu")
+        if relu is None or not is_op(pool, "MaxPool") or index.uses[rectified] != 1:
             continue
-        relu, indices = makers.get(pool.input[0]), [name for name in pool.output[1:] if name]
-        if relu is None or not is_op(relu, "Relu") or not all(name in loose_indices for name in indices):
+        indices = [name for name in pool.output[1:] if name]
+        if not all(name in loose_indices for name in indices):
             continue
-        between.add(pool.input[0])
+        between.add(rectified)
         relu.op_type, pool.op_type = pool.op_type, relu.op_type
         relu.name, pool.name = pool.name, relu.name
         relu.attribute.extend(pool.attribute)
         relu.output.extend(indices)
         del pool.attribute[:], pool.output[1:]
-    replace_all(graph.value_info, [value for value in graph.value_info if value.name not in between])
+    remove_named(graph.value_info, between)

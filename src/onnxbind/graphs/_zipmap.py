@@ -4,44 +4,29 @@ from collections.abc import Collection
 
 from onnx import ModelProto, TensorProto, helper
 
-from onnxbind.graphs._edit import replace_all
-from onnxbind.graphs._extract import dependencies
-from onnxbind.graphs._walk import producers, use_counts
-from onnxbind.typeinfo import attribute, is_op
+from onnxbind.graphs._edit import remove_unused_nodes, replace_all, standard_opset
+from onnxbind.graphs._index import GraphIndex
+from onnxbind.typeinfo import attribute
 
 
 def remove_zipmaps(model: ModelProto, outputs: Collection[str]) -> dict[str, list[str | int]]:
     """Make a matrix of each of `outputs` that a ZipMap gives, in place. Returns their keys, by output."""
     graph = model.graph
-    makers, uses = producers(graph.node), use_counts(graph)
+    index = GraphIndex(graph)
     keys: dict[str, list[str | int]] = {}
     for value in graph.output:
-        last = node = makers.get(value.name)
-        while node is not None and is_op(node, "Identity"):
-            node = makers.get(node.input[0])
-        if (
-            last is None
-            or node is None
-            or node.op_type != "ZipMap"
-            or value.name not in outputs
-            or uses[value.name] > 1
-        ):
+        name = value.name
+        zipmap = index.producer(index.before(name, "Identity"))
+        if zipmap is None or zipmap.op_type != "ZipMap" or name not in outputs or index.uses[name] > 1:
             continue
-        texts = attribute(node, "classlabels_strings", [])
-        keys[value.name] = [text.decode(errors="replace") for text in texts] or list(
-            attribute(node, "classlabels_int64s", [])
-        )
-        last.CopyFrom(helper.make_node("Identity", [node.input[0]], [value.name], name=last.name))
-        value.CopyFrom(
-            helper.make_tensor_value_info(value.name, TensorProto.FLOAT, [None, len(keys[value.name])])
-        )
+        texts = [text.decode(errors="replace") for text in attribute(zipmap, "classlabels_strings", [])]
+        keys[name] = texts or attribute(zipmap, "classlabels_int64s", [])
+        last = index.nodes[index.places[name]]
+        last.CopyFrom(helper.make_node("Identity", zipmap.input[:1], [name], name=last.name))
+        value.CopyFrom(helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, len(keys[name])]))
     if keys:
-        nodes, needed = dependencies(graph, [value.name for value in graph.output])
-        replace_all(graph.node, nodes)
-        replace_all(
-            graph.value_info,
-            [each for each in graph.value_info if each.name in needed and each.name not in keys],
-        )
-        if not any(opset.domain in ("", "ai.onnx") for opset in model.opset_import):
+        inner = remove_unused_nodes(graph) - keys.keys()
+        replace_all(graph.value_info, [value for value in graph.value_info if value.name in inner])
+        if not standard_opset(model):
             model.opset_import.add(domain="", version=9)
     return keys

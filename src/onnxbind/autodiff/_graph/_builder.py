@@ -34,13 +34,13 @@ from onnxbind.autodiff._graph._ir import (
 )
 from onnxbind.autodiff._graph._registry import carries_gradient
 from onnxbind.errors import FormatError, OnnxBindError, UnsupportedError
-from onnxbind.graphs import find_schema
+from onnxbind.graphs import Moving, find_schema
 from onnxbind.values import from_proto
 
 OPSET = 18
 """The oldest opset that formulas are written for; older models are brought to it."""
 
-_KEEP_CONTENTS = ("Expand", "Flatten", "Reshape", "Squeeze", "Tile", "Unsqueeze")
+_KEEP_CONTENTS = (*Moving.RESHAPES, *Moving.REPEATS)
 
 
 class Builder:

@@ -15,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxbind.autodiff._graph import _dims
 from onnxbind.autodiff._graph._dims import Dim, Symbol
 from onnxbind.autodiff._graph._ir import BOOL, DOUBLE, FLOAT, INT64, Node, Type, Value, items
+from onnxbind.graphs import Moving
 
 SMALL = 128
 """The most elements that a constant may have for its contents to be followed."""
@@ -198,5 +199,5 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Sub": _elementwise(np.subtract, lambda a, b: a if b == 0 else 0 if a == b else None),
     "Transpose": _transpose,
     "Where": _where,
-    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _reshaped),
+    **dict.fromkeys(Moving.RESHAPES, _reshaped),
 }

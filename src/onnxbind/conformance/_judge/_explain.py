@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from onnxbind._util import capped, shortened
-from onnxbind.graphs import producers
+from onnxbind.graphs import GraphIndex
 from onnxbind.typeinfo import ElementType
 from onnxbind.values import compare, describe
 
@@ -30,7 +30,7 @@ def explanation(
     name = next(
         (each for each in actual if compare(actual[each], expected.get(each), rtol=rtol, atol=atol)), ""
     )
-    maker = producers(model.graph.node).get(name)
+    maker = GraphIndex(model.graph).producer(name)
     opsets = ", ".join(f"{entry.domain or 'opset'} {entry.version}" for entry in model.opset_import)
     nodes = [maker] if maker is not None else list(model.graph.node)
     yield from capped([f"node: {_node_text(node)}  [{opsets}]" for node in nodes], _MOST_NODES)

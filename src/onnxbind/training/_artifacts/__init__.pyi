@@ -15,7 +15,6 @@ from ._load import open_optimizer as open_optimizer
 from ._load import open_training_model as open_training_model
 from ._losses import LOSSES as LOSSES
 from ._parameters import ParameterInfo as ParameterInfo
-from ._view import rename as rename
 from ._weights import Weights as Weights
 from ._weights import as_inputs as as_inputs
 from ._weights import byte_size as byte_size

@@ -1,13 +1,21 @@
 """Reading the training, eval and optimizer models of onnxruntime-training 1.19."""
 
+import copy
 import re
-from collections import defaultdict
 from collections.abc import Collection
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from onnxbind.errors import FormatError, UnsupportedError, ValidationError
-from onnxbind.graphs import NodeBuilder, attribute, describe_node, operand, replace_all
+from onnxbind.graphs import (
+    GraphIndex,
+    NodeBuilder,
+    attribute,
+    describe_node,
+    operand,
+    remove_named,
+    replace_all,
+)
 from onnxbind.training._artifacts.passes import derive_masks, set_inference_mode
 from onnxbind.training._convention import GraphRoles, write_stamp
 from onnxbind.training._optim import SGD, AdamW, Optimizer
@@ -15,6 +23,8 @@ from onnxbind.training._optim import SGD, AdamW, Optimizer
 _ACCUMULATOR = "InPlaceAccumulatorV2"
 _BUFFER_SUFFIX = "_grad.accumulation.buffer"
 _BLOCK_OUTPUT = re.compile(r"onnx::.+::\d+")  # How 1.19 names the values of a loss that it appends.
+# What reads s and 1 - s of its binary cross entropy, in an eval model and in a training model.
+_IN_THE_LOSS = (["Log", "Log", "Sub"], ["Div", "Div", "Log", "Log", "SigmoidGrad", "Sub"])
 
 
 def is_legacy(model: ModelProto) -> bool:
@@ -83,9 +93,7 @@ def _checked_copy(model: ModelProto) -> ModelProto:
     for node in model.graph.node:
         if not node.output:
             raise FormatError(f"{describe_node(node.op_type, node.domain, node.name, [])} has no output")
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    return copy
+    return copy.deepcopy(model)
 
 
 def _expose_gradients(graph: GraphProto) -> dict[str, str]:
@@ -106,7 +114,7 @@ def _expose_gradients(graph: GraphProto) -> dict[str, str]:
             gradients[name] = node.output[0]
             dropped.update((node.input[0], operand(node, 2)))
             node.CopyFrom(NodeProto(op_type="Identity", input=node.input[1:2], output=node.output[:1]))
-    replace_all(graph.input, [value for value in graph.input if value.name not in dropped])
+    remove_named(graph.input, dropped)
     flags = set(gradients.values())
     for value in graph.output:
         if value.name in flags:
@@ -141,26 +149,22 @@ def _stabilise_binary_cross_entropy(model: ModelProto) -> None:
     They become -softplus(-z) and -softplus(z). Their gradients divide by s and 1 - s, and then multiply by
     s * (1 - s); those factors are cancelled.
     """
-    graph, op = model.graph, NodeBuilder(model, "stable")
-    users: defaultdict[str, list[NodeProto]] = defaultdict(list)
-    for node in graph.node:
-        for name in node.input:
-            users[name].append(node)
+    index = GraphIndex(model.graph)
     logits = {
-        name: operand(node, 0) for node in graph.node if node.op_type == "Sigmoid" for name in node.output
+        name: operand(node, 0) for node in index.nodes if node.op_type == "Sigmoid" for name in node.output
     }
-    complements: dict[str, str] = {}
-    for node in graph.node:
-        if (
-            node.op_type == "Sub"
-            and operand(node, 0).startswith("onnx::bceloss")
-            and operand(node, 1) in logits
-        ):
-            pair = node.input[1], node.output[0]
-            kinds = sorted(user.op_type for name in pair for user in users[name] if user.op_type != "Shape")
-            if kinds in (["Log", "Log", "Sub"], ["Div", "Div", "Log", "Log", "SigmoidGrad", "Sub"]):
-                complements |= {pair[0]: pair[1], pair[1]: pair[0]}
-    for node in graph.node if complements else ():
+    complements: dict[str, str] = {}  # s for 1 - s, and 1 - s for s.
+    for node in index.nodes:
+        share = operand(node, 1)
+        if node.op_type == "Sub" and operand(node, 0).startswith("onnx::bceloss") and share in logits:
+            rest = node.output[0]
+            readers = [*index.readers(share), *index.readers(rest)]
+            if sorted(reader.op_type for reader in readers if reader.op_type != "Shape") in _IN_THE_LOSS:
+                complements |= {share: rest, rest: share}
+    if not complements:
+        return
+    op = NodeBuilder(model, "stable")
+    for node in index.nodes:
         if node.op_type == "Log" and (name := operand(node, 0)) in complements:
             argument = op("Neg", logits[name]) if name in logits else logits[complements[name]]
             op("Neg", op("Softplus", argument), out=node.output[0])
@@ -170,5 +174,4 @@ def _stabilise_binary_cross_entropy(model: ModelProto) -> None:
             op("Identity", node.input[0], out=node.output[0])
         else:
             op.nodes.append(node)
-    if complements:
-        replace_all(graph.node, op.take())
+    replace_all(model.graph.node, op.take())

@@ -1,38 +1,23 @@
-"""What the choices and rewrites here ask about a model's main graph."""
+"""The index of a model's main graph, with what only training asks of it: weights and inferred types."""
 
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, TensorProto, TypeProto
+from onnx import ModelProto, TensorProto, TypeProto
 
-from onnxbind.graphs import attribute, consumers, graphs_of, is_op, producers, replace_all, use_counts
+from onnxbind.graphs import GraphIndex
 from onnxbind.training._artifacts._weights import Weights
 
 FLOATING = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
-class GraphView:
-    """An index of a graph as it is now. Make a new one after a change."""
+class GraphView(GraphIndex):
+    """`weights` holds the data of the model's stubs."""
 
     def __init__(self, model: ModelProto, weights: Weights | None = None) -> None:
-        graph = model.graph
+        super().__init__(model.graph)
         self.model = model
         self.weights = weights or Weights()
-        self.tensors = {tensor.name: tensor for tensor in graph.initializer}
-        self.inputs = {value.name: value for value in graph.input if value.name not in self.tensors}
-        self.producers = producers(graph.node)
-
-    @functools.cached_property
-    def consumers(self) -> dict[str, list[NodeProto]]:
-        return consumers(self.model.graph)
-
-    @functools.cached_property
-    def uses(self) -> Mapping[str, int]:
-        return use_counts(self.model.graph)
 
     @functools.cached_property
     def types(self) -> dict[str, TypeProto]:
@@ -42,31 +27,7 @@ class GraphView:
 
     def freeze(self) -> None:
         """Work out now what is otherwise left until it is asked for, as the graph is about to change."""
-        _ = self.consumers, self.uses, self.types
-
-    def made_by(self, name: str, *op_types: str) -> NodeProto | None:
-        """The node that computes `name`, if it is one of these standard operators."""
-        node = self.producers.get(name)
-        return node if is_op(node, *op_types) else None
-
-    def before(self, name: str, *op_types: str) -> str:
-        """The value from which a chain of these operators, through their first inputs, makes `name`."""
-        for _ in self.producers:  # A damaged graph may have a cycle.
-            node = self.made_by(name, *op_types)
-            if node is None or not node.input:
-                break
-            name = node.input[0]
-        return name
-
-    def stored(self, name: str) -> TensorProto | None:
-        """The initializer or Constant that `name` is."""
-        name = self.before(name, "Identity")
-        node = self.made_by(name, "Constant")
-        return self.tensors.get(name) if node is None else attribute(node, "value")
-
-    def array(self, name: str) -> NDArray[Any] | None:
-        tensor = self.stored(name)
-        return None if tensor is None else self.weights.array(tensor)
+        _ = self.reader_places, self.uses, self.types
 
     def number(self, name: str) -> float | None:
         """The value of a constant that has one element and at most one axis."""
@@ -89,23 +50,3 @@ class GraphView:
 
     def element_type(self, name: str) -> int:
         return int(self.types.get(name, TypeProto()).tensor_type.elem_type)
-
-
-def rename(model: ModelProto, names: Mapping[str, str]) -> None:
-    """Give values new names, wherever they are defined, declared or used."""
-    for graph in graphs_of(model.graph):
-        for node in graph.node:
-            for field in (node.input, node.output):
-                if any(name in names for name in field):
-                    replace_all(field, [names.get(name, name) for name in field])
-        for values in (graph.input, graph.output, graph.value_info, graph.initializer):
-            for value in values:
-                value.name = names.get(value.name, value.name)
-
-
-def remove_named(field: Any, names: Iterable[str]) -> None:
-    """Remove the initializers or declarations of these names from a repeated field."""
-    names = set(names)
-    for index in reversed(range(len(field))):
-        if field[index].name in names:
-            del field[index]

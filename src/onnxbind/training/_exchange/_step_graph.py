@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from onnxbind.graphs import NodeBuilder, prune, replace_all
-from onnxbind.training._artifacts import rename
+from onnxbind.graphs import NodeBuilder, prune, rename_values, replace_all
 from onnxbind.training._convention import Fill, GraphRoles, remove_stamp
 from onnxbind.training._flat import Specs, is_narrow, working_dtype
 from onnxbind.training._optim import Optimizer, UpdateGraph
@@ -48,7 +47,7 @@ def with_plain_inputs(source: ModelProto, roles: GraphRoles, outputs: list[str])
     remove_stamp(model)
     graph, op = model.graph, NodeBuilder(model, "fill")
     taken = {name: op.fresh(name) for name in (LOSS, RATE) if op.is_taken(name) and name != outputs[0]}
-    rename(model, taken | {outputs[0]: LOSS})
+    rename_values(graph, taken | {outputs[0]: LOSS})
     for value in graph.input:
         if value.name in roles.fills:
             filled = _filled(op, roles.fills[value.name], roles.tokens)

@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxbind._util import StrPath
 from onnxbind.errors import UnsupportedError
-from onnxbind.graphs import ModelSource, NodeBuilder, attribute, is_op, operand, producers
+from onnxbind.graphs import GraphIndex, ModelSource, NodeBuilder, attribute, operand
 from onnxbind.training._artifacts import (
     Weights,
     inference_model,
@@ -86,8 +86,9 @@ def _class_loss(model: ModelProto) -> NodeProto | None:
     """The node that gives the model's loss, if that is a plain mean over class labels."""
     if not model.graph.output:
         return None
-    node = producers(model.graph.node).get(model.graph.output[0].name)
-    if node is None or not is_op(node, "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"):
+    losses = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+    node = GraphIndex(model.graph).made_by(model.graph.output[0].name, *losses)
+    if node is None:
         return None
     is_plain_mean = attribute(node, "reduction", b"mean") == b"mean" and not operand(node, 2)
     return node if is_plain_mean and operand(node, 1) else None

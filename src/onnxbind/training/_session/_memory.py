@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from onnx import ModelProto, TypeProto, helper
 
-from onnxbind.graphs import used_names
+from onnxbind.graphs import Moving, used_names
 from onnxbind.training._artifacts import byte_size
 from onnxbind.training._flat import working_dtype
 from onnxbind.training._session._core import SessionCore
 
-_SHARE_THEIR_INPUT = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+_SHARE_THEIR_INPUT = ("Identity", *Moving.RESHAPES)
 
 
 def peak_bytes(core: SessionCore, batch: object) -> int:

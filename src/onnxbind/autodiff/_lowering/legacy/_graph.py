@@ -1,5 +1,6 @@
 """Lowering a training graph of onnxruntime-training 1.19 to standard operators."""
 
+import copy
 import re
 from collections.abc import Iterable, Mapping
 
@@ -13,13 +14,13 @@ from onnxbind.autodiff._lowering.legacy._recurrent import restore_frozen_layers
 from onnxbind.autodiff._rules import unbroadcast
 from onnxbind.errors import FormatError, UnsupportedError
 from onnxbind.graphs import (
+    GraphIndex,
     describe_node,
     every_name,
     fresh_name,
+    operand,
     pool_before_relu,
-    producers,
     standard_domain,
-    use_counts,
 )
 
 # 1.19 names the gradient of `x` "x_grad", and its parts "x_grad_0" and so on where `x` has several users.
@@ -88,39 +89,34 @@ def _mask_before_unpooling(graph: GraphProto) -> set[str]:
 
     They no longer matter in a window with no positive element, so the forward nodes can be exchanged too.
     """
-    uses, makers, taken = use_counts(graph), producers(graph.node), every_name(graph)
+    index = GraphIndex(graph)
+    taken = every_name(graph)
     loose_indices = set()
-
-    def maker(node: NodeProto | None, index: int, op_type: str) -> NodeProto | None:
-        found = makers.get(node.input[index]) if node and index < len(node.input) else None
-        return found if found and found.op_type == op_type else None
-
     for relu_grad in [node for node in graph.node if node.op_type == "ReluGrad" and len(node.input) == 2]:
-        pool_grad = maker(relu_grad, 0, "MaxPoolGrad")
-        pool = maker(pool_grad, 1, "MaxPool")
-        relu = maker(pool, 0, "Relu")
-        if not (pool_grad and pool and relu) or relu_grad.input[1] not in (*relu.input, *relu.output):
+        unpooled, rectified = relu_grad.input
+        pool_grad = index.producer(unpooled)
+        if pool_grad is None or pool_grad.op_type != "MaxPoolGrad":
             continue
-        pooled, indices = pool.output[0], pool_grad.input[1]
-        if uses[relu_grad.input[0]] == uses[indices] == 1:
-            passed = fresh_name(f"{pooled}/passed", taken)
-            first = _rewired(relu_grad, [pool_grad.input[0], pooled], [passed])
-            second = _rewired(pool_grad, [passed, indices], relu_grad.output)
-            pool_grad.CopyFrom(first)
-            relu_grad.CopyFrom(second)
-            loose_indices.add(indices)
+        indices = operand(pool_grad, 1)
+        pool = index.made_by(indices, "MaxPool")
+        if pool is None or index.uses[unpooled] != 1 or index.uses[indices] != 1:
+            continue
+        relu = index.made_by(operand(pool, 0), "Relu")
+        if relu is None or rectified not in (*relu.input, *relu.output):
+            continue
+        passed = fresh_name(f"{pool.output[0]}/passed", taken)
+        first = _rewired(relu_grad, [pool_grad.input[0], pool.output[0]], [passed])
+        relu_grad.CopyFrom(_rewired(pool_grad, [passed, indices], relu_grad.output))
+        pool_grad.CopyFrom(first)
+        loose_indices.add(indices)
     return loose_indices
 
 
 def _rewired(node: NodeProto, inputs: Iterable[str], outputs: Iterable[str]) -> NodeProto:
-    return NodeProto(
-        op_type=node.op_type,
-        domain=node.domain,
-        name=node.name,
-        attribute=node.attribute,
-        input=inputs,
-        output=outputs,
-    )
+    result = copy.deepcopy(node)
+    result.input[:] = inputs
+    result.output[:] = outputs
+    return result
 
 
 def _give_pools_their_input(graph: GraphProto) -> None:

@@ -105,9 +105,9 @@ def _matching(target: str, layer: LinearLayer, parts: Sequence[_Part]) -> Sequen
 
 def _parts(view: GraphView, layer: LinearLayer) -> Iterator[_Part]:
     """Queries, keys and values that were packed into one weight get an adapter each, as they have in peft."""
-    followers = view.consumers.get(layer.result, [])
+    followers = view.readers(layer.result)
     if [node.op_type for node in followers] == ["Add"]:
-        followers = view.consumers.get(followers[0].output[0], [])
+        followers = view.readers(followers[0].output[0])
     attention = next((node for node in followers if node.op_type == "GroupQueryAttention"), None)
     if attention is None or attention.input[1] or not layer.module.endswith("qkv_proj"):
         yield _Part(layer.module, 0, layer.shape[0])
@@ -196,7 +196,7 @@ class _AdapterWriter:
         if (turn := view.made_by(name, "Transpose")) and view.uses[name] == 1 and not layer.is_convolution:
             name, is_by_output = turn.input[0], not is_by_output
         is_own = name == layer.stored and view.uses[name] == 1
-        if is_own and view.tensors[name].data_type in (TensorProto.FLOAT, TensorProto.DOUBLE):
+        if is_own and view.initializers[name].data_type in (TensorProto.FLOAT, TensorProto.DOUBLE):
             pairs = [[*self._pair(layer, part), part.start] for part in parts]
             self.merges.append(
                 {"total": total, "plain": plain, "weight": name, "by_output": is_by_output, "pairs": pairs}

@@ -77,7 +77,7 @@ def _ends(view: GraphView, node: NodeProto) -> tuple[str, str] | None:
         return node.input[0], node.output[0]
     quantiser, result = view.made_by(node.input[0], "DynamicQuantizeLinear"), node.output[0]
     for op_type in () if node.op_type.endswith("ToFloat") else ("Cast", "Mul"):
-        followers = view.consumers.get(result, [])
+        followers = view.readers(result)
         if [follower.op_type for follower in followers] != [op_type]:
             return None
         result = followers[0].output[0]

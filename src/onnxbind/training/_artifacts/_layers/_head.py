@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import NodeBuilder, extract, state_constraints
+from onnxbind.graphs import NodeBuilder, extract, rename_values, state_constraints
 from onnxbind.training._artifacts._layers._finding import (
     LinearLayer,
     find_layers,
@@ -17,7 +17,7 @@ from onnxbind.training._artifacts._layers._finding import (
 )
 from onnxbind.training._artifacts._losses import masked_mean
 from onnxbind.training._artifacts._parameters import Catalog
-from onnxbind.training._artifacts._view import GraphView, remove_named, rename
+from onnxbind.training._artifacts._view import GraphView
 from onnxbind.typeinfo import Signature
 
 
@@ -38,8 +38,7 @@ def add_head(view: GraphView, catalog: Catalog, classes: int) -> tuple[ModelProt
     graph.node.extend(head.op.take())
     model = extract(view.model, [output, *others], list(view.inputs.values()))
     if old is not None:
-        remove_named(model.graph.value_info, [first.name])
-        rename(model, {first.name: head.op.fresh(first.name), output.name: first.name})
+        rename_values(model.graph, {output.name: first.name})
         _forget_labels(model, first.name)
     return model, head.names
 

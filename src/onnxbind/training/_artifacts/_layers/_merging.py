@@ -1,5 +1,6 @@
 """Adding adapters to the weights that they adapt."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -7,8 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from onnxbind.graphs import prune, replace_all
-from onnxbind.training._artifacts._view import remove_named, rename
+from onnxbind.graphs import GraphIndex, prune, remove_named, rename_values, replace_all
 from onnxbind.training._artifacts._weights import Weights, release
 from onnxbind.training._flat import Array
 
@@ -18,24 +18,27 @@ def merge_adapters(
 ) -> ModelProto:
     """`model`, whose adapters are initializers, without those of `merges`. A sum is made as it is written."""
     graph = model.graph
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    made = {name for node in graph.node for name in node.output}
-    merges = [merge for merge in merges if merge["total"] in made]
+    index = GraphIndex(graph)
+    tensors = index.initializers
+    totals = set()
+    renamed = {}
     for merge in merges:
+        if index.producer(merge["total"]) is None:
+            continue
+        totals.add(merge["total"])
         tensor = tensors[merge["weight"]]
-        pairs = [
-            (weights.array(tensors[a]), weights.array(tensors[b]), start) for a, b, start in merge["pairs"]
-        ]
-        original = TensorProto.FromString(tensor.SerializeToString())
-        tensor.CopyFrom(
-            weights.computed(original, partial(_sum, weights, original, pairs, merge["by_output"], scale))
-        )
-    totals = {merge["total"] for merge in merges}
+        pairs = [(weights.array(tensors[a]), weights.array(tensors[b]), at) for a, b, at in merge["pairs"]]
+        original = copy.deepcopy(tensor)
+        merged = partial(_sum, weights, original, pairs, merge["by_output"], scale)
+        tensor.CopyFrom(weights.computed(original, merged))
+        if merge["plain"] in tensors:  # The sum was the weight of a fused node.
+            for node in index.readers(merge["total"]):
+                node.input[1] = merge["plain"]
+        else:
+            renamed[merge["plain"]] = merge["total"]
     replace_all(graph.node, [node for node in graph.node if totals.isdisjoint(node.output)])
     remove_named(graph.value_info, totals)
-    names = {merge["total"]: merge["plain"] for merge in merges if merge["plain"] in tensors}
-    names |= {merge["plain"]: merge["total"] for merge in merges if merge["plain"] not in tensors}
-    rename(model, names)
+    rename_values(graph, renamed)
     return prune(model, [value.name for value in graph.output])
 
 

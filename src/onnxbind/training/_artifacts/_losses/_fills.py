@@ -45,7 +45,7 @@ def _fill(view: GraphView, name: str) -> Fill | None:
 
 def _head_size(view: GraphView, cache: str) -> int:
     """onnxruntime-genai leaves it free in the cache's declaration."""
-    for node in view.consumers.get(cache, ()):
+    for node in view.readers(cache):
         width = (view.shape(node.input[0]) or [None])[-1]
         if node.op_type == "GroupQueryAttention" and width:
             packed = 0 if node.input[1] else 2 * attribute(node, "kv_num_heads")

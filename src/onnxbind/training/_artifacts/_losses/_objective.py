@@ -8,12 +8,12 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import NodeBuilder
+from onnxbind.graphs import NodeBuilder, rename_values
 from onnxbind.training._artifacts._choices import Choices
 from onnxbind.training._artifacts._losses import _formulas as formulas
 from onnxbind.training._artifacts._losses._formulas import ClassScores
 from onnxbind.training._artifacts._losses._terms import Term, class_axis
-from onnxbind.training._artifacts._view import GraphView, rename
+from onnxbind.training._artifacts._view import GraphView
 from onnxbind.typeinfo import TensorInfo, from_proto
 
 _ELEMENTWISE = {"mse": formulas.mse, "l1": formulas.l1, "bce_with_logits": formulas.bce_with_logits}
@@ -47,7 +47,7 @@ def free_label_names(model: ModelProto, terms: Sequence[Term]) -> dict[str, str]
         if name and op.is_taken(name):
             renamed[name] = op.fresh(name)
     if renamed:
-        rename(model, renamed)
+        rename_values(model.graph, renamed)
     return renamed
 
 

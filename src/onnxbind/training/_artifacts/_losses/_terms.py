@@ -7,12 +7,13 @@ import attrs
 
 from onnxbind._util import listed
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import attribute, require_values
+from onnxbind.graphs import Moving, attribute, require_values
 from onnxbind.training._artifacts._choices import Choices
 from onnxbind.training._artifacts._view import GraphView
 
 LOSSES = ("cross_entropy", "mse", "bce_with_logits", "l1", "soft_cross_entropy", "causal_lm", "contrastive")
 OF_CLASSES = ("cross_entropy", "soft_cross_entropy", "causal_lm")
+_CONVERSIONS = (*Moving.KEEP_SHAPE, *Moving.QUANTIZERS)
 
 
 @attrs.frozen
@@ -83,13 +84,14 @@ def _check(kinds: Mapping[str, str | None], choices: Choices) -> None:
 
 def _logits(view: GraphView, output: str, kind: str | None) -> tuple[str, int | None]:
     """The value before a last Softmax or Sigmoid, which these losses apply themselves; and Softmax's axis."""
-    endings = ("Softmax", "Sigmoid") if kind in OF_CLASSES else ("Sigmoid",) * (kind == "bce_with_logits")
-    last = view.made_by(
-        view.before(output, "Identity", "Cast", "DequantizeLinear", "QuantizeLinear"), *endings
-    )
-    if last is None:
-        return output, None
-    return last.input[0], attribute(last, "axis", -1) if last.op_type == "Softmax" else None
+    converted = view.before(output, *_CONVERSIONS)
+    softmax = view.made_by(converted, "Softmax")
+    if softmax and kind in OF_CLASSES:
+        return softmax.input[0], attribute(softmax, "axis", -1)
+    sigmoid = view.made_by(converted, "Sigmoid")
+    if sigmoid and kind in (*OF_CLASSES, "bce_with_logits"):
+        return sigmoid.input[0], None
+    return output, None
 
 
 def class_axis(view: GraphView, term: Term, shape: tuple[object, ...]) -> int:
@@ -112,9 +114,7 @@ def class_axis(view: GraphView, term: Term, shape: tuple[object, ...]) -> int:
 
 
 def _ends_in_a_linear_layer(view: GraphView, name: str) -> bool:
-    name = view.before(
-        name, "Identity", "Cast", "Reshape", "LogSoftmax", "DequantizeLinear", "QuantizeLinear"
-    )
+    name = view.before(name, *_CONVERSIONS, "Reshape", "LogSoftmax")
     sum_node = view.made_by(name, "Add")
-    makers = [view.producers.get(each) for each in (sum_node.input if sum_node else [name])]
+    makers = [view.producer(each) for each in (sum_node.input if sum_node else [name])]
     return any(node and ("MatMul" in node.op_type or node.op_type in ("Gemm", "Gather")) for node in makers)

@@ -70,17 +70,21 @@ def catalog(
     stored = separate(view, names, {*trained, *frozen})
     view = GraphView(model, weights)
     roles = {
-        name: role_of(view.tensors[name], each.uses, next(iter(each.origins), TorchOrigin(None)), view, names)
+        name: role_of(
+            view.initializers[name], each.uses, next(iter(each.origins), TorchOrigin(None)), view, names
+        )
         for name, each in stored.items()
     }
-    candidates = [view.tensors[name] for name, role in roles.items() if role.kind == "weight"]
+    candidates = [view.initializers[name] for name, role in roles.items() if role.kind == "weight"]
     ties: list[Tie] = []
     untied: list[Tie] = []
     for tie in find_ties(candidates, stored, weights):
         is_named = tie.source in trained or tie.copy in trained or tie.copy in frozen
         (untied if is_named else ties).append(tie)
 
-    parameters = {name: _describe(view.tensors[name], each, roles[name]) for name, each in stored.items()}
+    parameters = {
+        name: _describe(view.initializers[name], each, roles[name]) for name, each in stored.items()
+    }
     for tie in ties:
         parameters[tie.source] = _with_copy(parameters[tie.source], parameters.pop(tie.copy), tie)
     layer_names = _layer_names(stored)

@@ -7,10 +7,10 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxbind.graphs import every_name, fresh_name, is_op
+from onnxbind.graphs import every_name, fresh_name, is_op, remove_named
 from onnxbind.training._artifacts._parameters._roles import role_of
 from onnxbind.training._artifacts._parameters._torch_names import TorchNames, TorchOrigin, Use, is_invented
-from onnxbind.training._artifacts._view import FLOATING, GraphView, remove_named
+from onnxbind.training._artifacts._view import FLOATING, GraphView
 
 
 @attrs.define
@@ -33,7 +33,7 @@ def separate(view: GraphView, names: TorchNames, pinned: Collection[str]) -> dic
     """Give each parameter an initializer of its own, but leave those in `pinned`. Describes them all."""
     graph = view.model.graph
     plans = {}
-    for name in view.tensors:
+    for name in view.initializers:
         uses = names.uses.get(name, [])
         origins = [names.origin(use) for use in uses]
         plans[name] = [Stored(uses, origins)] if name in pinned else _groups(name, uses, origins, view, names)
@@ -46,7 +46,7 @@ def separate(view: GraphView, names: TorchNames, pinned: Collection[str]) -> dic
             own = _own_name(name, group, view, result, taken)
             group.note = f"the file merged it with {name!r}, which was equal"
             result[own] = group
-            graph.initializer.add().CopyFrom(view.tensors[name])
+            graph.initializer.add().CopyFrom(view.initializers[name])
             graph.initializer[-1].name = own
     _rewire(view, result)
     return result
@@ -55,7 +55,7 @@ def separate(view: GraphView, names: TorchNames, pinned: Collection[str]) -> dic
 def _groups(
     name: str, uses: list[Use], origins: list[TorchOrigin], view: GraphView, names: TorchNames
 ) -> list[Stored]:
-    tensor = view.tensors[name]
+    tensor = view.initializers[name]
     whole = [Stored(uses, origins)]
     if len(uses) < 2 or tensor.data_type not in FLOATING:
         return whole
@@ -121,11 +121,11 @@ def _layer_of(use: Use, view: GraphView) -> Hashable:
     """Uses beside one and the same learned weight are one layer that is applied several times."""
     node = use.node
     neighbours = list(node.input)
-    if is_op(node, "Add") and (product := view.producers.get(node.input[1 - use.position])):
+    if is_op(node, "Add") and (product := view.producer(node.input[1 - use.position])):
         neighbours += product.input
     for neighbour in neighbours:
         source = view.before(neighbour, "Identity", "Transpose")
-        if source in view.tensors and not is_uniform(view.weights.array(view.tensors[source])):
+        if source in view.initializers and not is_uniform(view.weights.array(view.initializers[source])):
             return node.op_type, use.position, source
     return use
 
@@ -133,7 +133,7 @@ def _layer_of(use: Use, view: GraphView) -> Hashable:
 def _own_name(name: str, group: Stored, view: GraphView, given: Collection[str], taken: set[str]) -> str:
     """The name of the Identity that stood for it, or else PyTorch's."""
     operand = group.uses[0].operand
-    others = {id(node) for node in view.consumers.get(operand, ())} - {id(use.node) for use in group.uses}
+    others = {id(node) for node in view.readers(operand)} - {id(use.node) for use in group.uses}
     if operand != name and operand not in given and not others:
         return operand
     return fresh_name(group.origins[0].name or name, taken)
@@ -141,7 +141,7 @@ def _own_name(name: str, group: Stored, view: GraphView, given: Collection[str],
 
 def _rewire(view: GraphView, stored: dict[str, Stored]) -> None:
     graph = view.model.graph
-    new = [name for name in stored if name not in view.tensors]
+    new = [name for name in stored if name not in view.initializers]
     for name in new:
         for use in stored[name].uses:
             use.node.input[use.position] = name

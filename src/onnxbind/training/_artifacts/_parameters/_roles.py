@@ -114,7 +114,7 @@ def _role_of_integers(uses: Sequence[Use], view: GraphView) -> Role:
 
 
 def _is_dequantised(use: Use, view: GraphView) -> bool:
-    followers = view.consumers.get(use.node.output[0], ())
+    followers = view.readers(use.node.output[0])
     return use.node.op_type == "Gather" and any(node.op_type == "DequantizeLinear" for node in followers)
 
 
@@ -162,7 +162,7 @@ def _readers(uses: Sequence[Use], view: GraphView) -> set[str]:
             found.add(node.op_type)
         elif node.output[0] not in seen:
             seen.add(node.output[0])
-            pending += view.consumers.get(node.output[0], ())
+            pending += view.readers(node.output[0])
     return found - {"Shape"}
 
 
@@ -206,7 +206,7 @@ def _reaches_a_sine(uses: Sequence[Use], view: GraphView) -> bool:
         passing = {
             n.output[0] for n in nodes if n.op_type in (*_RESHAPING, "Mul", "MatMul", "Einsum", "Concat")
         }
-        nodes = [node for name in passing for node in view.consumers.get(name, ())]
+        nodes = [node for name in passing for node in view.readers(name)]
     return False
 
 
@@ -249,7 +249,7 @@ def _normalises_an_input(use: Use, view: GraphView) -> bool:
     node = use.node
     shift: NodeProto | None
     if node.op_type == "Sub":
-        followers = view.consumers.get(node.output[0], [])
+        followers = view.readers(node.output[0])
         shift, scaling = node, followers[0] if len(followers) == 1 else None
     else:
         shift, scaling = view.made_by(node.input[0], "Sub"), node
@@ -263,7 +263,7 @@ def _ends_a_layer(use: Use, view: GraphView) -> bool:
     """Whether it is the bias or the scale of a linear layer or of a normalisation."""
     if use.node.op_type not in ("Add", "Mul"):
         return False
-    source = view.producers.get(view.before(use.node.input[1 - use.position], *_RESHAPING))
+    source = view.producer(view.before(use.node.input[1 - use.position], *_RESHAPING))
     if source is None:
         return False
     return source.op_type in (*_LAYERS, "Mul", "Div") or source.op_type.endswith("Normalization")

@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper
 
-from onnxbind.graphs import used_names
+from onnxbind.graphs import remove_named, used_names
 from onnxbind.training._artifacts._parameters._merged import Stored
 from onnxbind.training._artifacts._parameters._torch_names import is_invented
-from onnxbind.training._artifacts._view import remove_named
 from onnxbind.training._artifacts._weights import Weights, release
 
 _BLOCK = 1 << 20

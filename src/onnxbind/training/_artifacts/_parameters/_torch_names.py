@@ -107,8 +107,8 @@ class TorchNames:
         for node in nested_nodes(view.model.graph.node):
             for position, operand in enumerate(node.input):
                 source = view.before(operand, "Identity")
-                passes_on = is_op(node, "Identity") and node.output[0] in view.consumers
-                if source in view.tensors and not passes_on:
+                passes_on = is_op(node, "Identity") and node.output[0] in view.reader_places
+                if source in view.initializers and not passes_on:
                     yield Use(node, position, source)
 
     def origin(self, use: Use) -> TorchOrigin:
@@ -125,7 +125,7 @@ class TorchNames:
     def name_by_module(self, use: Use) -> str | None:
         """The name that follows from the module of the node, and from the place of the operand."""
         if use.node.op_type == "MatMul":  # Attention's `in_proj_weight` is in no module of its own.
-            for follower in self._view.consumers.get(use.node.output[0], ()):
+            for follower in self._view.readers(use.node.output[0]):
                 biases = [name for name in follower.input if name.endswith("in_proj_bias")]
                 if biases:
                     return str(biases[0].removesuffix("bias") + "weight")

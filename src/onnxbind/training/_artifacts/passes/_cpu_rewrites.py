@@ -4,15 +4,17 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from onnxbind.graphs import (
+    GraphIndex,
     NodeBuilder,
     attribute,
-    dependencies,
     is_op,
     operand,
-    producers,
+    remove_named,
+    remove_unused_nodes,
     replace_all,
-    use_counts,
 )
+
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 def rewrite_for_cpu(model: ModelProto) -> None:
@@ -26,32 +28,20 @@ def rewrite_for_cpu(model: ModelProto) -> None:
         if rewrite is None or not rewrite(rewriter, node):
             rewriter.op.nodes.append(node)
     replace_all(graph.node, rewriter.op.take())
-    nodes, needed = dependencies(graph, [value.name for value in graph.output])
-    replace_all(graph.node, nodes)
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in needed:
-            del graph.initializer[index]
+    needed = remove_unused_nodes(graph)
+    remove_named(graph.initializer, rewriter.index.initializers.keys() - needed)
 
 
 class _Rewriter:
     """Each rewrite tells whether it has emitted nodes to take the place of the one that it was given."""
 
     def __init__(self, model: ModelProto) -> None:
-        graph = model.graph
         self.op = NodeBuilder(model, "cpu")
-        self._producers = producers(graph.node)
-        self._used = set(use_counts(graph))
-        self._float_zeros = {
-            tensor.name
-            for tensor in graph.initializer
-            if tensor.data_type == TensorProto.FLOAT
-            and not tensor.dims
-            and numpy_helper.to_array(tensor) == 0
-        }
+        self.index = GraphIndex(model.graph)
 
     def max_pool(self, node: NodeProto) -> bool:
         """Drop indices that nothing reads: with them, MaxPool takes five times as long."""
-        if self._used.isdisjoint(node.output[1:]):
+        if not any(self.index.uses[name] for name in node.output[1:]):
             del node.output[1:]
         return False
 
@@ -68,33 +58,29 @@ class _Rewriter:
         is_ignored = op("Equal", labels, op.constant(ignored))
         chosen = self._chosen(logarithms, op("Where", is_ignored, op.constant(0), labels))
         zero = op.constant(0, np.float32)
-        kept = op(
-            "Where", op("Unsqueeze", is_ignored, op.constant([1])), op("CastLike", zero, chosen), chosen
-        )
+        is_ignored_column = op("Unsqueeze", is_ignored, op.constant([1]))
+        kept = op("Where", is_ignored_column, op("CastLike", zero, chosen), chosen)
         count = op("ReduceSum", op("Cast", op("Not", is_ignored), to=TensorProto.INT64), keepdims=0)
-        op(
-            "Neg",
-            op("Div", op("ReduceSum", kept, keepdims=0), op("CastLike", count, kept)),
-            out=node.output[0],
-        )
+        mean = op("Div", op("ReduceSum", kept, keepdims=0), op("CastLike", count, kept))
+        op("Neg", mean, out=node.output[0])
         return True
 
     def _chosen(self, logarithms: str, labels: str) -> str:
-        return self.op(
-            "GatherElements", logarithms, self.op("Unsqueeze", labels, self.op.constant([1])), axis=1
-        )
+        column = self.op("Unsqueeze", labels, self.op.constant([1]))
+        return self.op("GatherElements", logarithms, column, axis=1)
 
     def step_function(self, node: NodeProto) -> bool:
         """Relu's mask in one pass: this slope takes every positive float, subnormal ones aside, past 1."""
-        test = self._producers.get(node.input[0])
-        if not test or not is_op(test, "Greater") or operand(test, 1) not in self._float_zeros:
+        test = self.index.made_by(node.input[0], "Greater")
+        if test is None or attribute(node, "to") != TensorProto.FLOAT:
             return False
-        source = self._producers.get(test.input[0])
-        if attribute(node, "to") != TensorProto.FLOAT or not is_op(source, "Relu"):
+        rectified = operand(test, 0)
+        limit = self.index.initializers.get(operand(test, 1))
+        if limit is None or limit.data_type != TensorProto.FLOAT or limit.dims:
             return False
-        self.op(
-            "HardSigmoid", test.input[0], out=node.output[0], alpha=float(np.finfo(np.float32).max), beta=0.0
-        )
+        if numpy_helper.to_array(limit) != 0 or not self.index.made_by(rectified, "Relu"):
+            return False
+        self.op("HardSigmoid", rectified, out=node.output[0], alpha=_LARGEST_FLOAT, beta=0.0)
         return True
 
 

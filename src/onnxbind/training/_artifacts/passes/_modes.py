@@ -1,6 +1,5 @@
 """Setting dropout and batch normalisation to act as in training or as in inference."""
 
-from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
@@ -8,6 +7,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnxbind.errors import UnsupportedError
 from onnxbind.graphs import (
+    GraphIndex,
     NodeBuilder,
     attribute,
     graphs_of,
@@ -16,7 +16,6 @@ from onnxbind.graphs import (
     operand,
     replace_all,
     set_attribute,
-    used_names,
 )
 
 _STATISTICS = (3, 4)  # The positions of mean and variance among BatchNormalization's inputs.
@@ -61,7 +60,7 @@ def untie_initializers(model: ModelProto, wanted: Collection[str]) -> None:
     layers: dict[tuple[str, ...], list[NodeProto]] = {}
     for node in _batch_norms(graph):
         layers.setdefault(tuple(node.input[1:]), []).append(node)
-    uses = Counter(name for node in graph.node for name in used_names(node))
+    uses = GraphIndex(graph).uses
     op = NodeBuilder(model, "statistics")
     for nodes in layers.values():
         for position, suffix in zip(_STATISTICS, ("running_mean", "running_var"), strict=True):
@@ -78,14 +77,14 @@ def set_inference_mode(model: ModelProto) -> None:
     """Dropout passes its input on, and batch normalisation reads its running statistics."""
     for graph in graphs_of(model.graph):
         op = NodeBuilder(model, "inference")
-        needed = {name for node in graph.node for name in used_names(node)} | {v.name for v in graph.output}
+        uses = GraphIndex(graph).uses
         for node in graph.node:
             op.nodes.append(node)
             if is_op(node, "Dropout"):
                 del node.input[2:]
             elif is_op(node, "BatchNormalization") and len(node.output) > 1:
                 for unchanged, name in zip(node.input[3:], node.output[1:], strict=False):
-                    if name in needed:
+                    if uses[name]:
                         op("Identity", unchanged, out=name)
                 del node.output[1:]
                 if attribute(node, "training_mode"):

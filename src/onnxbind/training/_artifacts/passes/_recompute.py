@@ -6,10 +6,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
-from onnxbind.graphs import NodeBuilder, dependencies, is_op, replace_all, used_names
+from onnxbind.graphs import NodeBuilder, dependencies, is_op, remove_unused_nodes, replace_all, used_names
 
 # What they give does not hold their input's memory, and no gradient flows through it.
 _READ_NO_ELEMENTS = ("Shape", "Size")
+# The nodes of the backward pass whose result a recomputed block may wait for.
+_GATES = ("Add", "Gemm", "MatMul", "Mul", "ConvTranspose", "Conv")
 _FEWEST_NODES = 8
 
 
@@ -34,17 +36,10 @@ def recompute_activations(model: ModelProto, parameters: Collection[str], gradie
                     copies[owner[name]] = _again(op, blocks[owner[name]], activations, gate)
                 node.input[position] = copies[owner[name]][name]
         op.nodes.append(node)
-        if node.output[0] in late and node.op_type in (
-            "Add",
-            "Gemm",
-            "MatMul",
-            "Mul",
-            "ConvTranspose",
-            "Conv",
-        ):
+        if node.output[0] in late and node.op_type in _GATES:
             gate = node.output[0]
     replace_all(graph.node, [*forward, *op.take()])
-    replace_all(graph.node, dependencies(graph, [value.name for value in graph.output])[0])
+    remove_unused_nodes(graph)
 
 
 def _following(nodes: Sequence[NodeProto], sources: Collection[str]) -> set[str]:

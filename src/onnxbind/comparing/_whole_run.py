@@ -1,6 +1,5 @@
 """Running the whole model on both sides, and giving the verdict."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 import attrs
@@ -22,8 +21,8 @@ from onnxbind.comparing._measure import (
 from onnxbind.comparing._results import Comparison, Verdict
 from onnxbind.comparing._sides import Answer, Side, Values, run_together
 from onnxbind.errors import ExecutionError
+from onnxbind.typeinfo import NameHint
 
-_SCORES = re.compile("logit|prob|score|class|softmax", re.IGNORECASE)
 _VERDICTS: tuple[Verdict, ...] = ("same", "rounding", "different")
 
 
@@ -101,7 +100,7 @@ class WholeRun:
             }
             random |= unsteady
             judgments[name] = judge(
-                pair_up(actual[:count], expected[:count], holds_scores=bool(_SCORES.search(name))),
+                pair_up(actual[:count], expected[:count], holds_scores=NameHint.SCORES.fits(name)),
                 precision[name],
                 input_size=input_size,
                 response=None if "b" in unsteady else pair_up(expected[count + 1 :], expected[:count]),

@@ -52,6 +52,7 @@ from onnxbind.graphs._inline import (
 )
 from onnxbind.graphs._metadata import remove_metadata, state_constraints
 from onnxbind.graphs._pool_before_relu import pool_before_relu
+from onnxbind.graphs._roles import InputRoles, may_be_batch
 from onnxbind.graphs._walk import (
     consumers,
     defined_names,
@@ -75,6 +76,7 @@ from onnxbind.typeinfo import Moving, attribute, is_op, operand
 __all__ = [
     "FIRST_IR_WITH_OVERRIDES",
     "GraphIndex",
+    "InputRoles",
     "ModelSource",
     "Moving",
     "NodeBuilder",
@@ -108,6 +110,7 @@ __all__ = [
     "lift_body",
     "load_model",
     "local_functions",
+    "may_be_batch",
     "model_nodes",
     "nested_graphs",
     "nested_nodes",

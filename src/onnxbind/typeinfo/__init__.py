@@ -41,6 +41,9 @@ from onnxbind.typeinfo._types import Dim as Dim
 from onnxbind.typeinfo._types import Shape as Shape
 from onnxbind.typeinfo._types import concrete as concrete
 from onnxbind.typeinfo._types import without_optional as without_optional
+from onnxbind.typeinfo._vocabulary import NameHint as NameHint
+from onnxbind.typeinfo._vocabulary import sounds_like_state as sounds_like_state
+from onnxbind.typeinfo._vocabulary import state_stem as state_stem
 
 __all__ = [
     "Change",

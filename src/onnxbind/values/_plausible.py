@@ -1,7 +1,6 @@
 """What made-up values should be, beyond their type: inside a range, or as their name suggests."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,14 +8,9 @@ import ml_dtypes
 import numpy as np
 
 from onnxbind.errors import FormatError
-from onnxbind.typeinfo import ElementType, Range
+from onnxbind.typeinfo import ElementType, NameHint, Range
 from onnxbind.values._checks import range_text
 from onnxbind.values._coerce import integer_range
-
-_MASK = re.compile(r"mask", re.IGNORECASE)
-_POSITION = re.compile(r"^(position_ids|positions|cache_position)$", re.IGNORECASE)
-_LENGTH = re.compile(r"(?<![a-z])(len|lens|lengths?|seqlens?)$", re.IGNORECASE)
-_POSITIVE = re.compile(r"(?<![a-z])(speed|scales?|temperature|rate)$", re.IGNORECASE)
 
 
 def held_range(limits: Range, element_type: ElementType) -> tuple[Any, Any]:
@@ -53,16 +47,16 @@ def make_plausible(values: dict[str, Any], ranges: Mapping[str, Range]) -> None:
     shortest = min((min(array.shape[:2]) for array in arrays.values() if array.ndim > 1), default=1)
     for name, array in arrays.items():
         is_whole = array.dtype.kind in "biu"
-        low, high = ranges.get(name, (None, None))
-        if is_whole and _MASK.search(name):
+        if is_whole and NameHint.MASK.fits(name):
             better = np.ones_like(array)
-        elif is_whole and _POSITION.search(name) and array.ndim:
+        elif is_whole and NameHint.POSITIONS.fits(name) and array.ndim:
             better = np.broadcast_to(np.arange(array.shape[-1]), array.shape)
-        elif is_whole and _LENGTH.search(name):
+        elif is_whole and NameHint.LENGTH.fits(name):
             better = np.full(array.shape, shortest)
-        elif array.dtype.kind == "f" and _POSITIVE.search(name) and name not in ranges:
+        elif array.dtype.kind == "f" and NameHint.FACTOR.fits(name) and name not in ranges:
             better = np.asarray(1 + array / 4)
         else:
             continue
+        low, high = ranges.get(name, (None, None))
         if (low is None or (better >= low).all()) and (high is None or (better <= high).all()):
             values[name] = better.astype(array.dtype, order="C")

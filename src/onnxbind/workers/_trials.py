@@ -12,8 +12,8 @@ import numpy as np
 from onnx import GraphProto, TensorProto, numpy_helper
 
 from onnxbind.errors import FormatError
-from onnxbind.graphs import attribute, is_op
-from onnxbind.typeinfo import TensorInfo
+from onnxbind.graphs import attribute, is_op, may_be_batch
+from onnxbind.typeinfo import NameHint, TensorInfo
 from onnxbind.workers._session import Reply
 from onnxbind.workers._sizes import Sizes, Space
 
@@ -22,8 +22,6 @@ _MOST_SEARCHED = 400
 _MOST_ELEMENTS = 1 << 24
 _LARGEST_SIZE = 1 << 16
 _MOST_HINTS = 8
-_EMPTY_AT_FIRST = re.compile("past|cache_?len", re.IGNORECASE)
-_BATCH = re.compile("batch", re.IGNORECASE)
 _MOST_SEEDS = 6
 _ABOUT_SIZES = re.compile(
     r"shape|dim|broadcast|size|length|rank|axis|split|bounds|channels|no answer", re.IGNORECASE
@@ -126,13 +124,9 @@ class Trials:
         for size in (*_USUAL_SIZES, *hints[:2]):
             sizes = dict.fromkeys(self.space.variables, size)
             if size > 8:
-                sizes |= {name: 2 for name in sizes if _BATCH.search(name) or self._is_leading(name)}
+                sizes |= {name: 2 for name in sizes if may_be_batch(name, self.space.inputs.values())}
             yield sizes
-            yield sizes | {name: 0 for name in sizes if _EMPTY_AT_FIRST.search(name)}
-
-    def _is_leading(self, variable: str) -> bool:
-        shapes = (info.shape for info in self.space.inputs.values() if isinstance(info, TensorInfo))
-        return any(shape and len(shape) > 1 and shape[0] == variable for shape in shapes)
+            yield sizes | {name: 0 for name in sizes if NameHint.PAST_LENGTH.fits(name)}
 
     def _neighbours(self, trial: Trial, hints: list[int]) -> Iterator[Sizes]:
         sizes = trial.sizes

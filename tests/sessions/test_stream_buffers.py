@@ -84,6 +84,8 @@ def test_a_steady_stream_converts_what_a_session_converts(feeds):
         ({"x": np.complex64([1j, 1j])}, "x: expected float"),
         ({"x": floats(1, 1), "z": floats(1, 1)}, "z: expected one of the inputs"),
         ({"x": floats(1, 1), "h": floats(1, 1)}, "h: .* it is part of the state; assign to stream.state"),
+        ({"z": floats(1, 1)}, "z: expected one of the inputs"),
+        ({"h": floats(1, 1)}, "h: .* it is part of the state"),
         ({}, "x: expected float"),
     ],
 )

@@ -13,7 +13,7 @@ from tests.paths import ARCHITECTURES, EXPORTED_MODELS
 from tests.real_models import minilm
 from tests.sessions.models import AFFINE, model
 
-PLANTED = "tests.conformance.planted"
+PLANTED = "tests.comparing.planted"
 BERT = ARCHITECTURES / "bert_ts" / "model.onnx"
 KERNELS = ("Softmax", "Attention", "GroupQueryAttention", "Conv")
 

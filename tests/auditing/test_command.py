@@ -1,89 +1,97 @@
-"""`onnxbind check MODEL`."""
+"""`onnxbind check MODEL`, and the audit of what real exporters write."""
 
 import json
 
 import onnx
 import pytest
 
+from onnxbind.auditing import audit
+from tests.auditing.models import findings, problems
 from tests.paths import EXPORTED_MODELS
 from tests.real_models import minilm
-from tests.sessions.models import model
+from tests.sessions.models import AFFINE, model
 from tests.training.tuning.exports import path_of
+
+FOREST = EXPORTED_MODELS / "sklearn_untrue_output_shape" / "model.onnx"
+
+
+def audit_of(path):
+    return audit(path, backend=None, dims={}, timeout=None)
 
 
 @pytest.fixture
-def audit(cli, tmp_path):
-    def run(source, *options):
-        if isinstance(source, str):
-            onnx.save(model(source), tmp_path / "m.onnx")
-        result = cli("check", tmp_path / "m.onnx" if isinstance(source, str) else source, "--json", *options)
-        report = json.loads(result.stdout)
-        assert result.exit_code == (not report["ok"]) == bool(report["problems"])
-        report["found"] = [(each["kind"], each["path"], each["node"]) for each in report["problems"]]
-        sides = report["observed"]["inputs"] + report["observed"]["outputs"]
-        return report | {"types": {each["name"]: each["type"] for each in sides}}
+def check(cli, tmp_path):
+    def run(graph, *options):
+        onnx.save(model(graph), tmp_path / "m.onnx")
+        return cli("check", tmp_path / "m.onnx", *options)
 
     return run
 
 
-def test_sizes_that_a_trace_pinned_are_found_with_their_node(audit):
-    report = audit(
-        """g(float[batch,seq,6] x, float[batch] unread) => (float[batch,?] y) <int64[3] shape = {5, 37, 6}> {
-            h = Reshape(x, shape) s = Add(h, x) y = Flatten(s) }"""
+def test_an_untrue_signature_exits_with_1(cli, real_workers):
+    result = cli("check", FOREST)
+    assert result.exit_code == 1
+    assert '  output  variable: float["X[0]",3]\n' in result.stdout
+    assert "output: variable: expected float[?,1], got float[" in result.stdout
+    assert "the signature is untrue" in result.stdout
+
+
+def test_a_true_signature_exits_with_0(check):
+    result = check(AFFINE)
+    assert result.exit_code == 0
+    assert result.stdout.endswith("ok: the signature held in every call\n")
+
+
+def test_a_note_is_no_problem(check):
+    result = check("""g(float[past] old, float[new] fresh, float[total] mask) => (float[?] y) {
+        all = Concat<axis=0>(old, fresh) y = Mul(all, mask) }""")
+    assert result.exit_code == 0
+    assert "note: total must be new + past" in result.stdout
+
+
+def test_what_could_not_be_told_is_printed(check):
+    result = check(
+        "g(float[n] x, int64[2] a) => (float[] y) <int64 k = {9}> { s = Add(a, k) y = Reshape(x, s) }"
     )
-    assert report["found"] == [("pinned", "batch", "h"), ("pinned", "seq", "h"), ("unused", "unread", None)]
-    assert report["types"]["x"] == "float[5,37,6]"
+    assert "could not tell: " in result.stdout
+    assert "ok:" not in result.stdout
 
 
-def test_names_that_must_be_equal_are_found_though_one_broadcasts(audit):
-    report = audit("g(float[a,3] x, float[b,3] w) => (float[?,3] y) { y = Add(x, w) }")
-    assert report["found"] == [("untied", "a", "y")]
-    assert report["types"]["x"] == report["types"]["w"] == report["types"]["y"]
+def test_the_json_has_the_problems_and_the_observed_signature(check):
+    result = check("g(float[n] x) => (float[5] y) <int64[1] s = {5}> { [view] y = Reshape(x, s) }", "--json")
+    report = json.loads(result.stdout)
+    assert result.exit_code == 1
+    assert (report["format"], report["ok"]) == (1, False)
+    (problem,) = report["problems"]
+    assert (problem["kind"], problem["path"], problem["node"]) == ("pinned", "n", "view")
+    assert report["observed"]["inputs"][0]["type"] == "float[5]"
 
 
-def test_an_output_that_is_right_at_one_size_only(audit):
-    report = audit("g(float[n,3] x) => (float[n,3] y) { y = Concat<axis=0>(x, x) }")
-    assert (report["found"], report["types"]["y"]) == ([("output", "y", None)], 'float["2*n",3]')
+@pytest.mark.parametrize("option", [("--dim", "batch=2"), ("--backend", "nonesuch")])
+def test_a_bad_option_exits_with_2(check, option):
+    assert check(AFFINE, *option).exit_code == 2
 
 
 @pytest.mark.parametrize(
     ("name", "kinds"),
     [
         ("sklearn_column_transformer", {"untied"}),
-        ("sklearn_untrue_output_shape", {"output"}),
         ("torchscript_kv_reused_symbol", {"overtied", "output"}),
         ("torch_dynamo_kv_cache", set()),
         ("sklearn_zipmap_string_labels", set()),
         ("torchscript_optional_to_list", set()),
     ],
 )
-def test_exported_models(audit, name, kinds):
-    assert {kind for kind, _, _ in audit(EXPORTED_MODELS / name / "model.onnx")["found"]} == kinds
+def test_exported_models(name, kinds):
+    result = audit_of(EXPORTED_MODELS / name / "model.onnx")
+    assert {problem.kind for problem in result.problems} == kinds
+    assert result.working_calls
 
 
-def test_a_published_decoder_has_only_its_head_size_pinned(audit):
-    report = audit(path_of("llama_genai_fp32"))
-    assert [(kind, path) for kind, path, _ in report["found"]] == [("pinned", "kv_cache_dim")]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "g(float[n] x, int64[2] a) => (float[?,?] y) <int64 k = {3}> { s = Add(a, k) y = Reshape(x, s) }",
-        "g(int64[n] i) => (float[n] y) <float[2] t = {1, 2}, int64 k = {9}> {j=Add(i, k) y=Gather(t, j)}",
-    ],
-)
-def test_values_that_make_no_sense_are_no_alarm(audit, text):
-    report = audit(text)
-    assert (report["ok"], bool(report["undecided"])) == (True, True)
-
-
-def test_a_size_that_must_be_even_is_a_note(audit):
-    report = audit("g(float[n] x) => (float[?,2] y) <int64[2] shape = {-1, 2}> { y = Reshape(x, shape) }")
-    assert (report["ok"], "n takes some sizes" in report["notes"][0]) == (True, True)
+def test_a_published_decoder_has_only_its_head_size_pinned():
+    assert problems(audit_of(path_of("llama_genai_fp32"))) == [("pinned", "kv_cache_dim")]
 
 
 @pytest.mark.slow
-def test_minilm_is_true(audit):
-    report = audit(minilm())
-    assert (report["ok"], report["undecided"]) == (True, [])
+def test_minilm_is_true(real_workers):
+    assert findings(audit_of(minilm())) == []

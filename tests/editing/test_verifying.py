@@ -1,0 +1,203 @@
+"""Before it gives a model, `edit` runs it beside the original, and at new sizes of what it freed."""
+
+import numpy as np
+import pytest
+
+from onnxbind import FormatError, UnsupportedError, ValidationError
+from onnxbind.editing import edit
+from tests.editing.models import bare, checked_types, edited, types
+from tests.paths import EXPORTED_MODELS
+from tests.sessions.models import AFFINE, model
+
+
+def misdeclared(declared, nodes, constants=""):
+    """A model in which `gap` is 0, until `n` is fixed at 4. Then it is 3.
+
+    `kept` has one element but is declared with `n`, and onnxruntime folds a size that is declared as fixed.
+    """
+    return f"""g(float[n] x) => ({declared} y) <int64[1] one = {{1}}, float[n] kept{constants}> {{
+        zeros = Sub(x, x) kept = Unique(zeros) count = Shape(kept) gap = Sub(count, one)
+        drift = Cast<to=1>(gap) {nodes} }}"""
+
+
+def drifting(error, size=1):
+    """Fixing `n` changes `y` by the share `error`."""
+    constants = f", float step = {{{size * error / 3:.9e}}}, float size = {{{size:.9e}}}"
+    return misdeclared("float[1]", "change = Mul(drift, step) y = Add(size, change)", constants)
+
+
+def test_the_misdeclared_model_really_changes():
+    feeds = {"x": np.ones(4, np.float32)}
+    assert bare(model(drifting(3)), feeds)["y"] == 1
+    assert bare(edited(drifting(3), dims={"n": 4}, verify=False), feeds)["y"] == 4
+
+
+@pytest.mark.parametrize("size", [1e-6, 1, 1e6])
+def test_a_result_may_differ_from_the_original_by_rounding_only(size):
+    assert types(edited(drifting(2e-5, size), dims={"n": 4}))["x"] == "float[4]"
+    with pytest.raises(ValidationError, match="another 'y' than the original"):
+        edited(drifting(5e-3, size), dims={"n": 4})
+
+
+@pytest.mark.parametrize(
+    ("declared", "nodes"),
+    [
+        ("int64[1]", "big = Constant<value_int=1000000000>() y = Add(big, gap)"),
+        ("string[1]", "y = Cast<to=8>(gap)"),
+        ("float[?]", "y = Expand(drift, count)"),
+        ("float[1]", "minus = Neg(drift) y = Sqrt(minus)"),
+        ("seq(float[1])", "y = SequenceConstruct(drift)"),
+    ],
+    ids=["integer", "string", "shape", "nan", "sequence"],
+)
+def test_any_kind_of_other_result_is_refused(declared, nodes):
+    with pytest.raises(ValidationError, match="another 'y' than the original"):
+        edited(misdeclared(declared, nodes), dims={"n": 4})
+
+
+@pytest.mark.parametrize(
+    "changes", [{"rename": {"y": "z"}}, {"types": {"y": "float16"}}, {"types": {"x": "double"}}]
+)
+def test_another_change_does_not_hide_a_wrong_result(changes):
+    with pytest.raises(ValidationError, match="than the original"):
+        edited(drifting(0.1), dims={"n": 4}, **changes)
+
+
+def test_probabilities_are_compared_with_the_maps_that_they_replace():
+    graph = misdeclared(
+        "seq(map(int64,float))",
+        "row = Concat<axis=0>(drift, drift) y = ai.onnx.ml.ZipMap<classlabels_int64s=[1, 2]>(row)",
+    )
+    with pytest.raises(ValidationError, match="another 'y' than the original"):
+        edited(graph, dims={"n": 4}, no_zipmap=True)
+
+
+def test_a_steady_output_is_compared_beside_a_random_one():
+    graph = drifting(0.1).replace("(float[1] y)", "(float[n] noise, float[1] y)")
+    with pytest.raises(ValidationError, match="another 'y' than the original"):
+        edited(graph.replace("zeros =", "noise = RandomNormalLike(x) zeros ="), dims={"n": 4})
+
+
+def test_a_random_model_can_be_edited():
+    result = edited("g(float[n] x) => (float[n] y) { y = RandomNormalLike(x) }", dims={"n": 9})
+    assert checked_types(result)["y"] == "float[9]"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"rename": {"x": "z"}}, {"types": {"x": "double"}}, {"dims": {"n": 1}}, {"outputs": ["y"]}],
+)
+def test_each_change_of_the_graph_is_run(changes):
+    broken = AFFINE.replace("Mul", "Nonesuch")
+    with pytest.raises((FormatError, UnsupportedError), match="Nonesuch"):
+        edited(broken, **changes)
+    assert edited(broken, verify=False, **changes).graph.node
+
+
+def test_a_result_that_does_not_load_is_refused():
+    with pytest.raises(ValidationError, match="does not load"):
+        edited(
+            "g(float[n,2] x) => (float[n,1] y) <float[2,1] w = {1, 2}> { y = MatMul(x, w) }", dims={"x[1]": 5}
+        )
+
+
+def with_positions(count):
+    """Adds the start of a table of `count` positions to its input."""
+    return f"""g(float[2] x) => (float[2] y) <int64[1] count = {{{count}}}, int64[1] zero = {{0}}> {{
+        table = ConstantOfShape(count) size = Shape(x) part = Slice(table, zero, size)
+        [join] y = Add(x, part) }}"""
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_a_freed_axis_that_fails_at_twice_or_three_times_its_size_is_refused_with_the_node(count):
+    with pytest.raises(ValidationError, match="the Add node 'join' fails"):
+        edited(with_positions(count), dims={"x[0]": "seq"})
+
+
+def test_a_freed_axis_is_tried_within_its_stated_range():
+    result = edited(with_positions(5), dims={"x[0]": "seq"}, ranges={"seq": (1, 5)})
+    assert types(result) == {"x": "float[seq]", "y": "float[seq]"}
+
+
+def test_a_freed_axis_that_may_only_shrink_is_tried_at_half_its_size():
+    graph = "g(float[4] x) => (float[1] y) <int64[1] i = {{{}}}> {{ [pick] y = Gather(x, i) }}"
+    changes = {"dims": {"x[0]": "seq"}, "ranges": {"seq": (2, 4)}}
+    assert types(edited(graph.format(1), **changes))["x"] == "float[seq]"
+    with pytest.raises(ValidationError, match="the Gather node 'pick' fails"):
+        edited(graph.format(3), **changes)
+
+
+def test_an_axis_that_is_freed_without_a_name_is_tried_too():
+    with pytest.raises(ValidationError, match="'join'"):
+        edited(with_positions(2), dims={"x[0]": None})
+
+
+def test_a_freed_axis_may_take_only_multiples():
+    graph = "g(float[4] x) => (float[1,4] y) <int64[2] s = {-1, 4}> { y = Reshape(x, s) }"
+    result = edited(graph, dims={"x[0]": "length"})
+    assert types(result) == {"x": "float[length]", "y": "float[?,4]"}
+
+
+def test_a_freed_batch_is_never_folded_into_another_axis():
+    graph = "g(float[1,2,2] x) => (float[1,4] y) <int64[2] s = {1, -1}> { [flat] y = Reshape(x, s) }"
+    try:
+        result = edited(graph, dims={"x[0]": "batch"})
+    except ValidationError as refusal:
+        outcome = str(refusal)
+    else:
+        outcome = bare(result, {"x": np.ones((3, 2, 2), np.float32)})["y"].shape
+    assert outcome == (3, 4) or "the Reshape node 'flat'" in outcome
+
+
+def test_a_freed_inner_axis_may_be_flattened():
+    graph = "g(float[1,1,2] x) => (float[1,2] y) { y = Flatten(x) }"
+    assert types(edited(graph, dims={"x[1]": "seq"}))["y"] == 'float[1,"2*seq"]'
+
+
+def test_a_freed_batch_may_be_flattened_row_by_row():
+    graph = "g(float[1,2,2] x) => (float[1,4] y) { y = Flatten(x) }"
+    assert checked_types(edited(graph, dims={"x[0]": "batch"}))["y"] == "float[batch,4]"
+
+
+def test_outputs_are_declared_as_the_calls_showed_them():
+    forest = EXPORTED_MODELS / "sklearn_untrue_output_shape" / "model.onnx"
+    assert types(edit(forest, types={"X": "float[rows,4]"}))["variable"].endswith(",3]")
+    assert types(edit(forest, rename={"X": "rows"}))["variable"] == "float[?,1]"
+
+
+def test_an_output_follows_the_sizes_that_were_free_before_too():
+    graph = "g(float[1,seq] x) => (float[?,?] y) { y = Transpose(x) }"
+    assert checked_types(edited(graph, dims={"x[0]": "batch"}))["y"] == "float[seq,batch]"
+
+
+def test_a_size_for_an_output_must_be_the_one_that_calls_show():
+    graph = "g(float[n] x) => (float[?] y) { y = ReduceMax(x) }"
+    assert checked_types(edited(graph, dims={"y[0]": 1}))["y"] == "float[1]"
+    with pytest.raises(ValidationError, match="y: expected 2 on axis 0"):
+        edited(graph, dims={"y[0]": 2})
+
+
+def test_an_axis_of_an_output_can_be_freed():
+    assert types(edited(AFFINE, dims={"y[1]": None}))["y"] == "float[n,?]"
+
+
+PICKY = "g(string[1] i) => (float[1] y) { y = Cast<to=1>(i) }"
+
+
+def test_an_original_that_does_not_run_verifies_nothing():
+    with pytest.raises(ValidationError, match="an original that runs on these inputs.*Cast node 'y' fails"):
+        edited(PICKY, rename={"y": "z"})
+    with pytest.raises(ValidationError, match="an original that runs on these inputs"):
+        edited(PICKY, rename={"y": "z"}, inputs={"i": ["one"]})
+
+
+def test_a_real_call_verifies_where_made_up_values_fail(tmp_path):
+    (tmp_path / "call.json").write_text('{"text": ["1"]}')
+    for inputs in ({"text": ["1"]}, tmp_path / "call.json"):
+        result = edited(PICKY, rename={"i": "text"}, dims={"text[0]": "n"}, inputs=inputs)
+        assert checked_types(result) == {"text": "string[n]", "y": "float[n]"}
+
+
+def test_a_real_call_must_fit_the_edited_model():
+    with pytest.raises(ValidationError, match="text"):
+        edited(PICKY, rename={"i": "text"}, inputs={"i": ["1"]})

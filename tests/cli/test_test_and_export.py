@@ -222,3 +222,18 @@ def test_every_setting_survives_the_trip_through_its_flags():
     parsed = command.make_context("test", list(as_flags(Settings(**chosen)))).params
     assert {name: parsed[name] for name in chosen} == chosen
     assert provider_choices(Settings(**chosen)) == [("cuda", {"device_id": "1"}), "cpu"]
+
+
+def test_run_updates_the_known_failures_as_the_command_does(tmp_path):
+    save_negation(tmp_path / "tree" / "test_right")
+    save_negation(tmp_path / "tree" / "test_wrong", expected=X)
+    (tmp_path / "filters.jsonc").write_text("{}")
+    report = run(
+        Selection(paths=tmp_path / "tree"),
+        Settings(backend=BY_NAME, jobs=1),
+        known_failures=[tmp_path / "filters.jsonc", tmp_path / "known.toml"],
+        update_known_failures=True,
+    )
+    [failure] = tomllib.loads((tmp_path / "known.toml").read_text("utf-8"))["failure"]
+    assert failure["cases"] == ["test_wrong"]
+    assert report.ok

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ import click
 from onnxbind._util import and_more, printable, refuse_overwriting, shortened
 
 if TYPE_CHECKING:
-    from onnxbind.conformance import CaseResult, Report, ReportedRun
+    from onnxbind.conformance import CaseResult, ReportChanges, ReportedRun
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _LONGEST_LIST = 20
@@ -50,15 +50,16 @@ def command(
       onnxbind report today.json --baseline yesterday.json
       onnxbind report onnxruntime.json openvino.json --html scoreboard.html
     """
-    from onnxbind.conformance import is_rerun, write_html, write_junit
+    from onnxbind.conformance import compare_reports, group_by_run, is_rerun, write_html, write_junit
 
     _refuse_overwriting([*reports, *baseline], {"--junit": junit, "--html": html})
     refuse_overwriting([json_path], [*reports, *baseline])
-    runs = _load(reports)
-    if baseline or json_path or junit:
-        _require_one(runs, "--baseline" if baseline else "--json" if json_path else "--junit")
+    runs = group_by_run(reports)
+    for flag, given in {"--baseline": baseline, "--json": json_path, "--junit": junit}.items():
+        if given:
+            _require_one(runs, flag)
     if baseline:
-        runs = [_require_one(_load(baseline), "--baseline"), *runs]
+        runs = [_require_one(group_by_run(baseline), "--baseline"), *runs]
     merged = [run.report for run in runs]
     compare = bool(baseline) or is_rerun(merged)
     if json_path:
@@ -69,18 +70,14 @@ def command(
         write_html(merged, html, compare=compare)
     _show_summaries(runs)
     if compare:
-        ok = _show_changes(*merged)
+        changes = compare_reports(*merged)
+        _show_changes(changes)
+        ok = changes.ok
     else:
         ok = all(report.ok for report in merged)
         if len(merged) == 1:
             _show_cases("Unexpected failures", [(None, case) for case in merged[0].findings], full=True)
     ctx.exit(0 if ok else 1)
-
-
-def _load(paths: Iterable[Path]) -> list[ReportedRun]:
-    from onnxbind.conformance import Report, merge
-
-    return merge((str(path), Report.load(path)) for path in paths)
 
 
 def _refuse_overwriting(inputs: list[Path], outputs: dict[str, Path | None]) -> None:
@@ -123,26 +120,18 @@ def _show_summaries(runs: list[ReportedRun]) -> None:
             _say(f"  unexpected failures: {len(run.report.findings)}")
 
 
-def _show_changes(before: Report, after: Report) -> bool:
-    """Print what changed, and tell whether the later run is whole and no worse."""
-    from onnxbind.conformance import CHANGES, change, line_up, unlike_settings
+def _show_changes(changes: ReportChanges) -> None:
+    from onnxbind.conformance import CHANGES
 
-    for package, version in after.versions.items():
-        if before.versions.get(package, version) != version:
-            _say(f"{package} went from {before.versions[package]} to {version}")
-    for difference in unlike_settings(before, after):
+    for package, (before, after) in changes.versions.items():
+        _say(f"{package} went from {before} to {after}")
+    for difference in changes.settings:
         _say(f"the runs differ: {difference}", "yellow")
-    changes: dict[str, list[tuple[CaseResult | None, CaseResult | None]]] = {kind: [] for kind in CHANGES}
-    for old, new in line_up([before, after]):
-        if kind := change(old, new):
-            changes[kind].append((old, new))
-    failing = [(old, new) for old, new in changes["added"] if new and new.is_finding]
-    for kind, pairs in changes.items():
-        _show_cases(kind.capitalize(), pairs, full=kind == "regressed")
-    _show_cases("Added and failing", failing, full=True)
+    for kind in CHANGES:
+        _show_cases(kind.capitalize(), getattr(changes, kind), full=kind == "regressed")
+    _show_cases("Added and failing", changes.added_failing, full=True)
     _say("")
-    _say(", ".join(f"{len(pairs)} {kind}" for kind, pairs in changes.items()))
-    return not (changes["regressed"] or failing or after.interrupted) and after.summary["passed"] > 0
+    _say(", ".join(f"{len(getattr(changes, kind))} {kind}" for kind in CHANGES))
 
 
 def _show_cases(

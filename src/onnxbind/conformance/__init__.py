@@ -13,12 +13,17 @@ __all__ = [
     "Outcome",
     "OutputDifference",
     "Report",
+    "ReportChanges",
     "Selection",
     "Settings",
     "compare_models",
+    "compare_reports",
     "export",
+    "merge_reports",
     "run",
     "suite_names",
+    "write_html",
+    "write_junit",
 ]
 
 __getattr__, _, _ = lazy_loader.attach_stub(__name__, __file__)

@@ -14,9 +14,9 @@ import attrs
 
 from onnxbind._util import StrPath
 from onnxbind.conformance._entry import Entry, Facts
-from onnxbind.conformance._known import KnownFailures, read_rules
+from onnxbind.conformance._known import KnownFailures, open_known_failures
 from onnxbind.conformance._reports import CaseResult, Outcome, Report
-from onnxbind.conformance._selection import Selection, chosen_entries, chosen_suites, fit_settings, texts
+from onnxbind.conformance._selection import Selection, chosen_entries, chosen_suites, fit_settings
 from onnxbind.conformance._settings import Settings, as_flags, recorded_settings, thread_count, worker_count
 from onnxbind.conformance._versions import report_versions
 from onnxbind.errors import OnnxBindError
@@ -35,16 +35,25 @@ def run(
     settings: Settings | None = None,
     *,
     known_failures: StrPath | Iterable[StrPath] = (),
+    update_known_failures: bool = False,
     on_result: Callable[[CaseResult], None] | None = None,
 ) -> Report:
-    """Run cases in worker processes, as `onnxbind test` does. `on_result` sees each result as it comes."""
+    """Run cases in worker processes, as `onnxbind test` does. `on_result` sees each result as it comes.
+
+    `update_known_failures` makes the first TOML file of `known_failures` agree with this run, and the
+    report is then as that file marks it.
+    """
+    selection = selection or Selection()
     settings = settings or Settings()
-    known = KnownFailures(read_rules(path, settings.providers) for path in texts(known_failures))
-    with SuiteRun(selection or Selection(), settings, known) as running:
+    known, editor = open_known_failures(known_failures, settings.providers, update=update_known_failures)
+    with SuiteRun(selection, settings, known) as running:
         for result in running.results(running.entries()):
             if on_result is not None:
                 on_result(result)
-        return running.report()
+        report = running.report()
+    if editor is not None:
+        report, _ = editor.update(known, report, chosen_suites(selection))
+    return report
 
 
 class SuiteRun:

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from onnxbind.conformance._reports._html._page import write_html
+from onnxbind.conformance import write_html
 from tests.conformance.reports.runs import case, hostile, report, varied
 
 

@@ -2,7 +2,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from onnxbind.conformance._reports._junit import write_junit
+from onnxbind.conformance import write_junit
 from tests.conformance.reports.runs import case, hostile, report, varied
 
 

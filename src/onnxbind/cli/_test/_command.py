@@ -131,15 +131,7 @@ def command(
 
     from onnxbind._util import refuse_overwriting
     from onnxbind.cli._test._output import show_progress, show_report
-    from onnxbind.conformance import (
-        KnownFailures,
-        Selection,
-        Settings,
-        SuiteRun,
-        chosen_suites,
-        is_jsonc,
-        read_rules,
-    )
+    from onnxbind.conformance import Selection, Settings, SuiteRun, chosen_suites, open_known_failures
 
     selection = Selection(**{name: options.pop(name) for name in attrs.fields_dict(Selection)})
     given = {name: value for name, value in options.items() if value is not None}
@@ -151,19 +143,7 @@ def command(
 
     read = [*known_failures, selection.mapping, *(path for path in selection.paths if Path(path).is_file())]
     refuse_overwriting([json_path, junit, html], read)
-
-    editor = None
-    if update_known_failures:
-        from onnxbind.conformance import KnownFailuresEditor
-
-        target = next((path for path in known_failures if not is_jsonc(path)), None)
-        if target is None:
-            raise click.UsageError("--update-known-failures needs --known-failures with a TOML file.")
-        editor = KnownFailuresEditor(target)
-    known = KnownFailures(
-        editor.rules if editor and path == editor.path else read_rules(path, settings.providers)
-        for path in dict.fromkeys(known_failures)
-    )
+    known, editor = open_known_failures(known_failures, settings.providers, update=update_known_failures)
 
     debugger = _post_mortem if debug else None
     with (
@@ -186,7 +166,9 @@ def command(
     show_report(report, known, verbose)
     if change:
         click.echo(change)
-    ctx.exit(_INTERRUPTED if report.interrupted else 0 if report.ok else 1)
+    if report.interrupted:
+        ctx.exit(_INTERRUPTED)
+    ctx.exit(0 if report.ok else 1)
 
 
 def _post_mortem(error: BaseException) -> None:
@@ -210,13 +192,11 @@ def _termination_as_interrupt() -> Iterator[None]:
 
 
 def _write(report: "Report", json_path: Path | None, junit: Path | None, html: Path | None) -> None:
+    from onnxbind import conformance  # Each writer is loaded only if it is used.
+
     if json_path:
         report.save(json_path)
     if junit:
-        from onnxbind.conformance import write_junit
-
-        write_junit(report, junit)
+        conformance.write_junit(report, junit)
     if html:
-        from onnxbind.conformance import write_html
-
-        write_html([report], html)
+        conformance.write_html(report, html)

@@ -1,4 +1,3 @@
-from ._files import is_jsonc as is_jsonc
+from ._files import open_known_failures as open_known_failures
 from ._files import read_rules as read_rules
 from ._rules import KnownFailures as KnownFailures
-from ._update import KnownFailuresEditor as KnownFailuresEditor

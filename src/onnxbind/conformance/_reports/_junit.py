@@ -8,7 +8,10 @@ from onnxbind.conformance._reports._report import CaseResult, Outcome, Report
 
 
 def write_junit(report: Report, path: StrPath) -> None:
-    """Write one `testsuite` for each suite. A known failure is `skipped`, so that it fails no job."""
+    """Write a report as JUnit XML, with one `testsuite` for each suite.
+
+    A known failure is `skipped`, so that it fails no job.
+    """
     suites: dict[str, list[CaseResult]] = {}
     for case in report.cases:
         suites.setdefault(case.suite or "cases", []).append(case)

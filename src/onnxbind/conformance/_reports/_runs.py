@@ -1,17 +1,22 @@
 """Several reports: shards merged into runs, and the cases of runs lined up and compared."""
 
+import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import attrs
 
+from onnxbind._util import StrPath, public
 from onnxbind.conformance._reports._report import CaseResult, Outcome, Report
 from onnxbind.conformance._settings import Settings, recorded_settings
-from onnxbind.errors import FormatError
+from onnxbind.errors import FormatError, Problem, ValidationError
 
 # One case in each of several runs; None where a run does not have it.
 CaseRow: TypeAlias = list[CaseResult | None]
+CasePair: TypeAlias = tuple[CaseResult | None, CaseResult | None]
+
+CHANGES = ("regressed", "fixed", "changed", "added", "removed")
 
 
 @attrs.frozen
@@ -23,10 +28,85 @@ class ReportedRun:
     missing: tuple[str, ...]
 
 
-def merge(reports: Iterable[tuple[str, Report]]) -> list[ReportedRun]:
-    """Join the reports, given with their file names, that share backend and versions but no case."""
+@public
+@attrs.frozen(kw_only=True)
+class ReportChanges:
+    """How a run differs from an earlier one. `compare_reports` gives it.
+
+    Each kind of change is a list of `(before, after)` pairs of `CaseResult`, with None where a run lacks
+    the case.
+
+    Attributes:
+        regressed: Cases that passed and do not, or that fail and did not.
+        fixed: Cases that pass and did not.
+        changed: Cases with any other change of outcome.
+        added, removed: Cases that only the later run has, or only the earlier one.
+        added_failing: Those of `added` that fail, and are no known failures.
+        versions: For each package whose version changed, the earlier one and the later.
+        settings: A sentence for each setting in which the runs differ.
+        ok: Whether the later run is whole, passed something, and has no `regressed` or `added_failing`.
+    """
+
+    regressed: list[CasePair]
+    fixed: list[CasePair]
+    changed: list[CasePair]
+    added: list[CasePair]
+    removed: list[CasePair]
+    added_failing: list[CasePair]
+    versions: Mapping[str, tuple[str, str]]
+    settings: list[str]
+    ok: bool
+
+
+def merge_reports(*reports: Report | StrPath) -> Report:
+    """Join the shards of one run into one report, as `onnxbind report` does. Each is a `Report` or its file.
+
+    The result is `interrupted` if a shard is missing. Reports of different runs raise `FormatError`.
+    """
+    if not reports:
+        raise ValidationError(Problem("reports", "one or more", "none"))
+    first, *others = group_by_run(reports)
+    if others:
+        cause = "they differ in backend, versions or settings, or hold the same cases"
+        raise FormatError(f"{first.sources[0]} and {others[0].sources[0]} are not shards of one run: {cause}")
+    return first.report
+
+
+def compare_reports(before: Report | StrPath, after: Report | StrPath) -> ReportChanges:
+    """What changed from a baseline to a later run. Each is a `Report` or its file.
+
+    The result is `ok` when `onnxbind report AFTER --baseline BEFORE` exits with 0.
+    """
+    before = merge_reports(before)
+    after = merge_reports(after)  # A lone shard is no whole run.
+    kinds: dict[str, list[CasePair]] = {kind: [] for kind in CHANGES}
+    for old, new in line_up([before, after]):
+        if kind := change(old, new):
+            kinds[kind].append((old, new))
+    failing: list[CasePair] = [(old, new) for old, new in kinds["added"] if new and new.is_finding]
+    versions = {
+        package: (before.versions[package], version)
+        for package, version in after.versions.items()
+        if before.versions.get(package, version) != version
+    }
+    is_worse = bool(kinds["regressed"] or failing)
+    return ReportChanges(
+        **kinds,
+        added_failing=failing,
+        versions=versions,
+        settings=_unlike_settings(before, after),
+        ok=not is_worse and not after.interrupted and after.summary["passed"] > 0,
+    )
+
+
+def group_by_run(reports: Iterable[Report | StrPath]) -> list[ReportedRun]:
+    """Join the reports that share backend and versions but no case."""
     groups: list[dict[str, Report]] = []
-    for source, report in reports:
+    for number, report in enumerate(reports, 1):
+        source = f"report {number}"
+        if not isinstance(report, Report):
+            source = os.fspath(report)
+            report = Report.load(source)
         if any(source in group for group in groups):
             raise FormatError(f"{source} is given twice")
         home = next((group for group in groups if _belongs(source, report, group)), None)
@@ -43,7 +123,7 @@ def _setup(report: Report) -> tuple[object, ...]:
     return report.backend, report.backend_version, report.session, versions
 
 
-def unlike_settings(one: Report, other: Report) -> list[str]:
+def _unlike_settings(one: Report, other: Report) -> list[str]:
     """Each setting that both reports record, with other values."""
     shared = [name for name in one.settings if name in other.settings]
     pairs = [(name, one.settings[name], other.settings[name]) for name in shared]
@@ -68,7 +148,7 @@ def _belongs(source: str, report: Report, group: dict[str, Report]) -> bool:
     for other_source, other in group.items():
         if _setup(other) != _setup(report) or (report.shard is None) != (other.shard is None):
             return False
-        unlike = unlike_settings(other, report)
+        unlike = _unlike_settings(other, report)
         if unlike and report.shard:
             raise FormatError(f"{other_source} and {source} are not shards of one run: {'; '.join(unlike)}")
         if unlike:
@@ -139,9 +219,6 @@ def change(before: CaseResult | None, after: CaseResult | None) -> str:
     if before.outcome is Outcome.PASSED or (after.outcome.is_failure and not before.outcome.is_failure):
         return "regressed"
     return "changed"
-
-
-CHANGES = ("regressed", "fixed", "changed", "added", "removed")
 
 
 def is_rerun(reports: Sequence[Report]) -> bool:

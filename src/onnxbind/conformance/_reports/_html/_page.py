@@ -9,14 +9,10 @@ from importlib.resources import files
 from onnxbind import __version__
 from onnxbind._util import StrPath, atomic_write
 from onnxbind.conformance._reports._html._cases import cases_section
-from onnxbind.conformance._reports._html._markup import (
-    bar,
-    first_case,
-    text,
-)
+from onnxbind.conformance._reports._html._markup import bar, first_case, text
 from onnxbind.conformance._reports._html._matrix import matrix
 from onnxbind.conformance._reports._html._rates import rates
-from onnxbind.conformance._reports._report import Outcome, Report
+from onnxbind.conformance._reports._report import CaseResult, Outcome, Report
 from onnxbind.conformance._reports._runs import (
     CHANGES,
     CaseRow,
@@ -27,10 +23,18 @@ from onnxbind.conformance._reports._runs import (
     run_labels,
     settings_text,
 )
+from onnxbind.errors import Problem, ValidationError
 
 
-def write_html(reports: Sequence[Report], path: StrPath, *, compare: bool = False) -> None:
-    """Write the reports side by side. With `compare`, or for two runs of one backend, as before and after."""
+def write_html(reports: Report | Sequence[Report], path: StrPath, *, compare: bool = False) -> None:
+    """Write a report as one HTML page that needs no other file, or several runs side by side.
+
+    With `compare`, two reports are shown as before and after. Two runs of one backend always are.
+    """
+    if isinstance(reports, Report):
+        reports = [reports]
+    if compare and len(reports) != 2:
+        raise ValidationError(Problem("reports", "two, to compare", str(len(reports))))
     with atomic_write(path) as file:
         file.writelines(f"{part}\n".encode() for part in _page(reports, compare or is_rerun(reports)))
 
@@ -70,13 +74,17 @@ def _page(reports: Sequence[Report], compare: bool) -> Iterator[str]:
 
 
 def _urgency(row: CaseRow, compare: bool) -> tuple[bool, int, str]:
-    """Regressions first, then failures that are not known, known ones, other misses, and passes."""
-    rank = min(
-        0 if case.is_finding else 1 if case.outcome.is_failure else 2 if case.outcome != "passed" else 3
-        for case in row
-        if case
-    )
-    return not (compare and change(*row) == "regressed"), rank, first_case(row).name
+    is_regression = compare and change(*row) == "regressed"
+    return not is_regression, min(_rank(case) for case in row if case), first_case(row).name
+
+
+def _rank(case: CaseResult) -> int:
+    """Failures that are not known come first, then known ones, other misses, and passes."""
+    if case.is_finding:
+        return 0
+    if case.outcome.is_failure:
+        return 1
+    return 3 if case.outcome is Outcome.PASSED else 2
 
 
 def _run_card(report: Report, label: str) -> str:
@@ -85,26 +93,33 @@ def _run_card(report: Report, label: str) -> str:
     tally = "".join(
         f'<li class="{each}"><b>{counts[each]}</b> {each}</li>' for each in Outcome if counts[each]
     )
-    known = sum(case.outcome.is_failure for case in report.cases) - len(report.findings)
-    surprises = sum(case.surprise is not None for case in report.cases)
-    alerts = [
-        "Incomplete: the run was interrupted, or a shard is missing." * report.interrupted,
-        f"Unexpected failures: {len(report.findings)}" * bool(report.findings),
-        "Nothing passed." * (not passed),
-    ]
-    facts = [
-        "Shard {} of {}".format(*report.shard) if report.shard else "",
-        f"Settings: {settings_text(report)}" * bool(settings_text(report)),
-        f"Known failures: {known}" * bool(known),
-        f"Listed as failing, but did not: {surprises}" * bool(surprises),
-        f"Stale entries: {', '.join(report.stale)}" * bool(report.stale),
-        " · ".join([*map(" ".join, report.versions.items()), f"{report.seconds:.1f} s"]),
-    ]
     return (
         f'<article class="run"><h2>{label}</h2>'
         f'<p class="rate"><b>{pass_rate(passed, total)}</b> {passed} of {total} passed</p>'
         f'{bar(counts)}<ul class="tally">{tally}</ul>'
-        + "".join(f'<p class="alert">{alert}</p>' for alert in alerts if alert)
-        + "".join(f'<p class="fact">{text(fact)}</p>' for fact in facts if fact)
+        + "".join(f'<p class="alert">{alert}</p>' for alert in _alerts(report))
+        + "".join(f'<p class="fact">{text(fact)}</p>' for fact in _facts(report))
         + "</article>"
     )
+
+
+def _alerts(report: Report) -> Iterator[str]:
+    if report.interrupted:
+        yield "Incomplete: the run was interrupted, or a shard is missing."
+    if report.findings:
+        yield f"Unexpected failures: {len(report.findings)}"
+    if not report.summary["passed"]:
+        yield "Nothing passed."
+
+
+def _facts(report: Report) -> Iterator[str]:
+    facts = {
+        "Settings": settings_text(report),
+        "Known failures": sum(case.outcome.is_failure for case in report.cases) - len(report.findings),
+        "Listed as failing, but did not": sum(case.surprise is not None for case in report.cases),
+        "Stale entries": ", ".join(report.stale),
+    }
+    if report.shard:
+        yield "Shard {} of {}".format(*report.shard)
+    yield from (f"{title}: {fact}" for title, fact in facts.items() if fact)
+    yield " · ".join([*map(" ".join, report.versions.items()), f"{report.seconds:.1f} s"])

@@ -65,9 +65,8 @@ def _choose(
     if targets is None:
         head = head_of(view, layers, view.model.graph.output[0].name)
         inner = [layer for layer in layers if layer is not head]
-        chosen = {
-            layer: parts[layer] for layer in [each for each in inner if not each.is_convolution] or inner
-        }
+        linear = [layer for layer in inner if not layer.is_convolution]
+        chosen = {layer: parts[layer] for layer in linear or inner}
         if not chosen:
             raise ValidationError(Problem("lora", "a model with a linear layer before its head", "none"))
         return chosen
@@ -93,9 +92,7 @@ def _kinds(modules: Iterator[str]) -> list[str]:
 
 def _matching(target: str, layer: LinearLayer, parts: Sequence[_Part]) -> Sequence[_Part]:
     def matches(*names: str) -> bool:
-        return any(
-            name == target or name.endswith(f".{target}") or fnmatchcase(name, target) for name in names
-        )
+        return any(f".{name}".endswith(f".{target}") or fnmatchcase(name, target) for name in names)
 
     if found := [part for part in parts if matches(part.module, f"{part.module}.weight")]:
         return found
@@ -112,8 +109,10 @@ def _parts(view: GraphView, layer: LinearLayer) -> Iterator[_Part]:
     if attention is None or attention.input[1] or not layer.module.endswith("qkv_proj"):
         yield _Part(layer.module, 0, layer.shape[0])
         return
-    counts = [attribute(attention, "num_heads"), *[attribute(attention, "kv_num_heads")] * 2]
-    start, size = 0, layer.shape[0] // sum(counts)
+    shared = attribute(attention, "kv_num_heads")
+    counts = [attribute(attention, "num_heads"), shared, shared]
+    size = layer.shape[0] // sum(counts)
+    start = 0
     for letter, count in zip("qkv", counts, strict=True):
         yield _Part(f"{layer.module.removesuffix('qkv_proj')}{letter}_proj", start, start + count * size)
         start += count * size
@@ -124,50 +123,59 @@ class _AdapterWriter:
         self.op = NodeBuilder(view.model, "lora")
         self.modules: dict[str, list[str]] = {}
         self.merges: list[dict[str, Any]] = []
-        self._view, self._lora = view, lora
+        self._view = view
+        self._lora = lora
         self._random = np.random.default_rng(lora.seed)
         self._scale = lora.alpha / lora.rank
         self._shared: dict[tuple[str, _Part], list[str]] = {}
 
     def add_branch(self, last: NodeProto, layer: LinearLayer, parts: Sequence[_Part]) -> None:
         """`last` is the node that gives the layer's result."""
-        op, code = self.op, float_type(self._view, layer.source)
+        op = self.op
         plain = last.output[0] = op.fresh(f"{layer.result}_base")
         op.nodes.append(last)
+        code = float_type(self._view, layer.source)
         source = layer.source if code == TensorProto.FLOAT else op("Cast", layer.source, to=TensorProto.FLOAT)
-        changes = [self._change(layer, part, source) for part in parts]
-        for at, part in enumerate(parts):
-            gaps = [part.start - (parts[at - 1].stop if at else 0), 0]
-            gaps[1] = layer.shape[0] - part.stop if part is parts[-1] else 0
-            if any(gaps):
-                others = [0] * (len(self._view.shape(layer.result) or range(3)) - 1)
-                changes[at] = op("Pad", changes[at], op.constant([*others, gaps[0], *others, gaps[1]]))
-        change = changes[0] if len(changes) == 1 else op("Concat", *changes, axis=-1)
-        op(
-            "Add",
-            plain,
-            change if code == TensorProto.FLOAT else op("Cast", change, to=code),
-            out=layer.result,
-        )
+        change = self._side_by_side(layer, parts, [self._change(layer, part, source) for part in parts])
+        if code != TensorProto.FLOAT:
+            change = op("Cast", change, to=code)
+        op("Add", plain, change, out=layer.result)
         if attribute(layer.node, "alpha", 1) == 1:
             self._note_merge(layer, parts, layer.result, plain)
+
+    def _side_by_side(self, layer: LinearLayer, parts: Sequence[_Part], changes: Sequence[str]) -> str:
+        """The changes of `parts` along the last axis, with zeros for the outputs that have no adapter."""
+        op = self.op
+        leading = [0] * (len(self._view.shape(layer.result) or range(3)) - 1)
+        padded = []
+        reached = 0
+        for part, change in zip(parts, changes, strict=True):
+            before = part.start - reached
+            after = layer.shape[0] - part.stop if part is parts[-1] else 0
+            if before or after:
+                change = op("Pad", change, op.constant([*leading, before, *leading, after]))
+            padded.append(change)
+            reached = part.stop
+        return padded[0] if len(padded) == 1 else op("Concat", *padded, axis=-1)
 
     def adapt_weight(self, node: NodeProto, layer: LinearLayer, part: _Part) -> None:
         """Nothing can be added to the product inside a fused node, so its weight is changed."""
         if self._lora.dropout:
-            raise ValidationError(
-                Problem("dropout", "0", str(self._lora.dropout), f"{layer.module} is fused")
-            )
-        op, weight = self.op, node.input[1]
+            note = f"{layer.module} is fused"
+            raise ValidationError(Problem("dropout", "0", str(self._lora.dropout), note))
+        op = self.op
+        weight = node.input[1]
         down, up = (op("Flatten", name, axis=1) for name in self._pair(layer, part))
         change = op("Reshape", op("Gemm", up, down, alpha=self._scale), op.constant(layer.shape))
-        change = change if layer.is_by_output else op("Transpose", change)
+        if not layer.is_by_output:
+            change = op("Transpose", change)
         node.input[1] = op("Add", weight, op("Cast", change, to=float_type(self._view, weight)))
         op.nodes.append(node)
         self._note_merge(layer, [part], node.input[1], weight)
 
     def _change(self, layer: LinearLayer, part: _Part, source: str) -> str:
-        op, (down, up) = self.op, self._pair(layer, part)
+        op = self.op
+        down, up = self._pair(layer, part)
         if self._lora.dropout:
             source = op("Dropout", source, op.constant(self._lora.dropout, np.float32))
         scale = op.constant(self._scale, np.float32)
@@ -179,7 +187,8 @@ class _AdapterWriter:
     def _pair(self, layer: LinearLayer, part: _Part) -> list[str]:
         """A and B, laid out and started as in peft. A layer that is applied twice has one pair."""
         if (layer.stored, part) not in self._shared:
-            rank, bound = self._lora.rank, 1 / math.sqrt(math.prod(layer.shape[1:]))
+            rank = self._lora.rank
+            bound = 1 / math.sqrt(math.prod(layer.shape[1:]))
             down = self._random.uniform(-bound, bound, (rank, *layer.shape[1:])).astype(np.float32)
             up = np.zeros((part.stop - part.start, rank, *[1] * (len(layer.shape) - 2)), np.float32)
             module = part.module if part.module not in self.modules else self.op.fresh(layer.result)
@@ -193,8 +202,10 @@ class _AdapterWriter:
         view = self._view
         name = plain if layer.is_fused else layer.node.input[1]
         is_by_output = layer.is_by_output
-        if (turn := view.made_by(name, "Transpose")) and view.uses[name] == 1 and not layer.is_convolution:
-            name, is_by_output = turn.input[0], not is_by_output
+        turn = view.made_by(name, "Transpose")
+        if turn is not None and view.uses[name] == 1 and not layer.is_convolution:
+            name = turn.input[0]
+            is_by_output = not is_by_output
         is_own = name == layer.stored and view.uses[name] == 1
         if is_own and view.initializers[name].data_type in (TensorProto.FLOAT, TensorProto.DOUBLE):
             pairs = [[*self._pair(layer, part), part.start] for part in parts]

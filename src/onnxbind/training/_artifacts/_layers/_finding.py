@@ -6,15 +6,13 @@ from typing import Any
 import attrs
 from onnx import NodeProto, TensorProto
 
-from onnxbind.graphs import attribute
+from onnxbind.graphs import Moving, attribute
 from onnxbind.training._artifacts._parameters import Catalog, TorchNames, Use
 from onnxbind.training._artifacts._view import GraphView
 
-_TO_THE_WEIGHT = ("Identity", "Transpose", "Cast", "Reshape", "DequantizeLinear", "QuantizeLinear")
-_AFTER_A_HEAD = (
-    *("Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze"),
-    *("QuantizeLinear", "DequantizeLinear"),
-)
+ENDINGS = ("Softmax", "LogSoftmax", "Sigmoid")
+_TO_THE_WEIGHT = (*Moving.KEEP_SHAPE, "Transpose", "Reshape", *Moving.QUANTIZERS)
+_AFTER_A_HEAD = (*Moving.KEEP_SHAPE, "Reshape", "Flatten", "Squeeze", *Moving.QUANTIZERS, *ENDINGS)
 _PRODUCTS = ("MatMul", "Gemm", "FusedMatMul", "MatMulNBits", "MatMulBnb4", "DynamicQuantizeMatMul")
 _ON_INTEGERS = ("MatMulInteger", "MatMulIntegerToFloat", "ConvInteger")
 _FUSED = ("FusedGemm", "FusedConv", "Attention")
@@ -52,12 +50,16 @@ def find_layers(view: GraphView, catalog: Catalog) -> Iterator[LinearLayer]:
             continue
         stored = view.before(node.input[1], *_TO_THE_WEIGHT)
         info = catalog.parameters.get(stored)
-        ends, shape = _ends(view, node), _weight_shape(view, node)
-        if info is None or info.role not in ("weight", "quantised") or ends is None or shape is None:
+        if info is None or info.role not in ("weight", "quantised"):
+            continue
+        ends = _ends(view, node)
+        shape = _weight_shape(view, node)
+        if ends is None or shape is None:
             continue
         is_by_output = len(shape) > 2 or bool(attribute(node, "transB") or attribute(node, "K"))
+        if not is_by_output:
+            shape = shape[::-1]
         name = catalog.layer_names.get(node.output[0]) or names.name_by_module(Use(node, 1, stored)) or stored
-        shape = shape if is_by_output else shape[::-1]
         yield LinearLayer(node, name.removesuffix(".weight"), *ends, shape, is_by_output, stored)
 
 
@@ -75,13 +77,17 @@ def _ends(view: GraphView, node: NodeProto) -> tuple[str, str] | None:
     """The real numbers that go in and come out."""
     if node.op_type not in _ON_INTEGERS:
         return node.input[0], node.output[0]
-    quantiser, result = view.made_by(node.input[0], "DynamicQuantizeLinear"), node.output[0]
-    for op_type in () if node.op_type.endswith("ToFloat") else ("Cast", "Mul"):
-        followers = view.readers(result)
-        if [follower.op_type for follower in followers] != [op_type]:
-            return None
-        result = followers[0].output[0]
-    return None if quantiser is None else (quantiser.input[0], result)
+    quantiser = view.made_by(node.input[0], "DynamicQuantizeLinear")
+    if quantiser is None:
+        return None
+    result = node.output[0]
+    if node.op_type != "MatMulIntegerToFloat":
+        for op_type in ("Cast", "Mul"):
+            followers = view.readers(result)
+            if [follower.op_type for follower in followers] != [op_type]:
+                return None
+            result = followers[0].output[0]
+    return quantiser.input[0], result
 
 
 def head_of(view: GraphView, layers: Sequence[LinearLayer], output: str) -> LinearLayer | None:
@@ -90,7 +96,8 @@ def head_of(view: GraphView, layers: Sequence[LinearLayer], output: str) -> Line
     name = view.before(output, *_AFTER_A_HEAD)
     if sum_node := view.made_by(name, "Add"):
         varying = [each for each in sum_node.input if view.stored(view.before(each, *_TO_THE_WEIGHT)) is None]
-        name = view.before(varying[0], *_AFTER_A_HEAD) if len(varying) == 1 else name
+        if len(varying) == 1:
+            name = view.before(varying[0], *_AFTER_A_HEAD)
     return by_result.get(name)
 
 

@@ -7,8 +7,9 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import NodeBuilder, extract, rename_values, state_constraints
+from onnxbind.graphs import Moving, NodeBuilder, extract, rename_values, state_constraints
 from onnxbind.training._artifacts._layers._finding import (
+    ENDINGS,
     LinearLayer,
     find_layers,
     float_type,
@@ -32,13 +33,13 @@ def add_head(view: GraphView, catalog: Catalog, classes: int) -> tuple[ModelProt
     old = head_of(view, list(find_layers(view, catalog)), first.name)
     head = _Head(view, classes)
     if old is None:
-        output, others = head.on_backbone(first), [first, *others]
+        outputs = [head.on_backbone(first), first, *others]
     else:
-        output = head.in_place_of(old, first)
+        outputs = [head.in_place_of(old, first), *others]
     graph.node.extend(head.op.take())
-    model = extract(view.model, [output, *others], list(view.inputs.values()))
+    model = extract(view.model, outputs, list(view.inputs.values()))
     if old is not None:
-        rename_values(model.graph, {output.name: first.name})
+        rename_values(model.graph, {outputs[0].name: first.name})
         _forget_labels(model, first.name)
     return model, head.names
 
@@ -52,21 +53,24 @@ def _forget_labels(model: ModelProto, output: str) -> None:
 
 class _Head:
     def __init__(self, view: GraphView, classes: int) -> None:
-        self._view, self._classes = view, classes
+        self._view = view
+        self._classes = classes
         self.op = NodeBuilder(view.model, "head")
         self.names = [self.op.fresh("head.weight"), self.op.fresh("head.bias")]
 
     def on_backbone(self, output: ValueInfoProto) -> ValueInfoProto:
-        op, view = self.op, self._view
+        op = self.op
+        view = self._view
         declared = [dim.dim_value or None for dim in output.type.tensor_type.shape.dim]
         shape = view.shape(output.name) or declared
         axis = 1 if len(shape) > 3 else -1
-        width = len(shape) > 1 and (shape[axis] or (len(declared) == len(shape) and declared[axis]))
+        width = shape[axis] if len(shape) > 1 else None
+        if width is None and len(declared) == len(shape) > 1:
+            width = declared[axis]
         if not width:
             expected = "a batch of features whose number is fixed"
-            raise ValidationError(
-                Problem(f"output {output.name!r}", expected, str(shape), "new_head needs that")
-            )
+            problem = Problem(f"output {output.name!r}", expected, str(shape), "new_head needs that")
+            raise ValidationError(problem)
         features = op("Cast", output.name, to=TensorProto.FLOAT)
         if len(shape) == 3:
             features = masked_mean(op, features, view.padding_mask())
@@ -79,7 +83,8 @@ class _Head:
         return result
 
     def in_place_of(self, old: LinearLayer, output: ValueInfoProto) -> ValueInfoProto:
-        op, view = self.op, self._view
+        op = self.op
+        view = self._view
         rank = len(output.type.tensor_type.shape.dim) or len(view.shape(output.name) or ())
         features = op("Cast", old.source, to=TensorProto.FLOAT)
         weight, bias = self._parameters(list(old.shape[1:]))
@@ -91,21 +96,19 @@ class _Head:
         if rank == 2 and found != 2:
             scores = op("Flatten", scores)
         elif rank > found == 2:  # The rows were flattened for a Gemm, and get their shape back.
-            reshape = view.made_by(view.before(old.source, "Identity", "Cast"), "Reshape", "Flatten")
+            reshape = view.made_by(view.before(old.source, *Moving.KEEP_SHAPE), "Reshape", "Flatten")
             if reshape is None:
                 raise ValidationError(Problem("new_head", "a last layer over the last axis", old.module))
             shape = op("Concat", op("Shape", reshape.input[0], end=-1), op.constant([self._classes]), axis=0)
             scores = op("Reshape", scores, shape)
         axis = 1 if old.is_convolution else -1
-        if ending := view.made_by(
-            view.before(output.name, "Identity", "Cast"), "Softmax", "LogSoftmax", "Sigmoid"
-        ):
-            scores = (
-                op(ending.op_type, scores)
-                if ending.op_type == "Sigmoid"
-                else op(ending.op_type, scores, axis=axis)
-            )
-        if (code := float_type(view, output.name)) != TensorProto.FLOAT:
+        ending = view.made_by(view.before(output.name, *Moving.KEEP_SHAPE), *ENDINGS)
+        if ending is not None and ending.op_type == "Sigmoid":
+            scores = op("Sigmoid", scores)
+        elif ending is not None:
+            scores = op(ending.op_type, scores, axis=axis)
+        code = float_type(view, output.name)
+        if code != TensorProto.FLOAT:
             scores = op("Cast", scores, to=code)
         result = ValueInfoProto(name=scores, type=output.type)
         if result.type.tensor_type.shape.dim:
@@ -114,7 +117,8 @@ class _Head:
 
     def _parameters(self, inputs: list[int]) -> list[str]:
         """They start as PyTorch's do."""
-        random, bound = np.random.default_rng(0), 1 / math.sqrt(math.prod(inputs))
+        random = np.random.default_rng(0)
+        bound = 1 / math.sqrt(math.prod(inputs))
         for name, shape in zip(self.names, ([self._classes, *inputs], [self._classes]), strict=True):
             values = random.uniform(-bound, bound, shape).astype(np.float32)
             self._view.model.graph.initializer.append(self._view.weights.tensor(name, values))

@@ -7,7 +7,7 @@ from onnx import ModelProto, TensorProto
 
 from onnxbind._util import public
 from onnxbind.training._artifacts._parameters._merged import Stored, separate
-from onnxbind.training._artifacts._parameters._roles import Role, role_of
+from onnxbind.training._artifacts._parameters._roles import role_of
 from onnxbind.training._artifacts._parameters._ties import Tie, find_ties, join
 from onnxbind.training._artifacts._parameters._torch_names import TorchNames, TorchOrigin
 from onnxbind.training._artifacts._view import GraphView
@@ -66,42 +66,33 @@ def catalog(
     An initializer that the caller named, as `trained` or `frozen`, keeps its meaning in the graph.
     """
     view = GraphView(model, weights)
-    names = TorchNames(view)
-    stored = separate(view, names, {*trained, *frozen})
+    stored = separate(view, TorchNames(view), {*trained, *frozen})
     view = GraphView(model, weights)
-    roles = {
-        name: role_of(
-            view.initializers[name], each.uses, next(iter(each.origins), TorchOrigin(None)), view, names
-        )
-        for name, each in stored.items()
-    }
-    candidates = [view.initializers[name] for name, role in roles.items() if role.kind == "weight"]
-    ties: list[Tie] = []
-    untied: list[Tie] = []
+    parameters = {name: _describe(view.initializers[name], each, view) for name, each in stored.items()}
+    candidates = [view.initializers[name] for name, info in parameters.items() if info.trained]
+    ties = []
+    untied = []
     for tie in find_ties(candidates, stored, weights):
-        is_named = tie.source in trained or tie.copy in trained or tie.copy in frozen
-        (untied if is_named else ties).append(tie)
-
-    parameters = {
-        name: _describe(view.initializers[name], each, roles[name]) for name, each in stored.items()
-    }
-    for tie in ties:
-        parameters[tie.source] = _with_copy(parameters[tie.source], parameters.pop(tie.copy), tie)
+        if tie.source in trained or tie.copy in trained or tie.copy in frozen:
+            untied.append(tie)
+        else:
+            ties.append(tie)
+            parameters[tie.source] = _with_copy(parameters[tie.source], parameters.pop(tie.copy), tie)
     layer_names = _layer_names(stored)
     join(model, ties)
     return Catalog(parameters, layer_names, untied)
 
 
-def _describe(tensor: TensorProto, stored: Stored, role: Role) -> ParameterInfo:
+def _describe(tensor: TensorProto, stored: Stored, view: GraphView) -> ParameterInfo:
+    role = role_of(tensor, stored.uses, next(iter(stored.origins), TorchOrigin(None)), view)
     aliases = [origin.name for origin in stored.origins if origin.name and origin.name != tensor.name]
     if role.kind == "constant":
         aliases = []
-    element_type = BY_CODE.get(tensor.data_type)
     return ParameterInfo(
         tensor.name,
         tuple(dict.fromkeys(aliases)),
         tuple(tensor.dims),
-        "unknown" if element_type is None else str(element_type),
+        str(BY_CODE.get(tensor.data_type, "unknown")),
         role.kind,
         "; ".join(filter(None, (role.reason, stored.note))),
         role.guessed or stored.guessed,
@@ -110,11 +101,12 @@ def _describe(tensor: TensorProto, stored: Stored, role: Role) -> ParameterInfo:
 
 def _with_copy(source: ParameterInfo, copy: ParameterInfo, tie: Tie) -> ParameterInfo:
     aliases = [name for name in (*source.aliases, copy.name, *copy.aliases) if name != source.name]
+    kind = "transposed copy" if tie.transposed else "copy"
     return attrs.evolve(
         source,
         aliases=tuple(dict.fromkeys(aliases)),
         copies=(*source.copies, copy.name),
-        reason=f"{source.reason}; tied to its {'transposed ' * tie.transposed}copy {copy.name!r}",
+        reason=f"{source.reason}; tied to its {kind} {copy.name!r}",
         guessed=source.guessed or tie.guessed,
     )
 

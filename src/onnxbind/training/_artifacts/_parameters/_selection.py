@@ -1,6 +1,5 @@
 """Turning the caller's names and globs into initializers, and moving those between a graph and its inputs."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
@@ -22,60 +21,62 @@ def select(
     frozen: Collection[str],
 ) -> tuple[list[str], list[str]]:
     """The initializers that each list stands for. Where a glob makes the lists overlap, `frozen` wins."""
-    finder = _Finder(model, parameters)
-    trained = [name for pattern in requires_grad for name in finder.find("requires_grad", pattern)]
-    kept = [name for pattern in frozen for name in finder.find("frozen", pattern)]
-    problems = finder.problems
+    problems: list[Problem] = []
+
+    def expand(argument: str, patterns: Collection[str]) -> list[str]:
+        found = []
+        for pattern in patterns:
+            matches = _matching(pattern, parameters)
+            if not matches:
+                problems.append(_no_match(argument, pattern, model, parameters))
+            found += matches
+        return list(dict.fromkeys(found))
+
+    trained = expand("requires_grad", requires_grad)
+    kept = expand("frozen", frozen)
     types = {tensor.name: tensor.data_type for tensor in model.graph.initializer}
-    for name in dict.fromkeys(trained):
+    for name in trained:
         if name in requires_grad and name in frozen:
             problems.append(Problem(name, "a place in requires_grad or in frozen", "both"))
         elif types[name] not in FLOATING:
+            info = parameters[name]
             note = "it cannot be trained"
-            if parameters[name].role == "quantised":
+            if info.role == "quantised":
                 note += "; adapt a quantised layer with lora=LoRA(...)"
-            problems.append(
-                Problem(name, "a floating type of 16 bits or more", parameters[name].element_type, note)
-            )
+            problems.append(Problem(name, "a floating type of 16 bits or more", info.element_type, note))
     if problems:
         raise ValidationError(problems)
-    chosen = dict.fromkeys(name for name in trained if name in requires_grad or name not in kept)
-    return list(chosen), [name for name in dict.fromkeys(kept) if name not in chosen]
+    chosen = [name for name in trained if name in requires_grad or name not in kept]
+    return chosen, [name for name in kept if name not in chosen]
 
 
-class _Finder:
-    def __init__(self, model: ModelProto, parameters: Mapping[str, ParameterInfo]) -> None:
-        self.problems: list[Problem] = []
-        self._model, self._parameters = model, parameters
-        self._by_name: dict[str, list[str]] = defaultdict(list)
-        for info in parameters.values():
-            for name in (info.name, *info.aliases):
-                self._by_name[name].append(info.name)
+def _matching(pattern: str, parameters: Mapping[str, ParameterInfo]) -> list[str]:
+    """An initializer's name outranks PyTorch's, and both outrank a glob."""
+    if pattern in parameters:
+        return [pattern]
+    infos = parameters.values()
+    found = [info for info in infos if pattern in info.aliases]
+    if not found:
+        found = [info for info in infos if any(fnmatchcase(n, pattern) for n in (info.name, *info.aliases))]
+    # A glob passes over buffers and settings, unless it matches nothing else.
+    for roles in (("weight",), ("quantised",), ("buffer", "statistic")):
+        if chosen := [info.name for info in found if info.role in roles]:
+            return chosen
+    return [info.name for info in found]
 
-    def find(self, argument: str, pattern: str) -> list[str]:
-        if pattern in self._parameters:
-            return [pattern]
-        found = self._by_name.get(pattern) or [
-            name for alias, names in self._by_name.items() if fnmatchcase(alias, pattern) for name in names
-        ]
-        if not found:
-            self.problems.append(self._no_match(argument, pattern))
-        # A glob passes over buffers and settings, unless it matches nothing else.
-        for roles in (("weight",), ("quantised",), ("buffer", "statistic")):
-            if chosen := [name for name in found if self._parameters[name].role in roles]:
-                return chosen
-        return found
 
-    def _no_match(self, argument: str, pattern: str) -> Problem:
-        if any(mark in pattern for mark in "*?["):
-            weights = [(*i.aliases, i.name)[0] for i in self._parameters.values() if i.trained]
-            note = f"the weights are {listed(weights)}"
-            return Problem(argument, "a pattern that matches a weight", repr(pattern), note)
-        if pattern in defined_names(self._model.graph):
-            note = "it is a value with no initializer"
-        else:
-            note = suggestion(pattern, self._by_name)
-        return Problem(argument, "the name of an initializer", repr(pattern), note)
+def _no_match(
+    argument: str, pattern: str, model: ModelProto, parameters: Mapping[str, ParameterInfo]
+) -> Problem:
+    if any(mark in pattern for mark in "*?["):
+        weights = [(*info.aliases, info.name)[0] for info in parameters.values() if info.trained]
+        note = f"the weights are {listed(weights)}"
+        return Problem(argument, "a pattern that matches a weight", repr(pattern), note)
+    if pattern in defined_names(model.graph):
+        note = "it is a value with no initializer"
+    else:
+        note = suggestion(pattern, [n for info in parameters.values() for n in (info.name, *info.aliases)])
+    return Problem(argument, "the name of an initializer", repr(pattern), note)
 
 
 def lift_initializers(model: ModelProto, names: Collection[str], weights: Weights) -> dict[str, Array]:

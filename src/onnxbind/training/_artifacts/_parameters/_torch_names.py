@@ -6,12 +6,13 @@ buffers, and notes on each node which of them it read. onnxruntime-genai has nam
 """
 
 import functools
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import attrs
-from onnx import NodeProto, StringStringEntryProto
+from onnx import NodeProto, StringStringEntryProto, ValueInfoProto
 
 from onnxbind.graphs import is_op, nested_nodes
 from onnxbind.training._artifacts._view import GraphView
@@ -20,6 +21,7 @@ _INVENTED = re.compile(r"^(onnx::|val_\d|_v_\d|\d+$|const_fold|ortshared_)|_outp
 _QUANTISER_SUFFIX = re.compile(r"(_Transposed)?(_quantized|_Q\d+)$")
 _REPEATED_CALL = re.compile(r"_\d+$")
 _SIGNATURE_LINE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']+)'", re.MULTILINE)
+_ARGUMENT = re.compile(r"%(\w+)")
 _QUOTED = re.compile(r"'([^']*)'")
 _OPERATOR_NAME = re.compile(r"[A-Z][A-Za-z]+(_\w+)?$")
 
@@ -61,6 +63,11 @@ class Use:
         return str(self.node.input[self.position])
 
     @property
+    def other_operand(self) -> str:
+        """Of a node that has two."""
+        return str(self.node.input[1 - self.position])
+
+    @property
     def kind(self) -> str:
         """What PyTorch would call a parameter in this place, such as "weight" or "bias"."""
         return _OPERAND_NAMES.get(self.node.op_type, {}).get(self.position, "weight")
@@ -68,21 +75,27 @@ class Use:
 
 @attrs.frozen
 class TorchOrigin:
-    """What a use was in PyTorch. `stated` is whether the exporter said so, or it is our inference."""
+    """What a use was in PyTorch.
+
+    `stated` is whether the exporter said so, or it is our inference. `is_parameter` is None unless the
+    exporter lists its parameters and buffers.
+    """
 
     name: str | None
     stated: bool = False
     is_parameter: bool | None = None
 
 
+_COMPUTED = TorchOrigin(None, stated=True, is_parameter=False)
+
+
 def is_invented(name: str) -> bool:
     """Whether an exporter or optimiser made this name up."""
-    return bool(_INVENTED.search(name))
+    return bool(_INVENTED.search(_QUANTISER_SUFFIX.sub("", name)))
 
 
 def _entry(entries: Iterable[StringStringEntryProto], suffix: str) -> str:
-    values = (entry.value for entry in entries if isinstance(entry.key, str) and entry.key.endswith(suffix))
-    return next((value for value in values if isinstance(value, str)), "")
+    return next((entry.value for entry in entries if entry.key.endswith(suffix)), "")
 
 
 class TorchNames:
@@ -91,56 +104,53 @@ class TorchNames:
     def __init__(self, view: GraphView) -> None:
         model = view.model
         self._view = view
-        self.is_exported = bool(model.producer_name)
         self.is_from_torch = model.producer_name == "pytorch"
-        self._is_from_genai = model.producer_name == "onnxruntime-genai"
         signature = _SIGNATURE_LINE.findall(_entry(model.graph.metadata_props, "graph_signature"))
         self._placeholders = {placeholder: name for placeholder, _, name in signature}
         self._is_parameter = {name: kind == "PARAMETER" for _, kind, name in signature}
         self._declared = {value.name: value for value in model.graph.value_info}
         self.uses: dict[str, list[Use]] = defaultdict(list)
-        for use in self._find_uses():
-            self.uses[use.tensor].append(use)
-
-    def _find_uses(self) -> Iterator[Use]:
-        view = self._view
-        for node in nested_nodes(view.model.graph.node):
+        for node in nested_nodes(view.nodes):
+            if is_op(node, "Identity") and view.readers(node.output[0]):
+                continue
             for position, operand in enumerate(node.input):
                 source = view.before(operand, "Identity")
-                passes_on = is_op(node, "Identity") and node.output[0] in view.reader_places
-                if source in view.initializers and not passes_on:
-                    yield Use(node, position, source)
+                if source in view.initializers:
+                    self.uses[source].append(Use(node, position, source))
 
     def origin(self, use: Use) -> TorchOrigin:
         if self._is_parameter:
             return self._stated_origin(use)
-        name = _QUANTISER_SUFFIX.sub("", use.operand)
-        if self._is_from_genai:
+        if is_invented(use.operand):
+            return TorchOrigin(self.name_by_module(use))
+        return TorchOrigin(self._spelt_as_in_pytorch(use.operand), stated=self.is_from_torch)
+
+    def _spelt_as_in_pytorch(self, name: str) -> str:
+        name = _QUANTISER_SUFFIX.sub("", name)
+        if self._view.model.producer_name == "onnxruntime-genai":
             for pattern, replacement in _GENAI_SPELLINGS:
                 name = re.sub(pattern, replacement, name)
-        if not is_invented(name):
-            return TorchOrigin(name, stated=self.is_from_torch)
-        return TorchOrigin(self.name_by_module(use))
+        return name
 
     def name_by_module(self, use: Use) -> str | None:
         """The name that follows from the module of the node, and from the place of the operand."""
         if use.node.op_type == "MatMul":  # Attention's `in_proj_weight` is in no module of its own.
             for follower in self._view.readers(use.node.output[0]):
-                biases = [name for name in follower.input if name.endswith("in_proj_bias")]
-                if biases:
-                    return str(biases[0].removesuffix("bias") + "weight")
-        module = self.module(use.node)
+                for name in follower.input:
+                    if name.endswith("in_proj_bias"):
+                        return str(name.removesuffix("bias") + "weight")
+        module = self._module(use.node)
         if module is None:
             return None
         first_call = _REPEATED_CALL.sub("", module)
-        if first_call != module and any(self.module(it.node) == first_call for it in self.uses[use.tensor]):
+        if first_call != module and any(self._module(it.node) == first_call for it in self.uses[use.tensor]):
             module = first_call
         # peft calls both halves of an adapter "default", and the exporter numbers the second.
         module = re.sub(r"(?<!lora_[AB])\.default$", ".lora_A.default", module)
         module = re.sub(r"\.default_1$", ".lora_B.default", module)
         return f"{module}.{use.kind}"
 
-    def module(self, node: NodeProto) -> str | None:
+    def _module(self, node: NodeProto) -> str | None:
         """The module whose forward method made `node`."""
         scopes = _QUOTED.findall(_entry(node.metadata_props, "name_scopes"))
         if len(scopes) > 1:
@@ -155,60 +165,59 @@ class TorchNames:
     def _true_paths(self) -> dict[tuple[str, ...], tuple[str, ...]]:
         """Node names leave out the modules that were not called. Parameters that kept their names tell."""
         paths: dict[tuple[str, ...], tuple[str, ...]] = {}
-        for uses in self.uses.values():
-            for use in uses:
-                name = self.origin(use).name if self._is_from_genai and "." in use.operand else use.operand
-                if name is None or is_invented(name):
-                    continue
-                scope, module = _scope_path(use.node), tuple(name.split(".")[:-1])
-                while scope and module and scope[-1] == module[-1]:
-                    paths.setdefault(scope, module)
-                    scope, module = scope[:-1], module[:-1]
+        for use in itertools.chain(*self.uses.values()):
+            if is_invented(use.operand):
+                continue
+            scope = _scope_path(use.node)
+            module = tuple(self._spelt_as_in_pytorch(use.operand).split(".")[:-1])
+            while scope and module and scope[-1] == module[-1]:
+                paths.setdefault(scope, module)
+                scope = scope[:-1]
+                module = module[:-1]
         return paths
 
     def _stated_origin(self, use: Use) -> TorchOrigin:
-        """The dynamo exporter merges equal initializers, so one use's origin need not be another's."""
-        declared = self._declared.get(use.tensor)
-        folded_from = _QUOTED.findall(_entry(declared.metadata_props, "folded_from")) if declared else []
+        """The dynamo exporter merges equal initializers, so one use's origin need not be another's.
+
+        `own` is what the initializer is called, or was folded from. `read` is what the node's call read.
+        """
+        call = _entry(use.node.metadata_props, "fx_node")
+        if use.node.op_type == "InstanceNormalization" and "group_norm" in call.partition("(")[0]:
+            return _COMPUTED
+        read = [self._placeholders[word] for word in _ARGUMENT.findall(call) if word in self._placeholders]
+        declared = self._declared.get(use.tensor, ValueInfoProto())
+        folded_from = _QUOTED.findall(_entry(declared.metadata_props, "folded_from"))
         own_name = _QUANTISER_SUFFIX.sub("", use.tensor)
         own = [name for name in (own_name, *folded_from) if name in self._is_parameter]
         own.sort(key=lambda name: not self._is_parameter[name])
-        call = _entry(use.node.metadata_props, "fx_node")
-        read = [
-            self._placeholders[word] for word in re.findall(r"%(\w+)", call) if word in self._placeholders
-        ]
-        is_first = use is self.uses[use.tensor][0]
 
-        if use.node.op_type == "InstanceNormalization" and "group_norm" in call.partition("(")[0]:
-            return TorchOrigin(None, stated=True, is_parameter=False)
-        found = [name for name in own if name in read]
-        if not found and own and len(self.uses[use.tensor]) == 1:
-            found = own
-        if not found and (own or not is_first):
-            found = [name for name in read if _fits(name, use.kind)]
-            if not found and call and (read or use.node.op_type.endswith("Normalization")):
-                return TorchOrigin(
-                    None, stated=True, is_parameter=False
-                )  # Stands for an absent bias or scale.
-        if found:
-            return TorchOrigin(found[0], stated=True, is_parameter=self._is_parameter[found[0]])
-        if own:
-            return self._origin_by_module(use, own[0])
+        for name in own:
+            if name in read:
+                return self._listed(name)
+        uses = self.uses[use.tensor]
+        if own and len(uses) == 1:
+            return self._listed(own[0])
+        if own or use is not uses[0]:
+            for name in read:
+                if _fits(name, use.kind):
+                    return self._listed(name)
+            if call and (read or use.node.op_type.endswith("Normalization")):
+                return _COMPUTED  # It stands for an absent bias or scale.
+        if own:  # It was reshaped before the node read it.
+            namesake = f"{self._module(use.node)}.{own[0].rpartition('.')[2]}"
+            return self._listed(namesake if namesake in self._is_parameter else own[0])
         if folded_from:
-            return TorchOrigin(None, stated=True, is_parameter=False)
+            return _COMPUTED
         if is_invented(own_name):
             return TorchOrigin(self.name_by_module(use))
         return TorchOrigin(re.sub(r"\.weight_bias$", ".bias", own_name))  # From a folded batch normalisation.
 
-    def _origin_by_module(self, use: Use, own: str) -> TorchOrigin:
-        """For a parameter that was reshaped before the node read it: its namesake in the node's module."""
-        module = self.module(use.node)
-        names = [f"{module}.{own.rpartition('.')[2]}", own]
-        name = next(name for name in names if name in self._is_parameter)
+    def _listed(self, name: str) -> TorchOrigin:
         return TorchOrigin(name, stated=True, is_parameter=self._is_parameter[name])
 
 
 def _fits(name: str, kind: str) -> bool:
+    """Whether a parameter of this name may stand in the place of a `kind`."""
     last = name.rpartition(".")[2]
     if kind == "weight":
         return "bias" not in last and not last.startswith("running_")
@@ -217,7 +226,7 @@ def _fits(name: str, kind: str) -> bool:
 
 def _scope_path(node: NodeProto) -> tuple[str, ...]:
     """The modules in a name such as `/layer1/layer1.0/conv1/Conv`, where a Sequential's name is repeated."""
-    if not isinstance(node.name, str) or not node.name.startswith("/"):
+    if not node.name.startswith("/"):
         return ()
     scopes = node.name.strip("/").split("/")[:-1]
     if node.name.endswith("Fusion/") and scopes and _OPERATOR_NAME.match(scopes[-1]):

@@ -156,7 +156,7 @@ def _run_once(model: Path, inputs: Path, signature: "Signature", options: dict[s
 
 def _score(model: Path, table: Path, options: dict[str, Any]) -> str:
     from onnxbind._util import printable
-    from onnxbind.cli._run._table import score_table
+    from onnxbind.cli._run_table import score_table
     from onnxbind.tables import table_format
 
     table_format(options["to"])

@@ -24,6 +24,7 @@ from onnxbind import OnnxBindError, Signature, TensorInfo, ValidationError, valu
 from onnxbind.conformance import Report
 from onnxbind.conformance._known._jsonc import parse_jsonc
 from onnxbind.conformance._known._toml import parse_toml
+from onnxbind.tables import CsvChoices, TableRequest, feeds_from_csv
 from onnxbind.training import Checkpoint
 from onnxbind.typeinfo import parse
 from onnxbind.typeinfo._dims import parse_expression
@@ -235,7 +236,7 @@ TARGETS = {
     "csv": Target(
         lambda: alone("a,b,c\n1.5,2,x\n3,4,y\n", 'Title\r\n\r\nA;B;C\r\n"1,5";2;"x;y"\r\n'),
         mutate_text,
-        lambda text, _: values.feeds_from_csv(text, values.TableRequest(TABLE), values.CsvChoices(), str),
+        lambda text, _: feeds_from_csv(text, TableRequest(TABLE), CsvChoices(), str),
     ),
     "checkpoint": Target(
         lambda: alone(*(path.read_bytes() for path in files("ort-training-1.19/mlp_sgd/checkpoint*"))),

@@ -69,7 +69,7 @@ class ValidationError(OnnxBindError, ValueError):
 
     def under(self, prefix: str) -> "ValidationError":
         """The same problems, with `prefix` before each path."""
-        return ValidationError(problem.under(prefix) for problem in self.problems)
+        return type(self)(problem.under(prefix) for problem in self.problems)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.problems,), self.__dict__

@@ -93,23 +93,14 @@ def test_every_form_of_input_gives_the_same_outputs(cli, runtime, tmp_path):
     np.savez(tmp_path / "unnamed.npz", *PASSENGER.values())
     write(tmp_path / "records.json", [{name: value[0][0] for name, value in PASSENGER.items()}])
     write(tmp_path / "fenced.csv", f"```csv\n{PASSENGER_CSV}```\n")
-    for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"):
+    for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32"):
         write(tmp_path / f"{encoding}.CSV", PASSENGER_CSV.encode(encoding))
         write(tmp_path / f"{encoding}.txt", text.encode(encoding))
     for path in tmp_path.iterdir():
         result = cli("run", PASSENGERS, path)
-        assert (result.stdout, "Windows-1252" in result.stderr) == (expected, path.stem == "cp1252"), path
+        assert result.stdout == expected, path
     assert cli("run", PASSENGERS, "-", input=PASSENGER_CSV).stdout == expected
     assert list(json.loads(cli("run", PASSENGERS, "-", "--output", "label", input=text).stdout)) == ["label"]
-
-
-def test_another_encoding_can_be_named(cli, tmp_path):
-    model, inputs = (
-        identity_model(tmp_path / "m.onnx", "string[?]"),
-        write(tmp_path / "in.csv", "x\nЯ".encode("cp1251")),
-    )
-    assert json.loads(cli("run", model, inputs, "--encoding", "cp1251").stdout) == {"y": ["Я"]}
-    assert cli("run", model, inputs, "--encoding", "nonesuch").exit_code == 2
 
 
 def test_inputs_that_do_not_fit_are_findings(cli, tmp_path):

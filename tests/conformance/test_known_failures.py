@@ -124,7 +124,7 @@ def test_a_bad_toml_file_is_refused_with_its_name_and_the_cause(tmp_path, text, 
     assert words in str(raised.value)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
     (tmp_path / "k.toml").write_bytes(STORED.read_text("utf-8").replace("\n", "\r\n").encode(encoding))
     assert read_rules(tmp_path / "k.toml").failures[0].reason == "Noise of 1e-4, café."

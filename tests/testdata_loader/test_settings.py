@@ -17,9 +17,7 @@ def case_with(tmp_path):
     return case_with
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("name", "text"), [("data.json", DATA_JSON), ("Config.TXT", CONFIG)], ids=["json", "txt"]
@@ -74,7 +72,8 @@ def test_an_unknown_setting_is_reported(case_with, name, text, note):
         ("data.json", '{"rtol": 0,05}', "not valid JSON.*line 1"),
         ("data.json", "", "is empty"),
         ("data.json", "[" * 100_000, "nested too deeply"),
-        ("data.json", "{}".encode("utf-16")[:-1], "UTF-16.* or it is cut short"),
+        ("data.json", "{}".encode("utf-16")[:-1], "line 1 is not utf-16 text"),
+        ("config.txt", "\n# café".encode("cp1252"), "line 2 is not utf-8 text; save the file as UTF-8"),
         ("config.txt", "\nper_sample_tolerance: 0,05", "line 2.*'0,05'.*decimal mark as a point"),
         ("config.txt", "per_sample_tolerance:", "must be a finite number"),
         ("config.txt", "post_processing: maybe", "true or false"),

@@ -24,6 +24,7 @@ from ._text import printable as printable
 from ._text import shortened as shortened
 from ._text import suggestion as suggestion
 from ._text_files import RoundedNumber as RoundedNumber
+from ._text_files import decode_settings as decode_settings
 from ._text_files import decode_text as decode_text
 from ._text_files import parse_json as parse_json
 from ._text_files import read_json as read_json

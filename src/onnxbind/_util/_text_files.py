@@ -5,8 +5,9 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from onnxbind._util._files import StrPath, naming
@@ -15,11 +16,9 @@ from onnxbind._util._wire import Source
 from onnxbind.errors import FormatError
 
 _LARGEST = 16 << 20
-_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
-# Almost any bytes are valid UTF-16 in both byte orders, so with no mark only a zero byte's place tells.
-_ENCODINGS_BY_FIRST_ZERO = {0: ["utf_32", "utf_16_be"], 1: ["utf_16_le"]}
-_UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_NOT_UNICODE = "it is not UTF-8, and was read as Windows-1252; --encoding names another encoding"
+_NAME_THE_ENCODING = (
+    "name the file's encoding with --encoding (encoding= in Python); Excel on Windows writes cp1252"
+)
 _END_MARKS = "\x1a\0"  # Ctrl-Z is the end-of-file mark that Windows' `copy` appends.
 _EXACT_FLOATS = 2.0**53
 # What stands where the parser stopped, and what that says about the file.
@@ -38,7 +37,7 @@ def read_text(path: StrPath) -> str:
         data = file.read(_LARGEST + 1)
         if len(data) > _LARGEST:
             raise FormatError(f"it is over {_LARGEST >> 20} MiB, too large for a file of settings")
-        return decode_text(data)[0]
+        return decode_settings(data)
 
 
 def read_json(path: StrPath) -> Any:
@@ -47,52 +46,44 @@ def read_json(path: StrPath) -> Any:
         return parse_json(text)
 
 
-def decode_text(data: bytes, encoding: str | None = None) -> tuple[str, list[str]]:
-    """The text, with line feeds for line ends, and a note if its encoding was a guess."""
-    notes: list[str] = []
-    return "".join(text_pieces([data], encoding, notes.append)), notes
+def decode_settings(data: bytes) -> str:
+    """The text of a file for which no option names an encoding."""
+    return decode_text(data, remedy="save the file as UTF-8")
 
 
-def text_pieces(chunks: Iterable[bytes], encoding: str | None, note: Callable[[str], None]) -> Iterator[str]:
-    """As `decode_text`, for a file of any length that comes in `chunks` of whole characters."""
+def decode_text(data: bytes, encoding: str | None = None, remedy: str = _NAME_THE_ENCODING) -> str:
+    """The text, with line feeds for line ends. With no `encoding` it must be UTF-8, UTF-16 or UTF-32."""
+    return "".join(text_pieces(iter([data]), encoding, remedy))
+
+
+def text_pieces(
+    chunks: Iterator[bytes], encoding: str | None, remedy: str = _NAME_THE_ENCODING
+) -> Iterator[str]:
+    """As `decode_text`, for a file of any length. A chunk may end inside a character."""
+    head = next(chunks, b"")
+    Source(head).refuse_lfs_pointer()
+    encoding = encoding or json.detect_encoding(head)
+    line = 1
     held = ""
-    for number, decoded in enumerate(_decoded(chunks, encoding, note)):
-        text = held + decoded if number else _without_fence(decoded.lstrip("\ufeff"))
-        body = text.rstrip("\r" + _END_MARKS)  # What these mean depends on what follows them.
-        held = text[len(body) :]
-        yield _with_line_feeds(body)
-    yield _with_line_feeds(held.rstrip(_END_MARKS))
-
-
-def _decoded(chunks: Iterable[bytes], encoding: str | None, note: Callable[[str], None]) -> Iterator[str]:
-    decoder = None
     try:
-        for chunk in chunks:
-            Source(chunk).refuse_lfs_pointer()
-            if encoding is None:
-                if chunk.isascii() and b"\0" not in chunk:  # A later chunk will tell more.
-                    yield chunk.decode()
-                    continue
-                encoding = _encoding_of(chunk)
-                if encoding == "cp1252":
-                    note(_NOT_UNICODE)
-            decoder = decoder or codecs.getincrementaldecoder(encoding)()
-            yield decoder.decode(chunk)
-        if decoder is not None:
-            decoder.decode(b"", final=True)
-    except (LookupError, UnicodeError, TypeError) as error:
-        raise FormatError(f"it cannot be read as {encoding}: {error}") from None
-
-
-def _encoding_of(data: bytes) -> str:
-    from charset_normalizer import from_bytes
-
-    encodings = _ENCODINGS_BY_FIRST_ZERO.get(data.find(0, 0, 2), _ENCODINGS)
-    # No sample is judged by its looks: that takes UTF-8 with a "€" in it for Windows-1252.
-    match = from_bytes(data, cp_isolation=encodings, steps=1, chunk_size=0, preemptive_behaviour=False).best()
-    if match is None or (match.encoding == "cp1252" and data.startswith(_UTF_16_MARKS)):
-        raise FormatError("it is not text in UTF-8, UTF-16, UTF-32 or Windows-1252, or it is cut short")
-    return match.encoding
+        "".encode(encoding)  # Unlike `iterdecode`, this refuses codecs such as "hex".
+        for number, text in enumerate(codecs.iterdecode(chain([head], chunks), encoding)):
+            if number == 0:
+                text = _without_fence(text.lstrip("\ufeff"))
+            text = held + text
+            body = text.rstrip("\r" + _END_MARKS)  # What these mean depends on what follows them.
+            held = text[len(body) :]
+            piece = _with_line_feeds(body)
+            line += piece.count("\n")
+            yield piece
+    except LookupError:
+        raise FormatError(f"{encoding!r} is not the name of a text encoding") from None
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            held += error.object[: error.start].decode(error.encoding, "replace")
+        line += _with_line_feeds(held).count("\n")
+        raise FormatError(f"line {line} is not {encoding} text; {remedy}") from None
+    yield _with_line_feeds(held.rstrip(_END_MARKS))
 
 
 def _with_line_feeds(text: str) -> str:

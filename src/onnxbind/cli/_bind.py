@@ -21,7 +21,8 @@ def command(model: Path, output: str | None, pydantic: bool) -> None:
     """
     from onnxbind._util import refuse_overwriting, write_atomically
     from onnxbind.bindings import module_source
-    from onnxbind.cli._signature_files import files_of, read_signature
+    from onnxbind.testdata_loader import files_of
+    from onnxbind.typeinfo import read_signature
 
     source = module_source(
         read_signature(model), pydantic=pydantic

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from onnxbind._util import printable
-from onnxbind.cli._shared_options import dim_option, feeds_options, reading_choices, warn
+from onnxbind.cli._shared_options import dim_option, feeds_options, given_call, warn
 
 if TYPE_CHECKING:
     from onnxbind.auditing import Audit
@@ -41,15 +41,12 @@ def command(ctx: click.Context, /, model: Path, inputs: Path | None, as_json: bo
         raise click.UsageError("--dim and --backend are for the audit, which takes no INPUTS.", ctx)
     import attrs
 
-    from onnxbind.cli._signature_files import signature_for_calls
     from onnxbind.errors import ValidationError
-    from onnxbind.testdata_loader import read_feeds
+    from onnxbind.typeinfo import signature_for_calls
 
     signature = signature_for_calls(model)
     try:
-        _, sizes, findings = read_feeds(
-            inputs, signature, lambda note: warn(f"{inputs}: {note}"), **reading_choices(reading)
-        )
+        _, sizes, findings = given_call(inputs, signature, reading)
         problems = []
     except ValidationError as error:
         sizes, findings, problems = {}, [], error.problems

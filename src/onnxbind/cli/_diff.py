@@ -31,8 +31,7 @@ def command(ctx: click.Context, old: Path, new: Path, ignore: tuple[str, ...], a
     import attrs
 
     from onnxbind._util import suggestion
-    from onnxbind.cli._signature_files import read_signature
-    from onnxbind.typeinfo import RULES
+    from onnxbind.typeinfo import RULES, read_signature
 
     ignored = [rule.strip() for given in ignore for rule in given.split(",")]
     for rule in ignored:

@@ -52,9 +52,9 @@ def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> No
     """
     from onnxbind._util import refuse_overwriting
     from onnxbind.cli._diff import print_changes
-    from onnxbind.cli._signature_files import files_of
     from onnxbind.editing import Changes, EditFails, edited_model
     from onnxbind.graphs import data_folder, save_model
+    from onnxbind.testdata_loader import files_of
     from onnxbind.typeinfo import Signature
 
     refuse_overwriting([out], [*files_of(model), *filter(None, [options["inputs"]])])

@@ -3,14 +3,22 @@
 import json
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from onnxbind.cli._shared_options import custom_ops_option, feeds_options, named_texts, reading_choices, warn
+from onnxbind._util import printable
+from onnxbind.cli._shared_options import (
+    csv_choices,
+    custom_ops_option,
+    feeds_options,
+    given_call,
+    named_texts,
+    warn,
+)
 
 if TYPE_CHECKING:
     from onnxbind.sessions import Session
@@ -71,8 +79,8 @@ def command(ctx: click.Context, /, model: Path, inputs: Path, **options: Any) ->
       onnxbind run model.onnx passengers.csv --to scores.parquet --keep id --fill age=30
     """
     from onnxbind._util import refuse_overwriting
-    from onnxbind.cli._signature_files import files_of, signature_for_calls
-    from onnxbind.errors import SignatureWarning, ValidationError
+    from onnxbind.testdata_loader import files_of
+    from onnxbind.typeinfo import signature_for_calls
 
     signature = signature_for_calls(model)
     _check_options(ctx, signature, options)
@@ -82,26 +90,13 @@ def command(ctx: click.Context, /, model: Path, inputs: Path, **options: Any) ->
     # Last, the working folder: a backend may be a module of the user's project.
     if options["backend"] is not None:
         sys.path.append(str(Path.cwd()))
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", SignatureWarning)
-            printed = (
-                _score(model, inputs, options)
-                if options["to"]
-                else _run_once(model, inputs, signature, options)
-            )
-    except ValidationError as error:
-        if any(
-            problem.path.rpartition(": ")[2].startswith(("keep", "fill", "options"))
-            for problem in error.problems
-        ):
-            raise
-        click.echo(str(error), err=True)
-        ctx.exit(1)
-    finally:
-        if caught:
-            warn("\n  ".join(str(warning.message) for warning in caught))
-    click.echo(printed)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+        if options["to"]:
+            _score(model, inputs, options)
+        else:
+            _run_once(model, inputs, signature, options)
 
 
 def _check_options(ctx: click.Context, signature: "Signature", options: dict[str, Any]) -> None:
@@ -137,32 +132,70 @@ def _session(model: Path, options: dict[str, Any]) -> Iterator["Session"]:
             session.end_profiling().save(options["profile"])
 
 
-def _run_once(model: Path, inputs: Path, signature: "Signature", options: dict[str, Any]) -> str:
-    from onnxbind.testdata_loader import check_recordable, read_feeds, record_call
+@contextmanager
+def _misfits_as_findings() -> Iterator[None]:
+    """Inputs that do not fit exit with 1. A bad argument is left to exit with 2."""
+    from onnxbind.errors import ValidationError
+    from onnxbind.tables import RequestError
+
+    try:
+        yield
+    except RequestError:
+        raise
+    except ValidationError as error:
+        click.echo(str(error), err=True)
+        raise click.exceptions.Exit(1) from None
+
+
+def _run_once(model: Path, inputs: Path, signature: "Signature", options: dict[str, Any]) -> None:
+    from onnxbind.testdata_loader import check_recordable, record_call
 
     record = options["record"]
     if record is not None:
         check_recordable(record, model)
-    feeds = read_feeds(
-        inputs, signature, lambda note: warn(f"{inputs}: {note}"), **reading_choices(options)
-    ).values
-    with _session(model, options) as session:
+    with _misfits_as_findings():
+        feeds = given_call(inputs, signature, options).values
+    with _session(model, options) as session, _misfits_as_findings():
         results = session.run(feeds, outputs=options["outputs"] or None, timeout=options["timeout"])
     lines = [_line(name, value, signature, session.backend) for name, value in results.items()]
     if record is not None:
         record_call(record, model, (feeds, results))
-    return "{\n" + ",\n".join(lines) + "\n}"
+    click.echo("{\n" + ",\n".join(lines) + "\n}")
 
 
-def _score(model: Path, table: Path, options: dict[str, Any]) -> str:
-    from onnxbind._util import printable
-    from onnxbind.cli._run_table import score_table
-    from onnxbind.tables import table_format
+def _score(model: Path, table: Path, options: dict[str, Any]) -> None:
+    from onnxbind.tables import write_table
 
-    table_format(options["to"])
-    with _session(model, options) as session:
-        rows = score_table(session, table, options)
-    return printable(f"wrote {rows:,} row{'s' * (rows != 1)} to {options['to']}")
+    arguments = csv_choices(options)
+    if options["batch_size"]:
+        arguments["batch_size"] = options["batch_size"]
+    with _session(model, options) as session, _misfits_as_findings(), _progress_bar() as progress:
+        results = session.run_table(
+            "/dev/stdin" if str(table) == "-" else table,
+            keep=list(dict.fromkeys(options["keep"])),
+            fill=options["fill"],
+            outputs=list(dict.fromkeys(options["outputs"])) or None,
+            timeout=options["timeout"],
+            progress=progress,
+            **arguments,
+        )
+        rows = write_table(results, options["to"])
+    noun = "row" if rows == 1 else "rows"
+    click.echo(printable(f"wrote {rows:,} {noun} to {options['to']}"))
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, float], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = TextColumn("{task.fields[rows]:,} rows"), BarColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("", total=1, rows=0)
+        yield lambda rows, share: progress.update(task, completed=share, rows=rows)
 
 
 def _line(name: str, value: Any, signature: "Signature", backend: str) -> str:

@@ -18,7 +18,7 @@ def command(model: Path, outputs: bool) -> None:
     Example:
       onnxbind schema model.onnx > inputs.schema.json
     """
-    from onnxbind.cli._signature_files import read_signature
+    from onnxbind.typeinfo import read_signature
     from onnxbind.values import schema_within
 
     signature = read_signature(model)

@@ -4,13 +4,21 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from onnxbind._util import printable
 
+if TYPE_CHECKING:
+    from onnxbind.typeinfo import Signature
+    from onnxbind.values import CheckedFeeds
+
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+
+encoding_option = click.option(
+    "--encoding", metavar="NAME", help="The encoding of a text file that is not Unicode, such as cp1252."
+)
 
 
 def feeds_options(dims: str, *, inputs_required: bool = True) -> Callable[[_Command], _Command]:
@@ -28,7 +36,7 @@ def feeds_options(dims: str, *, inputs_required: bool = True) -> Callable[[_Comm
         click.option(
             "--strict", is_flag=True, help="Refuse an array of another dtype than the declared one."
         ),
-        click.option("--encoding", metavar="NAME", help="The encoding of a text file that is not Unicode."),
+        encoding_option,
         click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a CSV file."),
         click.option("--header/--no-header", default=None, help="Whether a CSV file has a header row."),
         click.option(
@@ -80,12 +88,24 @@ def named_texts(_ctx: click.Context, option: click.Parameter, texts: tuple[str, 
     return values
 
 
-def reading_choices(options: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `read_feeds`, from the values of `feeds_options`."""
-    from onnxbind.tables import CsvChoices
+def csv_choices(options: dict[str, Any]) -> dict[str, Any]:
+    """The values of those `feeds_options` that say how a text file is read."""
+    return {name: options[name] for name in ("encoding", "decimal", "header", "blank_rows")}
 
-    choices = CsvChoices(*(options[name] for name in CsvChoices._fields))
-    return {"dims": options["dims"], "strict": options["strict"], "choices": choices}
+
+def given_call(inputs: Path, signature: "Signature", options: dict[str, Any]) -> "CheckedFeeds":
+    """The call in INPUTS, read by the values of `feeds_options`."""
+    from onnxbind.tables import CsvChoices
+    from onnxbind.testdata_loader import read_call
+
+    return read_call(
+        inputs,
+        signature,
+        lambda note: warn(f"{inputs}: {note}"),
+        dims=options["dims"],
+        strict=options["strict"],
+        choices=CsvChoices(**csv_choices(options)),
+    )
 
 
 custom_ops_option = click.option(

@@ -23,7 +23,7 @@ from onnxbind.comparing._whole_run import BothFail, WholeRun
 from onnxbind.conformance._settings import Settings
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import ModelSource
-from onnxbind.testdata_loader import MODEL_FILE, read_feeds
+from onnxbind.testdata_loader import MODEL_FILE, read_call
 from onnxbind.values import FeedChecker, sample
 from onnxbind.workers._session import Probe
 
@@ -142,5 +142,5 @@ def _calls(boundary: Boundary, inputs: Any, settings: Settings) -> Sequence[Valu
     if settings.dims:
         raise ValidationError(Problem("dims", "none, as the inputs are given", listed(settings.dims)))
     if isinstance(inputs, str | os.PathLike):
-        return [read_feeds(Path(inputs), signature, boundary.notes.append, dims="ignore").values]
+        return [read_call(Path(inputs), signature, boundary.notes.append, dims="ignore").values]
     return [FeedChecker(signature, dims="ignore", strict=False).check(inputs).values]

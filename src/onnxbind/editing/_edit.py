@@ -11,7 +11,7 @@ from onnxbind.editing._changes import Changes, ModelEditor
 from onnxbind.editing._verify import EditedModel, verify_edit
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import ModelSource, data_folder, has_type, load_model, read_external_data
-from onnxbind.testdata_loader import read_feeds
+from onnxbind.testdata_loader import read_call
 from onnxbind.typeinfo import Signature, TypeInfo
 
 
@@ -57,7 +57,7 @@ def edited_model(source: ModelSource, changes: Changes, *, inputs: Any, verify: 
     model = editor.model
     if verify and changes.touch_the_graph():
         if isinstance(inputs, str | os.PathLike):
-            inputs = read_feeds(
+            inputs = read_call(
                 Path(inputs), Signature.from_model(model), lambda _: None, dims="ignore"
             ).values
         old_names = {new: old for old, new in changes.rename.items()}

@@ -20,7 +20,6 @@ from ._loading import require_switches as require_switches
 from ._repeated import RepeatedRun as RepeatedRun
 from ._repeated import open_repeated as open_repeated
 from ._repeated import runs_on_onnxruntime_cpu as runs_on_onnxruntime_cpu
-from ._scoring import TableRun as TableRun
 from ._session import engines_of as engines_of
 from ._session import open_for_judging as open_for_judging
 from ._settings import OPTIMIZATION_LEVELS as OPTIMIZATION_LEVELS

@@ -1,7 +1,7 @@
 """The inference session."""
 
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import attrs
@@ -179,8 +179,12 @@ class Session:
         decimal: Literal[".", ","] | None = None,
         header: bool | None = None,
         blank_rows: Literal["keep", "skip"] | None = None,
+        timeout: float | None = None,
+        progress: Callable[[int, float], object] | None = None,
     ) -> "pyarrow.RecordBatchReader":
         """Run the model over a table of any length, a batch at a time, and give the results as Arrow batches.
+
+        `onnxbind.tables.write_table` writes them to a file.
 
         Args:
             table: The path of a CSV, Parquet or JSON Lines file, which may be gzipped; or a pandas, polars or
@@ -189,16 +193,25 @@ class Session:
             fill: What a missing value becomes, by column.
             batch_size: The most rows in one call.
             outputs: As for `run`.
-            encoding, decimal, header, blank_rows: Settle what a CSV file leaves open.
+            encoding: The encoding of a text file that is not UTF-8, UTF-16 or UTF-32.
+            decimal, header, blank_rows: Settle what a CSV file leaves open.
+            timeout: The most seconds for one call.
+            progress: Is called after each batch, with the rows so far and the share of the table that has
+                been read. The share is 0 where the length is unknown.
         """
         from onnxbind.sessions._scoring import TableRun
 
-        choices = CsvChoices(encoding, decimal, header, blank_rows)
-        wanted = self._wanted(outputs)
         run = TableRun(
-            self._engines, table, wanted, keep=keep, fill=fill or {}, batch_size=batch_size, choices=choices
+            self._engines,
+            table,
+            self._wanted(outputs),
+            keep=keep,
+            fill=fill or {},
+            batch_size=batch_size,
+            choices=CsvChoices(encoding, decimal, header, blank_rows),
+            timeout=timeout,
         )
-        return run.reader()
+        return run.reader(progress)
 
     def stream(self, *, state: Mapping[str, str] | None = None) -> "Stream":
         """A series of calls that carries state, such as a KV cache, from each call to the next.

@@ -1,11 +1,10 @@
-"""What each column of a table is for: an input, a copy into the results, or nothing."""
+"""What a caller asks of a table, and so what each column is for: an input, a copy, or nothing."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
-import numpy as np
 
 from onnxbind._util import listed, suggestion
 from onnxbind.errors import Problem, ValidationError
@@ -21,6 +20,29 @@ from onnxbind.values import (
     record_type,
 )
 
+_CHOICES = {"decimal": (".", ","), "header": (True, False), "blank_rows": ("keep", "skip")}
+
+
+class RequestError(ValidationError):
+    """The fault is in an argument, such as `keep` or `fill`, and not in the table's rows."""
+
+
+@attrs.frozen
+class CsvChoices:
+    """What the user has said about a file, where the text leaves it open."""
+
+    encoding: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    blank_rows: Literal["keep", "skip"] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for name, (one, other) in _CHOICES.items():
+            given = getattr(self, name)
+            # The type counts, as pandas' `header=0` equals `False` and means the opposite.
+            if given is not None and (given not in (one, other) or not isinstance(given, type(one))):
+                raise RequestError(Problem(name, f"{one!r} or {other!r}", repr(given)))
+
 
 @attrs.frozen
 class TableRequest:
@@ -33,9 +55,7 @@ class TableRequest:
 
 @attrs.frozen
 class ColumnUses:
-    """By the place of a column: the type of its cells if it feeds an input, and what a missing one
-    becomes.
-    """
+    """The use of each column, by its place. `types` has the type of the cells of those that feed an input."""
 
     header: Sequence[str]
     plan: ColumnPlan
@@ -81,7 +101,7 @@ def _places(header: Sequence[str], names: Iterable[str], argument: str) -> list[
         if name not in found
     ]
     if problems:
-        raise ValidationError(problems)
+        raise RequestError(problems)
     return [found[name] for name in names]
 
 
@@ -90,8 +110,11 @@ def _plan_around(
 ) -> ColumnPlan:
     """A model that takes all columns does not take the kept ones, unless it needs them to be complete."""
     lone = lone_input(signature)
-    takes_all = lone is not None and lone not in signature.constraints.columns
-    if lone is None or not (kept and takes_all) or matrix_width(signature.inputs[lone]) == len(header):
+    if (
+        lone is None
+        or lone in signature.constraints.columns
+        or matrix_width(signature.inputs[lone]) == len(header)
+    ):
         return plan_columns(header, signature, holds_lists)
     named = match_columns(header, [lone])[0].values()
     places = [place for place in range(len(header)) if place not in kept or place in named]
@@ -109,22 +132,19 @@ def _cell_type(info: TypeInfo | None) -> ElementType | None:
     return cell.element_type if isinstance(cell, TensorInfo) and not cell.element_type.is_complex else None
 
 
-class Typed(str):
-    """Text from the command line, which stands for a number where its column holds numbers."""
-
-
 def _fill(name: str, value: Any, element_type: ElementType | None) -> Any:
+    """The value as a cell of its column. Text may spell a number, as on the command line."""
     if element_type is None:
         return value
-    if isinstance(value, Typed) and element_type is not ElementType.STRING:
+    if isinstance(value, str) and element_type is not ElementType.STRING:
         number = read_number(value, ".")
-        value = str(value) if number is None else number
+        if number is not None:
+            value = number
+    path = f"fill[{name!r}]"
     try:
         array = coercer(TensorInfo(element_type))(value)
     except ValidationError as error:
-        raise error.under(f"fill[{name!r}]") from None
+        raise RequestError(error.under(path).problems) from None
     if array.ndim:
-        raise ValidationError(
-            Problem(f"fill[{name!r}]", "one value", f"an array of shape {list(array.shape)}")
-        )
-    return array.astype(np.float64).item() if element_type.is_floating else array.item()
+        raise RequestError(Problem(path, "one value", f"an array of shape {list(array.shape)}"))
+    return array.item()

@@ -5,6 +5,7 @@ from onnxbind.typeinfo._diff import Change
 from onnxbind.typeinfo._elements import ElementType
 from onnxbind.typeinfo._proto import from_proto
 from onnxbind.typeinfo._signature import ModelMetadata, Signature
+from onnxbind.typeinfo._signature_files import read_signature
 from onnxbind.typeinfo._syntax import parse
 from onnxbind.typeinfo._types import (
     MapInfo,
@@ -37,6 +38,7 @@ from onnxbind.typeinfo._outline import read_outline as read_outline
 from onnxbind.typeinfo._proto import checked_key_type as checked_key_type
 from onnxbind.typeinfo._proto import element_type_from_code as element_type_from_code
 from onnxbind.typeinfo._signature import stated_constraints as stated_constraints
+from onnxbind.typeinfo._signature_files import signature_for_calls as signature_for_calls
 from onnxbind.typeinfo._types import Dim as Dim
 from onnxbind.typeinfo._types import Shape as Shape
 from onnxbind.typeinfo._types import concrete as concrete
@@ -60,4 +62,5 @@ __all__ = [
     "TypeInfo",
     "from_proto",
     "parse",
+    "read_signature",
 ]

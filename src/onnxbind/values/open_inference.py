@@ -277,7 +277,7 @@ def _unpacked(content: bytes, headers: Mapping[str, str], key: str) -> Any:
         raise FormatError(f"{_LENGTH_HEADER} is {text[:20]!r}, and the body has {len(content)} bytes")
     if not int(text):
         raise FormatError("the body has no JSON")
-    body = parse_json(decode_text(content[: int(text)], "utf-8")[0])
+    body = parse_json(decode_text(content[: int(text)], "utf-8", "send the JSON as UTF-8"))
     if not (isinstance(body, dict) and body.get("error")):
         attach_payloads(list(_entries(body, key).values()), memoryview(content)[int(text) :])
     return body

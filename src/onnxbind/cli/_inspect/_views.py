@@ -10,10 +10,17 @@ import attrs
 import numpy as np
 
 from onnxbind._util import and_more, capped, printable, shortened
-from onnxbind.cli._signature_files import read_signature
 from onnxbind.cli._values_json import printed_json
 from onnxbind.errors import FormatError
-from onnxbind.typeinfo import METADATA_KEY, ElementType, Signature, TensorInfo, TypeInfo, parse
+from onnxbind.typeinfo import (
+    METADATA_KEY,
+    ElementType,
+    Signature,
+    TensorInfo,
+    TypeInfo,
+    parse,
+    read_signature,
+)
 from onnxbind.values import SparseTensor, describe, load, load_guessing, range_text, stored_name, to_json
 
 _SHOWN_ITEMS = 20

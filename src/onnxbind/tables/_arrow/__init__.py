@@ -8,8 +8,8 @@ except ImportError as error:
     raise UnsupportedError(f"pyarrow cannot be imported ({error}); install onnxbind[tables]") from error
 
 from onnxbind.tables._arrow._block import Block
-from onnxbind.tables._arrow._results import result_columns
+from onnxbind.tables._arrow._results import as_reader, joined, record_batch, result_columns
 from onnxbind.tables._arrow._sources import TableSource
-from onnxbind.tables._arrow._writing import table_format, write_table
+from onnxbind.tables._arrow._writing import write_table
 
-__all__ = ["Block", "TableSource", "result_columns", "table_format", "write_table"]
+__all__ = ["Block", "TableSource", "as_reader", "joined", "record_batch", "result_columns", "write_table"]

@@ -1,24 +1,23 @@
 """Some rows of a table, on their way to becoming feeds."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import attrs
 
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.tables._uses import ColumnUses
-from onnxbind.typeinfo import Signature
-from onnxbind.values import feeds_by_plan
-
-_POSITION = re.compile(r"at \[0\], ")
-_ELEMENT = re.compile(r"(.*)\[0(?:, ([0-9]+))?\]")
+from onnxbind.typeinfo import Constraints, Signature, TensorInfo
+from onnxbind.values import FeedChecker, feeds_by_plan, holds_lists
 
 
 class Block(NamedTuple):
-    """`values` has the columns that feed inputs, and `kept` Arrow arrays.
+    """Rows that were read together.
 
-    `place` names a row for messages.
+    Attributes:
+        values: The columns that feed inputs, by their place.
+        kept: The columns to copy into the results, as Arrow arrays.
+        place: Names a row for messages.
     """
 
     uses: ColumnUses
@@ -36,40 +35,38 @@ class Block(NamedTuple):
         check: Callable[[dict[str, Any]], Any],
     ) -> Any:
         """What `check` makes of the feeds of these rows. An error names the first bad row."""
-
-        def checked(start: int, stop: int) -> Any:
-            columns = [
-                (title, self.values[column][start:stop] if column in self.values else None)
-                for column, title in enumerate(self.uses.header)
-            ]
-            feeds, problems = feeds_by_plan(columns, self.uses.plan, signature, strict)
-            if problems:
-                raise ValidationError(problems)
-            return check(feeds)
-
+        columns = [
+            (title, self.values[column][start:stop] if column in self.values else None)
+            for column, title in enumerate(self.uses.header)
+        ]
         try:
-            return checked(start, stop)
+            feeds, problems = feeds_by_plan(columns, self.uses.plan, signature, strict)
+            if not problems:
+                return check(feeds)
         except ValidationError as error:
-            failure = error
-        while stop - start > 1:
+            problems = error.problems
+        if stop - start > 1:  # The half that holds the bad row raises.
             middle = (start + stop) // 2
-            for half in ((start, middle), (middle, stop)):
-                try:
-                    checked(*half)
-                except ValidationError as error:
-                    failure, (start, stop) = error, half
-                    break
-            else:  # Each half is good alone, as when their lists differ in length.
-                raise failure.under(f"{self.place(start)} to {self.place(stop - 1)}: ")
-        raise ValidationError(self._located(problem, start) for problem in failure.problems)
+            self.feeds(start, middle, signature, strict, check)
+            self.feeds(middle, stop, signature, strict, check)
+            # Each half is good alone, as when their lists differ in length.
+            raise ValidationError(problems).under(f"{self.place(start)} to {self.place(stop - 1)}: ")
+        if not self.rows:
+            raise ValidationError(problems)
+        problems = list(self._bad_cells(start, signature)) or problems
+        raise ValidationError(problems).under(f"{self.place(start)}, ")
 
-    def _located(self, problem: Problem, row: int) -> Problem:
-        element = _ELEMENT.fullmatch(problem.path)
-        name = element[1] if element else problem.path
-        column = self.uses.plan.by_name.get(name)
-        if element and element[2] and name in self.uses.plan.matrices:
-            column = self.uses.plan.matrices[name][int(element[2])]
-        subject = name if column is None else f"column {self.uses.header[column]!r}"
-        return attrs.evolve(
-            problem, path=f"{self.place(row)}, {subject}", note=_POSITION.sub("", problem.note)
-        )
+    def _bad_cells(self, row: int, signature: Signature) -> Iterator[Problem]:
+        """Each cell of a row is judged alone, as a scalar, so that a problem can name its column."""
+        constraints = Constraints(ranges=signature.constraints.ranges)
+        for column, name in self.uses.plan.owners().items():
+            cells = self.values[column][row : row + 1]
+            element_type = self.uses.types[column]
+            if element_type is None or holds_lists(cells):
+                continue
+            (cell,) = cells.to_pylist() if hasattr(cells, "to_pylist") else cells
+            scalar = Signature({name: TensorInfo(element_type, ())}, {}, constraints=constraints)
+            try:
+                FeedChecker(scalar).check({name: cell})
+            except ValidationError as error:
+                yield attrs.evolve(error.problems[0], path=f"column {self.uses.header[column]!r}")

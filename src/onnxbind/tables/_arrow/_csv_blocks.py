@@ -17,7 +17,6 @@ from onnxbind.tables._csv import (
     EMPTY_TEXT,
     LOOKALIKE,
     CellReader,
-    CsvChoices,
     CsvDialect,
     after_lines,
     find_grid,
@@ -25,7 +24,7 @@ from onnxbind.tables._csv import (
     is_blank,
     read_rows,
 )
-from onnxbind.tables._uses import TableRequest
+from onnxbind.tables._uses import CsvChoices, TableRequest
 from onnxbind.typeinfo import ElementType
 from onnxbind.values import Array, Refusal, cast
 
@@ -68,11 +67,10 @@ def csv_blocks(
 
 def _row_patterns(dialect: CsvDialect) -> tuple[re.Pattern[str], re.Pattern[str]]:
     """Whole rows, and a row that is sound as far as it goes."""
-    delimiter, spaces = re.escape(dialect.delimiter), " *+" if dialect.spaced else ""
-    quoted = r'"(?:[^"]++|"")*+'
-    cell = rf'{spaces}(?:{quoted}"|[^"{delimiter}\n][^{delimiter}\n]*+)?+'
-    leading = rf"(?:{cell}{delimiter})*+"
-    return re.compile(rf"(?:{leading}{cell}\n)*+"), re.compile(rf"{leading}(?:{cell}\Z|{spaces}{quoted}\Z)")
+    cell = dialect.cell_pattern()
+    open_cell = dialect.cell_pattern(closing_quote='"?')
+    leading = rf"(?:{cell}{re.escape(dialect.delimiter)})*+"
+    return re.compile(rf"(?:{leading}{cell}\n)*+"), re.compile(rf"{leading}{open_cell}\Z")
 
 
 class _PartReader:

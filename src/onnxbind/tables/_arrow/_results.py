@@ -1,12 +1,16 @@
-"""A model's outputs as columns."""
+"""A model's outputs as Arrow columns, batches and a reader of those."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from onnxbind.errors import UnsupportedError
+from onnxbind.errors import Problem, UnsupportedError
+from onnxbind.tables._uses import RequestError
 from onnxbind.typeinfo import ElementType, MapInfo, SequenceInfo, TensorInfo, TypeInfo
 from onnxbind.values import Array, describe
 
@@ -19,7 +23,9 @@ def result_columns(
         value = value[np.newaxis]
     has_rows = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
     if not has_rows or len(value) != rows:
-        raise _not_by_rows(name, value, rows)
+        raise UnsupportedError(
+            f"the output {name!r} is {describe(value)} for {rows} rows, so it is no column; leave it out"
+        )
     if keys is not None:
         for key, column in zip(keys, value.reshape(rows, len(keys)).T, strict=True):
             yield f"{name}.{key}", _column(column)
@@ -32,12 +38,6 @@ def result_columns(
             yield f"{name}.{key}", _column(np.array([entries.get(key, np.nan) for entries in value], dtype))
     else:
         yield name, pa.array([item.tolist() for item in value])
-
-
-def _not_by_rows(name: str, value: Any, rows: int) -> UnsupportedError:
-    return UnsupportedError(
-        f"the output {name!r} is {describe(value)} for {rows} rows, so it is no column; leave it out"
-    )
 
 
 def _column(array: Array) -> Any:
@@ -53,3 +53,33 @@ def _column(array: Array) -> Any:
     for size in reversed(array.shape[1:]):
         column = pa.FixedSizeListArray.from_arrays(column, size)
     return column
+
+
+def record_batch(columns: list[tuple[str, Any]]) -> Any:
+    titles = [title for title, _ in columns]
+    for title, count in Counter(titles).items():
+        if count > 1:
+            raise RequestError(Problem("keep", "names that no result has", repr(title)))
+    return pa.RecordBatch.from_arrays([column for _, column in columns], titles)
+
+
+def joined(batches: list[Any]) -> Any:
+    """The same rows in as few batches as Arrow allows."""
+    return pa.Table.from_batches(batches).combine_chunks().to_batches()
+
+
+def as_reader(batches: Iterator[Any], prefix: str) -> Any:
+    """The first batch is made at once, as it gives the schema. `prefix` starts an error's message."""
+    first = next(batches)
+    filled = (batch for batch in chain([first], batches) if batch.num_rows)
+    return pa.RecordBatchReader.from_batches(
+        first.schema, (_cast(batch, first.schema, prefix) for batch in filled)
+    )
+
+
+def _cast(batch: Any, schema: Any, prefix: str) -> Any:
+    if batch.schema.names == schema.names:
+        with suppress(pa.ArrowException):
+            return batch.cast(schema)
+    changed = next((field for field in batch.schema if field not in schema), batch.schema[0])
+    raise UnsupportedError(f"{prefix}the column {changed.name!r} holds {changed.type} only in a later batch")

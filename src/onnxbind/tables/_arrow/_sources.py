@@ -4,8 +4,7 @@ import gzip
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -17,14 +16,11 @@ from onnxbind._util import naming, parse_json, text_pieces
 from onnxbind.errors import FormatError, Problem, ValidationError
 from onnxbind.tables._arrow._block import Block
 from onnxbind.tables._arrow._csv_blocks import csv_blocks
-from onnxbind.tables._csv import CsvChoices
-from onnxbind.tables._uses import ColumnUses, TableRequest, column_uses
+from onnxbind.tables._uses import ColumnUses, CsvChoices, TableRequest, column_uses
 from onnxbind.typeinfo import ElementType
-from onnxbind.values import column_names, describe, holds_lists, table_columns
+from onnxbind.values import column_names, describe, from_items, holds_lists, table_columns
 
 _CHUNK = 2 << 20
-_JSON_LINES = (".jsonl", ".ndjson")
-_FORMATS = "give a .csv, .parquet or .jsonl file"
 
 # Each column by its title, as an Arrow array or a list, and how to name a row.
 _Rows = tuple[list[tuple[str, Any]], Callable[[int], str]]
@@ -40,10 +36,12 @@ class TableSource:
         choices: CsvChoices,
         rows_at_a_time: int,
         note: Callable[[str], None],
-        read_items: Callable[[Any, ElementType], Any],
     ) -> None:
-        self._table, self._request, self._choices, self._note = table, request, choices, note
-        self._size, self._read_items = rows_at_a_time, read_items
+        self._table = table
+        self._request = request
+        self._choices = choices
+        self._size = rows_at_a_time
+        self._note = note
         self._noted: set[int] = set()
         self.progress = 0.0
 
@@ -52,9 +50,9 @@ class TableSource:
         if not isinstance(self._table, str | os.PathLike):
             yield from self._blocks_of(self._in_memory(self._table))
             return
-        with naming(self._table), ExitStack() as stack:
+        with open(self._table, "rb") as file, naming(self._table):
             try:
-                yield from self._file_blocks(Path(self._table), stack.enter_context(open(self._table, "rb")))
+                yield from self._file_blocks(Path(self._table), file)
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
                 raise FormatError(f"it is compressed with gzip, but cut short or damaged ({error})") from None
 
@@ -65,9 +63,11 @@ class TableSource:
         if head.startswith(b"PAR1") or suffix == ".parquet":
             return self._blocks_of(self._parquet(stream))
         if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x93NUMPY", b"ARROW1")) or suffix == ".onnx":
-            raise FormatError(f"this is no table that can be read in parts; {_FORMATS}")
-        pieces = text_pieces(self._chunks(stream, file), self._choices.encoding, self._note)
-        if suffix in (*_JSON_LINES, ".json"):
+            raise FormatError(
+                "this is no table that can be read in parts; give a .csv, .parquet or .jsonl file"
+            )
+        pieces = text_pieces(self._chunks(stream, file), self._choices.encoding)
+        if suffix in (".jsonl", ".ndjson", ".json"):
             return self._blocks_of(self._json_lines(pieces), from_json=True)
         return csv_blocks(pieces, self._request, self._choices, self._note)
 
@@ -75,8 +75,7 @@ class TableSource:
         size = os.fstat(file.fileno()).st_size
         while chunk := stream.read(_CHUNK):
             self.progress = file.tell() / size if size else 0.0
-            # In UTF-8 a line ends between two characters; in the wider encodings, the chunk does.
-            yield chunk if b"\0" in chunk else chunk + stream.readline(_CHUNK)
+            yield chunk
 
     def _parquet(self, stream: IO[bytes]) -> Iterator[_Rows]:
         from pyarrow import parquet
@@ -93,9 +92,8 @@ class TableSource:
     def _in_memory(self, table: Any) -> Iterator[_Rows]:
         if isinstance(table, list | tuple) and all(isinstance(row, Mapping) for row in table):
             titles = self._titles(table)
-            for start in range(0, len(table) or 1, self._size):
-                rows = table[start : start + self._size]
-                yield [(title, [row.get(title) for row in rows]) for title in titles], _numbered(start)
+            for rows in self._slices(len(table)):
+                yield _columns_of(table[rows], titles), _numbered(rows.start)
             return
         if isinstance(table, pa.RecordBatchReader):
             yield from self._arrow(table.schema, table, 0)
@@ -107,8 +105,16 @@ class TableSource:
         lengths = {len(column) for _, column in arrays}
         if len(lengths) > 1:
             raise ValidationError(Problem("table", "columns of one length", f"lengths {sorted(lengths)}"))
-        for start in range(0, max(lengths, default=0) or 1, self._size):
-            yield [(title, column[start : start + self._size]) for title, column in arrays], _numbered(start)
+        for rows in self._slices(max(lengths, default=0)):
+            yield [(title, column[rows]) for title, column in arrays], _numbered(rows.start)
+
+    def _slices(self, rows: int) -> Iterator[slice]:
+        """At least one, so that a table with no rows shows its columns."""
+        rows = max(rows, 1)
+        for start in range(0, rows, self._size):
+            stop = min(start + self._size, rows)
+            self.progress = stop / rows
+            yield slice(start, stop)
 
     def _arrow(self, schema: Any, batches: Iterable[Any], total: int) -> Iterator[_Rows]:
         start = 0
@@ -129,7 +135,8 @@ class TableSource:
 
     def _json_lines(self, pieces: Iterable[str]) -> Iterator[_Rows]:
         titles: list[str] | None = None
-        rest, first = "", 1
+        rest = ""
+        first = 1
         for piece in chain(pieces, ["\n"]):
             *lines, rest = (rest + piece).split("\n")
             numbers = [number for number, line in enumerate(lines, first) if line.strip()]
@@ -137,7 +144,7 @@ class TableSource:
             first += len(lines)
             if records:
                 titles = titles or self._titles(records)
-                columns = [(title, [record.get(title) for record in records]) for title in titles]
+                columns = _columns_of(records, titles)
                 yield columns, lambda row, numbers=numbers: f"line {numbers[row]}"  # type: ignore[misc]
         if titles is None:
             raise FormatError("the file is empty")
@@ -151,7 +158,7 @@ class TableSource:
                     raise ValidationError(uses.plan.problems)
             values = {column: self._filled(columns[column][1], column, uses, place) for column in uses.types}
             if from_json:
-                values = {column: self._spelt(cells, uses.types[column]) for column, cells in values.items()}
+                values = {column: _from_json(cells, uses.types[column]) for column, cells in values.items()}
             kept = [_kept(*columns[column]) for column in uses.kept]
             yield Block(uses, len(columns[0][1]) if columns else 0, values, kept, place)
 
@@ -159,12 +166,10 @@ class TableSource:
         header = [title for title, _ in columns]
         return column_uses(header, self._request, lambda column: holds_lists(columns[column][1]))
 
-    def _spelt(self, cells: list[Any], element_type: ElementType | None) -> Any:
-        return cells if element_type is None else self._read_items(cells, element_type)
-
     def _filled(self, cells: Any, column: int, uses: ColumnUses, place: Callable[[int], str]) -> Any:
         """The cells, with a stand-in for each missing one where there is any."""
-        stand_in, is_given = uses.stand_in(column), column in uses.fills
+        stand_in = uses.stand_in(column)
+        is_given = column in uses.fills
         if stand_in is None or holds_lists(cells):
             return cells
         if not isinstance(cells, list):
@@ -191,6 +196,14 @@ class TableSource:
             )
 
 
+def _columns_of(records: Sequence[Mapping[str, Any]], titles: list[str]) -> list[tuple[str, Any]]:
+    return [(title, [record.get(title) for record in records]) for title in titles]
+
+
+def _from_json(cells: list[Any], element_type: ElementType | None) -> Any:
+    return cells if element_type is None else from_items(cells, element_type)
+
+
 def _numbered(start: int) -> Callable[[int], str]:
     return lambda row: f"row {start + row + 1}"
 
@@ -204,9 +217,7 @@ def _as_arrow(column: Any) -> Any:
     """An Arrow array, or a list for a column of mixed Python objects, whose cells are then judged alone."""
     if hasattr(column, "to_arrow"):
         column = column.to_arrow()
-    if isinstance(column, list | tuple):
-        return list(column)
-    if getattr(column, "ndim", 1) > 1:
+    if isinstance(column, list | tuple) or getattr(column, "ndim", 1) > 1:
         return list(column)
     if not isinstance(column, pa.Array | pa.ChunkedArray):
         is_plain = getattr(getattr(column, "dtype", None), "kind", "O") in "biuf"

@@ -11,25 +11,34 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from onnxbind._util import atomic_write
+from onnxbind._util import StrPath, atomic_write
 from onnxbind.errors import FormatError, UnsupportedError
 
-_FORMATS = (".parquet", ".csv", ".jsonl")
 _FORMULA = r"^[=+\-@\t\r]"  # A spreadsheet would run a cell that starts so.
 _NUMBER = r"^[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?$"
 
 
-def table_format(path: Path) -> str:
-    if path.suffix.lower() not in _FORMATS:
-        raise FormatError(f"{path}: a table is written as .parquet, .csv or .jsonl")
-    return path.suffix.lower()
+def write_table(results: "pa.RecordBatchReader", path: StrPath) -> int:
+    """Write the results of `Session.run_table` as `onnxbind run --to` does, and give the number of rows.
 
+    The suffix of `path` chooses the format: `.parquet`, `.csv` or `.jsonl`. The file appears only when it is
+    whole. In CSV, a list is spread over columns, and text that a spreadsheet would run gets an apostrophe.
+    """
+    writers = {".parquet": _write_parquet, ".csv": _write_csv, ".jsonl": _write_json_lines}
+    write = writers.get(Path(path).suffix.lower())
+    if write is None:
+        raise FormatError(f"{Path(path)}: a table is written as .parquet, .csv or .jsonl")
+    rows = 0
 
-def write_table(path: Path, schema: Any, batches: Iterable[Any]) -> None:
-    """Replace `path` once every batch has been written."""
-    write = {".parquet": _write_parquet, ".csv": _write_csv, ".jsonl": _write_json_lines}[table_format(path)]
+    def counted() -> Iterator[Any]:
+        nonlocal rows
+        for batch in results:
+            rows += batch.num_rows
+            yield batch
+
     with atomic_write(path) as file:
-        write(file, schema, batches)
+        write(file, results.schema, counted())
+    return rows
 
 
 def _write_parquet(file: IO[bytes], schema: Any, batches: Iterable[Any]) -> None:
@@ -101,4 +110,6 @@ def _spelt(value: Any) -> Any:
         return {key: _spelt(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_spelt(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value

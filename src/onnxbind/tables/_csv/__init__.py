@@ -5,18 +5,17 @@ from onnxbind.tables._csv._cells import (
     EMPTY_TEXT,
     LOOKALIKE,
     CellReader,
+    feeds_from_csv,
     has_lookalike,
     is_blank,
 )
-from onnxbind.tables._csv._feeds import feeds_from_csv
-from onnxbind.tables._csv._rows import CsvChoices, CsvDialect, after_lines, find_grid, read_rows
+from onnxbind.tables._csv._rows import CsvDialect, after_lines, find_grid, read_rows
 
 __all__ = [
     "EMPTY_NUMBER",
     "EMPTY_TEXT",
     "LOOKALIKE",
     "CellReader",
-    "CsvChoices",
     "CsvDialect",
     "after_lines",
     "feeds_from_csv",

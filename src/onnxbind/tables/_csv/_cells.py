@@ -12,11 +12,11 @@ import numpy as np
 
 from onnxbind._util import and_more
 from onnxbind.errors import Problem
-from onnxbind.tables._csv._rows import CsvChoices, Grid, Row
+from onnxbind.tables._csv._rows import Grid, Row, after_lines, find_grid, read_rows
 from onnxbind.tables._numbers import DecimalMarks, plain_floats, read_number
-from onnxbind.tables._uses import TableRequest, column_uses
+from onnxbind.tables._uses import CsvChoices, TableRequest, column_uses
 from onnxbind.typeinfo import ElementType
-from onnxbind.values import Array, Refusal, cast, cast_exact_numbers, shown
+from onnxbind.values import Array, Refusal, cast, cast_exact_numbers, feeds_by_plan, shown
 
 _SHOWN_LINES = 5
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0\xad\u200b\u202f\ufeff]")
@@ -24,6 +24,25 @@ _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0\xad\u200b\u202f\ufeff]")
 EMPTY_TEXT = "an empty cell, read as empty text"
 EMPTY_NUMBER = "an empty cell, read as NaN"
 LOOKALIKE = "text with outer spaces, invisible characters or decomposed accents, kept as it is"
+
+
+def feeds_from_csv(
+    text: str, request: TableRequest, choices: CsvChoices, note: Callable[[str], None]
+) -> tuple[dict[str, Any], list[Problem]]:
+    """The feeds in a whole text, and the cells and columns that do not fit. A doubt is a `FormatError`."""
+    grid = find_grid(text, request.signature, choices.header)
+    reader = CellReader(grid, request, choices, note)
+    rows = read_rows(after_lines(text, grid.first_line - 1), grid.dialect, grid.first_line)
+    values, problems = reader.columns(reader.table_rows(rows, at_end=True))
+    plan = reader.uses.plan
+    failed = {name for column, name in plan.owners().items() if column not in values}
+    readable = plan._replace(
+        by_name={name: column for name, column in plan.by_name.items() if name not in failed},
+        matrices={name: columns for name, columns in plan.matrices.items() if name not in failed},
+    )
+    columns = [(title, values.get(column)) for column, title in enumerate(grid.header)]
+    feeds, others = feeds_by_plan(columns, readable, request.signature, strict=False)
+    return feeds, others + problems
 
 
 def is_blank(cell: str) -> bool:

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from onnxbind.errors import FormatError
 from onnxbind.tables._numbers import is_number
@@ -14,7 +14,7 @@ from onnxbind.typeinfo import ElementType, Signature, TensorInfo, without_option
 from onnxbind.values import column_names, lone_input, match_columns, matrix_width
 
 _DELIMITERS = ",;\t|"
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
+_EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
 _OPENING_ROWS = 50  # The delimiter and the header are looked for in these.
 
 
@@ -27,18 +27,15 @@ class Row(NamedTuple):
         return [cell for cell in self.cells if cell.strip()]
 
 
-class CsvChoices(NamedTuple):
-    """What the user has said about a file, where the text leaves it open."""
-
-    encoding: str | None = None
-    decimal: str | None = None
-    header: bool | None = None
-    blank_rows: Literal["keep", "skip"] | None = None
-
-
 class CsvDialect(NamedTuple):
     delimiter: str
     spaced: bool  # With a space after each delimiter, quotes would not be seen.
+
+    def cell_pattern(self, closing_quote: str = '"') -> str:
+        """A regular expression for a cell as the csv module reads it. Its one group has the cell's quotes."""
+        delimiter = re.escape(self.delimiter)
+        spaces = " *+" if self.spaced else ""
+        return rf'{spaces}("(?:[^"]++|"")*+{closing_quote}|[^"{delimiter}\n][^{delimiter}\n]*+)?+'
 
 
 class Grid(NamedTuple):
@@ -84,25 +81,34 @@ class Grid(NamedTuple):
 
 
 def find_grid(text: str, signature: Signature, has_header: bool | None, most_rows: int | None = None) -> Grid:
-    """The table in `text`, without titles above it, blank columns or a row index."""
+    """The table in `text`, without titles above it, blank columns or a row index.
+
+    With `most_rows`, only that many are looked at, and `text` may be just the start of a file.
+    """
+    head = text[:4096]
+    if len(re.findall("[\0-\b]", head)) > len(head) // 50 + 1:
+        raise FormatError("it is not text, or it is in an encoding that --encoding must name")
     hint = _EXCEL_HINT.match(text)
     if hint:
-        text, delimiter = text[hint.end() :], hint[1]
+        text = text[hint.end() :]
+        delimiter = hint[1]
     else:
         delimiter = max(_DELIMITERS, key=lambda candidate: _plausibility(text, candidate, signature))
     dialect = _dialect(text, delimiter)
-    rows = list(islice((row for row in read_rows(text, dialect) if row.filled), most_rows))
-    if not rows:
-        raise FormatError("the file is empty")
+    rows = _filled_rows(text, dialect, most_rows)
     notes: list[str] = []
     opening = rows[:_OPENING_ROWS]
     position = _header_position(opening, signature, has_header, notes)
     if position is None:
-        skipped = (_first_numeric(opening) or 0) if has_header is None and not _takes_text(signature) else 0
+        skipped = 0
+        if has_header is None and not _takes_text(signature):
+            skipped = _first_numeric(opening) or 0
         rows = rows[skipped:]
-        titles, first_line = [""] * max(len(row.cells) for row in rows), rows[0].line
+        titles = [""] * max(len(row.cells) for row in rows)
+        first_line = rows[0].line
     else:
-        titles, skipped = rows[position].cells, position
+        skipped = position
+        titles = rows[position].cells
         first_line = rows[position].line + 1 + "".join(titles).count("\n")
         rows = rows[position + 1 :]
     if skipped:
@@ -111,20 +117,52 @@ def find_grid(text: str, signature: Signature, has_header: bool | None, most_row
     return _grid(dialect, titles, rows, first_line, notes)
 
 
-def read_rows(text: str, dialect: CsvDialect, first_line: int = 1, *, strict: bool = True) -> Iterator[Row]:
+def _filled_rows(text: str, dialect: CsvDialect, most_rows: int | None) -> list[Row]:
+    rows = []
+    try:
+        for row in islice((row for row in read_rows(text, dialect) if row.filled), most_rows):
+            rows.append(row)
+    except FormatError:
+        # The text may end inside a quoted cell. A true fault comes again when the rows are read.
+        if most_rows is None or not rows:
+            raise
+    if not rows:
+        raise FormatError("the file is empty")
+    return rows
+
+
+def read_rows(text: str, dialect: CsvDialect, line: int = 1, *, strict: bool = True) -> Iterator[Row]:
+    """The rows of a text that starts at `line`. Unless `strict`, a stray quote is no error."""
     stream = io.StringIO(text, newline="")
     reader = csv.reader(stream, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=strict)
-    line = first_line
-    before = csv.field_size_limit(2**31 - 1)  # A cell may be a document. The setting is the whole process's.
-    try:
-        for cells in reader:
-            yield Row(line, cells)
-            line = reader.line_num + first_line
-    except csv.Error as error:
-        if strict:
-            raise FormatError(f"line {line} is not valid CSV, perhaps for a stray quote: {error}") from None
-    finally:
-        csv.field_size_limit(before)
+    start = 0
+    while start < len(text):
+        try:
+            cells = next(reader)
+        except csv.Error:  # It also refuses a cell of over 131,072 characters, and a cell may be a document.
+            cells, end = _long_row(text, start, dialect)
+            stream.seek(end)
+            if not cells and strict:
+                raise FormatError(f"line {line} is not valid CSV: a quote is stray, or left open") from None
+        yield Row(line, cells)
+        end = stream.tell()
+        line += text.count("\n", start, end)
+        start = end
+
+
+def _long_row(text: str, start: int, dialect: CsvDialect) -> tuple[list[str], int]:
+    """The cells of the row at `start`, and where it ends. A malformed row has none, and ends the text."""
+    pattern = re.compile(rf"{dialect.cell_pattern()}({re.escape(dialect.delimiter)}|\n|\Z)")
+    cells = []
+    while match := pattern.match(text, start):
+        cell, ending = match.groups("")
+        if cell.startswith('"'):
+            cell = cell[1:-1].replace('""', '"')
+        cells.append(cell)
+        start = match.end()
+        if ending != dialect.delimiter:
+            return cells, start
+    return [], len(text)
 
 
 def after_lines(text: str, count: int) -> str:
@@ -214,7 +252,8 @@ def _first_numeric(opening: list[Row]) -> int | None:
 
 def _unnamed_header(opening: list[Row], has_header: bool | None, notes: list[str]) -> int | None:
     """The position of a header that names no input, if there is one."""
-    width, start = _usual_width(opening), _first_numeric(opening)
+    width = _usual_width(opening)
+    start = _first_numeric(opening)
     full = [
         position
         for position, row in enumerate(opening[:start])
@@ -232,9 +271,7 @@ def _unnamed_header(opening: list[Row], has_header: bool | None, notes: list[str
             )
         return full[-1 if width == 1 and not has_header else 0]
     first = opening[start]
-    numbered = width > 1 and [cell.strip() for cell in first.filled] == list(
-        map(str, range(len(first.filled)))
-    )
+    numbered = width > 1 and all(cell.strip() == str(place) for place, cell in enumerate(first.filled))
     if has_header or (numbered and not first.cells[0].strip() and len(first.filled) < width):
         return start
     if numbered or 0 < sum(map(is_number, first.filled)) < len(first.filled):

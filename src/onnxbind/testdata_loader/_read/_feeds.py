@@ -1,24 +1,25 @@
 """The INPUTS of `check` and `run`: a JSON or `.npz` file, a table, or a data set's folder."""
 
-import re
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from onnxbind._util import decode_text, naming, parse_json
-from onnxbind.errors import FormatError
+from onnxbind._util import StrPath, decode_text, naming, parse_json, warn
+from onnxbind.errors import FormatError, SignatureWarning, ValidationError
 from onnxbind.tables import CsvChoices, TableRequest, column_uses, feeds_from_csv
 from onnxbind.testdata_loader._layout import Listing
 from onnxbind.testdata_loader._read._data_sets import read_inputs
 from onnxbind.testdata_loader._read._npz import read_npz
-from onnxbind.typeinfo import Signature
+from onnxbind.typeinfo import Signature, signature_for_calls
 from onnxbind.values import (
     CheckedFeeds,
     DimsMode,
     FeedChecker,
+    NamedValues,
     check_json_feeds,
     from_items,
     holds_lists,
@@ -32,6 +33,43 @@ _MOST_ROWS = 1 << 20  # In one block.
 
 
 def read_feeds(
+    path: StrPath,
+    signature: Signature | StrPath,
+    *,
+    encoding: str | None = None,
+    decimal: Literal[".", ","] | None = None,
+    header: bool | None = None,
+    blank_rows: Literal["keep", "skip"] | None = None,
+    dims: DimsMode = "error",
+    strict: bool = False,
+) -> NamedValues:
+    """Read and check an input file as `onnxbind run` and `onnxbind check` do, for `Session.run`.
+
+    What does not fit is a `ValidationError`, and what cannot be read a `FormatError`. Each assumption about
+    a table, such as a title above its header, is a warning.
+
+    Args:
+        path: A JSON or `.npz` file, a CSV, Parquet or JSON Lines table, a data set's folder, or `"-"` for
+            standard input.
+        signature: A `Signature`, or the path of a model or of its signature as JSON.
+        encoding: The encoding of a text file that is not UTF-8, UTF-16 or UTF-32.
+        decimal, header, blank_rows: Settle what a CSV file leaves open.
+        dims, strict: As for `validate`.
+    """
+
+    def note(text: str) -> None:
+        warn(UserWarning(f"{os.fspath(path)}: {text}"))
+
+    if not isinstance(signature, Signature):
+        signature = signature_for_calls(signature)
+    choices = CsvChoices(encoding, decimal, header, blank_rows)
+    call = read_call(Path(path), signature, note, dims=dims, strict=strict, choices=choices)
+    if call.findings:
+        warn(SignatureWarning(str(ValidationError(call.findings))))
+    return NamedValues(call.values)
+
+
+def read_call(
     path: Path,
     signature: Signature,
     note: Callable[[str], None],
@@ -40,10 +78,7 @@ def read_feeds(
     strict: bool = False,
     choices: CsvChoices = CsvChoices(),  # noqa: B008
 ) -> CheckedFeeds:
-    """The call in `path`.
-
-    What does not fit is a `ValidationError`, and what cannot be read a `FormatError`.
-    """
+    """`read_feeds` for a caller that reports the notes, sizes and findings itself."""
     checker = FeedChecker(signature, dims=dims, strict=strict)
     if path.is_dir():
         if not Listing.of(path).holds_values:
@@ -53,46 +88,36 @@ def read_feeds(
     if suffix == ".npz":
         return checker.check(_by_position(read_npz(path)))
     if suffix in (".parquet", ".jsonl", ".ndjson", ".gz"):
-        return _whole_table(path, signature, checker, choices, note)
+        return checker.check(_whole_table(path, signature, choices, note))
     data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     with naming(path):
         if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
             raise FormatError(f"this is a workbook or an archive, not text; {_FORMATS}")
         if suffix in (".pb", ".npy", ".onnx"):
             raise FormatError(f"it is not text; {_FORMATS}")
-        text, notes = decode_text(data, choices.encoding)
-        if _looks_binary(text[:4096]):
-            raise FormatError(f"it is not text; {_FORMATS}")
-        for each in notes:
-            note(each)
-        if suffix == ".json" or (suffix not in (".csv", ".tsv") and text.lstrip()[:1] in "{["):
+        text = decode_text(data, choices.encoding)
+        if suffix == ".json" or (suffix not in (".csv", ".tsv") and text.lstrip().startswith(("{", "["))):
             return _check_json(parse_json(text), signature, checker)
         return checker.check_table(*feeds_from_csv(text, TableRequest(signature), choices, note))
 
 
 def _whole_table(
-    path: Path, signature: Signature, checker: FeedChecker, choices: CsvChoices, note: Callable[[str], None]
-) -> CheckedFeeds:
+    path: Path, signature: Signature, choices: CsvChoices, note: Callable[[str], None]
+) -> dict[str, Any]:
     from onnxbind.tables import TableSource
 
-    blocks = list(TableSource(path, TableRequest(signature), choices, _MOST_ROWS, note, from_items).blocks())
+    blocks = list(TableSource(path, TableRequest(signature), choices, _MOST_ROWS, note).blocks())
     blocks = [block for block in blocks if block.rows] or blocks[:1]
     parts = [block.feeds(0, block.rows, signature, False, dict) for block in blocks]
-    return checker.check({name: _joined([part[name] for part in parts]) for name in parts[0]})
+    return {name: _joined([part[name] for part in parts]) for name in parts[0]}
 
 
 def _joined(parts: list[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
-    return (
-        np.concatenate(parts)
-        if isinstance(parts[0], np.ndarray)
-        else [item for part in parts for item in part]
-    )
-
-
-def _looks_binary(head: str) -> bool:
-    return len(re.findall("[\0-\b]", head)) > len(head) // 50 + 1
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    return [item for part in parts for item in part]
 
 
 def _by_position(arrays: dict[str, Any]) -> dict[str, Any] | list[Any]:

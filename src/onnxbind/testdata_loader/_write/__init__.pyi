@@ -1,4 +1,4 @@
-from ._files import external_files as external_files
+from ._files import files_of as files_of
 from ._record import check_recordable as check_recordable
 from ._record import record_call as record_call
 from ._save import save_case as save_case

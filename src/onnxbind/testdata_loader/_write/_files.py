@@ -40,6 +40,16 @@ def external_files(model_path: StrPath) -> dict[str, Path]:
     return _external_files(load_model(model_path, external_data=False), model_path)
 
 
+def files_of(model: Path) -> list[Path]:
+    """A model's file and its data files, none of which a command may overwrite."""
+    if not model.is_file():
+        return [model]
+    try:
+        return [model, *external_files(model).values()]
+    except FormatError:  # It is a signature, or its damage is reported where it is read.
+        return [model]
+
+
 def _external_files(model: ModelProto, model_path: StrPath) -> dict[str, Path]:
     files, folder = {}, Path(model_path).parent
     with naming(model_path):

@@ -16,7 +16,7 @@ from onnxbind.training._checkpoint import Array
 from onnxbind.training._data._labels import Classes, label_numbers
 from onnxbind.training._trainer import TrainingParameters, artifact_folder
 from onnxbind.typeinfo import Signature, TensorInfo
-from onnxbind.values import FeedChecker, from_items
+from onnxbind.values import FeedChecker
 
 _USUAL_LABELS = ("label", "labels", "target")
 _BLOCK = 65536
@@ -109,7 +109,7 @@ class TableReader:
 
     def _blocks(self, path: Path, labels: list[str], note: Callable[[str], None]) -> Iterator["tables.Block"]:
         request = tables.TableRequest(self._signature(), labels)
-        return tables.TableSource(path, request, self._choices, _BLOCK, note, from_items).blocks()
+        return tables.TableSource(path, request, self._choices, _BLOCK, note).blocks()
 
     def _rows(self, path: Path) -> tuple[dict[str, Array], list[list[Any]]]:
         """The inputs, and the cells of each label column."""

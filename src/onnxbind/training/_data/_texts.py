@@ -48,9 +48,7 @@ class TextReader:
 
     def _pairs(self, path: Path) -> Iterator[tuple[str, str]]:
         with naming(path):
-            text, notes = decode_text(path.read_bytes(), self._encoding)
-            for note in notes:
-                warn(UserWarning(f"{path}: {note}"))
+            text = decode_text(path.read_bytes(), self._encoding)
             if text.lstrip().startswith("["):
                 yield from (_pair(record, f"item {at}") for at, record in enumerate(parse_json(text), 1))
                 return

@@ -12,6 +12,7 @@ from onnxbind.values import sample
 from tests.paths import ARCHITECTURES
 from tests.sessions.models import built, model
 from tests.training.models import model_of, normal, session_on
+from tests.training.tuning.exports import path_of
 
 
 def roles_of(inputs, nodes=""):
@@ -314,6 +315,14 @@ def test_a_language_models_step_may_leave_out_what_goes_with_its_tokens(extra, v
 def test_a_step_must_give_an_input_that_has_no_sure_value(extra):
     with pytest.raises(ValidationError, match=extra.split()[1]):
         language_model(extra).eval_step({"text": TOKENS, "labels": TOKENS})
+
+
+def test_training_takes_the_head_size_of_an_empty_cache_from_the_graph():
+    session = session_on(load(path_of("llama_genai_fp32")), loss="causal_lm")
+    feeds = {"input_ids": TOKENS, "labels": TOKENS}
+    names = [f"past_key_values.{layer}.{part}" for layer in (0, 1) for part in ("key", "value")]
+    cache = dict.fromkeys(names, np.zeros((2, 2, 0, 16)))
+    assert session.eval_step(feeds).at(0) == session.eval_step(feeds | cache).at(0)
 
 
 def test_an_encoders_step_must_give_its_mask():

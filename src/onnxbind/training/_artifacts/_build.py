@@ -17,7 +17,6 @@ from onnxbind.training._artifacts._losses import (
     append_loss,
     fills_of,
     free_label_names,
-    token_input,
 )
 from onnxbind.training._artifacts._parameters import lift_initializers
 from onnxbind.training._artifacts._training_graph import training_graph
@@ -92,11 +91,14 @@ def _roles_of_inputs(forward: Forward, weights: Weights) -> GraphRoles:
         lora=forward.adapted and forward.adapted.adapters,
         paired="contrastive" in kinds,
     )
+    if kinds.isdisjoint(("causal_lm", "contrastive")):
+        return roles
     view = GraphView(forward.model, weights)
-    if kinds.isdisjoint(("causal_lm", "contrastive")) or (tokens := token_input(view)) is None:
+    tokens = view.roles.tokens()
+    if tokens is None:
         return roles
     # Padding would count as text in an encoder, so there the mask must be given.
-    mask = None if "causal_lm" in kinds else view.padding_mask()
+    mask = None if "causal_lm" in kinds else view.roles.padding_mask()
     fills = {name: fill for name, fill in fills_of(view).items() if name != mask}
     return attrs.evolve(roles, tokens=tokens, fills=fills)
 

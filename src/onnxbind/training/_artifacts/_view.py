@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from onnx import ModelProto, TensorProto, TypeProto
 
-from onnxbind.graphs import GraphIndex
+from onnxbind.graphs import GraphIndex, InputRoles
 from onnxbind.training._artifacts._weights import Weights
 
 FLOATING = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -25,6 +25,10 @@ class GraphView(GraphIndex):
 
         return infer_types(self.model)
 
+    @functools.cached_property
+    def roles(self) -> InputRoles:
+        return InputRoles(self)
+
     def freeze(self) -> None:
         """Work out now what is otherwise left until it is asked for, as the graph is about to change."""
         _ = self.reader_places, self.uses, self.types
@@ -42,11 +46,6 @@ class GraphView(GraphIndex):
         if not tensor_type.HasField("shape"):
             return None
         return [dim.dim_value if dim.HasField("dim_value") else None for dim in tensor_type.shape.dim]
-
-    def padding_mask(self) -> str | None:
-        """The input that tells tokens from padding."""
-        masks = (name for name in self.inputs if "mask" in name.lower())
-        return next((name for name in masks if len(self.inputs[name].type.tensor_type.shape.dim) == 2), None)
 
     def element_type(self, name: str) -> int:
         return int(self.types.get(name, TypeProto()).tensor_type.elem_type)

@@ -73,7 +73,7 @@ class _Head:
             raise ValidationError(problem)
         features = op("Cast", output.name, to=TensorProto.FLOAT)
         if len(shape) == 3:
-            features = masked_mean(op, features, view.padding_mask())
+            features = masked_mean(op, features, view.roles.padding_mask())
         elif len(shape) > 3:
             features = op("Flatten", op("GlobalAveragePool", features))
         logits = op("Gemm", features, *self._parameters([width]), transB=1, out=op.fresh("logits"))

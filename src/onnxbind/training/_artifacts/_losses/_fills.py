@@ -1,53 +1,40 @@
 """The inputs of a language model that a step may leave out: the mask, the positions and an empty cache."""
 
-import re
-
-from onnx import TensorProto
-
-from onnxbind.graphs import attribute
 from onnxbind.training._artifacts._view import GraphView
 from onnxbind.training._convention import Fill
+from onnxbind.typeinfo import fixed_size
 
-_BY_TOKEN = {"mask": "ones", "position": "positions", "type_ids|segment": "zeros"}
-_CACHE = re.compile("past|cache")
-
-
-def token_input(view: GraphView) -> str | None:
-    integers = [
-        name
-        for name, value in view.inputs.items()
-        if value.type.tensor_type.elem_type in (TensorProto.INT64, TensorProto.INT32)
-        and len(value.type.tensor_type.shape.dim) == 2
-        and not any(re.search(pattern, name.lower()) for pattern in _BY_TOKEN)
-    ]
-    return "input_ids" if "input_ids" in view.inputs else next(iter(integers), None)
+_BY_TOKEN = {"mask": "ones", "positions": "positions", "segments": "zeros"}
 
 
 def fills_of(view: GraphView) -> dict[str, Fill]:
-    fills = {name: _fill(view, name) for name in view.inputs}
+    fills = {name: _fill(view, name) for name in view.roles.inputs}
     return {name: fill for name, fill in fills.items() if fill is not None}
 
 
 def _fill(view: GraphView, name: str) -> Fill | None:
-    dims = view.inputs[name].type.tensor_type.shape.dim
-    value = next((value for pattern, value in _BY_TOKEN.items() if re.search(pattern, name.lower())), None)
-    if value is not None and len(dims) == 2:
-        return Fill(value, ("batch", "sequence"))
-    if name == "use_cache_branch":
-        return Fill("zeros", [1] * len(dims))
-    if not _CACHE.search(name.lower()) or len(dims) < 4:
+    purpose = view.roles.purpose(name)
+    rank = len(view.roles.shape(name))
+    if purpose is None:
         return None
-    sizes: list[int | str] = [dim.dim_value for dim in dims]  # A free length is 0.
-    sizes[-4] = "batch"
-    sizes[-1] = sizes[-1] or _head_size(view, name)
-    return Fill("zeros", sizes) if sizes[-1] and not sizes[-2] else None
+    if purpose.value in _BY_TOKEN and rank == 2:
+        return Fill(_BY_TOKEN[purpose.value], ("batch", "sequence"))
+    if purpose.value == "cache switch":
+        return Fill("zeros", [1] * rank)
+    if purpose.value == "cache" and rank >= 4:
+        return _empty_cache(view, name)
+    return None
 
 
-def _head_size(view: GraphView, cache: str) -> int:
-    """onnxruntime-genai leaves it free in the cache's declaration."""
-    for node in view.readers(cache):
-        width = (view.shape(node.input[0]) or [None])[-1]
-        if node.op_type == "GroupQueryAttention" and width:
-            packed = 0 if node.input[1] else 2 * attribute(node, "kv_num_heads")
-            return int(width // (attribute(node, "num_heads") + packed))
-    return 0
+def _empty_cache(view: GraphView, name: str) -> Fill | None:
+    def measure(value: str, axis: int) -> int | None:
+        shape = view.shape(value)
+        return shape[axis] if shape else None
+
+    dims = view.roles.shape(name)
+    *stacked, _, heads, length, head_size = map(fixed_size, dims)
+    if head_size is None:  # onnxruntime-genai leaves it free.
+        head_size = view.roles.state_size(name, len(dims) - 1, measure)
+    if length or not head_size:
+        return None
+    return Fill("zeros", [*(size or 0 for size in stacked), "batch", heads or 0, 0, head_size])

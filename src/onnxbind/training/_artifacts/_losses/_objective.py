@@ -172,7 +172,7 @@ class _Maker:
             expected = "[batch, width] or [batch, sequence, width]"
             raise ValidationError(Problem(f"output {source.name!r}", expected, str(info)))
         states = self.op("Cast", source.name, to=TensorProto.FLOAT)
-        return states if rank == 2 else formulas.masked_mean(self.op, states, self._view.padding_mask())
+        return states if rank == 2 else formulas.masked_mean(self.op, states, self._view.roles.padding_mask())
 
     def _fitted(self, label: ValueInfoProto, shape: str) -> str:
         """A label of another shape fails here. The loss would broadcast it, or use a part of the batch."""

@@ -58,6 +58,13 @@ def test_calls_whose_shapes_keep_changing_bind_nothing(bindings):
     assert bindings == []
 
 
+def test_a_fork_of_a_steady_stream_binds_buffers_of_its_own(bindings):
+    stream = steady(session(SUMMING).stream(), {"x": floats(1)})
+    steady(stream.fork(), {"x": floats(10)})
+    assert stream.state["h"].tolist() == [4]
+    assert len(bindings) == 4
+
+
 def test_closing_a_stream_releases_its_buffers_and_leaves_the_session_open(bindings):
     summing = session(SUMMING)
     stream = steady(summing.stream(), {"x": floats(1)})
@@ -116,6 +123,15 @@ def test_an_output_may_change_its_shape_after_steady_calls():
     assert stream.run({"size": np.int64([1])})["y"].tolist() == [6]
 
 
+def test_a_state_may_change_its_shape_after_steady_calls():
+    text = """g(int64[1] size, float[past] past) => (float[?] present) <float one = {1}> {
+        present = Expand(one, size)
+    }"""
+    stream = steady(session(text).stream(), {"size": np.int64([2])})
+    steady(stream, {"size": np.int64([3])})
+    assert stream.state["past"].tolist() == [1, 1, 1]
+
+
 def test_strings_are_carried_too():
     text = "g(string[1] x, string[1] h) => (string[1] hn) { hn = StringConcat(h, x) }"
     stream = steady(session(text).stream(), {"x": np.array(["ab"], object)})
@@ -131,13 +147,14 @@ def test_an_output_that_is_no_tensor_is_returned_from_steady_calls():
     assert stream.run({"x": floats(1)})["y"][0].tolist() == [5]
 
 
-def test_a_merged_decoder_of_steady_shapes_is_still_told_of_its_cache():
+def test_a_merged_decoder_of_steady_shapes_is_still_told_of_its_cache(bindings):
     text = """g(float[1] x, float[1] h, bool[1] use_cache_branch) => (bool[1] used, float[1] hn) {
         used = Identity(use_cache_branch)
         hn = Add(x, h)
     }"""
     stream = steady(session(text).stream(), {"x": floats(1)})
     assert stream.run({"x": floats(1)})["used"].tolist() == [True]
+    assert bindings == []
 
 
 class Summing(Engine):

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import onnxruntime
 import pytest
 from numpy.testing import assert_allclose
 from onnx import helper
@@ -160,6 +161,46 @@ def test_a_size_that_depends_on_other_state_is_asked_for():
     stream = session(TWO_LAYERS.replace("WIDTH", "?")).stream()
     with pytest.raises(ValidationError, match="past_1: .* nothing tells the size of axis 2"):
         stream.run({"x": np.ones((1, 2, 5))})
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """Each model that onnxruntime is asked to load."""
+    models = []
+    original = onnxruntime.InferenceSession.__init__
+
+    def load(self, source, *arguments, **options):
+        models.append(source)
+        original(self, source, *arguments, **options)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "__init__", load)
+    return models
+
+
+@pytest.mark.parametrize(
+    ("width", "partner", "loads"),
+    [("?", "x", 1), ("5", "inner", 1), ("width", "inner", 1), ("?", "inner", 2)],
+)
+def test_a_part_of_the_model_is_run_only_for_a_size_that_nothing_else_tells(loaded, width, partner, loads):
+    text = f"""g(float[1,{width}] x, float[?,?] past) => (float[?,?] present, float[?,?] y) {{
+        inner = Neg(x)
+        y = Neg(inner)
+        present = Concat<axis = 0>(past, {partner})
+    }}"""
+    stream = session(text).stream()
+    stream.run({"x": np.ones((1, 5))})
+    assert stream.state["past"].shape == (1, 5)
+    assert len(loaded) == loads
+
+
+def test_a_size_is_found_behind_an_operator_that_onnx_does_not_know():
+    text = """g(float[1,5] x, float[?,?] past) => (float[?,?] present) {
+        inner = com.microsoft.Gelu(x)
+        present = Concat<axis = 0>(past, inner)
+    }"""
+    stream = session(text).stream()
+    stream.run({"x": np.ones((1, 5))})
+    assert stream.state["past"].shape == (1, 5)
 
 
 def test_a_size_that_the_graph_records_needs_no_run():
@@ -348,6 +389,17 @@ def test_a_state_without_a_batch_fixes_none(declared, shape):
     stream.run({"x": [1, 1]})
     stream.run({"x": [1, 1, 1]})
     assert stream.state["h"][0] == 5
+
+
+def test_a_feed_that_gave_the_batch_size_may_be_absent_later():
+    text = """g(optional(float[?]) x, float[?] h) => (bool given, float[?] hn) {
+        given = OptionalHasElement(x)
+        hn = Neg(h)
+    }"""
+    stream = session(text).stream()
+    stream.run({"x": floats(1, 2)})
+    assert stream.run({})["given"].item() is False
+    assert stream.state["h"].shape == (2,)
 
 
 def test_a_model_that_takes_only_its_state_is_run_on_no_feeds():

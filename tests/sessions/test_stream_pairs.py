@@ -235,6 +235,11 @@ def test_a_pair_is_followed_through_the_slices_of_two_layers():
             'y, h = LSTM<hidden_size = 4>(x, w, r, "", "", a) p = Cast<to = 11>(h)',
             id="the output does not fit",
         ),
+        pytest.param(
+            "float[?,1,4] p",
+            'y, h, c = LSTM<hidden_size = 4>(x, w, r, "", "", a, b) p = Concat<axis = 0>(h, c)',
+            id="one output holds both",
+        ),
     ],
 )
 def test_a_state_that_cannot_be_carried_whole_is_not_guessed_at(outputs, nodes):
@@ -254,6 +259,14 @@ def test_an_attention_operator_shows_its_pairs(node):
     text = f"""g(float[1,s,16] x, float[1,2,?,8] a, float[1,2,?,8] b, int32[1] lengths, int32 total)
         => (float[1,s,16] y, float[1,2,?,8] p, float[1,2,?,8] q) {{ y, p, q = {node} }}"""
     assert session(text).stream().pairs == {"p": "a", "q": "b"}
+
+
+def test_onnxs_own_attention_shows_its_pairs():
+    text = """g(float[1,1,n,4] x, float[1,1,?,4] a, float[1,1,?,4] b)
+        => (float[1,1,n,4] y, float[1,1,?,4] p, float[1,1,?,4] q) {
+        y, p, q = Attention(x, x, x, "", a, b)
+    }"""
+    assert session(model(text, opset=23), "reference").stream().pairs == {"p": "a", "q": "b"}
 
 
 def test_a_model_in_the_ort_format_is_paired_by_its_names(tmp_path):

@@ -1,3 +1,5 @@
+"""A stream's members, and streams of real models."""
+
 import threading
 
 import numpy as np
@@ -5,7 +7,8 @@ import onnxruntime
 import pytest
 from numpy.testing import assert_allclose
 
-from onnxbind import Cancelled, ExecutionError, Session, ValidationError
+from onnxbind import Cancelled, ExecutionError, Session, SignatureWarning, ValidationError
+from onnxbind.values import to_ort
 from tests.paths import EXPORTED_MODELS
 from tests.sessions.models import floats, model, on_both, session
 from tests.training.models import model_of, normal
@@ -41,19 +44,121 @@ def test_a_fork_is_independent(backend, calls):
     assert twin.run({"x": ONE})["y"][0, 0] == -calls - 41
 
 
-def test_state_is_read_assigned_and_reset():
-    stream = session(SUMMING).stream()
-    for _ in range(5):
-        stream.run({"x": ONE})
-    saved = dict(stream.state)
-    stream.state["state"] = [[100, 100]]
-    assert stream.run({"x": ONE})["y"].tolist() == [[-101, -102]]
-    stream.state = saved
-    assert stream.run({"x": ONE})["y"].tolist() == [[-6, -12]]
-    stream.reset()
-    assert stream.run({"x": np.ones((3, 2))})["y"].tolist() == [[-1, -1]] * 3
-    with pytest.raises(ValidationError, match="state"):
-        stream.state["state"] = [1, 2, 3]
+PAIRS = """g(float[1] x, float[1] h, float[1] c) => (float[1] y, float[1] hn, float[1] cn) {
+    hn = Add(h, x)
+    cn = Sub(c, x)
+    y = Neg(x)
+}"""
+
+
+@pytest.fixture(params=[1, 5], ids=["fresh", "steady"])
+def two_states(request):
+    """A stream whose `h` is 5 and whose `c` is -5."""
+    stream = session(PAIRS).stream()
+    for _ in range(request.param):
+        stream.run({"x": floats(5 / request.param)})
+    return stream
+
+
+def listed(state):
+    return {name: value.tolist() for name, value in state.items()}
+
+
+def test_the_state_is_a_mapping_by_input_name(two_states):
+    assert listed(two_states.state) == {"h": [5], "c": [-5]}
+    assert len(two_states.state) == 2
+    assert "h" in two_states.state
+    assert "hn" not in two_states.state
+    with pytest.raises(KeyError, match="x"):
+        two_states.state["x"]
+
+
+def test_a_stream_and_its_state_print_their_names(two_states):
+    assert repr(two_states) == "Stream(inputs=['x'], outputs=['y'])"
+    assert repr(two_states.state) == "State(['h', 'c'])"
+
+
+def test_reading_the_state_gives_a_copy(two_states):
+    read = two_states.state["h"]
+    read += 100
+    two_states.run({"x": floats(1)})
+    two_states.run({"x": floats(1)})
+    assert two_states.state["h"].tolist() == [7]
+    assert read.tolist() == [105]
+
+
+def test_assigning_to_one_name_keeps_the_others(two_states):
+    two_states.state["h"] = [100]
+    two_states.run({"x": floats(1)})
+    assert listed(two_states.state) == {"h": [101], "c": [-6]}
+
+
+def test_several_names_are_assigned_at_once_or_not_at_all(two_states):
+    two_states.state.update({"h": [1], "c": [2]})
+    with pytest.raises(ValidationError, match="c: expected"):
+        two_states.state.update({"h": [3], "c": [4, 4]})
+    assert listed(two_states.state) == {"h": [1], "c": [2]}
+
+
+def test_assigning_to_the_whole_starts_the_other_names_anew(two_states):
+    two_states.state = {"h": [100]}
+    two_states.run({"x": floats(1)})
+    assert listed(two_states.state) == {"h": [101], "c": [-1]}
+
+
+def test_one_streams_state_can_be_assigned_to_another(two_states):
+    other = session(PAIRS).stream()
+    other.state = two_states.state
+    two_states.reset()
+    assert listed(other.state) == {"h": [5], "c": [-5]}
+    assert listed(two_states.state) == {"h": [0], "c": [0]}
+
+
+def test_an_assigned_array_is_copied(two_states):
+    given = floats(100)
+    two_states.state["h"] = given
+    given[:] = 0
+    assert two_states.state["h"].tolist() == [100]
+
+
+def test_the_runtimes_own_values_are_taken_as_feeds_and_as_state(two_states):
+    two_states.state["h"] = to_ort(floats(100))
+    two_states.run({"x": to_ort(floats(1))})
+    assert two_states.state["h"].tolist() == [101]
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"hn": [1]}, "hn: expected one of the state's inputs"),
+        ({"h": [1, 2]}, r"h: expected float\[1\]"),
+        ({"h": ["one"]}, "h: expected float"),
+    ],
+)
+def test_a_bad_state_is_refused_and_changes_nothing(two_states, state, message):
+    with pytest.raises(ValidationError, match=message):
+        two_states.state = state
+    assert listed(two_states.state) == {"h": [5], "c": [-5]}
+
+
+def test_a_strict_session_converts_neither_feeds_nor_state():
+    stream = session(SUMMING, strict=True).stream()
+    with pytest.raises(ValidationError, match="x: expected"):
+        stream.run({"x": np.float64([[1, 2]])})
+    with pytest.raises(ValidationError, match="state: expected"):
+        stream.state["state"] = np.float64([[1, 2]])
+
+
+def test_feeds_whose_sizes_disagree_get_a_sessions_warning_in_any_call():
+    text = "g(float[n] x, float[n] z, float[1] h) => (float[?] y, float[1] hn) { y = Add(x, z) hn = Neg(h) }"
+    stream = session(text).stream()
+    stream.run({"x": floats(1), "z": floats(1)})
+    with pytest.warns(SignatureWarning, match="n is 2, set by input 'x'"):
+        stream.run({"x": floats(1, 2), "z": floats(1)})
+
+
+def test_a_call_that_ends_in_time_gives_its_result(two_states):
+    assert two_states.run({"x": floats(1)}, timeout=60, cancel=threading.Event())["y"].tolist() == [-1]
 
 
 @pytest.mark.parametrize("calls", [1, 5])
@@ -75,43 +180,13 @@ def test_a_failed_call_leaves_the_state(calls):
     assert stream.state["h"].tolist() == [calls]
 
 
-def test_another_batch_size_is_not_broadcast_against_the_state():
-    stream = session(SUMMING).stream()
-    stream.run({"x": ONE})
-    with pytest.raises(ValidationError, match="reset the stream"):
-        stream.run({"x": np.ones((3, 2))})
-
-
-@pytest.mark.parametrize(
-    ("taken", "given"),
-    [
-        ("h0", "hn"),
-        ("state", "stateN"),
-        ("initial_h", "final_h"),
-        ("cache_in", "cache_out"),
-        ("past_0", "present_0"),
-    ],
-)
-def test_pairs_are_found_by_name(taken, given):
-    text = SUMMING.replace("new_state", given).replace(" state", f" {taken}").replace("(state", f"({taken}")
-    assert session(text).stream().pairs == {given: taken}
-
-
-def test_unknown_names_list_the_candidates_and_can_be_given():
-    unnamed = session(SUMMING.replace("new_state", "b").replace("state", "a"))
-    with pytest.raises(ValidationError, match="these fit: .*'b': 'a'"):
-        unnamed.stream()
-    assert unnamed.stream(state={"b": "a"}).run({"x": ONE})["y"].tolist() == [[-1, -2]]
-    with pytest.raises(ValidationError, match="maps outputs to inputs"):
-        unnamed.stream(state={"a": "b"})
-
-
 def test_a_recurrent_layer_is_found_by_its_operator_and_takes_time_first():
     text = """(float[?,?,3] x, float[1,?,4] a, float[1,?,4] b)
         => (float[?,1,?,4] y, float[1,?,4] p, float[1,?,4] q)
         { y, p, q = LSTM<hidden_size=4>(x, w, r, "", "", a, b) }"""
     lstm = Session(model_of(text, w=normal(1, 16, 3), r=normal(1, 16, 4)))
-    x, zeros = normal(6, 2, 3), np.zeros((1, 2, 4), np.float32)
+    x = normal(6, 2, 3)
+    zeros = np.zeros((1, 2, 4), np.float32)
     stream = lstm.stream()
     pieces = [stream.run({"x": piece})["y"] for piece in np.split(x, [1, 2, 3, 4])]
     assert stream.pairs == {"p": "a", "q": "b"}
@@ -122,7 +197,8 @@ def test_a_recurrent_layer_is_found_by_its_operator_and_takes_time_first():
 @pytest.mark.parametrize("name", ["torch_dynamo_kv_cache", "torchscript_kv_reused_symbol"])
 def test_a_growing_cache_gives_what_a_loop_by_hand_gives(name):
     path = EXPORTED_MODELS / name / "model.onnx"
-    stream, peer = Session(path).stream(), onnxruntime.InferenceSession(path)
+    stream = Session(path).stream()
+    peer = onnxruntime.InferenceSession(path)
     key = value = np.zeros((2, 2, 0, 4), np.float32)
     for length in range(1, 5):
         feeds = {"input_ids": np.int64([[length], [7]]), "attention_mask": np.ones((2, length), np.int64)}
@@ -133,7 +209,8 @@ def test_a_growing_cache_gives_what_a_loop_by_hand_gives(name):
 
 @pytest.mark.parametrize("name", ["llama_kv_ts", "llama_genai_fp32"])
 def test_decoding_token_by_token_gives_the_logits_of_the_whole_text(name):
-    decoder, ids = Session(path_of(name)), np.int64([[3, 1, 4, 1, 5, 9, 2]])
+    decoder = Session(path_of(name))
+    ids = np.int64([[3, 1, 4, 1, 5, 9, 2]])
 
     def logits(stream, start, stop):
         feeds = {"input_ids": ids[:, start:stop], "attention_mask": np.ones((1, stop), np.int64)}
@@ -154,3 +231,7 @@ def test_a_closed_session_ends_its_streams():
             stream.run({"x": ONE})
     with pytest.raises(ExecutionError, match="closed"):
         stream.run({"x": ONE})
+    with pytest.raises(ExecutionError, match="closed"):
+        stream.fork()
+    with pytest.raises(ExecutionError, match="closed"):
+        summing.stream()

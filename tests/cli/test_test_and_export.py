@@ -13,7 +13,8 @@ from xml.etree import ElementTree
 import pytest
 
 from onnxbind.conformance import Outcome, Report, Selection, Settings, run
-from onnxbind.conformance._settings import as_flags, provider_choices
+from onnxbind.conformance._settings import as_flags
+from onnxbind.workers import provider_choices
 from tests.conformance.tiny_cases import BACKENDS, X, has_ended, save_negation, wait_for
 from tests.paths import ROOT
 
@@ -221,7 +222,7 @@ def test_every_setting_survives_the_trip_through_its_flags():
     }
     parsed = command.make_context("test", list(as_flags(Settings(**chosen)))).params
     assert {name: parsed[name] for name in chosen} == chosen
-    assert provider_choices(Settings(**chosen)) == [("cuda", {"device_id": "1"}), "cpu"]
+    assert provider_choices(Settings(**chosen).providers) == [("cuda", {"device_id": "1"}), "cpu"]
 
 
 def test_run_updates_the_known_failures_as_the_command_does(tmp_path):

@@ -1,5 +1,10 @@
 """Running a model at several sizes, to see whether its signature is true."""
 
-from onnxbind.auditing._audit import Audit, Untruth, audit, calls_that_work
+from onnxbind.auditing._audit import audit
+from onnxbind.auditing._results import Audit, Untruth
 
-__all__ = ["Audit", "Untruth", "audit", "calls_that_work"]
+# isort: split
+# Not public: for the other packages of onnxbind.
+from onnxbind.auditing._formulas import observed_type as observed_type
+
+__all__ = ["Audit", "Untruth", "audit"]

@@ -16,18 +16,29 @@ from onnxbind.typeinfo import (
     without_optional,
 )
 from onnxbind.values import infer
-from onnxbind.workers._sizes import Sizes
-from onnxbind.workers._trials import Trial
+from onnxbind.workers import Sizes, Trial
 
 _MOST_PAIRED = 12
+
+
+def size_of(dim: Dim, sizes: Sizes) -> int | Fraction | None:
+    """The size that a dimension has in a call with these `sizes`, if they tell it."""
+    if not isinstance(dim, str):
+        return dim
+    expression = parse_expression(dim)
+    return expression.evaluate(sizes) if expression else sizes.get(dim)
+
+
+def changing(names: Sequence[str], calls: Sequence[Sizes]) -> list[str]:
+    """Those of `names` whose size is not the same in all `calls`."""
+    return [name for name in names if len({sizes[name] for sizes in calls}) > 1]
 
 
 def formula(found: Sequence[int], calls: Sequence[Sizes], names: Sequence[str]) -> int | str | None:
     """A number, one of `names` or simple arithmetic on them, that gives `found` in each of `calls`."""
     if len(set(found)) == 1:
         return found[0]
-    changing = [name for name in names if len({sizes[name] for sizes in calls}) > 1]
-    for text, values in _candidates(found, calls, changing):
+    for text, values in _candidates(found, calls, changing(names, calls)):
         if values == list(found):
             return text
     return None
@@ -38,50 +49,54 @@ def _candidates(
 ) -> Iterator[tuple[str, list[int]]]:
     columns = {name: [sizes[name] for sizes in calls] for name in names}
     yield from columns.items()
-    for first, second in combinations([name for name in names if name.isidentifier()][:_MOST_PAIRED], 2):
+    terms = [name for name in names if name.isidentifier()]
+    for first, second in combinations(terms[:_MOST_PAIRED], 2):
         pairs = list(zip(columns[first], columns[second], strict=True))
         yield f"{first} + {second}", [a + b for a, b in pairs]
         yield f"{first}*{second}", [a * b for a, b in pairs]
-    for name, column in columns.items():
-        if name.isidentifier():
-            factor, offset = max(found) // max(column), found[0] - column[0]
-            yield f"{factor}*{name}", [factor * size for size in column]
-            yield f"{name} {'-' if offset < 0 else '+'} {abs(offset)}", [size + offset for size in column]
+    for name in terms:
+        column = columns[name]
+        factor = max(found) // max(column)
+        yield f"{factor}*{name}", [factor * size for size in column]
+        offset = found[0] - column[0]
+        sign = "-" if offset < 0 else "+"
+        yield f"{name} {sign} {abs(offset)}", [size + offset for size in column]
 
 
 def observed_type(name: str, declared: TypeInfo | None, trials: Sequence[Trial]) -> TypeInfo | None:
     """An output's type as the calls show it. What is declared stays where they do not contradict it."""
     values = [trial.reply.outputs[name] for trial in trials]
-    info = without_optional(declared)
-    if not values or not all(hasattr(value, "dtype") for value in values):
-        return declared or _inferred(values)
-    element_type = without_optional(infer(values[0])).element_type  # type: ignore[union-attr]
+    if not all(hasattr(value, "dtype") for value in values):
+        return declared or _inferred(values[0])
+    element_type = infer(values[0]).element_type  # type: ignore[attr-defined]
     shapes = [value.shape for value in values]
-    if len(set(map(len, shapes))) > 1:
+    rank = len(shapes[0])
+    if any(len(shape) != rank for shape in shapes):
         return TensorInfo(element_type)
-    dims = getattr(info, "shape", None)
-    if dims is None or len(dims) != len(shapes[0]):
-        dims = (None,) * len(shapes[0])
+    dims = getattr(without_optional(declared), "shape", None)
+    if dims is None or len(dims) != rank:
+        dims = (None,) * rank
     calls = [trial.sizes for trial in trials]
-    shape = [_dim(dim, [each[axis] for each in shapes], calls) for axis, dim in enumerate(dims)]
+    shape = [_observed_dim(dim, [each[axis] for each in shapes], calls) for axis, dim in enumerate(dims)]
     tensor = TensorInfo(element_type, shape)
-    return tensor if declared is info else OptionalInfo(tensor)
+    return OptionalInfo(tensor) if isinstance(declared, OptionalInfo) else tensor
 
 
-def _inferred(values: Sequence[Any]) -> TypeInfo | None:
+def _inferred(value: Any) -> TypeInfo | None:
     try:
-        return infer(values[0]) if values else None
+        return infer(value)
     except OnnxBindError:
         return None
 
 
-def _dim(declared: Dim, found: list[int], calls: list[Sizes]) -> Dim:
+def _observed_dim(declared: Dim, found: list[int], calls: list[Sizes]) -> Dim:
     fitted = formula(found, calls, list(calls[0]))
-    expression = parse_expression(declared) if isinstance(declared, str) else None
-    if is_anonymous(declared) or (isinstance(declared, str) and declared not in calls[0] and not expression):
+    is_own_name = isinstance(declared, str) and declared not in calls[0] and not parse_expression(declared)
+    if is_anonymous(declared) or is_own_name:
+        # A size that never changed may still depend on the values, so no number is declared for it.
         return fitted if isinstance(fitted, str) else declared
     for size, sizes in zip(found, calls, strict=True):
-        stated = expression.evaluate(sizes) if expression else sizes.get(str(declared), declared)
-        if isinstance(stated, int | Fraction) and not size - 1 < stated < size + 1:
+        stated = size_of(declared, sizes)
+        if stated is not None and not size - 1 < stated < size + 1:  # A fraction matches both neighbours.
             return fitted
     return declared

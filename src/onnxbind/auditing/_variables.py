@@ -1,4 +1,9 @@
-"""What each free size can really be, found by changing it in a call that works."""
+"""What each free size can really be, found by changing it in a call that works.
+
+A size that works at every value tried is free, and one that works at some is limited. One that cannot change
+alone is "stuck": it is tied if it changes together with others, and pinned if it does not. Where made-up
+values may be what failed, the verdict is unknown.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,10 +12,9 @@ from typing import Literal, NamedTuple
 
 from onnx import GraphProto
 
-from onnxbind.auditing._formulas import formula
-from onnxbind.graphs import dependencies, is_op, used_names
-from onnxbind.workers._sizes import Sizes
-from onnxbind.workers._trials import Trial, Trials, is_about_sizes
+from onnxbind.auditing._formulas import changing, formula
+from onnxbind.graphs import dependencies, is_op, operand, used_names
+from onnxbind.workers import Sizes, Trial, Trials
 
 # The operands whose values, and not only their shapes, decide the shape of the result.
 _SIZING_OPERANDS = {
@@ -35,77 +39,88 @@ class SizeVerdict(NamedTuple):
 
 
 def verdicts(trials: Trials, base: Trial, graph: GraphProto) -> dict[str, SizeVerdict]:
+    """The verdict on each variable, from a `base` call that works."""
     variables = trials.space.variables
-    base = _without_ones(trials, base, variables)
-    changes = {
-        name: [trials.at({**base.sizes, name: size}) for size in _others(trials, base, name)]
-        for name in variables
-    }
-    # A size of 1 may work only because it is broadcast.
-    stuck = [
-        name for name in variables if not any(each.works and each.sizes[name] > 1 for each in changes[name])
-    ]
-    bound = [name for name in variables if not all(each.works for each in changes[name])]
-    sums = dict(_sums(trials, base, bound[:_MOST_PAIRED], stuck))
-    in_sums = {name for total, terms in sums.items() for name in (total, *terms)}
+    sizes = _without_ones(trials, base.sizes)
+    changes = {name: list(_changed_alone(trials, sizes, name)) for name in variables}
+    bound = [name for name in variables if not all(trial.works for trial in changes[name])]
+    stuck = [name for name in variables if _is_stuck(name, changes[name])]
+    sums = dict(_sums(trials, sizes, bound[:_MOST_PAIRED], stuck))
+    in_sums = set(sums).union(*sums.values())
     stuck = [name for name in stuck if name not in in_sums]
     for name in stuck:
-        _change_with_partners(trials, base, name, bound, stuck)
+        _change_with_partners(trials, sizes, name, bound, stuck)
     found = {name: _verdict(trials, name, changes[name], name in stuck, graph) for name in variables}
     for total, terms in sums.items():
         found[total] = SizeVerdict("tied", found[total].failed, " + ".join(terms))
     return found
 
 
-def _sums(trials: Trials, base: Trial, bound: list[str], stuck: list[str]) -> Iterator[tuple[str, list[str]]]:
+def _without_ones(trials: Trials, sizes: Sizes) -> Sizes:
+    """Working sizes of which as few as can be are 0 or 1, since those hide a disagreement."""
+    small = [name for name in trials.space.variables if sizes[name] < 2]
+    for names in (small, *([name] for name in small)):
+        larger = {**sizes, **dict.fromkeys(names, 2)}
+        if trials.at(larger).works:
+            sizes = larger
+    return sizes
+
+
+def _changed_alone(trials: Trials, sizes: Sizes, name: str) -> Iterator[Trial]:
+    size = sizes[name]
+    low, high = trials.space.bounds(name)
+    for other in dict.fromkeys([size + 1, 2 * size + 1, 2 * size, size // 2, size - 1, 1]):
+        if other != size and max(low, 1) <= other <= high:
+            yield trials.at({**sizes, name: other})
+
+
+def _is_stuck(name: str, changes: list[Trial]) -> bool:
+    # A size of 1 may work only because it is broadcast.
+    return not any(trial.works and trial.sizes[name] > 1 for trial in changes)
+
+
+def _sums(
+    trials: Trials, sizes: Sizes, bound: list[str], stuck: list[str]
+) -> Iterator[tuple[str, list[str]]]:
     """A size that is the sum of two others, as a mask covers the new tokens and the past."""
 
-    def works(*sizes: int, rest: Sizes = base.sizes) -> bool:
-        return trials.at({**rest, **dict(zip((total, new, past), sizes, strict=True))}).works
+    def works(*three: int, rest: Sizes = sizes) -> bool:
+        return trials.at({**rest, **dict(zip((total, new, past), three, strict=True))}).works
 
     for total, new, past in permutations(bound, 3):
-        is_spelt = new.isidentifier() and past.isidentifier()
-        if not (total in stuck and is_spelt and works(4, 1, 3) and works(6, 1, 5)):
+        if total not in stuck or not new.isidentifier() or not past.isidentifier():
             continue
-        if not (works(3, 1, 5) and works(7, 1, 3)):  # Else it is the size of 1 that is broadcast.
-            works(5, 2, 3, rest={name: size if name in bound else 1 for name, size in base.sizes.items()})
-            yield total, sorted((new, past))
-
-
-def _without_ones(trials: Trials, base: Trial, variables: list[str]) -> Trial:
-    """A call in which as few sizes as can be are 0 or 1, since those hide a disagreement."""
-    small = [name for name in variables if base.sizes[name] < 2]
-    for names in (small, *([name] for name in small)):
-        trial = trials.at({**base.sizes, **{name: max(2, base.sizes[name]) for name in names}})
-        base = trial if trial.works else base
-    return base
-
-
-def _others(trials: Trials, base: Trial, name: str) -> list[int]:
-    size, (low, high) = base.sizes[name], trials.space.bounds(name)
-    sizes = [size + 1, 2 * size + 1, 2 * size, size // 2, size - 1, 1]
-    return [each for each in dict.fromkeys(sizes) if each != size and max(low, 1) <= each <= high]
+        if not (works(4, 1, 3) and works(6, 1, 5)):
+            continue
+        if works(3, 1, 5) and works(7, 1, 3):  # It is only that the size of 1 is broadcast.
+            continue
+        # One call with several new tokens shows what the outputs follow. Some take those in one row only.
+        works(5, 2, 3, rest={name: size if name in bound else 1 for name, size in sizes.items()})
+        yield total, sorted((new, past))
 
 
 def _change_with_partners(
-    trials: Trials, base: Trial, name: str, variables: list[str], stuck: list[str]
+    trials: Trials, sizes: Sizes, name: str, bound: list[str], stuck: list[str]
 ) -> None:
     """Add to the size and to others at once, which keeps equalities and sums."""
 
     def works(names: list[str], step: int) -> bool:
-        return trials.at({**base.sizes, **{each: base.sizes[each] + step for each in names}}).works
+        return trials.at({**sizes, **{each: sizes[each] + step for each in names}}).works
 
-    equal = [each for each in stuck if base.sizes[each] == base.sizes[name]]
-    others = [each for each in variables if each != name][:_MOST_PARTNERS]
-    groups = [[name, other] for other in others] + [[*equal, other] for other in others if other not in equal]
+    equal = [each for each in stuck if sizes[each] == sizes[name]]
+    others = [each for each in bound if each != name][:_MOST_PARTNERS]
+    groups = [[name, other] for other in others]
+    groups += [[*equal, other] for other in others if other not in equal]
     groups += [[name, *pair] for pair in combinations(others[:_MOST_PAIRED], 2)]
-    groups.append([each for each in variables if base.sizes[each] == base.sizes[name]])
-    for step in dict.fromkeys((1, base.sizes[name] or 2)):
-        found = [group for group in (*groups, equal, stuck) if works(group, step)]
+    groups += [[each for each in bound if sizes[each] == sizes[name]], equal, stuck]
+    for step in dict.fromkeys((1, sizes[name] or 2)):
+        found = [group for group in groups if works(group, step)]
+        # These calls give `formula` more to fit, and show which members of a group are needed.
         for group in found:
             works(group, 3 * step)
-            for other in group if len(group) > 2 else ():
-                works([each for each in group if each != other], step)
+            if len(group) > 2:
+                for other in group:
+                    works([each for each in group if each != other], step)
         if found:
             return
 
@@ -113,38 +128,38 @@ def _change_with_partners(
 def _verdict(
     trials: Trials, name: str, changes: list[Trial], is_stuck: bool, graph: GraphProto
 ) -> SizeVerdict:
-    failed = next((trial for trial in changes if not trial.works), None)
-    if failed is None:
+    failures = [trial for trial in changes if not trial.works]
+    if not failures:
         return SizeVerdict("free")
-    if any(_may_be_the_values(trial, graph) for trial in changes if not trial.works):
+    failed = failures[0]
+    if any(_may_be_the_values(trial, graph) for trial in failures):
         return SizeVerdict("unknown", failed)
     if not is_stuck:
         return SizeVerdict("limited", failed)
     calls = [trial.sizes for trial in trials.working()]
-    if len({sizes[name] for sizes in calls}) == 1:
+    varied = changing(trials.space.variables, calls)
+    if name not in varied:
         return SizeVerdict("pinned", failed, calls[0][name])
-    changing = [each for each in calls[0] if len({sizes[each] for sizes in calls}) > 1]
-    unbroadcast = [sizes for sizes in calls if all(sizes[each] != 1 for each in changing)]
-    others = [each for each in trials.space.variables if each != name]
-    found = [sizes[name] for sizes in unbroadcast]
-    same_as = formula(found, unbroadcast, others) if found else None
-    return (
-        SizeVerdict("tied", failed, same_as) if isinstance(same_as, str) else SizeVerdict("limited", failed)
-    )
+    unbroadcast = [sizes for sizes in calls if all(sizes[each] != 1 for each in varied)]
+    others = [each for each in varied if each != name]
+    same_as = formula([sizes[name] for sizes in unbroadcast], unbroadcast, others)
+    if isinstance(same_as, str):
+        return SizeVerdict("tied", failed, same_as)
+    return SizeVerdict("limited", failed)
 
 
 def _may_be_the_values(trial: Trial, graph: GraphProto) -> bool:
     """Whether the call may have failed because its made-up values make no sense, and not for its sizes."""
-    if trial.reply.node is None or not is_about_sizes(trial.reply.failure):
+    if trial.reply.node is None or not trial.blames_sizes:
         return True
     weights = {tensor.name for tensor in graph.initializer}
     from_values = {value.name for value in graph.input} - weights
     failing = graph.node[trial.reply.node]
-    before = dependencies(graph, failing.output)[0]
-    for node in before:
-        if not is_op(node, "Shape", "Size") and not from_values.isdisjoint(used_names(node)):
-            from_values.update(node.output)
-        sizing = [node.input[at] for at in _SIZING_OPERANDS.get(node.op_type, ()) if at < len(node.input)]
-        if not from_values.isdisjoint(sizing):
+    on_the_way, _ = dependencies(graph, failing.output)
+    for node in on_the_way:
+        if any(operand(node, place) in from_values for place in _SIZING_OPERANDS.get(node.op_type, ())):
             return True
-    return bool(_BAD_VALUE.search(trial.reply.failure)) and not from_values.isdisjoint(failing.input[1:])
+        if not is_op(node, "Shape", "Size") and not from_values.isdisjoint(used_names(node)):
+            from_values.update(filter(None, node.output))
+    is_indexed_by_values = not from_values.isdisjoint(failing.input[1:])
+    return is_indexed_by_values and _BAD_VALUE.search(trial.reply.runtime_message) is not None

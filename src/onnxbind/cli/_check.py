@@ -13,8 +13,6 @@ from onnxbind.cli._shared_options import dim_option, feeds_options, given_call, 
 if TYPE_CHECKING:
     from onnxbind.auditing import Audit
 
-_SECONDS_FOR_A_CALL = 120.0
-
 
 @click.command("check", short_help="Check inputs against a model's signature, or audit the signature.")
 @feeds_options(dims="error", inputs_required=False)
@@ -68,34 +66,24 @@ def command(ctx: click.Context, /, model: Path, inputs: Path | None, as_json: bo
 
 
 def _audit(model: Path, backend: str | None, sizes: dict[str, int], as_json: bool) -> bool:
-    import attrs
-
     from onnxbind.auditing import audit
 
-    result = audit(model, backend=backend, dims=sizes, timeout=_SECONDS_FOR_A_CALL)
+    result = audit(model, backend=backend, dims=sizes)
     if as_json:
-        report = {
-            "format": 1,
-            "ok": not result.problems,
-            **attrs.asdict(result, filter=attrs.filters.exclude("observed")),
-        }
-        click.echo(json.dumps(report | {"observed": result.observed.to_json()}, indent=2))
+        click.echo(json.dumps(result.to_json(), indent=2))
     else:
         click.echo("\n".join(map(printable, _audit_lines(result))))
-    return not result.problems
+    return result.ok
 
 
 def _audit_lines(result: "Audit") -> Iterator[str]:
-    from onnxbind.errors import Problem
-
     if result.working_calls:
         yield f"observed in {result.working_calls} calls"
         for side, types in (("input ", result.observed.inputs), ("output", result.observed.outputs)):
             yield from (f"  {side}  {name}: {info or '(no type)'}" for name, info in types.items())
     yield from (f"note: {note}" for note in result.notes)
     yield from (f"could not tell: {text}" for text in result.undecided)
-    for each in result.problems:
-        yield f"{each.kind}: {Problem(each.path, each.expected, each.actual, each.note)}"
+    yield from map(str, result.problems)
     if result.problems:
         yield "the signature is untrue; `onnxbind edit` can mend it"
     else:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from onnxbind._util import printable
-from onnxbind.cli._shared_options import named_texts
+from onnxbind.cli._shared_options import encoding_option, named_texts
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,18})")
@@ -38,6 +38,7 @@ def _pairs(flag: str, name: str, metavar: str, help: str) -> Callable[[_Command]
     metavar="FILE",
     help="A call to verify the edit with, where made-up values fail.",
 )
+@encoding_option
 @click.option("--no-verify", is_flag=True, help="Write the result without running it.")
 @click.pass_context
 def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> None:
@@ -71,7 +72,13 @@ def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> No
     if not any(changes):
         raise click.UsageError("Give at least one change.", ctx)
     try:
-        edited = edited_model(model, changes, inputs=options["inputs"], verify=not options["no_verify"])
+        edited = edited_model(
+            model,
+            changes,
+            inputs=options["inputs"],
+            encoding=options["encoding"],
+            verify=not options["no_verify"],
+        )
     except EditFails as error:
         click.echo(f"{error}\nNothing was written.", err=True)
         ctx.exit(1)

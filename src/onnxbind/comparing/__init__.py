@@ -1,6 +1,9 @@
-"""Whether two models or runtimes agree, and if not, at which node."""
+"""Whether two models or runtimes agree, and if not, at which node.
 
-from onnxbind.comparing._comparison import compare_models
-from onnxbind.comparing._results import Cause, Comparison, Layer, OutputDifference
+`compare_models` and its results are public in `onnxbind.conformance`. `Judge` is the one rule of agreement,
+which `edit` and `test --against` use too.
+"""
 
-__all__ = ["Cause", "Comparison", "Layer", "OutputDifference", "compare_models"]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

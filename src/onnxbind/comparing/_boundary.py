@@ -7,7 +7,6 @@ import attrs
 import numpy as np
 
 from onnxbind._util import listed
-from onnxbind.comparing._sides import Values
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.typeinfo import (
     Constraints,
@@ -21,6 +20,7 @@ from onnxbind.typeinfo import (
     fixed_size,
 )
 from onnxbind.values import coerce
+from onnxbind.workers import Values
 
 
 class Boundary:

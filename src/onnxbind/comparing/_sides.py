@@ -1,52 +1,52 @@
 """The two sides of a comparison. Each runs in a worker of its own, so that a crash is a finding."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from onnx import ModelProto
 
-from onnxbind._util import shortened
-from onnxbind.conformance._sessions import identify, open_session
-from onnxbind.conformance._settings import Settings
-from onnxbind.errors import ExecutionError, FormatError, OnnxBindError, UnsupportedError, ValidationError
 from onnxbind.graphs import ModelSource, load_model, save_model
+from onnxbind.sessions import checked_settings
 from onnxbind.typeinfo import Signature
-from onnxbind.workers import Pool
-
-Values: TypeAlias = Mapping[str, Any]
-
-_LONGEST_FAILURE = 600
+from onnxbind.workers import Reply, Values, WorkerSession, core_count, provider_choices
 
 
 class Answer(NamedTuple):
-    """The outputs of each call, or the error that took their place."""
+    """The outputs of each call up to the first that fails, and the `last` reply."""
 
-    outputs: Sequence[Values] = ()
-    error: OnnxBindError | None = None
-
-    @property
-    def is_refusal(self) -> bool:
-        """Whether the backend turned the model or the call down, rather than failed at it."""
-        return isinstance(self.error, UnsupportedError | FormatError | ValidationError)
+    outputs: Sequence[Values]
+    last: Reply
 
     @property
     def failure(self) -> str:
-        if self.error is None:
-            return ""
-        return shortened(" ".join(str(self.error).split()), _LONGEST_FAILURE)
+        return self.last.failure
 
 
-class Side:
+class Setup(NamedTuple):
+    """How one side runs its model, in the words of the command line."""
+
+    backend: str | None
+    providers: tuple[str, ...]
+    optimization: str | None
+
+
+class Side(WorkerSession):
     """A model file and the backend that runs it, or any part of it."""
 
-    def __init__(self, letter: Literal["a", "b"], source: ModelSource, settings: Settings, scratch: Path):
+    def __init__(
+        self,
+        letter: Literal["a", "b"],
+        source: ModelSource,
+        setup: Setup,
+        timeout: float | None,
+        scratch: Path,
+    ) -> None:
         self.letter = letter
-        self.settings = settings
-        self.loads = 0
+        self.setup = setup
         self._scratch = scratch
         if isinstance(source, str | os.PathLike):
             self.path = Path(source)
@@ -56,26 +56,31 @@ class Side:
             self._title = f"model {letter.upper()}"
             save_model(load_model(source, external_data=True), self.path)
         self.signature = Signature.from_model(self.path, derive=True)
-        self._pool = Pool(partial(identify, settings))
-        self._pool.start()
+        settings = checked_settings(
+            providers=provider_choices(setup.providers),
+            threads=max(1, core_count() // 2),  # The sides run at once.
+            optimization=setup.optimization,
+        )
+        super().__init__(setup.backend, settings, timeout=timeout)
 
     @cached_property
     def description(self) -> str:
         """The model, the backend and its settings, in a line."""
-        name, version = self._pool.wait_until_started()[0]
-        words = [f"{self._title} on {name} {version}", *self.settings.providers]
-        if self.settings.optimization:
-            words.append(f"optimization {self.settings.optimization}")
+        name, version = self.identity()
+        words = [f"{self._title} on {name} {version}", *self.setup.providers]
+        if self.setup.optimization:
+            words.append(f"optimization {self.setup.optimization}")
         return ", ".join(words)
 
-    def run(self, path: Path, calls: Sequence[Values]) -> Answer:
-        """Load the model at `path` once, and make each call."""
-        self.loads += 1
-        ending = self._pool.call(partial(_answer, path, calls, self.settings), self.settings.timeout)
-        if ending.fault:
-            return Answer(error=ExecutionError(ending.fault))
-        answer: Answer = ending.value
-        return answer
+    def answer(self, path: Path, calls: Sequence[Values]) -> Answer:
+        """Load the model at `path`, and make each call."""
+        outputs: list[Values] = []
+        reply = self.load(path, timeout=self.timeout)
+        while not reply.failure and len(outputs) < len(calls):
+            reply = self.run(calls[len(outputs)])
+            if not reply.failure:
+                outputs.append(reply.outputs)
+        return Answer(outputs, reply)
 
     def store(self, model: ModelProto) -> Path:
         """Write a model where workers can load it. It replaces the one stored before."""
@@ -84,27 +89,12 @@ class Side:
         save_model(model, path)
         return path
 
-    def close(self) -> None:
-        self._pool.close()
 
-
-def run_together(*runs: tuple[Side, Path, Sequence[Values]]) -> list[Answer]:
+def answer_together(*questions: tuple[Side, Path, Sequence[Values]]) -> list[Answer]:
     """Let several sides work at once."""
-    threads = ThreadPoolExecutor(len(runs))
+    threads = ThreadPoolExecutor(len(questions))
     try:
-        started = [threads.submit(side.run, path, calls) for side, path, calls in runs]
+        started = [threads.submit(side.answer, path, calls) for side, path, calls in questions]
         return [each.result() for each in started]
     finally:
         threads.shutdown(wait=False)  # After Ctrl-C, closing the sides ends these calls.
-
-
-def _answer(path: Path, calls: Sequence[Values], settings: Settings) -> Answer:
-    try:
-        with open_session(path, settings) as session:
-            return Answer([dict(session.run(feeds)) for feeds in calls])
-    except OnnxBindError as error:
-        return Answer(error=error)
-    except (SystemExit, KeyboardInterrupt):
-        raise
-    except BaseException as error:  # A panic in Rust, for one, is no Exception.
-        return Answer(error=ExecutionError(f"{type(error).__name__}: {error}"))

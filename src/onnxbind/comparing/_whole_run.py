@@ -3,25 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 import attrs
-import numpy as np
 
 from onnxbind._util import listed
 from onnxbind.comparing._boundary import Boundary
-from onnxbind.comparing._locate import Evidence, ordered_model
-from onnxbind.comparing._measure import (
-    Judgment,
-    Precision,
-    Tolerance,
-    difference,
-    judge,
-    nudged,
-    pair_up,
-    precisions,
-)
+from onnxbind.comparing._locate import Evidence
+from onnxbind.comparing._measure import Judge, Judgment, Tolerance, difference, excess_of, nudged, pair_up
 from onnxbind.comparing._results import Comparison, Verdict
-from onnxbind.comparing._sides import Answer, Side, Values, run_together
+from onnxbind.comparing._sides import Answer, Side, answer_together
 from onnxbind.errors import ExecutionError
-from onnxbind.typeinfo import NameHint
+from onnxbind.graphs import load_model
+from onnxbind.workers import Values
 
 _VERDICTS: tuple[Verdict, ...] = ("same", "rounding", "different")
 
@@ -40,102 +31,83 @@ class WholeRun:
         self._stated = stated
 
     def compare(self, calls: Sequence[Values]) -> tuple[Comparison, Evidence]:
-        a, b, boundary = self._a, self._b, self._boundary
-        for_a = [boundary.feeds("a", call) for call in calls]
-        for_b = [boundary.feeds("b", call) for call in calls]
+        for_a = [self._boundary.feeds("a", call) for call in calls]
+        for_b = [self._boundary.feeds("b", call) for call in calls]
         # The first call is made again, to see whether a side agrees with itself.
-        ours, theirs = run_together(
-            (a, a.path, [*for_a, for_a[0]]),
-            (b, b.path, [*for_b, for_b[0], *map(nudged, for_b)]),
+        ours, theirs = answer_together(
+            (self._a, self._a.path, [*for_a, for_a[0]]),
+            (self._b, self._b.path, [*for_b, for_b[0], *map(nudged, for_b)]),
         )
-        result = Comparison(
-            verdict="different", a=a.description, b=b.description, notes=tuple(boundary.notes)
-        )
-        evidence = Evidence(a, b, boundary, calls[0], self._stated)
-        if ours.error is not None or theirs.error is not None:
-            failing, answer = self._failing_side(ours, theirs)
-            result = attrs.evolve(result, failure=f"{failing.letter.upper()} fails: {answer.failure}")
-            return result, evidence._replace(call=self._failing_call(failing, calls), failing=failing)
-        return self._judged(result, evidence, calls, ours.outputs, theirs.outputs)
+        if ours.failure or theirs.failure:
+            return self._failed(calls, ours, theirs)
+        return self._judged(calls, ours.outputs, theirs.outputs)
 
-    def _failing_side(self, ours: Answer, theirs: Answer) -> tuple[Side, Answer]:
-        """The one side that fails. If there is no such side, there is no comparison."""
+    def _failed(self, calls: Sequence[Values], ours: Answer, theirs: Answer) -> tuple[Comparison, Evidence]:
+        """One side's failure is a difference. After a refusal, or if both fail, there is no comparison."""
         for side, answer in ((self._a, ours), (self._b, theirs)):
-            if answer.error is not None and answer.is_refusal:
-                answer.error.args = (f"{side.description}: {answer.error}",)
-                raise answer.error
-        if ours.error is not None and theirs.error is not None:
+            error = answer.last.error
+            if error is not None and answer.last.is_refusal:
+                error.args = (f"{side.description}: {error}",)
+                raise error
+        if ours.failure and theirs.failure:
             remedy = "if sampled inputs make no sense to the model, give real ones"
             raise BothFail(f"both sides fail ({remedy}). A: {ours.failure} B: {theirs.failure}")
-        return (self._a, ours) if ours.error is not None else (self._b, theirs)
-
-    def _failing_call(self, side: Side, calls: Sequence[Values]) -> Values:
-        for call in calls[:-1]:
-            if side.run(side.path, [self._boundary.feeds(side.letter, call)]).error is not None:
-                return call
-        return calls[-1]
+        side, answer = (self._a, ours) if ours.failure else (self._b, theirs)
+        result = attrs.evolve(
+            self._result("different"), failure=f"{side.letter.upper()} fails: {answer.failure}"
+        )
+        call = calls[min(len(answer.outputs), len(calls) - 1)]
+        return result, self._evidence(call)._replace(failing=side)
 
     def _judged(
-        self,
-        result: Comparison,
-        evidence: Evidence,
-        calls: Sequence[Values],
-        ours: Sequence[Values],
-        theirs: Sequence[Values],
+        self, calls: Sequence[Values], ours: Sequence[Values], theirs: Sequence[Values]
     ) -> tuple[Comparison, Evidence]:
         count = len(calls)
-        precision = self._output_precisions()
-        input_size = sum(
-            value.size for call in calls for value in call.values() if isinstance(value, np.ndarray)
-        )
+        judge = self._judge()
         judgments: dict[str, Judgment] = {}
         random = set()
         for name, partner in self._boundary.outputs.items():
             actual = [outputs[name] for outputs in ours]
             expected = [outputs[partner] for outputs in theirs]
-            unsteady = {
-                letter
-                for letter, given in (("a", actual), ("b", expected))
-                if judge(pair_up([given[count]], [given[0]]), precision[name], stated=self._stated).differs
-            }
-            random |= unsteady
-            judgments[name] = judge(
-                pair_up(actual[:count], expected[:count], holds_scores=NameHint.SCORES.fits(name)),
-                precision[name],
-                input_size=input_size,
-                response=None if "b" in unsteady else pair_up(expected[count + 1 :], expected[:count]),
-                stated=self._stated,
-            )
+            after_nudge = expected[count + 1 :]
+            if judge.is_random(name, actual[0], actual[count]):
+                random.add("a")
+            if judge.is_random(name, expected[0], expected[count]):
+                random.add("b")
+                after_nudge = []
+            judgments[name] = judge.output(name, calls, actual[:count], expected[:count], after_nudge)
         verdict = max((each.verdict for each in judgments.values()), key=_VERDICTS.index)
-        spoiled = [name for name, each in judgments.items() if each.pair.shared_non_finite]
         notes = [
             f"{letter.upper()} is random: it gives other outputs for the same call"
             for letter in sorted(random)
         ]
+        spoiled = [name for name, each in judgments.items() if each.pair.shared_non_finite]
         if spoiled:
             notes.append(f"both sides give NaN or infinity in {listed(spoiled)}")
         result = attrs.evolve(
-            result,
-            verdict=verdict,
+            self._result(verdict, *notes),
             outputs=tuple(difference(name, judgment) for name, judgment in judgments.items()),
             random=tuple(sorted(random)),
-            notes=(*result.notes, *notes),
         )
         worst = max(range(count), key=lambda place: self._badness(ours[place], theirs[place], judgments))
         outputs = {"a": ours[worst], "b": theirs[worst]}
-        return result, evidence._replace(
-            call=calls[worst], verdict=verdict, random=result.random, outputs=outputs
+        return result, self._evidence(calls[worst])._replace(
+            verdict=verdict, random=result.random, outputs=outputs
         )
 
-    def _output_precisions(self) -> dict[str, Precision]:
-        ours = precisions(ordered_model(self._a.path, external_data=False).graph)
-        theirs = ours
+    def _judge(self) -> Judge:
+        tested = load_model(self._a.path, external_data=False)
+        trusted = tested
         if self._b.path != self._a.path:
-            theirs = precisions(ordered_model(self._b.path, external_data=False).graph)
-        return {
-            name: ours.get(name, Precision()).joined(theirs.get(partner, Precision()))
-            for name, partner in self._boundary.outputs.items()
-        }
+            trusted = load_model(self._b.path, external_data=False)
+        return Judge(tested, trusted, self._boundary.outputs, self._stated)
+
+    def _result(self, verdict: Verdict, *notes: str) -> Comparison:
+        all_notes = (*self._boundary.notes, *notes)
+        return Comparison(verdict=verdict, a=self._a.description, b=self._b.description, notes=all_notes)
+
+    def _evidence(self, call: Values) -> Evidence:
+        return Evidence(self._a, self._b, self._boundary, call, self._stated)
 
     def _badness(self, ours: Values, theirs: Values, judgments: Mapping[str, Judgment]) -> tuple[float, int]:
         """How well one call shows what is wrong."""
@@ -143,6 +115,6 @@ class WholeRun:
         spoiled = 0
         for name, partner in self._boundary.outputs.items():
             pair = pair_up([ours[name]], [theirs[partner]])
-            excess = max(excess, judge(pair, Precision(), stated=judgments[name].tolerance).excess)
+            excess = max(excess, excess_of(pair, judgments[name].tolerance))
             spoiled += pair.shared_non_finite
         return (excess, spoiled) if excess > 1 else (0.0, spoiled)

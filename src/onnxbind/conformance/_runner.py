@@ -233,10 +233,10 @@ def _set_up(
     settings: Settings, debugger: Callable[[BaseException], None] | None = None
 ) -> list[tuple[str, str]]:
     global _worker_settings, _on_exception
-    from onnxbind.conformance._sessions import identify
+    from onnxbind.conformance._sessions import identify_backends
 
     _worker_settings, _on_exception = settings, debugger
-    return identify(settings)
+    return identify_backends(settings)
 
 
 def _judge(open_case: Task, describe: bool, overrides: dict[str, Any]) -> _Judged:

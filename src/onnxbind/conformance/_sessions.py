@@ -1,44 +1,20 @@
 """The session that a run's settings ask for."""
 
-from onnx import parser
-
-from onnxbind.conformance._settings import Settings, provider_choices, thread_count
-from onnxbind.errors import OnnxBindError
+from onnxbind.conformance._settings import Settings, thread_count
 from onnxbind.graphs import ModelSource
-from onnxbind.sessions import (
-    EngineSettings,
-    Session,
-    backend_identity,
-    checked_settings,
-    open_for_judging,
-    require_switches,
-    resolve,
-)
-
-_SMALLEST_MODEL = '<ir_version: 8, opset_import: ["": 14]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
+from onnxbind.sessions import EngineSettings, Session, checked_settings, open_for_judging
+from onnxbind.workers import identify, provider_choices
 
 
-def identify(settings: Settings) -> list[tuple[str, str]]:
-    """The name and version of the backend, then of the one that it is compared with."""
-    specs = [settings.backend, *([settings.against] if settings.against else [])]
-    identities = [backend_identity(spec) for spec in specs]
-    require_switches(resolve(settings.backend), _engine_settings(settings))
-    # What is missing makes the call unusable, and not each case.
-    if settings.providers or settings.custom_ops:
-        _require_loading(settings)
+def identify_backends(settings: Settings) -> list[tuple[str, str]]:
+    """The name and version of the backend, then of the one that it is compared with.
+
+    It raises for a missing provider or library, which makes the whole run unusable and not each case.
+    """
+    identities = [identify(settings.backend, _engine_settings(settings))]
+    if settings.against:
+        identities.append(identify(settings.against, EngineSettings()))
     return identities
-
-
-def _require_loading(settings: Settings) -> None:
-    model = parser.parse_model(_SMALLEST_MODEL)
-    try:
-        open_session(model, settings).close()
-    except OnnxBindError as refusal:
-        try:
-            open_for_judging(model, settings.backend, checked_settings()).close()
-        except OnnxBindError:
-            return  # It is this model that the backend lacks.
-        raise refusal from None
 
 
 def open_session(model: ModelSource, settings: Settings) -> Session:
@@ -47,7 +23,7 @@ def open_session(model: ModelSource, settings: Settings) -> Session:
 
 def _engine_settings(settings: Settings) -> EngineSettings:
     return checked_settings(
-        providers=provider_choices(settings),
+        providers=provider_choices(settings.providers),
         threads=thread_count(settings),
         optimization=settings.optimization,
         parallel_executor=settings.parallel_executor,

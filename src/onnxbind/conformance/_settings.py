@@ -1,7 +1,6 @@
 """How cases are run, and the command-line flags that say the same."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ from attrs.validators import ge, gt, in_, optional
 
 from onnxbind._util import public
 from onnxbind.errors import FormatError
+from onnxbind.workers import core_count, provider_choices
 
 _LEVELS = ("disable", "basic", "extended", "all")
 _SESSIONS = ("inference", "training")
@@ -17,10 +17,6 @@ _WITHOUT_EFFECT = ("jobs", "show_output", "explain")
 _DEFAULT_TIMEOUT: float | None = 300.0
 # Each worker holds a runtime, and starting one takes about as long as a thousand small cases.
 _MOST_DEFAULT_JOBS = 8
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @public
@@ -53,7 +49,7 @@ class Settings:
     explain: bool = False
 
     def __attrs_post_init__(self) -> None:
-        provider_choices(self)
+        provider_choices(self.providers)
         if self.session == "training":
             plain = Settings()
             for name in (
@@ -69,16 +65,11 @@ class Settings:
 
 
 def worker_count(settings: Settings) -> int:
-    return settings.jobs or min(_cores(), _MOST_DEFAULT_JOBS)
+    return settings.jobs or min(core_count(), _MOST_DEFAULT_JOBS)
 
 
 def thread_count(settings: Settings) -> int:
-    return settings.threads or max(1, _cores() // worker_count(settings))
-
-
-def provider_choices(settings: Settings) -> list[str | tuple[str, dict[str, str]]] | None:
-    """The providers as `Session` takes them."""
-    return [_provider_choice(text) for text in settings.providers] or None
+    return settings.threads or max(1, core_count() // worker_count(settings))
 
 
 def as_flags(settings: Settings) -> Iterator[str]:
@@ -113,13 +104,3 @@ def _words(name: str, value: Any) -> list[str]:
             return [_flag(name)]
         case _:
             return [_flag(name), "0" if value is None else str(value)]
-
-
-def _provider_choice(text: str) -> str | tuple[str, dict[str, str]]:
-    name, _, options = text.partition(":")
-    if not options:
-        return name
-    pairs = [option.partition("=") for option in options.split(",")]
-    if not all(key and equals for key, equals, _ in pairs):
-        raise FormatError(f"provider {text!r} is not NAME or NAME:key=value,key=value")
-    return name, {key: value for key, _, value in pairs}

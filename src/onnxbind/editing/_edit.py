@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto
@@ -11,7 +10,7 @@ from onnxbind.editing._changes import Changes, ModelEditor
 from onnxbind.editing._verify import EditedModel, verify_edit
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import ModelSource, data_folder, has_type, load_model, read_external_data
-from onnxbind.testdata_loader import read_call
+from onnxbind.testdata_loader import read_feeds
 from onnxbind.typeinfo import Signature, TypeInfo
 
 
@@ -27,6 +26,7 @@ def edit(
     columns: Mapping[str, Iterable[str]] | None = None,
     labels: Mapping[str, Iterable[str | int]] | None = None,
     inputs: Any = None,
+    encoding: str | None = None,
     verify: bool = True,
 ) -> ModelProto:
     """A new model with these changes, and all its weights inside. A bad edit is a `ValidationError`.
@@ -40,28 +40,29 @@ def edit(
         no_zipmap: Give a classifier's probabilities as a matrix, with its classes as labels.
         ranges, columns, labels: Constraints to state, as in `Constraints`.
         inputs: A call of the edited model, or a file that holds one, for where made-up values fail.
+        encoding: The encoding of that file, if it is text that is not UTF-8, UTF-16 or UTF-32.
         verify: Run the result beside the original, and at new sizes of each freed dimension.
     """
     changes = Changes(
         rename or {}, types or {}, dims or {}, outputs, no_zipmap, ranges or {}, columns or {}, labels or {}
     )
-    result = edited_model(model, changes, inputs=inputs, verify=verify)
+    result = edited_model(model, changes, inputs=inputs, encoding=encoding, verify=verify)
     read_external_data(result, data_folder(model) if isinstance(model, str | os.PathLike) else None)
     return result
 
 
-def edited_model(source: ModelSource, changes: Changes, *, inputs: Any, verify: bool) -> ModelProto:
+def edited_model(
+    source: ModelSource, changes: Changes, *, inputs: Any, encoding: str | None, verify: bool
+) -> ModelProto:
     """The edited model, whose external data stays in the files beside `source`."""
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
-    editor = ModelEditor(load_model(source, external_data=path is None), changes)
+    folder = data_folder(source) if isinstance(source, str | os.PathLike) else None
+    editor = ModelEditor(load_model(source, external_data=folder is None), changes)
     model = editor.model
     if verify and changes.touch_the_graph():
         if isinstance(inputs, str | os.PathLike):
-            inputs = read_call(
-                Path(inputs), Signature.from_model(model), lambda _: None, dims="ignore"
-            ).values
+            inputs = read_feeds(inputs, Signature.from_model(model), encoding=encoding, dims="ignore")
         old_names = {new: old for old, new in changes.rename.items()}
-        observed = verify_edit(EditedModel(path, editor.original, model, old_names), inputs)
+        observed = verify_edit(EditedModel(folder, editor.original, model, old_names), inputs)
         for value in model.graph.output:
             editor.declare_output(value, observed[value.name])
     if untyped := [value.name for value in model.graph.output if not has_type(value)]:

@@ -18,6 +18,7 @@ from onnxbind.graphs._cut import (
     inferred_declarations,
     lift_body,
     typed_values,
+    without_weights,
 )
 from onnxbind.graphs._edit import (
     NodeBuilder,
@@ -144,4 +145,5 @@ __all__ = [
     "use_counts",
     "used_names",
     "without_graph",
+    "without_weights",
 ]

@@ -32,7 +32,7 @@ _GENERATED_DIM = "unk__"
 def annotate_types(model: ModelProto) -> None:
     """Record in `model` the type of every value that ONNX's inference can tell, at every depth."""
     try:
-        inferred = infer_shapes(_without_weights(model), data_prop=True)
+        inferred = infer_shapes(without_weights(model), data_prop=True)
     except InferenceError:  # The model loads, so what it declares itself is still good.
         return
     declared_dims = {dim.dim_param for dim in _dims(_declared_types(model.graph))}
@@ -52,7 +52,7 @@ def annotate_types(model: ModelProto) -> None:
 def inferred_declarations(model: ModelProto) -> dict[str, ValueInfoProto]:
     """What `model` declares and ONNX's inference adds about the values of its main graph."""
     try:
-        return declarations(infer_shapes(_without_weights(model), data_prop=True).graph)
+        return declarations(infer_shapes(without_weights(model), data_prop=True).graph)
     except InferenceError:
         return declarations(model.graph)
 
@@ -130,7 +130,7 @@ def lift_body(model: ModelProto, location: Location) -> ModelProto:
     return result
 
 
-def _without_weights(model: ModelProto) -> ModelProto:
+def without_weights(model: ModelProto) -> ModelProto:
     """A copy with large initializers as inputs: inference needs only their types, and a 2 GiB message."""
     light = without_graph(model)
     light.functions.extend(model.functions)

@@ -1,102 +1,233 @@
-"""Calls of a model in a worker, so that a crash or a hang is one failed call."""
+"""A session in a worker process, so that a crash or a hang is one failed call.
+
+`WorkerSession` is the caller's side. The model stays loaded in the worker from call to call, and is loaded
+again in a new worker after the old one was lost. Errors come back as part of a `Reply` and are not raised,
+because to the comparison, the audit and the check of an edit a failure is a finding.
+"""
 
 import re
-from collections.abc import Mapping
-from functools import cache, partial
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self, TypeAlias
 
-from onnx import ModelProto
+from onnx import parser
 
-from onnxbind._util import shortened
-from onnxbind.errors import ExecutionError, OnnxBindError
-from onnxbind.graphs import node_title
-from onnxbind.sessions import Session, StoredModel, checked_settings, open_for_judging, resolve
+from onnxbind._util import StrPath, shortened
+from onnxbind.errors import ExecutionError, FormatError, OnnxBindError, UnsupportedError, ValidationError
+from onnxbind.graphs import ModelSource, node_title
+from onnxbind.sessions import (
+    EngineSettings,
+    Session,
+    StoredModel,
+    open_for_judging,
+    require_switches,
+    resolve,
+)
 from onnxbind.workers._pool import Pool
 
-_LONGEST_MESSAGE = 400
-_NAMED_NODE = re.compile(r"while running \w+ node\. Name:'(.*?)' Status Message: ")
+Values: TypeAlias = Mapping[str, Any]
+
+_SECONDS_TO_LOAD = 300.0
+_LONGEST_FAILURE = 600
+_SMALLEST_MODEL = '<ir_version: 8, opset_import: ["": 14]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
+_FAILING_NODE = re.compile(r"while running \w+ node\. Name:'(.*?)' Status Message: ")  # onnxruntime's words.
 
 
 class Reply(NamedTuple):
-    """A call's outputs; or its `failure`, with the position in the graph of the `node` that failed."""
+    """The `outputs` of a call, or the `failure` that took their place, in one line.
+
+    `error` is what the session raised; a lost worker has none. `node` is the place in the graph of the
+    node that failed, which only a probe looks for.
+    """
 
     outputs: Mapping[str, Any] = {}
     failure: str = ""
+    error: OnnxBindError | None = None
+    timed_out: bool = False
     node: int | None = None
 
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the backend turned the model or the call down, rather than failed at it."""
+        return isinstance(self.error, UnsupportedError | FormatError | ValidationError)
 
-class Probe:
-    """`model` stands in for the one at `path`, and shares its external data."""
+    @property
+    def runtime_message(self) -> str:
+        """The failure, if it is in the runtime's words and not in ours."""
+        return self.failure if isinstance(self.error, ExecutionError | UnsupportedError) else ""
+
+    def raise_failure(self) -> None:
+        if self.failure:
+            raise self.error or ExecutionError(self.failure)
+
+
+class WorkerSession:
+    """Runs one model at a time. `timeout` is the seconds that a call may take.
+
+    `loads` counts the models that it was given, and `calls` the calls that it has made.
+    """
 
     def __init__(
-        self, path: Path | None, model: ModelProto | None, backend: str | None, timeout: float | None
+        self, backend: str | None = None, settings: EngineSettings | None = None, *, timeout: float | None
     ) -> None:
-        self._pool = Pool(partial(_load, path, model, backend))
-        self._timeout = timeout
+        self.backend = backend
+        self.settings = settings or EngineSettings()
+        self.timeout = timeout
+        self.loads = 0
         self.calls = 0
+        self._is_loaded = False
+        self._pool = Pool(partial(identify, backend, self.settings))
+        self._pool.start()
 
     def __enter__(self) -> Self:
-        self._pool.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.close()
 
-    def require_loaded(self) -> None:
-        self._pool.wait_until_started()
+    def identity(self) -> tuple[str, str]:
+        """The name and version of the backend. Raises if it cannot be used with these settings."""
+        return self._pool.wait_until_started()
 
-    def __call__(self, feeds: Mapping[str, Any]) -> Reply:
+    def load(
+        self, model: ModelSource, folder: StrPath | None = None, *, timeout: float | None = _SECONDS_TO_LOAD
+    ) -> Reply:
+        """Replace the model. `folder` has the external data of one that is not given by its path."""
+        self.loads += 1
+        self._loading = partial(_load, id(self), model, folder, self.backend, self.settings)
+        self._seconds_to_load = timeout
+        self._is_loaded = False
+        return self._ensure_loaded()
+
+    def run(self, feeds: Values) -> Reply:
+        return self._call(partial(_run, id(self), feeds))
+
+    def probe(self, feeds: Values) -> Reply:
+        """As `run`, and find the node at which the call fails."""
+        return self._call(partial(_probe, id(self), feeds))
+
+    def _call(self, task: Callable[[], Reply]) -> Reply:
         self.calls += 1
-        ending = self._pool.call(partial(_call, feeds), self._timeout)
-        return Reply(failure=ending.fault) if ending.fault else ending.value
+        loading = self._ensure_loaded()
+        if loading.failure:
+            return loading
+        return self._ask(task, self.timeout)
+
+    def _ensure_loaded(self) -> Reply:
+        if self._is_loaded:
+            return Reply()
+        reply = self._ask(self._loading, self._seconds_to_load)
+        self._is_loaded = not reply.failure
+        return reply
+
+    def _ask(self, task: Callable[[], Reply], timeout: float | None) -> Reply:
+        ending = self._pool.call(partial(_catching, task), timeout)
+        if ending.fault:
+            self._is_loaded = False
+            return Reply(failure=ending.fault, timed_out=ending.timed_out)
+        reply: Reply = ending.value
+        return reply
 
 
 # What follows runs in the worker.
 
-_loaded: list["_Loaded"] = []
+
+def identify(backend: str | None, settings: EngineSettings) -> tuple[str, str]:
+    """The name and version of a backend. Raises if it lacks a setting, a provider or a library."""
+    found = resolve(backend)
+    require_switches(found, settings)
+    if settings.providers or settings.custom_ops:
+        refusal = _refusal_of_any_model(backend, settings)
+        # A backend may lack even this model, whatever the settings are.
+        if refusal is not None and _refusal_of_any_model(backend, EngineSettings()) is None:
+            raise refusal
+    return found.name, found.version
 
 
-class _Loaded:
-    def __init__(self, path: Path | None, model: ModelProto | None, backend: str | None) -> None:
-        stored = StoredModel(path or model or b"")
-        self._positions: dict[str, int] = {}
-        if not stored.is_ort_format:
-            named = model or stored.parse()
-            has_names = all(node.name for node in named.graph.node)
-            for position, node in enumerate(named.graph.node):
-                node.name = node_title(node)
-                self._positions[node.name] = position
-            if model is not None or not has_names:
-                stored = stored.derive(named)
-        self._stored, self._backend = stored, backend
-        self._session = cache(self._open)
-        self._session(None)
+def _refusal_of_any_model(backend: str | None, settings: EngineSettings) -> OnnxBindError | None:
+    try:
+        open_for_judging(parser.parse_model(_SMALLEST_MODEL), backend, settings).close()
+    except OnnxBindError as error:
+        return error
+    return None
 
-    def _open(self, optimization: str | None) -> Session:
-        return open_for_judging(self._stored, self._backend, checked_settings(optimization=optimization))
 
-    def call(self, feeds: Mapping[str, Any]) -> Reply:
-        reply = self._reply(feeds, None)
-        is_unplaced = bool(reply.failure) and reply.node is None and bool(self._positions)
-        if is_unplaced and "optimization" in resolve(self._backend).engine.switches:
-            unfused = self._reply(feeds, "disable")  # A fused node has a name that the model does not know.
-            return unfused if unfused.failure else reply
+class _LoadedModel:
+    def __init__(self, stored: StoredModel, backend: str | None, settings: EngineSettings) -> None:
+        self._stored = stored
+        self._backend = backend
+        self.session = open_for_judging(stored, backend, settings)
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """The place of each node in the graph, by its title."""
+        if self._stored.is_ort_format:
+            return {}
+        return {node_title(node): place for place, node in enumerate(self._stored.parse().graph.node)}
+
+    @cached_property
+    def plain_session(self) -> Session:
+        """A session whose errors name the model's own nodes: each has a name, and none is fused."""
+        model = self._stored.parse()
+        for node in model.graph.node:
+            node.name = node_title(node)
+        can_fuse = "optimization" in resolve(self._backend).engine.switches
+        settings = EngineSettings(optimization="disable" if can_fuse else None)
+        return open_for_judging(self._stored.derive(model), self._backend, settings)
+
+
+_loaded: dict[int, _LoadedModel] = {}
+
+
+def _load(
+    key: int, model: ModelSource, folder: StrPath | None, backend: str | None, settings: EngineSettings
+) -> Reply:
+    if key in _loaded:
+        _loaded.pop(key).session.close()
+    _loaded[key] = _LoadedModel(StoredModel(model, folder), backend, settings)
+    return Reply()
+
+
+def _run(key: int, feeds: Values) -> Reply:
+    return Reply(dict(_loaded[key].session.run(feeds)))
+
+
+def _probe(key: int, feeds: Values) -> Reply:
+    model = _loaded[key]
+    reply = _catching(partial(_run, key, feeds))
+    title, cause = _failing_node(reply)
+    if title is None:
         return reply
-
-    def _reply(self, feeds: Mapping[str, Any], optimization: str | None) -> Reply:
-        try:
-            return Reply(dict(self._session(optimization).run(feeds)))
-        except (OnnxBindError, MemoryError) as error:
-            text = " ".join(str(error).split()) or type(error).__name__
-            outermost = _NAMED_NODE.search(text) if isinstance(error, ExecutionError) else None
-            cause = shortened(_NAMED_NODE.split(text)[-1], _LONGEST_MESSAGE)
-            return Reply(failure=cause, node=self._positions.get(outermost[1]) if outermost else None)
+    if model.places and title not in model.places:
+        plain = _catching(lambda: Reply(dict(model.plain_session.run(feeds))))
+        plain_title, plain_cause = _failing_node(plain)
+        if plain_title is not None:
+            title = plain_title
+            cause = plain_cause
+    return reply._replace(failure=cause, node=model.places.get(title))
 
 
-def _load(path: Path | None, model: ModelProto | None, backend: str | None) -> None:
-    _loaded[:] = [_Loaded(path, model, backend)]
+def _failing_node(reply: Reply) -> tuple[str | None, str]:
+    """The outermost node that the runtime blames, and the innermost cause that it gives."""
+    if not reply.runtime_message:
+        return None, ""
+    parts = _FAILING_NODE.split(" ".join(str(reply.error).split()))
+    if len(parts) == 1:
+        return None, ""
+    return parts[1], shortened(parts[-1], _LONGEST_FAILURE) or reply.failure
 
 
-def _call(feeds: Mapping[str, Any]) -> Reply:
-    return _loaded[0].call(feeds)
+def _catching(task: Callable[[], Reply]) -> Reply:
+    try:
+        return task()
+    except OnnxBindError as error:
+        return _failed(error)
+    except (SystemExit, KeyboardInterrupt):
+        raise  # The backend asked to end its process.
+    except BaseException as error:  # A panic in Rust, for one, is no Exception.
+        return _failed(ExecutionError(f"{type(error).__name__}: {error}"))
+
+
+def _failed(error: OnnxBindError) -> Reply:
+    text = " ".join(str(error).split()) or type(error).__name__
+    return Reply(failure=shortened(text, _LONGEST_FAILURE), error=error)

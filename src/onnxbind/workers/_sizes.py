@@ -1,8 +1,9 @@
-"""The sizes that a signature leaves free, and a call for any choice of them."""
+"""The sizes that a signature leaves free, and a made-up call for any choice of them."""
 
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import attrs
@@ -32,45 +33,47 @@ def with_dims(info: TypeInfo | None, change: Callable[[int, Dim], Dim]) -> TypeI
     return info
 
 
-def axis_name(name: str, axis: int) -> str:
-    """A name for one axis of an input, which cannot be taken for arithmetic."""
-    return f"{re.sub(r'[-+*/%()]', '_', name)}[{axis}]"
-
-
 class Space:
-    """Each dimension name is a variable. So is each axis that is anonymous, or has a name in `apart`."""
+    """Each dimension name is a variable. So is each axis that is anonymous, or has a name in `apart`.
+
+    Such an axis goes by a name like `x[0]`, and is in `unnamed`. `inputs` has the types with those names,
+    and `shapes` the shapes of those that are tensors.
+    """
 
     def __init__(self, signature: Signature, apart: Collection[str] = ()) -> None:
         self.declared = signature
         self.unnamed: set[str] = set()
-
-        def named(name: str, info: TypeInfo | None) -> TypeInfo | None:
-            def variable(axis: int, dim: Dim) -> Dim:
-                if not (is_anonymous(dim) or dim in apart):
-                    return dim
-                self.unnamed.add(axis_name(name, axis))
-                return axis_name(name, axis)
-
-            return with_dims(without_optional(info), variable)
-
-        self.inputs = {name: named(name, info) for name, info in signature.inputs.items()}
-        self._signature = attrs.evolve(signature, inputs=self.inputs)
+        self._apart = apart
+        self.inputs = {
+            name: with_dims(without_optional(info), partial(self._named, name))
+            for name, info in signature.inputs.items()
+        }
+        self.shapes = {
+            name: info.shape or () for name, info in self.inputs.items() if isinstance(info, TensorInfo)
+        }
         self.variables = [
             name for name in dimension_names(self.inputs.values()) if not parse_expression(name)
         ]
+        self._signature = attrs.evolve(signature, inputs=self.inputs)
+
+    def _named(self, name: str, axis: int, dim: Dim) -> Dim:
+        if not is_anonymous(dim) and dim not in self._apart:
+            return dim
+        stem = re.sub(r"[-+*/%()]", "_", name)  # Else the name would be taken for arithmetic.
+        self.unnamed.add(f"{stem}[{axis}]")
+        return f"{stem}[{axis}]"
 
     def bounds(self, variable: str) -> tuple[int, float]:
         low, high = self.declared.constraints.ranges.get(variable, (None, None))
         return math.ceil(low or 0), math.inf if high is None else high
 
-    def allows(self, sizes: Sizes) -> bool:
-        return all(self.bounds(name)[0] <= size <= self.bounds(name)[1] for name, size in sizes.items())
-
     def nearest(self, sizes: Sizes) -> dict[str, int]:
-        return {
-            name: int(min(max(size, self.bounds(name)[0]), self.bounds(name)[1]))
-            for name, size in sizes.items()
-        }
+        """`sizes`, each moved into its stated range."""
+        moved = {}
+        for name, size in sizes.items():
+            low, high = self.bounds(name)
+            moved[name] = int(min(max(size, low), high))
+        return moved
 
     def feeds(self, sizes: Sizes, seed: int = 0) -> dict[str, Any]:
         return dict(sample(self._signature, seed=seed, dims=sizes))
@@ -78,8 +81,7 @@ class Space:
     def sizes_in(self, feeds: Mapping[str, Any]) -> dict[str, int]:
         """The variables' sizes in a call."""
         sizes: dict[Dim, int] = {}
-        for name, info in self.inputs.items():
-            dims = (info.shape or ()) if isinstance(info, TensorInfo) else ()
+        for name, dims in self.shapes.items():
             sizes.update(zip(dims, getattr(feeds.get(name), "shape", ()), strict=False))
         return {name: sizes.get(name, 2) for name in self.variables}
 

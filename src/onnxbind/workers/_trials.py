@@ -1,10 +1,15 @@
-"""The calls that were tried, and the search for a first one that works."""
+"""Made-up calls at chosen sizes, and the search for a first one that works.
+
+A signature need not say which sizes go together, as that a mask is as long as the past and the new tokens.
+So the search starts from usual sizes, and goes on from the call that got furthest through the graph. The
+runtime's error and the constants of the graph suggest the next sizes to try.
+"""
 
 import heapq
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations, count
 from typing import Any, NamedTuple
 
@@ -12,9 +17,9 @@ import numpy as np
 from onnx import GraphProto, TensorProto, numpy_helper
 
 from onnxbind.errors import FormatError
-from onnxbind.graphs import attribute, is_op, may_be_batch
-from onnxbind.typeinfo import NameHint, TensorInfo
-from onnxbind.workers._session import Reply
+from onnxbind.graphs import GraphIndex, is_op, may_be_batch, node_title
+from onnxbind.typeinfo import NameHint
+from onnxbind.workers._session import Reply, Values
 from onnxbind.workers._sizes import Sizes, Space
 
 _USUAL_SIZES = (2, 1, 3, 8, 32, 64)
@@ -23,25 +28,14 @@ _MOST_ELEMENTS = 1 << 24
 _LARGEST_SIZE = 1 << 16
 _MOST_HINTS = 8
 _MOST_SEEDS = 6
-_ABOUT_SIZES = re.compile(
-    r"shape|dim|broadcast|size|length|rank|axis|split|bounds|channels|no answer", re.IGNORECASE
-)
-
-
-def is_about_sizes(failure: str) -> bool:
-    return _ABOUT_SIZES.search(failure) is not None
-
-
-def _repeated(good: Any, like: Any) -> Any:
-    """The elements of `good`, repeated or cut along each axis to the shape of `like`."""
-    if not isinstance(like, np.ndarray) or not good.size:
-        return like if isinstance(like, np.ndarray) else good
-    for axis, size in enumerate(like.shape):
-        good = good.take(np.arange(size), axis, mode="wrap")
-    return good
+_HIGHEST_RANK = 8
+_ABOUT_SIZES = re.compile("shape|dim|broadcast|size|length|rank|axis|split|bounds|channels", re.IGNORECASE)
+_NUMBER = re.compile(r"(?<![\w.])\d{1,5}(?!\w)")
 
 
 class Trial(NamedTuple):
+    """A call at some `sizes`, and what came of it."""
+
     sizes: Sizes
     reply: Reply
 
@@ -49,53 +43,68 @@ class Trial(NamedTuple):
     def works(self) -> bool:
         return not self.reply.failure
 
+    @property
+    def blames_sizes(self) -> bool:
+        """Whether the runtime says that it failed for a size, or took too long for these."""
+        return self.reply.timed_out or _ABOUT_SIZES.search(self.reply.runtime_message) is not None
+
+    def describe_failure(self, graph: GraphProto) -> str:
+        sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
+        where = f"with {sizes}, " if sizes else ""
+        if self.reply.node is None:
+            return f"{where}the call fails: {self.reply.failure}"
+        node = graph.node[self.reply.node]
+        return f"{where}the {node.op_type} node {node_title(node)!r} fails: {self.reply.failure}"
+
 
 class Trials:
-    """Makes each call once."""
+    """Makes each call once. `good_feeds` are those of the first call that worked."""
 
-    def __init__(self, space: Space, run: Callable[[Mapping[str, Any]], Reply]) -> None:
-        self.space, self._run = space, run
+    def __init__(
+        self, space: Space, run: Callable[[Values], Reply], good_feeds: Values | None = None
+    ) -> None:
+        self.space = space
+        self.good_feeds = good_feeds or {}
+        self._run = run
         self._made: dict[tuple[int, ...], Trial] = {}
-        self.good_feeds: Mapping[str, Any] = {}  # Of the first call that worked.
 
     def at(self, sizes: Sizes) -> Trial:
         key = tuple(sizes[name] for name in self.space.variables)
         if key not in self._made:
-            self._made[key] = Trial(dict(sizes), self._reply(sizes))
+            self._made[key] = self._try(dict(sizes))
         return self._made[key]
 
     def working(self) -> list[Trial]:
         return [trial for trial in self._made.values() if trial.works]
 
-    def _reply(self, sizes: Sizes) -> Reply:
-        if not self.space.allows(sizes):
-            return Reply(failure="the sizes are outside the stated ranges")
-        if self._free_elements(sizes) > _MOST_ELEMENTS:
-            return Reply(failure="the call would be too large")
+    def _try(self, sizes: Sizes) -> Trial:
+        if self.space.nearest(sizes) != sizes:
+            return Trial(sizes, Reply(failure="the sizes are outside the stated ranges"))
+        shapes = self.space.shapes.values()
+        if sum(math.prod(sizes.get(str(dim), 1) for dim in shape) for shape in shapes) > _MOST_ELEMENTS:
+            return Trial(sizes, Reply(failure="the call would be too large"))
         try:
-            return self._best_reply(sizes)
+            return self._try_values(sizes)
         except FormatError as error:
-            return Reply(failure=str(error))
+            return Trial(sizes, Reply(failure=str(error)))
 
-    def _best_reply(self, sizes: Sizes) -> Reply:
+    def _try_values(self, sizes: Sizes) -> Trial:
         """A failure may be the values' fault. Then those that have worked are tried, or else new ones."""
         for seed in range(_MOST_SEEDS):
             feeds = self.space.feeds(sizes, seed)
-            if seed and self.good_feeds:
-                feeds = {name: _repeated(self.good_feeds[name], value) for name, value in feeds.items()}
-            reply = self._run(feeds)
-            if not reply.failure:
+            is_last = seed > 0 and bool(self.good_feeds)
+            if is_last:
+                feeds = {name: _repeated(self.good_feeds.get(name), value) for name, value in feeds.items()}
+            trial = Trial(sizes, self._run(feeds))
+            if trial.works:
                 self.good_feeds = self.good_feeds or feeds
-            if not reply.failure or is_about_sizes(reply.failure) or (seed and self.good_feeds):
+            if trial.works or trial.blames_sizes or is_last:
                 break
-        return reply
-
-    def _free_elements(self, sizes: Sizes) -> int:
-        shapes = (info.shape or () for info in self.space.inputs.values() if isinstance(info, TensorInfo))
-        return sum(math.prod(sizes.get(str(dim), 1) for dim in shape) for shape in shapes)
+        return trial
 
     def first_working(self, graph: GraphProto, given: Sizes) -> Trial:
-        """A call that works, or else the one that got furthest. Error messages suggest the next sizes."""
+        """A call with the `given` sizes that works, or else the one that got furthest."""
+        given = {name: size for name, size in given.items() if name in self.space.variables}
         hints = _stored_sizes(graph)
         order = count()
         waiting: list[tuple[int, int, Trial]] = []
@@ -109,16 +118,21 @@ class Trials:
                     return trial
                 progress = -1 if trial.reply.node is None else trial.reply.node
                 is_further = best is not None and progress > (best.reply.node or 0)
-                best = trial if best is None or is_further else best
+                if best is None or is_further:
+                    best = trial
                 if (progress, trial.reply.failure) not in seen:
                     seen.add((progress, trial.reply.failure))
                     heapq.heappush(waiting, (-progress, next(order), trial))
-                if len(self._made) > _MOST_SEARCHED or (is_further and next(order) > 2 * len(_USUAL_SIZES)):
+                if len(self._made) > _MOST_SEARCHED:
+                    return best
+                # Once the usual sizes have had their turn, go on from any call that gets further.
+                if is_further and next(order) > 2 * len(_USUAL_SIZES):
                     break
             assert best is not None
-            if not waiting or len(self._made) > _MOST_SEARCHED:
+            if not waiting:
                 return best
-            candidates = self._neighbours(heapq.heappop(waiting)[2], hints)
+            _, _, furthest = heapq.heappop(waiting)
+            candidates = _neighbours(furthest, hints)
 
     def _starts(self, hints: list[int]) -> Iterator[Sizes]:
         for size in (*_USUAL_SIZES, *hints[:2]):
@@ -128,26 +142,45 @@ class Trials:
             yield sizes
             yield sizes | {name: 0 for name in sizes if NameHint.PAST_LENGTH.fits(name)}
 
-    def _neighbours(self, trial: Trial, hints: list[int]) -> Iterator[Sizes]:
-        sizes = trial.sizes
-        told = [int(digits) for digits in re.findall(r"(?<![\w.])\d{1,5}(?![\w])", trial.reply.failure)]
-        sums = [first + second for first, second in combinations(list(sizes.values())[:8], 2)]
-        alike = [[name for name in sizes if sizes[name] == size] for size in dict.fromkeys(sizes.values())]
-        for size in dict.fromkeys([*reversed(told), *sums, 1, *hints, 0]):
-            if size <= _LARGEST_SIZE:
-                for names in (*([name] for name in sizes), *alike):
-                    yield {**sizes, **dict.fromkeys(names, size)}
+
+def _repeated(good: Any, like: Any) -> Any:
+    """The elements of `good`, repeated or cut along each axis to the shape of `like`."""
+    if not isinstance(like, np.ndarray):
+        return good
+    if good is None or not good.size:
+        return like
+    for axis, size in enumerate(like.shape):
+        good = good.take(np.arange(size), axis, mode="wrap")
+    return good
+
+
+def _neighbours(trial: Trial, hints: list[int]) -> Iterator[Sizes]:
+    """The trial's sizes with one of them changed, or with all that are equal changed alike."""
+    sizes = trial.sizes
+    told = [int(digits) for digits in _NUMBER.findall(trial.reply.runtime_message)]
+    sums = [first + second for first, second in combinations(list(sizes.values())[:8], 2)]
+    groups = [[name] for name in sizes]
+    groups += [[name for name in sizes if sizes[name] == size] for size in dict.fromkeys(sizes.values())]
+    for size in dict.fromkeys([*reversed(told), *sums, 1, *hints, 0]):
+        if size <= _LARGEST_SIZE:
+            for names in groups:
+                yield {**sizes, **dict.fromkeys(names, size)}
 
 
 def _stored_sizes(graph: GraphProto) -> list[int]:
     """The commonest numbers in the shapes that a tracing exporter has written into the graph."""
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    tensors |= {node.output[0]: attribute(node, "value") for node in graph.node if is_op(node, "Constant")}
+    index = GraphIndex(graph)
     found: Counter[int] = Counter()
-    for node in graph.node:
-        for name in node.input[1:] if is_op(node, "Reshape", "Expand", "Concat") else ():
-            tensor = tensors.get(name)
-            is_shape = tensor is not None and tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1
-            if tensor is not None and is_shape and tensor.dims[0] <= 8 and not tensor.external_data:
-                found.update(size for size in np.ravel(numpy_helper.to_array(tensor)).tolist() if size > 1)
+    for node in index.nodes:
+        if not is_op(node, "Reshape", "Expand", "Concat"):
+            continue
+        for tensor in map(index.stored, node.input[1:]):
+            if tensor is not None and _is_shape(tensor):
+                found.update(size for size in numpy_helper.to_array(tensor).tolist() if size > 1)
     return [size for size, _ in found.most_common(_MOST_HINTS)]
+
+
+def _is_shape(tensor: TensorProto) -> bool:
+    if tensor.data_type != TensorProto.INT64 or tensor.external_data:
+        return False
+    return len(tensor.dims) == 1 and tensor.dims[0] <= _HIGHEST_RANK

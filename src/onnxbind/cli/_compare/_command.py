@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from onnxbind._util import printable
-from onnxbind.cli._shared_options import dim_option, finite_amount
+from onnxbind.cli._shared_options import dim_option, encoding_option, finite_amount
 
 _PATH = click.Path(path_type=Path)
 _LEVEL = click.Choice(["disable", "basic", "extended", "all"])
@@ -31,6 +31,7 @@ _LEVEL = click.Choice(["disable", "basic", "extended", "all"])
     metavar="FILE",
     help="Any file that `onnxbind run` takes. Without it, inputs are sampled.",
 )
+@encoding_option
 @dim_option("dims", "A dimension of the samples.")
 @click.option("--samples", type=click.IntRange(min=1), default=3, show_default=True, help="Sampled calls.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed of the samples.")
@@ -44,7 +45,7 @@ _LEVEL = click.Choice(["disable", "basic", "extended", "all"])
     default=300,
     callback=finite_amount,
     metavar="SECONDS",
-    help="For each load and its calls; 0 is none. [default: 300]",
+    help="For each load and each call; 0 is none. [default: 300]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @click.pass_context

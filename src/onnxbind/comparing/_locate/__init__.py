@@ -1,7 +1,6 @@
 """Finding the first node at fault, and the smallest case that shows it."""
 
 from onnxbind.comparing._locate._finding import Progress
-from onnxbind.comparing._locate._network import ordered_model
 from onnxbind.comparing._locate._search import Evidence, find_cause
 
-__all__ = ["Evidence", "Progress", "find_cause", "ordered_model"]
+__all__ = ["Evidence", "Progress", "find_cause"]

@@ -33,7 +33,7 @@ class Finding(NamedTuple):
 
 def cause_of(value: str, kind: CauseKind, detail: str, side: Side, network: Network, piece: Piece) -> Cause:
     """The cause that names the node which computes `value`."""
-    node = network.nodes[network.producer[value]]
+    node = network.node_of(value)
     return Cause(
         node=node_title(node),
         op_type=node.op_type,
@@ -49,13 +49,3 @@ def at_fault(judgments: Mapping[str, Judgment]) -> list[str]:
     """The values that differ: in order those that clearly do, and then the others, worst first."""
     differing = [name for name, judgment in judgments.items() if judgment.differs]
     return sorted(differing, key=lambda name: -min(judgments[name].excess, CLEAR_EXCESS))
-
-
-def in_words(judgment: Judgment) -> str:
-    """How a value differs, to end a sentence."""
-    pair = judgment.pair
-    if pair.problem:
-        return pair.problem
-    if pair.is_whole:
-        return f"{pair.unequal} of {pair.expected.size} elements differ, by up to {pair.errors.max():g}"
-    return f"off by up to {pair.errors.max():.3g}, {judgment.excess:.3g} times the tolerance"

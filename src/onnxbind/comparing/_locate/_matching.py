@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from onnxbind.comparing._locate._network import Network
 from onnxbind.comparing._measure import is_number, widened
-from onnxbind.graphs import is_op
+from onnxbind.graphs import Moving
 
 _SKETCHED = 256  # Elements that stand for a value when it is held against many others.
 _ALIKE = 0.5  # The distance up to which values of one name are taken for the same.
 _CLOSE = 0.1  # The same for values that have nothing else in common.
-_PASSING_ON = ("Cast", "Identity", "QuantizeLinear", "DequantizeLinear")
 
 _Structure = tuple[str, int, tuple[str | None, ...]]
 
@@ -28,27 +27,23 @@ class Recorded(NamedTuple):
     def computed(self) -> list[str]:
         """The numeric values that are worth matching, in order."""
         network = self.network
-        names = [name for index in network.steps for name in network.made_by(index)]
+        names = [name for index in network.steps for name in network.results(index)]
         return [name for name in names if is_number(self.values.get(name))]
-
-    def op_type(self, name: str) -> str:
-        return self.network.nodes[self.network.producer[name]].op_type
 
     def sources(self, name: str) -> list[str]:
         """What the node behind `name` reads, but for weights and sizes."""
-        reads = self.network.reads[self.network.producer[name]]
+        reads = self.network.sources(name)
         return [each for each in reads if each not in self.network.static]
 
     def structure(self, name: str, sources: Iterable[str | None]) -> _Structure:
-        node = self.network.nodes[self.network.producer[name]]
+        node = self.network.node_of(name)
         return node.op_type, list(node.output).index(name), tuple(sources)
 
     def origin(self, name: str, known: Mapping[str, str] | None = None) -> str:
         """The value that `name` is a converted copy of, or the nearest one on the way that is `known`."""
-        network = self.network
-        while name in network.producer and name not in (known or {}):
-            node = network.nodes[network.producer[name]]
-            if not is_op(node, *_PASSING_ON):
+        while name not in (known or {}):
+            node = self.network.made_by(name, *Moving.KEEP_SHAPE, *Moving.QUANTIZERS)
+            if node is None:
                 break
             name = node.input[0]
         return name
@@ -59,7 +54,7 @@ def match_values(a: Recorded, b: Recorded, boundary: Mapping[str, str]) -> dict[
     matcher = _ValueMatcher(a, b, boundary)
     for name in a.computed():
         matcher.match(name)
-    return {name: matcher.matches[name] for name in a.network.producer if name in matcher.matches}
+    return {name: matcher.matches[name] for name in a.network.places if name in matcher.matches}
 
 
 class _ValueMatcher:
@@ -85,18 +80,17 @@ class _ValueMatcher:
 
     def _static_partner(self, name: str) -> str | None:
         """Weights are matched by name alone, and sizes not at all."""
-        a, b = self._a, self._b
-        is_float = a.values[name].dtype.kind not in "biu"
-        if is_float and self._is_free(name, name) and a.op_type(name) == b.op_type(name):
-            same_weights = (
-                a.network.reads[a.network.producer[name]] == b.network.reads[b.network.producer[name]]
-            )
-            if same_weights and name in b.network.static:
-                return name
-        return None
+        ours = self._a.network
+        theirs = self._b.network
+        if self._a.values[name].dtype.kind in "biu" or not self._is_free(name, name):
+            return None
+        if name not in theirs.static or ours.node_of(name).op_type != theirs.node_of(name).op_type:
+            return None
+        return name if ours.sources(name) == theirs.sources(name) else None
 
     def _partner(self, name: str) -> str | None:
-        a, b = self._a, self._b
+        a = self._a
+        b = self._b
         sources = [self._source_in_b(each) for each in a.sources(name)]
         alike = [each for each in self._by_structure[a.structure(name, sources)] if self._is_free(name, each)]
         # Exporters number their names, so an equal name can be a coincidence.
@@ -128,7 +122,7 @@ class _ValueMatcher:
 
     def _is_free(self, name: str, partner: str) -> bool:
         theirs = self._b.values.get(partner)
-        if partner in self._taken or partner not in self._b.network.producer or not is_number(theirs):
+        if partner in self._taken or partner not in self._b.network.places or not is_number(theirs):
             return False
         ours = self._a.values[name]
         assert theirs is not None

@@ -1,16 +1,19 @@
 """A model's main graph as numbered nodes, from which any set of them can be cut."""
 
-from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
+from onnxbind.comparing._measure import put_in_order
+from onnxbind.comparing._sides import Side
+from onnxbind.errors import OnnxBindError
 from onnxbind.graphs import (
     FIRST_IR_WITH_OVERRIDES,
-    annotate_types,
+    GraphIndex,
     dependencies,
     every_name,
     fresh_name,
@@ -19,14 +22,13 @@ from onnxbind.graphs import (
     load_model,
     nested_nodes,
     replace_all,
-    sorted_nodes,
     subgraphs,
     typed_values,
-    used_names,
     without_graph,
 )
 from onnxbind.typeinfo import ElementType
 from onnxbind.values import SparseTensor, infer, to_proto
+from onnxbind.workers import Values
 
 
 class Piece(NamedTuple):
@@ -41,51 +43,48 @@ class Piece(NamedTuple):
         return [value.name for value in self.model.graph.output]
 
 
-def ordered_model(path: Path, *, external_data: bool) -> ModelProto:
-    """The model with its nodes in order and the types of its values recorded."""
-    model = load_model(path, external_data=external_data)
-    replace_all(model.graph.node, sorted_nodes(model.graph))
-    annotate_types(model)
-    return model
+class NotRecorded(OnnxBindError):
+    """A side that ran the model does not run it with its inner values as outputs."""
 
 
-class Network:
-    """The nodes that the outputs depend on.
+class Network(GraphIndex):
+    """The nodes and values that the outputs depend on.
 
     `steps` numbers those that compute something. `static` has the values that the inputs' contents do not
     change: weights, sizes and what is made of them. `tensors` has the computed values that can be cut at.
     """
 
     def __init__(self, path: Path, fed: Collection[str]) -> None:
-        self.model = ordered_model(path, external_data=True)
+        self.model = load_model(path, external_data=True)
+        put_in_order(self.model)
         graph = self.model.graph
         self.outputs = list(dict.fromkeys(value.name for value in graph.output))
-        self.nodes, needed = dependencies(graph, self.outputs)
+        nodes, needed = dependencies(graph, self.outputs)
+        replace_all(graph.node, nodes)
+        super().__init__(graph)
+        self.places = {name: place for name, place in self.places.items() if name in needed}
         self.steps = [index for index, node in enumerate(self.nodes) if not is_op(node, "Constant")]
-        self.reads = [list(dict.fromkeys(used_names(node))) for node in self.nodes]
-        self.producer: dict[str, int] = {}
-        self.readers: dict[str, list[int]] = defaultdict(list)
         self.weights = initializer_names(graph) - set(fed)
         self.static = set(self.weights)
         for index, node in enumerate(self.nodes):
-            self._add(index, node, needed)
+            if is_op(node, "Shape", "Size") or self.static.issuperset(self.reads[index]):
+                self.static.update(self.results(index))
         self._declared = typed_values(graph)
-        self._inputs = {value.name for value in graph.input}
-        self.tensors = {name for name in self.producer if self._may_be_tensor(name)}
-
-    def _add(self, index: int, node: NodeProto, needed: set[str]) -> None:
-        made = [name for name in node.output if name in needed]
-        self.producer.update(dict.fromkeys(made, index))
-        for name in self.reads[index]:
-            self.readers[name].append(index)
-        if is_op(node, "Shape", "Size") or self.static.issuperset(self.reads[index]):
-            self.static.update(made)
+        self._listed_inputs = {value.name for value in graph.input}
+        self.tensors = {name for name in self.places if self._may_be_tensor(name)}
 
     def _may_be_tensor(self, name: str) -> bool:
         return name not in self._declared or self._declared[name].type.HasField("tensor_type")
 
-    def made_by(self, index: int) -> list[str]:
-        return [name for name in self.nodes[index].output if name in self.producer]
+    def node_of(self, name: str) -> NodeProto:
+        return self.nodes[self.places[name]]
+
+    def sources(self, name: str) -> list[str]:
+        """What the node that computes `name` reads."""
+        return self.reads[self.places[name]]
+
+    def results(self, index: int) -> list[str]:
+        return [name for name in self.nodes[index].output if name in self.places]
 
     def ancestors(self, index: int, *, stop_at: Collection[str] = ()) -> list[int]:
         """The node and the steps that it depends on, nearest first."""
@@ -93,7 +92,7 @@ class Network:
         waiting = deque(found)
         while waiting:
             for name in self.reads[waiting.popleft()]:
-                source = self.producer.get(name)
+                source = self.places.get(name)
                 if source is not None and source not in found and name not in stop_at:
                     found[source] = None
                     waiting.append(source)
@@ -114,7 +113,7 @@ class Network:
         the one in `values` in its place, so that no error passes through it.
         """
         indices = self._completed(chosen, values)
-        made = dict.fromkeys(name for index in sorted(indices) for name in self.made_by(index))
+        made = dict.fromkeys(name for index in sorted(indices) for name in self.results(index))
         read = dict.fromkeys(name for index in sorted(indices) for name in self.reads[index])
         taken = every_name(self.model.graph)
         renamed = {name: fresh_name(f"{name}_given", taken) for name in made if name in severed}
@@ -143,17 +142,28 @@ class Network:
                 feeds[given] = values.get(name)
                 graph.input.append(self._input(name, given, feeds[given]))
         for name in made:
-            is_read_outside = name in self.tensors and not indices.issuperset(self.readers[name])
+            is_read_outside = name in self.tensors and not indices.issuperset(
+                self.reader_places.get(name, ())
+            )
             if is_read_outside or name in self.outputs or name in severed or name in exposed:
                 graph.output.append(self._output(name, values.get(name)))
         return Piece(sorted(indices), model, feeds)
+
+    def record(self, side: Side, calls: Sequence[Values]) -> list[dict[str, Any]]:
+        """For each call, its feeds and every tensor that `side` computes from them."""
+        whole = self.cut(range(len(self.nodes)), calls[0], exposed=self.tensors)
+        feeds = [{name: call.get(name) for name in whole.feeds} for call in calls]
+        answer = side.answer(side.store(whole.model), feeds)
+        if answer.failure:
+            raise NotRecorded(f"{side.letter.upper()} cannot give the model's inner values: {answer.failure}")
+        return [{**call, **outputs} for call, outputs in zip(calls, answer.outputs, strict=True)]
 
     def _completed(self, chosen: Iterable[int], values: Mapping[str, Any]) -> set[int]:
         indices = set(chosen)
         waiting = list(indices)
         while waiting:
             for name in self.reads[waiting.pop()]:
-                source = self.producer.get(name)
+                source = self.places.get(name)
                 is_at_hand = isinstance(values.get(name), np.ndarray)
                 if source is not None and source not in indices and not is_at_hand:
                     indices.add(source)
@@ -161,7 +171,7 @@ class Network:
         return indices
 
     def _input(self, name: str, given: str, value: Any) -> ValueInfoProto:
-        if name in self._inputs and name in self._declared:
+        if name in self._listed_inputs and name in self._declared:
             return self._declared[name]
         return helper.make_value_info(given, infer(value).to_proto())
 

@@ -12,13 +12,10 @@ from onnxbind.comparing._locate._finding import (
     Progress,
     at_fault,
     cause_of,
-    in_words,
 )
 from onnxbind.comparing._locate._network import Network, Piece
-from onnxbind.comparing._locate._recording import record
 from onnxbind.comparing._measure import (
     Judgment,
-    Precision,
     Tolerance,
     judge,
     nudged,
@@ -26,7 +23,8 @@ from onnxbind.comparing._measure import (
     precisions,
 )
 from onnxbind.comparing._results import CauseKind
-from onnxbind.comparing._sides import Answer, Side, Values, run_together
+from onnxbind.comparing._sides import Answer, Side, answer_together
+from onnxbind.workers import Values
 
 # Their outputs jump, so that the last bit of an input can change one by a whole step.
 _JUMPING = frozenset(
@@ -47,7 +45,7 @@ class _Trial(NamedTuple):
 
     @property
     def fails(self) -> bool:
-        return self.tested.error is not None and not self.tested.is_refusal
+        return bool(self.tested.failure) and not self.tested.last.is_refusal
 
 
 _Shows = Callable[[Sequence[int]], _Trial | None]
@@ -62,7 +60,7 @@ class OneModel:
         self._network = network
         self._progress = progress
         progress(f"recording {len(network.tensors)} values on {trusted.letter.upper()}")
-        [self._values] = record(trusted, network, [feeds])
+        [self._values] = network.record(trusted, [feeds])
         self._cuttable = {name for name in network.tensors if isinstance(self._values[name], np.ndarray)}
 
     def wrong_node(self, *, clearly: bool = False) -> Finding | None:
@@ -70,7 +68,7 @@ class OneModel:
         network = self._network
         apart = self._try(network.steps, "each node by itself", severed=self._cuttable)
         for value in self._beyond_flips(apart.judgments)[:_MOST_SUSPECTS]:
-            alone = self._try([network.producer[value]], "one node")
+            alone = self._try([network.places[value]], "one node")
             judgment = alone.judgments.get(value)
             if judgment is not None and judgment.excess > (CLEAR_EXCESS if clearly else 1):
                 return self._explained(alone)
@@ -86,7 +84,7 @@ class OneModel:
         smallest = self._smallest(shows)
         if smallest is None:
             return None
-        value = self._network.made_by(smallest.piece.nodes[-1])[0]
+        value = self._network.results(smallest.piece.nodes[-1])[0]
         return self._finding(smallest, value, "fails", f"the backend fails here: {smallest.tested.failure}")
 
     def differing_nodes(self, stated: Tolerance | None) -> Finding | None:
@@ -128,23 +126,23 @@ class OneModel:
         value = at_fault(trial.judgments)[0]
         judgment = trial.judgments[value]
         if self._is_flip(value, judgment):
-            detail = f"it rounds values on the edge of a step the other way: {in_words(judgment)}"
+            detail = f"it rounds values on the edge of a step the other way: {judgment}"
             return self._finding(trial, value, "magnifies", detail)
         count = len(trial.piece.nodes)
         if count == 1 or self._cuttable.isdisjoint(self._inner_values(trial.piece)):
-            detail = f"it gives another result from the same inputs: {in_words(judgment)}"
+            detail = f"it gives another result from the same inputs: {judgment}"
             return self._finding(trial, value, "wrong", detail)
         opened = self._try(trial.piece.nodes, "without fusion", exposed=self._cuttable, stated=stated)
         differing = [name for name, each in opened.judgments.items() if each.differs]
         if not differing:
-            detail = f"these {count} nodes are right one by one, and wrong when fused: {in_words(judgment)}"
+            detail = f"these {count} nodes are right one by one, and wrong when fused: {judgment}"
             return self._finding(trial, value, "fused", detail)
         first = differing[0]
         detail = "it is right on the same inputs, and only magnifies the rounding before it: "
-        return self._finding(opened, first, "magnifies", detail + in_words(opened.judgments[first]))
+        return self._finding(opened, first, "magnifies", detail + str(opened.judgments[first]))
 
     def _inner_values(self, piece: Piece) -> set[str]:
-        return {name for index in piece.nodes[:-1] for name in self._network.made_by(index)}
+        return {name for index in piece.nodes[:-1] for name in self._network.results(index)}
 
     def _finding(self, trial: _Trial, value: str, kind: CauseKind, detail: str) -> Finding:
         cause = cause_of(value, kind, detail, self._tested, self._network, trial.piece)
@@ -158,20 +156,20 @@ class OneModel:
             if node.op_type in _JUMPING:
                 found.update(network.reads[index])
             elif node.op_type.startswith(_QUANTISING):  # Runtimes fuse these with the nodes before them.
-                found.update(network.made_by(index))
+                found.update(network.results(index))
         whole_inputs = {name for name in found & self._cuttable if self._is_exact(name)}
         return (found & self._cuttable) - network.static - whole_inputs
 
     def _is_exact(self, name: str) -> bool:
         """Whether a value holds whole numbers that no quantiser made."""
-        producer = self._network.nodes[self._network.producer[name]]
+        producer = self._network.node_of(name)
         return self._values[name].dtype.kind in "biu" and not producer.op_type.startswith(_QUANTISING)
 
     def _beyond_flips(self, judgments: Mapping[str, Judgment]) -> list[str]:
         return [name for name in at_fault(judgments) if not self._is_flip(name, judgments[name])]
 
     def _is_flip(self, value: str, judgment: Judgment) -> bool:
-        producer = self._network.nodes[self._network.producer[value]]
+        producer = self._network.node_of(value)
         pair = judgment.pair
         if not producer.op_type.startswith(_QUANTISING) or not pair.is_whole or pair.problem:
             return False
@@ -190,8 +188,8 @@ class OneModel:
         self._progress(f"{purpose}: {len(piece.nodes)} of {len(self._network.steps)} nodes")
         path = self._tested.store(piece.model)
         calls = [piece.feeds, nudged(piece.feeds)]
-        tested, trusted = run_together((self._tested, path, calls[:1]), (self._trusted, path, calls))
-        if tested.error is not None or trusted.error is not None:
+        tested, trusted = answer_together((self._tested, path, calls[:1]), (self._trusted, path, calls))
+        if tested.failure or trusted.failure:
             return _Trial(piece, tested, {}, {})
         expected, after_nudge = trusted.outputs
         precision = precisions(piece.model.graph)
@@ -199,7 +197,7 @@ class OneModel:
         for name in piece.outputs:
             judgments[name] = judge(
                 pair_up([tested.outputs[0][name]], [expected[name]]),
-                precision.get(name, Precision()),
+                precision[name],
                 input_size=_largest_input(self._network, name, self._values),
                 response=pair_up([after_nudge[name]], [expected[name]]),
                 stated=stated,
@@ -208,7 +206,7 @@ class OneModel:
 
 
 def _largest_input(network: Network, value: str, values: Mapping[str, Any]) -> int:
-    inputs = (values.get(name) for name in network.reads[network.producer[value]])
+    inputs = (values.get(name) for name in network.sources(value))
     return max((each.size for each in inputs if isinstance(each, np.ndarray)), default=0)
 
 

@@ -9,14 +9,14 @@ import attrs
 from onnxbind._util import listed
 from onnxbind.comparing._boundary import Boundary
 from onnxbind.comparing._locate._finding import Finding, Progress
-from onnxbind.comparing._locate._network import Network
+from onnxbind.comparing._locate._network import Network, NotRecorded
 from onnxbind.comparing._locate._one_model import OneModel
-from onnxbind.comparing._locate._recording import NotRecorded
 from onnxbind.comparing._locate._two_models import TwoModels
 from onnxbind.comparing._locate._within_one_side import first_non_finite, first_random
 from onnxbind.comparing._measure import Tolerance, has_non_finite
 from onnxbind.comparing._results import Layer, Verdict
-from onnxbind.comparing._sides import Side, Values
+from onnxbind.comparing._sides import Side
+from onnxbind.workers import Values
 
 
 class Evidence(NamedTuple):
@@ -97,10 +97,12 @@ class _Searcher:
             return finding
         if evidence.verdict != "different":
             changed = models.changed_weights()
-            self.notes += (f"B has other values in {listed(changed)}",) * bool(changed)
-            return models.changed_step() if changed and evidence.stated is None else None
+            if not changed:
+                return None
+            self.notes = (f"B has other values in {listed(changed)}",)
+            return models.changed_step() if evidence.stated is None else None
         finding = models.changed_step()
-        if finding is None and evidence.a.settings != evidence.b.settings:
+        if finding is None and evidence.a.setup != evidence.b.setup:
             finding = self._between_backends()
         return finding or models.magnifying_step(evidence.stated)
 

@@ -7,10 +7,9 @@ import numpy as np
 
 from onnxbind._util import listed
 from onnxbind.comparing._boundary import Boundary
-from onnxbind.comparing._locate._finding import Finding, Progress, at_fault, cause_of, in_words
+from onnxbind.comparing._locate._finding import Finding, Progress, at_fault, cause_of
 from onnxbind.comparing._locate._matching import Recorded, match_values
-from onnxbind.comparing._locate._network import Network, Piece
-from onnxbind.comparing._locate._recording import NotRecorded, record
+from onnxbind.comparing._locate._network import Network, NotRecorded, Piece
 from onnxbind.comparing._measure import (
     Judgment,
     Pair,
@@ -25,9 +24,10 @@ from onnxbind.comparing._measure import (
     relative_error,
 )
 from onnxbind.comparing._results import Layer
-from onnxbind.comparing._sides import Side, Values
+from onnxbind.comparing._sides import Side
 from onnxbind.graphs import node_title
 from onnxbind.values import from_proto
+from onnxbind.workers import Values
 
 
 class TwoModels:
@@ -43,7 +43,7 @@ class TwoModels:
     ) -> None:
         def recorded(letter: str) -> Recorded:
             progress(f"recording {len(networks[letter].tensors)} values on {letter.upper()}")
-            [values] = record(sides[letter], networks[letter], [boundary.feeds(letter, call)])
+            [values] = networks[letter].record(sides[letter], [boundary.feeds(letter, call)])
             return Recorded(networks[letter], values)
 
         self._side = sides["a"]
@@ -62,7 +62,7 @@ class TwoModels:
         for name, pair in self._overall.items():
             if name in network.static:
                 continue
-            node = network.nodes[network.producer[name]]
+            node = network.node_of(name)
             found.append(
                 Layer(
                     node=node_title(node),
@@ -85,7 +85,7 @@ class TwoModels:
         value = differing[0]
         judgment = self._own[value]
         piece = self._step(value)
-        detail = f"from the same inputs it gives another result than B: {in_words(judgment)}"
+        detail = f"from the same inputs it gives another result than B: {judgment}"
         if changed := self.changed_weights(piece):
             detail += f"; B has other values in {listed(changed)}"
         cause = cause_of(value, "changed", detail, self._side, self._a.network, piece)
@@ -97,8 +97,8 @@ class TwoModels:
         for name, pair in self._overall.items():
             judgment = judge(pair, self._precision[name], stated=stated)
             if judgment.differs:
-                piece = self._only(name, network.cut([network.producer[name]], self._a.values))
-                detail = f"each step agrees with B, and here their rounding adds up: {in_words(judgment)}"
+                piece = self._only(name, network.cut([network.places[name]], self._a.values))
+                detail = f"each step agrees with B, and here their rounding adds up: {judgment}"
                 cause = cause_of(name, "magnifies", detail, self._side, network, piece)
                 return Finding(cause, piece, self._theirs, judgment.tolerance)
         return None
@@ -134,8 +134,8 @@ class TwoModels:
         given = self._given()
         severed = {name for name in self._matches if isinstance(given.get(name), np.ndarray)}
         apart = network.cut(range(len(network.nodes)), given, severed=severed, exposed=self._matches)
-        answer = self._side.run(self._side.store(apart.model), [apart.feeds, nudged(apart.feeds)])
-        if answer.error is not None:
+        answer = self._side.answer(self._side.store(apart.model), [apart.feeds, nudged(apart.feeds)])
+        if answer.failure:
             raise NotRecorded(f"A does not run on B's inner values: {answer.failure}")
         results, after_nudge = answer.outputs
         local = precisions(apart.model.graph)
@@ -150,7 +150,7 @@ class TwoModels:
         """The nodes from the matched values to `value`. What weights and sizes give is kept as data."""
         network = self._a.network
         sizes = {name: self._a.values[name] for name in network.static & network.tensors}
-        return self._only(value, network.cut([network.producer[value]], sizes | self._given()))
+        return self._only(value, network.cut([network.places[value]], sizes | self._given()))
 
     def _only(self, value: str, piece: Piece) -> Piece:
         """Leave the piece the one output that B has an answer for."""

@@ -6,9 +6,7 @@ import numpy as np
 
 from onnxbind.comparing._locate._finding import Finding, Progress, cause_of
 from onnxbind.comparing._locate._network import Network
-from onnxbind.comparing._locate._recording import record
 from onnxbind.comparing._measure import (
-    Precision,
     has_non_finite,
     is_number,
     judge,
@@ -16,35 +14,40 @@ from onnxbind.comparing._measure import (
     precisions,
     widened,
 )
-from onnxbind.comparing._sides import Side, Values
+from onnxbind.comparing._sides import Side
+from onnxbind.values import from_proto
+from onnxbind.workers import Values
 
 
 def first_non_finite(side: Side, network: Network, feeds: Values, progress: Progress) -> Finding | None:
     """The node that makes the NaN or infinity which reaches an output."""
     progress(f"looking for the first NaN or infinity on {side.letter.upper()}")
-    [values] = record(side, network, [feeds])
+    [values] = network.record(side, [feeds])
     spoiled = {name for name, value in values.items() if has_non_finite(value)}
     sound = network.tensors - spoiled
     on_the_way: set[int] = set()
-    for output in spoiled.intersection(network.outputs, network.producer):
-        on_the_way.update(network.ancestors(network.producer[output], stop_at=sound))
-    suspects = [name for index in sorted(on_the_way) for name in network.made_by(index) if name in spoiled]
+    for output in spoiled.intersection(network.outputs, network.places):
+        on_the_way.update(network.ancestors(network.places[output], stop_at=sound))
+    suspects = [name for index in sorted(on_the_way) for name in network.results(index) if name in spoiled]
     if not suspects:
         return None
+    for name in {source for suspect in suspects for source in network.sources(suspect)} & network.weights:
+        if name in network.initializers and has_non_finite(from_proto(network.initializers[name])):
+            spoiled.add(name)
     # A mask of minus infinity is there on purpose, so a node that is handed one is not the first at fault.
     made_from_finite = [name for name in suspects if _is_made_from_finite(name, network, spoiled)]
     with_nan = [name for name in suspects if _has_nan(values[name])]
     value = (made_from_finite or with_nan or suspects)[0]
-    piece = network.cut([network.producer[value]], values)
+    piece = network.cut([network.places[value]], values)
     what = "NaN" if _has_nan(values[value]) else "infinity"
     detail = f"it gives the first {what}"
-    if given := spoiled.intersection(network.reads[network.producer[value]]):
+    if given := spoiled.intersection(network.sources(value)):
         detail += f", from {min(given)!r}, which is not finite"
     return Finding(cause_of(value, "non_finite", detail, side, network, piece), piece, values)
 
 
 def _is_made_from_finite(value: str, network: Network, spoiled: set[str]) -> bool:
-    return value not in network.static and spoiled.isdisjoint(network.reads[network.producer[value]])
+    return value not in network.static and spoiled.isdisjoint(network.sources(value))
 
 
 def _has_nan(value: Any) -> bool:
@@ -54,11 +57,11 @@ def _has_nan(value: Any) -> bool:
 def first_random(side: Side, network: Network, feeds: Values, progress: Progress) -> Finding | None:
     """The first node whose result changes when the call is made again."""
     progress(f"looking for the first random node on {side.letter.upper()}")
-    first, second = record(side, network, [feeds, feeds])
+    first, second = network.record(side, [feeds, feeds])
     precision = precisions(network.model.graph)
-    for name, index in network.producer.items():
+    for name, index in network.places.items():
         pair = pair_up([second.get(name)], [first.get(name)])
-        if judge(pair, precision.get(name, Precision())).differs:
+        if judge(pair, precision[name]).differs:
             piece = network.cut([index], first)
             detail = "it gives another result each time"
             return Finding(cause_of(name, "random", detail, side, network, piece), piece, first)

@@ -1,13 +1,25 @@
 """How much rounding each value of a model has been through."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto
 
-from onnxbind.graphs import is_op, nested_graphs, nested_nodes, typed_values, used_names
+from onnxbind.graphs import (
+    Moving,
+    annotate_types,
+    is_op,
+    nested_graphs,
+    nested_nodes,
+    replace_all,
+    sorted_nodes,
+    typed_values,
+    used_names,
+    without_weights,
+)
 from onnxbind.typeinfo import BY_CODE, ElementType
 
 # The 8-bit and smaller floats are left out: casting to one is quantisation, and not rounding.
@@ -29,7 +41,6 @@ _SATURATING = frozenset(
     {"Sigmoid", "Tanh", "Erf", "Softplus", "Gelu", "FastGelu", "BiasGelu", "QuickGelu", "Elu", "Selu"}
     | {"Celu", "Mish", "Swish", "HardSigmoid", "HardSwish", "LogSoftmax", "Sin", "Cos", "Log"}
 )
-_REARRANGING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 
 
 class Precision(NamedTuple):
@@ -50,10 +61,23 @@ class Precision(NamedTuple):
         )
 
 
+def put_in_order(model: ModelProto) -> None:
+    """Sort the nodes and record the types of the values, in place."""
+    replace_all(model.graph.node, sorted_nodes(model.graph))
+    annotate_types(model)
+
+
+def model_precisions(model: ModelProto) -> dict[str, Precision]:
+    """The precision of each value of any model, which is left as it is."""
+    outline = without_weights(model)
+    put_in_order(outline)
+    return precisions(outline.graph)
+
+
 def precisions(graph: GraphProto) -> dict[str, Precision]:
-    """The precision of each value of a graph whose nodes are in order and whose types are recorded."""
+    """The precision of each value of a graph that was `put_in_order`. Any other name has the default."""
     epsilons = _epsilons(graph)
-    found = {name: Precision(epsilon) for name, epsilon in epsilons.items()}
+    found = defaultdict(Precision, {name: Precision(epsilon) for name, epsilon in epsilons.items()})
     for node in graph.node:
         reached = _after(node, found, epsilons)
         for name in node.output:
@@ -76,8 +100,8 @@ def _after(node: NodeProto, found: Mapping[str, Precision], epsilons: Mapping[st
         return Precision()
     before = Precision()
     for name in used_names(node):
-        before = before.joined(found.get(name, Precision()))
-    if is_op(node, *_REARRANGING):
+        before = before.joined(found[name])
+    if is_op(node, *Moving.KEEP_ELEMENTS):
         return before
     steps = list(nested_nodes([node]))
     inner_epsilons = [epsilons.get(name, 0.0) for step in steps for name in step.output]

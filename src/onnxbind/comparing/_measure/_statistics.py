@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxbind.comparing._measure._judge import Judgment
 from onnxbind.comparing._measure._numbers import Floats, Pair
-from onnxbind.comparing._measure._tolerance import Judgment
 from onnxbind.comparing._results import OutputDifference
 
 _PERCENTILES = (50, 90, 99)

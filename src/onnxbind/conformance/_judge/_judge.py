@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import threading
 import time
 import traceback
@@ -16,38 +15,31 @@ import numpy as np
 
 import onnxbind
 from onnxbind._util import capped, shortened
-from onnxbind.conformance._disagreements import disagreements
 from onnxbind.conformance._entry import Facts, model_without_weights
+from onnxbind.conformance._judge._against import NotApplicable, answered, is_fault_of_case
 from onnxbind.conformance._judge._conduct import is_stale, written_inputs
 from onnxbind.conformance._judge._explain import explanation, worst_ulps
+from onnxbind.conformance._judge._standard import Standard
 from onnxbind.conformance._reports import Outcome
 from onnxbind.conformance._sessions import open_session
-from onnxbind.conformance._settings import Settings, provider_choices, thread_count
-from onnxbind.errors import FormatError, OnnxBindError, UnsupportedError, ValidationError
+from onnxbind.conformance._settings import Settings, thread_count
+from onnxbind.errors import FormatError, OnnxBindError, UnsupportedError
 from onnxbind.sessions import (
     BackendDied,
-    InvalidModel,
     MalformedOutputs,
     Session,
-    checked_settings,
     engines_of,
-    open_for_judging,
 )
 from onnxbind.testdata_loader import Case, DataSet
-from onnxbind.typeinfo import Signature
-from onnxbind.values import NamedValues, clone, dimension_names, sample
+from onnxbind.values import NamedValues, clone
+from onnxbind.workers import provider_choices
 
-_BFLOAT16_RTOL = 2**-6  # ONNX's floor for a type whose neighbouring values are further apart than 1e-3.
 _MOST_LINES = 12
 _LONGEST_DETAIL = 6000
 _MOST_FRAMES = 8
 _OWN_FOLDER = os.path.dirname(onnxbind.__file__)
 _LONGEST_REPEATED = 5.0  # Seconds. A longer call is not made again to see whether its answer is stale.
 _STALE = "the backend gave a stale result: the same again for other inputs, unlike a new session"
-
-
-class _NotApplicable(Exception):
-    """There is nothing to compare the backend with."""
 
 
 class CaseJudgment(NamedTuple):
@@ -93,18 +85,16 @@ def explain_inputs(case: Case) -> list[str]:
 
 
 def _outcome_of(error: BaseException) -> Outcome:
+    if is_fault_of_case(error):
+        return Outcome.INVALID
     match error:
         case UnsupportedError():
             return Outcome.UNSUPPORTED
-        case InvalidModel():  # That is the runtime's opinion of the model.
-            return Outcome.ERROR
-        case FormatError() | ValidationError():
-            return Outcome.INVALID
         case MalformedOutputs():
             return Outcome.WRONG
         case BackendDied():
             return Outcome.CRASHED
-        case _NotApplicable():
+        case NotApplicable():
             return Outcome.SKIPPED
     return Outcome.ERROR
 
@@ -116,7 +106,7 @@ def _root_cause(error: BaseException) -> BaseException:
 
 
 def _described(error: BaseException) -> str:
-    is_ours = isinstance(error, OnnxBindError | _NotApplicable)
+    is_ours = isinstance(error, OnnxBindError | NotApplicable)
     lines = [str(error).strip() if is_ours else f"{type(error).__name__}: {error}".rstrip()]
     lines += getattr(error, "__notes__", ())
     frames = traceback.extract_tb(_root_cause(error).__traceback__)
@@ -130,14 +120,15 @@ def _described(error: BaseException) -> str:
 
 
 def _run(case: Case, settings: Settings, notes: list[str]) -> CaseJudgment:
-    rtol = case.rtol if settings.rtol is None else settings.rtol
-    atol = case.atol if settings.atol is None else settings.atol
-    data_sets = _answered(case, settings, notes) if settings.against else _stored(case, notes)
+    if settings.against:
+        data_sets = answered(case, list(_read(case, notes)), settings)
+    else:
+        data_sets = _stored(case, notes)
     # Read one before the backend sees the model, so that a broken case is invalid on every backend.
     data_sets = chain([next(data_sets)], data_sets)
-    floor = _BFLOAT16_RTOL if settings.rtol is None and not case.states_rtol else 0.0
+    standard = Standard(case, settings)
     if settings.session == "training":
-        return CaseJudgment(*_run_training(case, settings, rtol, atol, floor))
+        return CaseJudgment(*_run_training(case, settings, standard))
     reopen = partial(open_session, case.model_path or case.model, settings)
     lines: list[str] = []
     explained: list[str] = []
@@ -148,19 +139,16 @@ def _run(case: Case, settings: Settings, notes: list[str]) -> CaseJudgment:
             for run, (given, outputs) in enumerate(_runs(session, data_set, settings), 1):
                 actual = _clamped(dict(outputs)) if case.post_processing else outputs
                 ulps.append(worst_ulps(actual, data_set.outputs))
-                found = disagreements(
-                    actual, data_set.outputs, case.signature, rtol=rtol, atol=atol, bfloat16_rtol=floor
-                )
+                found, tolerance = standard.faults(actual, data_set)
                 found += written_inputs(given, data_set.inputs)
-                if found:
-                    where = f"{data_set.name}, run {run}" if run > 1 else data_set.name
-                    lines += [f"{where}: {line}" for line in found]
-                    if settings.explain and not explained:
-                        pair = actual, data_set.outputs
-                        explained += explanation(
-                            model_without_weights(case), data_set.inputs, pair, (rtol, atol)
-                        )
-                    break
+                if not found:
+                    continue
+                where = f"{data_set.name}, run {run}" if run > 1 else data_set.name
+                lines += [f"{where}: {line}" for line in found]
+                if settings.explain and not explained:
+                    pair = actual, data_set.outputs
+                    explained += explanation(model_without_weights(case), data_set.inputs, pair, tolerance)
+                break
         is_quick = time.monotonic() - started < _LONGEST_REPEATED
         if not lines and is_quick and is_stale(session, reopen, data_set.inputs, outputs):
             lines.append(_STALE)
@@ -169,20 +157,17 @@ def _run(case: Case, settings: Settings, notes: list[str]) -> CaseJudgment:
     return CaseJudgment(Outcome.WRONG if lines else Outcome.PASSED, detail, ulps=worst)
 
 
-def _run_training(
-    case: Case, settings: Settings, rtol: float, atol: float, floor: float
-) -> tuple[Outcome, str]:
+def _run_training(case: Case, settings: Settings, standard: Standard) -> tuple[Outcome, str]:
     from onnxbind.conformance._gradients import run_training_case
 
-    providers, threads = provider_choices(settings), thread_count(settings)
     return run_training_case(
         case,
         backend=settings.backend,
-        providers=providers,
-        threads=threads,
-        rtol=rtol,
-        atol=atol,
-        bfloat16_rtol=floor,
+        providers=provider_choices(settings.providers) or None,
+        threads=thread_count(settings),
+        rtol=standard.rtol,
+        atol=standard.atol,
+        bfloat16_rtol=standard.bfloat16_rtol,
     )
 
 
@@ -200,41 +185,6 @@ def _stored(case: Case, notes: list[str]) -> Iterator[DataSet]:
         if not data_set.outputs:
             raise FormatError(f"{data_set.name} has no expected output, {remedy}")
         yield data_set
-
-
-def _answered(case: Case, settings: Settings, notes: list[str]) -> Iterator[DataSet]:
-    """The case's inputs, or sampled ones, with what the other backend makes of them."""
-    if not case.signature.outputs:
-        raise FormatError("the model has no output, so there is nothing to compare")
-    questions = list(_read(case, notes)) or list(_sampled(case, settings))
-    # If the process dies, the last of these lines tells which backend was at work.
-    sys.stderr.write(f"running {settings.against} for the expected values\n")
-    try:
-        oracle_settings = checked_settings(threads=thread_count(settings))
-        reopen = partial(open_for_judging, case.model_path or case.model, settings.against, oracle_settings)
-        with reopen() as oracle:
-            answered = [
-                DataSet(each.inputs, oracle.run(clone(dict(each.inputs))), name=each.name)
-                for each in questions
-            ]
-            if is_stale(oracle, reopen, answered[-1].inputs, answered[-1].outputs):
-                raise _NotApplicable(
-                    f"{settings.against} gives stale results, so there is nothing to compare with"
-                )
-    except OnnxBindError as error:
-        if _outcome_of(error) is Outcome.INVALID:
-            raise
-        raise _NotApplicable(f"{settings.against} gives nothing to compare with: {error}") from None
-    sys.stderr.write("running the backend under test\n")
-    yield from answered
-
-
-def _sampled(case: Case, settings: Settings) -> Iterator[DataSet]:
-    signature = Signature.from_model(case.model_path or case.model, derive=True)
-    own = dimension_names(signature.inputs.values())
-    dims = {name: size for name, size in settings.dims.items() if name in own}  # The rest are other cases'.
-    for seed in range(settings.seed, settings.seed + settings.samples):
-        yield DataSet(sample(signature, seed=seed, dims=dims), NamedValues(), name=f"seed {seed}")
 
 
 def _runs(session: Session, data_set: DataSet, settings: Settings) -> Iterator[tuple[Any, NamedValues]]:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from onnx import GraphProto, NodeProto
 
 from onnxbind.typeinfo._constraints._constraints import Constraints, Range
-from onnxbind.typeinfo._constraints._tracing import Tracer, attribute, operand
+from onnxbind.typeinfo._constraints._tracing import Tracer, field
 from onnxbind.typeinfo._dims import is_anonymous
+from onnxbind.typeinfo._nodes import Moving, operand
 
 _CLASSIFIERS = ("ZipMap", "LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier")
-_KEEP_CLASSES = ("Identity", "Cast", "Reshape", "Normalizer", "Softmax")
+_KEEP_CLASSES = (*Moving.KEEP_SHAPE, "Reshape", "Normalizer", "Softmax")
 
 
 def with_derived(stated: Constraints, graph: GraphProto) -> Constraints:
@@ -33,7 +34,7 @@ def with_derived(stated: Constraints, graph: GraphProto) -> Constraints:
 def _limits(node: NodeProto, tracer: Tracer) -> Iterator[tuple[str | None, int | None]]:
     """Inputs and dimensions, each with the highest value that this node can take."""
     if node.op_type in ("Gather", "GatherBlockQuantized"):
-        axis = attribute(node, "axis" if node.op_type == "Gather" else "gather_axis").i
+        axis = field(node, "axis" if node.op_type == "Gather" else "gather_axis").i
         rows = tracer.stored_size(operand(node, 0), axis)
         if rows is not None:
             yield tracer.integer_input(operand(node, 1)), rows - 1
@@ -43,7 +44,7 @@ def _limits(node: NodeProto, tracer: Tracer) -> Iterator[tuple[str | None, int |
             rows = tracer.stored_size(operand(node, table), 0)
             yield tracer.integer_input(operand(node, indices)), rows and rows - 1
         if not operand(node, 8):
-            yield tracer.sequence_name(operand(node, 0)), tracer.stored_size(operand(node, 3), 0)
+            yield tracer.axis_name(operand(node, 0), 1), tracer.stored_size(operand(node, 3), 0)
     elif node.op_type == "Add":  # A table of positions that is cut to the sequence, and added to it.
         for name in node.input:
             yield _leading_part(tracer.origin(name), tracer)
@@ -51,39 +52,41 @@ def _limits(node: NodeProto, tracer: Tracer) -> Iterator[tuple[str | None, int |
 
 def _positions(indices: str, rows: int, tracer: Tracer) -> tuple[str | None, int | None]:
     """The dimension along which `indices` count, and how long it can be with a table of `rows`."""
-    name, offset = tracer.origin(indices), 0
-    shift = tracer.maker(name, "Add")
+    name = tracer.origin(indices)
+    offset = 0
+    shift = tracer.made_by(name, "Add")
     if shift is not None:
-        name, offset = tracer.origin(shift.input[0]), max(tracer.number(operand(shift, 1)) or 0, 0)
-    counting = tracer.maker(name, "Range")
+        name = tracer.origin(operand(shift, 0))
+        offset = max(tracer.number(operand(shift, 1)) or 0, 0)
+    counting = tracer.made_by(name, "Range")
     if counting is None:
         return _leading_part(name, tracer)
-    if tracer.number(operand(counting, 2)) != 1 or tracer.number(counting.input[0]) != 0 or rows <= offset:
+    if tracer.number(operand(counting, 2)) != 1 or tracer.number(operand(counting, 0)) != 0 or rows <= offset:
         return None, None
     return tracer.dimension(operand(counting, 1)), rows - offset
 
 
 def _leading_part(name: str, tracer: Tracer) -> tuple[str | None, int | None]:
     """For `stored[..., :n]`: the dimension that `n` is, and the length of the stored axis."""
-    part = tracer.maker(name, "Slice")
+    part = tracer.made_by(name, "Slice")
     if part is None or tracer.number(operand(part, 1)) != 0:
         return None, None
     axis = tracer.number(operand(part, 3)) if operand(part, 3) else 0
     if axis is None or (operand(part, 4) and tracer.number(operand(part, 4)) != 1):
         return None, None
-    length = tracer.stored_size(part.input[0], axis)
+    length = tracer.stored_size(operand(part, 0), axis)
     return tracer.dimension(operand(part, 2)), None if length == 1 else length  # One row broadcasts.
 
 
 def _classes(output: str, tracer: Tracer) -> list[str | int]:
-    name = tracer.behind(output, _KEEP_CLASSES)
-    lookup = tracer.maker(name, "ArrayFeatureExtractor")
-    if lookup is not None and tracer.maker(tracer.origin(operand(lookup, 1)), "ArgMax"):
-        return tracer.items(lookup.input[0]) or []
-    node = tracer.maker(name, *_CLASSIFIERS)
+    name = tracer.before(output, *_KEEP_CLASSES)
+    lookup = tracer.made_by(name, "ArrayFeatureExtractor")
+    if lookup is not None and tracer.made_by(tracer.origin(operand(lookup, 1)), "ArgMax"):
+        return tracer.items(operand(lookup, 0))
+    node = tracer.made_by(name, *_CLASSIFIERS)
     if node is None:
         return []
-    if node.op_type == "SVMClassifier" and name != node.output[0] and not attribute(node, "prob_a").name:
+    if node.op_type == "SVMClassifier" and name != node.output[0] and not field(node, "prob_a").name:
         return []  # Its scores are for pairs of classes.
     for each in node.attribute:
         if each.name.startswith("classlabels_") and (each.strings or each.ints):

@@ -1,9 +1,11 @@
 from . import autodiff as autodiff
 from . import backend as backend
+from . import bindings as bindings
 from . import compat as compat
 from . import conformance as conformance
 from . import editing as editing
 from . import errors as errors
+from . import federated as federated
 from . import limits as limits
 from . import sessions as sessions
 from . import testdata_loader as testdata_loader

@@ -1,15 +1,19 @@
-"""Federated training with Flower. It needs the `federated` extra."""
+"""Federated training with Flower. `FlowerClient` needs the `federated` extra."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from flwr.client import NumPyClient
 
 from onnxbind._util import StrPath
-from onnxbind.errors import Problem, ValidationError
+from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.training import Array, Batches, Trainer, TrainingParameters, TrainingSession, core_of, state_of
+
+try:
+    from flwr.client import NumPyClient
+except ImportError:
+    NumPyClient = object
 
 __all__ = ["FlowerClient", "average_metrics", "get_parameters", "set_parameters"]
 
@@ -35,7 +39,10 @@ def get_parameters(session: TrainingSession) -> list[Array]:
 
 
 def set_parameters(session: TrainingSession, arrays: Sequence[Array]) -> None:
-    """Take in what `get_parameters` gives. One of the wrong shape, or that is not finite, changes nothing."""
+    """Give a session the arrays that `get_parameters` made of another.
+
+    An array that has the wrong shape or is not finite raises `ValidationError`, and then nothing changes.
+    """
     own = _shared(session)
     if len(arrays) != len(own):
         raise ValidationError(
@@ -60,7 +67,7 @@ def set_parameters(session: TrainingSession, arrays: Sequence[Array]) -> None:
 
 
 class FlowerClient(NumPyClient):  # type: ignore[misc]
-    """Trains on its own data in each round. Give Flower `FlowerClient(...).to_client()`.
+    """A Flower client that trains on its own data in each round. Give Flower `FlowerClient(...).to_client()`.
 
     The server's config may set `epochs` or `steps`, `learning_rate` and `reset_optimizer` for a round.
 
@@ -80,6 +87,8 @@ class FlowerClient(NumPyClient):  # type: ignore[misc]
         reset_optimizer: bool = False,
         **settings: Any,
     ) -> None:
+        if NumPyClient is object:
+            raise UnsupportedError('FlowerClient needs a package: pip install "onnxbind[federated]"')
         self._settings = TrainingParameters(artifacts, **settings)
         if self._settings.schedule in ("linear", "cosine"):
             note = "it would reach 0 after the first round; send learning_rate in the server's config"

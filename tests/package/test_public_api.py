@@ -1,6 +1,7 @@
 """What a release offers stays on offer. Add a line to public-api.txt for what is new; never take one away."""
 
 import inspect
+import runpy
 import subprocess
 import sys
 
@@ -9,8 +10,16 @@ import pytest
 
 import onnxbind
 from onnxbind.cli._app import app
-from tests.paths import DATA
-from tools.docs.api_reference import MODULES, members, public_names
+from tests.paths import DATA, ROOT
+from tools.docs.api_reference import (
+    HANDED_OUT,
+    MEMBERS_FOR_USERS,
+    MODULES,
+    RESULTS,
+    fields,
+    members,
+    public_names,
+)
 
 COMMANDS = {name: app.get_command(None, name) for name in app.list_commands(None)}
 
@@ -21,7 +30,8 @@ def surface():
         for form, item in public_names(module):
             yield f"onnxbind.{module}.{form}"
             if isinstance(item, type):
-                yield from (f"onnxbind.{module}.{item.__name__}.{member}" for member, _ in members(item))
+                parts = [*fields(item), *(member for member, _ in members(item))]
+                yield from (f"onnxbind.{module}.{item.__name__}.{part}" for part in parts)
     for name, command in COMMANDS.items():
         for parameter in command.params:
             spelled = " ".join(parameter.opts + parameter.secondary_opts)
@@ -35,6 +45,24 @@ def test_the_public_api_is_the_pinned_one():
 @pytest.mark.parametrize("module", MODULES)
 def test_public_names_are_documented(module):
     assert [form for form, item in public_names(module) if not inspect.getdoc(item)] == []
+
+
+def test_the_reference_names_only_classes_that_are_public():
+    public = {form.partition("(")[0] for module in MODULES for form, _ in public_names(module)}
+    assert (HANDED_OUT | RESULTS | MEMBERS_FOR_USERS.keys()) - public == set()
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_public_methods_are_documented(module):
+    classes = [item for _, item in public_names(module) if isinstance(item, type)]
+    assert [form for cls in classes for form, member in members(cls) if not inspect.getdoc(member)] == []
+
+
+def test_a_flower_client_names_the_extra_that_it_needs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flwr.client", None)
+    federated = runpy.run_path(ROOT / "src" / "onnxbind" / "federated.py")
+    with pytest.raises(onnxbind.UnsupportedError, match=r"onnxbind\[federated\]"):
+        federated["FlowerClient"]("artifacts", {})
 
 
 def test_the_top_level_names_resolve():

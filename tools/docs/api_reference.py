@@ -14,13 +14,43 @@ from onnxbind._util import write_atomically
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 MODULES = (
     *("errors", "limits", "typeinfo", "values", "values.open_inference", "sessions", "testdata_loader"),
-    *("editing", "conformance", "autodiff", "training", "backend", "compat", "testing"),
+    *("auditing", "editing", "bindings", "conformance", "autodiff", "training", "federated"),
+    *("backend", "compat", "testing"),
 )
+
+# Classes that only onnxbind constructs. They are listed by name, without a call form.
+HANDED_OUT = {
+    *("BackendRep", "Builder", "Case", "CheckpointState", "Node", "Plan", "Profile", "Stop"),
+    *("StoredModel", "Stream", "TokenRows", "TypeInfo", "Value"),
+}
+# The same for records, whose fields are listed in its place.
+RESULTS = {
+    *("BatchRequest", "Body", "Cause", "Change", "Comparison", "EngineSettings", "Evaluation", "Layer"),
+    *("Mismatch", "OutputDifference", "ParameterInfo", "ReportChanges", "TensorState", "TrainingData"),
+    *("TrainingResult", "TrainingStep"),
+}
+# For a class that also has methods which only onnxbind calls: the others.
+MEMBERS_FOR_USERS = {
+    "AdamW": "",
+    "Builder": "call constant",
+    "Case": "in_memory model signature data_sets rtol atol post_processing notes",
+    "Engine": "newest_opset route bound_route adopt overrides output_type device_of end_profiling close",
+    "Node": "get wants result attr",
+    "Problem": "",
+    "SGD": "",
+    "Stop": "is_due check interruptible",
+    "StoredModel": "parse as_file",
+    "TokenRows": "",
+    "ValidationError": "",
+    "Value": "dtype rank constant cast_like size reshape reshape_like swap sum",
+}
+
 _INTRODUCTION = """\
 # API reference
 
 Generated from the docstrings by `make docs`. These names are the public API; everything else may change.
 `import onnxbind` also offers `Signature`, `Session`, the type classes and the errors.
+A class that is shown without arguments is not one that you construct.
 """
 
 
@@ -35,23 +65,33 @@ def call_form(name: str, function: Any) -> str:
 
 
 def members(cls: type) -> Iterator[tuple[str, Any]]:
-    """The public methods and properties that our own classes give `cls`, as their call forms."""
+    """The methods and properties that our own classes give `cls` for users, as their call forms."""
     ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("onnxbind")]
-    for name, member in {name: member for base in ours for name, member in vars(base).items()}.items():
-        if name.startswith("_") and name != "__call__":
-            continue
+    defined = {name: member for base in ours for name, member in vars(base).items()}
+    names = [name for name in defined if not name.startswith("_") or name == "__call__"]
+    if cls.__name__ in MEMBERS_FOR_USERS:
+        names = MEMBERS_FOR_USERS[cls.__name__].split()
+    for name in names:
+        member = defined[name]
         if isinstance(member, property | cached_property):
             yield name, member
         elif inspect.isfunction(member) or isinstance(member, classmethod | staticmethod):
             yield call_form(name, getattr(cls, name)), getattr(cls, name)
 
 
+def fields(cls: type) -> list[str]:
+    """The fields of a record that is listed without a call form."""
+    return list(inspect.signature(cls).parameters) if cls.__name__ in RESULTS else []
+
+
 def public_names(module_name: str) -> Iterator[tuple[str, Any]]:
     module = import_module(f"onnxbind.{module_name}")
     for name in module.__all__:
         item = getattr(module, name)
-        plain = not callable(item) or (isinstance(item, type) and issubclass(item, enum.Enum))
-        yield name if plain else call_form(name, item), item
+        if name in HANDED_OUT | RESULTS or not callable(item) or isinstance(item, enum.EnumType):
+            yield name, item
+        else:
+            yield call_form(name, item), item
 
 
 def prose(item: Any) -> str:
@@ -69,6 +109,8 @@ def sections(module_name: str) -> Iterator[str]:
         if isinstance(item, type):
             if issubclass(item, enum.Enum):
                 yield "Members: " + ", ".join(f"`{member.name}`" for member in item) + "."
+            if fields(item):
+                yield "Fields: " + ", ".join(f"`{name}`" for name in fields(item)) + "."
             for member_form, member in members(item):
                 yield f"#### `{item.__name__}.{member_form}`"
                 yield prose(member)

@@ -2,7 +2,7 @@
 
 from onnxbind.autodiff import _rules  # noqa: F401  (registers them)
 from onnxbind.autodiff._gradient import gradient
-from onnxbind.autodiff._graph import rule
+from onnxbind.autodiff._graph import Builder, Node, Value, rule
 from onnxbind.autodiff._rules import unbroadcast
 
 # isort: split
@@ -13,4 +13,4 @@ from onnxbind.autodiff._lowering import DOMAIN as DOMAIN
 from onnxbind.autodiff._lowering import lower_training_operators as lower_training_operators
 from onnxbind.autodiff._lowering.legacy import lower_legacy_graph as lower_legacy_graph
 
-__all__ = ["gradient", "rule", "unbroadcast"]
+__all__ = ["Builder", "Node", "Value", "gradient", "rule", "unbroadcast"]

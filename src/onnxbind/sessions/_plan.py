@@ -30,6 +30,7 @@ class Plan:
         timeout: float | None = None,
         cancel: threading.Event | None = None,
     ) -> tuple[Any, ...]:
+        """Run the model on a value for each of `inputs`, and give those of `outputs`."""
         names = self.inputs
         if len(values) != len(names):
             expected = f"one value for each input of the plan ({listed(names)})"

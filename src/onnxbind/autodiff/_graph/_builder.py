@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import AttributeProto, SparseTensorProto, TensorProto, defs, helper, numpy_helper
 
-from onnxbind._util import printable
+from onnxbind._util import printable, public
 from onnxbind.autodiff._graph import _dims
 from onnxbind.autodiff._graph._folding import SMALL, fold
 from onnxbind.autodiff._graph._inference import infer
@@ -43,9 +43,11 @@ OPSET = 18
 _KEEP_CONTENTS = (*Moving.RESHAPES, *Moving.REPEATS)
 
 
+@public
 class Builder:
-    """Any standard operator is a method that gives its first output.
+    """The `op` of a gradient rule, which adds nodes to the graph.
 
+    Each standard operator is a method that gives its first output, as in `op.Softmax(x, axis=-1)`.
     An argument may be a `Value`; None; a Python number, which takes the element type of the values beside
     it; a list of sizes, which becomes an int64 vector; or a numpy array. An attribute of None is left out.
     """
@@ -67,7 +69,7 @@ class Builder:
         return self.call(op_type, *arguments, **attributes)[0]
 
     def call(self, op_type: str, *arguments: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
-        """Add a standard operator with that many `outputs`."""
+        """Add a standard operator with that many `outputs`, and give them all."""
         beside = [item for item in arguments if isinstance(item, Value) and item.dtype != BOOL]
         node = self.new_node(op_type, [self._operand(item, beside) for item in arguments], outputs)
         for name, value in attributes.items():
@@ -196,6 +198,7 @@ class Builder:
         return value
 
     def constant(self, data: Any, dtype: int | None = None) -> Value:
+        """A tensor of fixed `data`. `dtype` is a code of `onnx.TensorProto`; by default numpy chooses."""
         array = np.asarray(data, None if dtype is None else helper.tensor_dtype_to_np_dtype(dtype))
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:

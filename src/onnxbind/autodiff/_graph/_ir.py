@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, defs, helper
 
-from onnxbind._util import printable
+from onnxbind._util import printable, public
 from onnxbind.autodiff._graph._dims import Dim, Shape
 from onnxbind.errors import FormatError, UnsupportedError
 from onnxbind.graphs import describe_node
@@ -53,9 +53,14 @@ class Type:
     container: TypeProto | None = None
 
 
+@public
 @attrs.define(eq=False, repr=False)
 class Value:
-    """Operators and methods add nodes to the builder; Python numbers take the element type of the value."""
+    """A tensor of the graph that a gradient rule builds: an input or output of a node, or a gradient.
+
+    `+`, `-`, `*`, `/`, `@` and the methods add nodes to the graph, and give new values. A Python number
+    takes the element type of the value beside it.
+    """
 
     op: Operators
     name: str  # A suggestion: names are made unique when the graph is written.
@@ -72,6 +77,7 @@ class Value:
 
     @property
     def dtype(self) -> int:
+        """The element type, as a code of `onnx.TensorProto`; 0 if it is unknown."""
         return self.type.dtype
 
     @property
@@ -87,6 +93,7 @@ class Value:
 
     @property
     def rank(self) -> int:
+        """The number of axes. It raises `UnsupportedError` if that is unknown."""
         return len(self.dims)
 
     @property
@@ -100,7 +107,7 @@ class Value:
 
     @property
     def constant(self) -> NDArray[Any] | None:
-        """The value itself, if it is small and the same in every run."""
+        """The elements as an array, if they are few and the same in every run; else None."""
         return None if self.contents is None or self.contents.dtype == object else self.contents
 
     @property
@@ -154,6 +161,7 @@ class Value:
         return self.op.Cast(self, to=dtype)
 
     def cast_like(self, other: "Value") -> "Value":
+        """This tensor in the element type of `other`."""
         return self.op.CastLike(self, other)
 
     def masked(self, condition: "Value") -> "Value":
@@ -161,14 +169,11 @@ class Value:
         return self * condition.cast_like(self)
 
     def size(self, axis: int) -> Size:
-        """The length of an axis.
-
-        It is read from the earliest tensor known to have it, so that this one need not stay in memory.
-        """
+        """The length of an axis: a number if it is fixed, or else a value. The same arithmetic suits both."""
         dim = None if self.shape is None else self.shape[axis]
         if isinstance(dim, int):
             return dim
-        if dim is not None:
+        if dim is not None:  # Ask the earliest tensor that has it, so that this one need not stay in memory.
             sources = [atom.source for atom in dim.atoms if atom.source and atom.source[0].scope.is_open]
             if len(sources) == len(dim.atoms):
                 sources.sort(key=lambda source: (source[0].name, source[1]))
@@ -185,11 +190,12 @@ class Value:
         return self.op.Shape(self) if self.shape is None else self.op.ints(self.sizes())
 
     def reshape(self, sizes: "Sequence[Size] | Value") -> "Value":
-        """Sizes are taken as they are, 0 too; one may be -1."""
+        """This tensor in another shape. A size of 0 is taken as it is, and one size may be -1."""
         inferred = not isinstance(sizes, Value) and -1 in sizes
         return self.op.Reshape(self, sizes, allowzero=None if inferred else 1)
 
     def reshape_like(self, other: "Value") -> "Value":
+        """This tensor in the shape of `other`."""
         if other.shape is not None:
             fixed = [dim if isinstance(dim, int) else -1 for dim in other.shape]
             if fixed.count(-1) <= 1 and 0 not in fixed:
@@ -225,6 +231,7 @@ class Value:
         return self.op.Transpose(self, perm=permutation)
 
     def swap(self, first: int = -2, second: int = -1) -> "Value":
+        """This tensor with two axes exchanged, by default the last two."""
         order = list(range(self.rank))
         order[first], order[second] = order[second], order[first]
         return self.transpose(*order)
@@ -241,6 +248,7 @@ class Value:
         return self.op.Squeeze(self, axes) if axes else self
 
     def sum(self, axes: Iterable[int], *, keep: bool = False) -> "Value":
+        """The sum over `axes`. With `keep`, they stay with a size of 1."""
         axes = list(axes)
         return self.op.ReduceSum(self, axes, keepdims=int(keep)) if axes else self
 
@@ -293,11 +301,13 @@ class Subgraph:
         return [value for value in dict.fromkeys(used) if value.scope is not self.scope]
 
 
+@public
 @attrs.define(eq=False)
 class Node:
-    """`node[i]` is a required input and `node.get(i)` an optional one.
+    """The node that a gradient rule differentiates, as it is at opset 18 or later.
 
-    A `virtual` node is not written: it tells the backward walk how an alias relates to other values.
+    `node[i]` is the `Value` of a required input. `op_type` names the operator. `inputs` and `outputs` are
+    lists of values, with None for an optional one that is left out.
     """
 
     op_type: str
@@ -309,7 +319,7 @@ class Node:
     output_names: list[str] = attrs.Factory(list)  # Empty for an optional output that is left out.
     outputs: list[Value | None] = attrs.Factory(list)
     schema: defs.OpSchema | None = None
-    virtual: bool = False
+    virtual: bool = False  # Not written: it tells the backward walk how an alias relates to other values.
     wanted: Sequence[bool] = ()  # For a rule: which of `dependencies_by_position` need a gradient.
     original: "Node | None" = None  # For a rule: the node itself, where this is a view in a wider type.
     own_rule: Any = None  # A `GradientRule` for this node alone.
@@ -324,9 +334,11 @@ class Node:
         return value
 
     def get(self, index: int) -> Value | None:
+        """An optional input, or None if it is left out."""
         return self.inputs[index] if index < len(self.inputs) else None
 
     def wants(self, index: int) -> bool:
+        """Whether that input needs a gradient. A rule may give None for one that does not."""
         return index < len(self.wanted) and self.wanted[index]
 
     @property
@@ -341,6 +353,7 @@ class Node:
 
     @property
     def result(self) -> Value:
+        """The first output."""
         return self.results[0]
 
     @property

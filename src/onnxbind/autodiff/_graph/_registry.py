@@ -58,8 +58,9 @@ def rule(
     """A decorator that registers a gradient formula for the whole process, in place of any earlier one.
 
     The formula is called as `formula(op, node, *cotangents)`, with one cotangent for each output up to the
-    last that has one, and None for an output before it that has none. It adds nodes through `op`, and
-    returns the gradient of each input in order, with None for an input that has none.
+    last that has one, and None for an output before it that has none. `op` is a `Builder`, `node` a
+    `Node`, and a cotangent a `Value`. The formula returns the gradient of each input in order, with None for
+    an input that has none.
 
     Args:
         op_types: The operators that it is the formula of.

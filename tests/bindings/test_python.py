@@ -16,11 +16,11 @@ from jsonschema import validate
 from onnx import helper, numpy_helper
 
 from onnxbind import Signature, ValidationError, testing
-from onnxbind.bindings import module_source
+from onnxbind.bindings import generate
 from onnxbind.testdata_loader import load_case
 from onnxbind.typeinfo import parse
 from onnxbind.values import to_json
-from tests.paths import EXPORTED_MODELS, ROOT
+from tests.paths import ARCHITECTURES, EXPORTED_MODELS, ROOT
 
 FOLDERS = sorted(path.parent for path in EXPORTED_MODELS.glob("*/model.onnx"))
 AWKWARD = [
@@ -78,6 +78,46 @@ def test_exported_models_bind_and_fit_their_schemas(cli, tmp_path, folder):
     testing.assert_close(list(attrs.astuple(outputs, recurse=False)), list(expected.values()))
 
 
+@pytest.mark.parametrize("pydantic", [False, True])
+def test_each_form_of_a_model_gives_what_the_command_writes(cli, tmp_path, pydantic):
+    path = ARCHITECTURES / "bert_ts" / "model.onnx"
+    written = cli("bind", path, *(["--pydantic"] if pydantic else [])).stdout
+    assert "derived=True" in written
+    assert ("import pydantic" in written) is pydantic
+    (tmp_path / "signature.json").write_text(cli("inspect", path, "--json").stdout)
+    forms = [path, str(path), path.read_bytes(), onnx.load(path), Signature.from_model(path, derive=True)]
+    for model in [*forms, tmp_path / "signature.json"]:
+        assert generate(model, language="python", pydantic=pydantic) == written
+
+
+def test_an_unknown_language_is_refused():
+    with pytest.raises(ValidationError, match="language: expected one of 'python', got 'cobol'"):
+        generate(Signature({}, {}), language="cobol")
+
+
+@pytest.mark.parametrize(
+    ("text", "given", "returned"),
+    [
+        ("bool[]", "NDArray[np.bool] | bool", "NDArray[np.bool]"),
+        ("complex64[]", "NDArray[np.complex64] | complex", "NDArray[np.complex64]"),
+        ("bfloat16[n]", "NDArray[Any] | Sequence[SupportsFloat]", "NDArray[Any]"),
+        (
+            "int8[1,2]",
+            "NDArray[np.int8] | Sequence[Sequence[SupportsIndex | np.bool_] | NDArray[Any]]",
+            "NDArray[np.int8]",
+        ),
+        ("string", "NDArray[np.object_] | NDArray[np.str_] | str | Sequence[Any]", "NDArray[np.object_]"),
+        ("map(int64,float[])", "Mapping[int, NDArray[np.float32] | float]", "dict[int, float]"),
+        ("optional(seq(opaque(a)))", "Sequence[Any] | None = None", "list[Any] | None"),
+        ("sparse_tensor(float[2])", "SparseTensor", "SparseTensor"),
+    ],
+)
+def test_a_field_is_annotated_with_what_it_takes_or_gives(text, given, returned):
+    source = generate(Signature({"x": parse(text)}, {"y": parse(text)}))
+    assert f"    x: {given}\n" in source
+    assert f"    y: {returned}\n" in source
+
+
 def test_awkward_names_each_reach_their_own_input(cli, tmp_path):
     path = adder(tmp_path / "model.onnx", AWKWARD)
     module = bound(cli, path, tmp_path / "bound.py")
@@ -92,7 +132,7 @@ def test_awkward_names_each_reach_their_own_input(cli, tmp_path):
 )
 def test_any_signature_gives_a_module_that_holds_it(types):
     namespace = {"__name__": "bound"}
-    exec(module_source(Signature(types, types)), namespace)
+    exec(generate(Signature(types, types)), namespace)
     assert namespace["SIGNATURE"] == Signature(types, types)
     assert len(attrs.fields(namespace["Inputs"])) == len(types)
 
@@ -141,7 +181,7 @@ def test_mypy_passes_the_modules_and_catches_misuse(cli, tmp_path):
     types = {
         name: parse(kinds[index % 4]) for index, name in enumerate([*AWKWARD, "list", "Any", "Sequence"])
     }
-    (tmp_path / "awkward.py").write_bytes(module_source(Signature(types, types, {"w": None})).encode())
+    (tmp_path / "awkward.py").write_bytes(generate(Signature(types, types, {"w": None})).encode())
     (tmp_path / "usage.py").write_text(USAGE)
     result = subprocess.run(
         [

@@ -20,13 +20,10 @@ def command(model: Path, output: str | None, pydantic: bool) -> None:
       onnxbind bind model.onnx > classifier.py
     """
     from onnxbind._util import refuse_overwriting, write_atomically
-    from onnxbind.bindings import module_source
+    from onnxbind.bindings import generate
     from onnxbind.testdata_loader import files_of
-    from onnxbind.typeinfo import read_signature
 
-    source = module_source(
-        read_signature(model), pydantic=pydantic
-    ).encode()  # Python source is UTF-8 in any locale.
+    source = generate(model, pydantic=pydantic).encode()  # Python source is UTF-8 in any locale.
     if output is None:
         click.echo(source, nl=False)
     else:

@@ -21,13 +21,19 @@ _DEEPEST_LISTS = 4  # Of a tensor whose rank is not declared.
 def _array(element_type: ElementType) -> str:
     if not element_type.is_native:
         return "NDArray[Any]"  # ml_dtypes' scalar types mean nothing to a type checker.
-    return f"NDArray[np.{'object_' if element_type is ElementType.STRING else element_type.dtype.name}]"
+    if element_type is ElementType.STRING:
+        return "NDArray[np.object_]"
+    return f"NDArray[np.{element_type.dtype.name}]"
 
 
 def _scalar(element_type: ElementType) -> str:
-    if element_type.is_floating or element_type.is_complex:
-        return "float" if element_type.is_floating else "complex"
-    return "int" if element_type.is_integer else "bool" if element_type is ElementType.BOOL else "str"
+    if element_type.is_floating:
+        return "float"
+    if element_type.is_complex:
+        return "complex"
+    if element_type.is_integer:
+        return "int"
+    return "bool" if element_type is ElementType.BOOL else "str"
 
 
 def input_annotation(info: TypeInfo | None, *, has_default: bool) -> str:
@@ -40,9 +46,12 @@ def _accepted(info: TypeInfo | None) -> str:
     match known := None if info is None else concrete(info):
         case TensorInfo(element_type, shape):
             forms = [_array(element_type)]
-            forms += ["NDArray[np.str_]"] if element_type is ElementType.STRING else []
-            forms += [] if shape else [_scalar(element_type)]
-            forms += [] if shape == () else _lists(element_type, len(shape or ()))
+            if element_type is ElementType.STRING:
+                forms.append("NDArray[np.str_]")
+            if not shape:
+                forms.append(_scalar(element_type))
+            if shape != ():
+                forms += _lists(element_type, len(shape or ()))
             return " | ".join(forms)
         case SequenceInfo(element):
             return f"Sequence[{_accepted(element)}]"

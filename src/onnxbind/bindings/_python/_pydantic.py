@@ -9,40 +9,14 @@ from onnxbind.typeinfo import Constraints, TypeInfo
 from onnxbind.values import schema_within
 
 # The attributes of pydantic's BaseModel, and the helpers below.
-RESERVED = frozenset(
-    [
-        "construct",
-        "copy",
-        "dict",
-        "from_orm",
-        "json",
-        "parse_file",
-        "parse_obj",
-        "parse_raw",
-        "schema",
-        "schema_json",
-        "validate",
-        "update_forward_refs",
-        "model_computed_fields",
-        "model_config",
-        "model_construct",
-        "model_copy",
-        "model_dump",
-        "model_dump_json",
-        "model_extra",
-        "model_fields",
-        "model_fields_set",
-        "model_json_schema",
-        "model_parametrized_name",
-        "model_post_init",
-        "model_rebuild",
-        "model_validate",
-        "model_validate_json",
-        "model_validate_strings",
-        "feeds",
-        "Config",
-    ]
-)
+_TAKEN = """
+Config construct copy dict feeds from_orm json model_computed_fields model_config model_construct model_copy
+model_dump model_dump_json model_extra model_fields model_fields_set model_json_schema model_parametrized_name
+model_post_init model_rebuild model_validate model_validate_json model_validate_strings parse_file parse_obj
+parse_raw schema schema_json update_forward_refs validate
+"""
+RESERVED = frozenset(_TAKEN.split())
+IMPORTED = frozenset({"Annotated", "copy", "core_schema", "from_json", "pydantic", "to_json", "validate"})
 
 HELPERS = '''
 

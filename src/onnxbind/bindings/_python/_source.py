@@ -69,16 +69,19 @@ ${overrides}        results = self.session.run(feeds, outputs=list(SIGNATURE.out
 
 
 def module_source(signature: Signature, *, pydantic: bool = False) -> str:
-    types, constraints = signature.inputs | signature.overridable, signature.constraints
+    types = signature.inputs | signature.overridable
+    constraints = signature.constraints
     reserved = _pydantic.RESERVED if pydantic else ()
-    inputs, outputs = identifiers(types, reserved), identifiers(signature.outputs, reserved)
+    inputs = identifiers(types, reserved)
+    outputs = identifiers(signature.outputs, reserved)
     parameters = [
         f"{inputs[name]}: {input_annotation(info, has_default=name in signature.overridable)}"
         for name, info in types.items()
     ]
     results = [f"{outputs[name]}: {returned(info)}" for name, info in signature.outputs.items()]
     annotations = " ".join(line.partition(": ")[2] for line in parameters + results)
-    fields, helpers, check = parameters, "", ""
+    fields = parameters
+    helpers = check = ""
     if pydantic:
         fields = [_pydantic.field(*pair, is_input=True) for pair in zip(types, parameters, strict=True)]
         results = [_pydantic.field(*pair, is_input=False) for pair in zip(outputs, results, strict=True)]
@@ -106,36 +109,40 @@ def module_source(signature: Signature, *, pydantic: bool = False) -> str:
 
 
 def _imports(annotations: str, *, has_constraints: bool, pydantic: bool) -> str:
-    used = set(re.findall(r"\w+", annotations))
+    """The three groups of imports, with only the names that the module uses."""
+    used = set(re.findall(r"\w+", annotations)) | {"os", "Any", "Self", "ModelProto", "parse"}
+    used |= _pydantic.IMPORTED if pydantic else {"attrs"}
+    if has_constraints:
+        used.add("Constraints")
 
-    def names_from(module: str, always: Iterable[str], *if_used: str) -> str:
-        names = sorted([*always, *used.intersection(if_used)])
-        return f"from {module} import {', '.join(names)}" if names else ""
+    def module(statement: str) -> str:
+        return f"import {statement}\n" if statement.split()[-1] in used else ""
 
-    typing = ["Any", "Self", *["Annotated"] * pydantic]
-    groups = [
-        [
-            "import copy" * pydantic,
-            "import os",
-            names_from("collections.abc", [], "Mapping", "Sequence"),
-            names_from("typing", typing, "SupportsFloat", "SupportsIndex"),
-        ],
-        [
-            "import attrs" * (not pydantic),
-            "import numpy as np" * ("np" in used),
-            "import pydantic" * pydantic,
-            names_from("numpy.typing", [], "NDArray"),
-            "from onnx import ModelProto",
-            "from pydantic_core import core_schema" * pydantic,
-        ],
-        [
-            "from onnxbind import Session, Signature, ValidationError",
-            "from onnxbind.errors import Problem",
-            names_from("onnxbind.typeinfo", ["parse", *["Constraints"] * has_constraints]),
-            names_from("onnxbind.values", ["from_json", "to_json", "validate"] * pydantic, "SparseTensor"),
-        ],
+    def names_from(source: str, *names: str) -> str:
+        needed = [name for name in names if name in used]
+        return f"from {source} import {', '.join(needed)}\n" if needed else ""
+
+    standard = [
+        module("copy"),
+        module("os"),
+        names_from("collections.abc", "Mapping", "Sequence"),
+        names_from("typing", "Annotated", "Any", "Self", "SupportsFloat", "SupportsIndex"),
     ]
-    return "\n".join("".join(f"{line}\n" for line in group if line) for group in groups)
+    third_party = [
+        module("attrs"),
+        module("numpy as np"),
+        module("pydantic"),
+        names_from("numpy.typing", "NDArray"),
+        names_from("onnx", "ModelProto"),
+        names_from("pydantic_core", "core_schema"),
+    ]
+    ours = [
+        "from onnxbind import Session, Signature, ValidationError\n",
+        "from onnxbind.errors import Problem\n",
+        names_from("onnxbind.typeinfo", "Constraints", "parse"),
+        names_from("onnxbind.values", "SparseTensor", "from_json", "to_json", "validate"),
+    ]
+    return "\n".join(map("".join, (standard, third_party, ours)))
 
 
 def _signature_arguments(signature: Signature) -> str:

@@ -31,7 +31,8 @@ def identifiers(names: Collection[str], reserved: Collection[str] = ()) -> dict[
     taken = {name for name, stem in stems.items() if name == stem}
     found = {}
     for name, stem in stems.items():
-        identifier, number = stem, 1
+        identifier = stem
+        number = 1
         while name != stem and identifier in taken:
             number += 1
             identifier = f"{stem.rstrip('_')}_{number}"

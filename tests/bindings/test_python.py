@@ -98,16 +98,16 @@ def test_an_unknown_language_is_refused():
 @pytest.mark.parametrize(
     ("text", "given", "returned"),
     [
-        ("bool[]", "NDArray[np.bool] | bool", "NDArray[np.bool]"),
-        ("complex64[]", "NDArray[np.complex64] | complex", "NDArray[np.complex64]"),
+        ("bool", "NDArray[np.bool] | bool", "NDArray[np.bool]"),
+        ("complex64", "NDArray[np.complex64] | complex", "NDArray[np.complex64]"),
         ("bfloat16[n]", "NDArray[Any] | Sequence[SupportsFloat]", "NDArray[Any]"),
         (
             "int8[1,2]",
             "NDArray[np.int8] | Sequence[Sequence[SupportsIndex | np.bool_] | NDArray[Any]]",
             "NDArray[np.int8]",
         ),
-        ("string", "NDArray[np.object_] | NDArray[np.str_] | str | Sequence[Any]", "NDArray[np.object_]"),
-        ("map(int64,float[])", "Mapping[int, NDArray[np.float32] | float]", "dict[int, float]"),
+        ("string[]", "NDArray[np.object_] | NDArray[np.str_] | str | Sequence[Any]", "NDArray[np.object_]"),
+        ("map(int64,float)", "Mapping[int, NDArray[np.float32] | float]", "dict[int, float]"),
         ("optional(seq(opaque(a)))", "Sequence[Any] | None = None", "list[Any] | None"),
         ("sparse_tensor(float[2])", "SparseTensor", "SparseTensor"),
     ],

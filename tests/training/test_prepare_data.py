@@ -167,6 +167,7 @@ def test_a_target_has_the_shape_of_the_output():
         ({"label": [0, 1]}, {"holdout": 1}, "--holdout"),
         ({"label": [0, 1]}, {"holdout": -0.1}, "--holdout"),
         ({"label": [0, 1]}, {"max_length": 1}, "--max-length"),
+        ({"label": [0, 1]}, {"decimal": ";"}, "^decimal: expected"),
         ({"label": [0, 1]}, {"epochs": 0}, "epochs"),
     ],
 )
@@ -180,6 +181,7 @@ def test_an_unusable_table_or_argument_is_named(labels, arguments, message):
 def test_a_table_is_read_in_its_encoding(cli, name):
     onnx.save(linear(), "m.onnx")
     table(name, "cp1251", label=["вяз", "дуб"] * 2)
+    assert "--encoding" in cli("train", "m.onnx", name).stderr
     assert "Classes: 0 вяз, 1 дуб\n" in cli("train", "m.onnx", name, "--encoding", "cp1251").stdout
 
 
@@ -294,6 +296,8 @@ def test_the_command_prints_a_warning_as_one_line(cli):
 
 def test_texts_are_read_in_their_encoding():
     texts({"text": "zwölf"}, encoding="cp850")
+    with pytest.raises(FormatError, match=r"d\.jsonl: .*--encoding"):
+        prepare_data(linear(), "d.jsonl", tokenizer=tokenizer())
     data = prepare_data(linear(), "d.jsonl", tokenizer=tokenizer(), encoding="cp850")
     assert tokens_of(data.training) == [([3, 5], 0)]
 

@@ -13,8 +13,17 @@ from onnxbind._util import write_atomically
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 MODULES = (
-    *("errors", "limits", "typeinfo", "values", "values.open_inference", "sessions", "testdata_loader"),
-    *("auditing", "editing", "bindings", "conformance", "autodiff", "training", "federated"),
+    *("errors", "limits", "typeinfo", "values", "values.open_inference", "tables", "sessions"),
+    *(
+        "testdata_loader",
+        "auditing",
+        "editing",
+        "bindings",
+        "conformance",
+        "autodiff",
+        "training",
+        "federated",
+    ),
     *("backend", "compat", "testing"),
 )
 

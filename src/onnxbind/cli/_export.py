@@ -26,4 +26,5 @@ def command(directory: Path, suites: tuple[str, ...], **filters: Any) -> None:
 
     with warnings_as_notes():
         count = export(directory, Selection(suites=suites or "node", **filters))
-    click.echo(printable(f"wrote {count} case{'s' * (count != 1)} to {directory}"))
+    noun = "case" if count == 1 else "cases"
+    click.echo(printable(f"wrote {count} {noun} to {directory}"))

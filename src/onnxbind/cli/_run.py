@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +16,8 @@ from onnxbind.cli._shared_options import (
     feeds_options,
     given_call,
     named_texts,
-    warn,
+    printed_json,
+    printing_warnings,
 )
 
 if TYPE_CHECKING:
@@ -90,9 +90,7 @@ def command(ctx: click.Context, /, model: Path, inputs: Path, **options: Any) ->
     # Last, the working folder: a backend may be a module of the user's project.
     if options["backend"] is not None:
         sys.path.append(str(Path.cwd()))
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+    with printing_warnings():
         if options["to"]:
             _score(model, inputs, options)
         else:
@@ -199,7 +197,6 @@ def _progress_bar() -> Iterator[Callable[[int, float], None] | None]:
 
 
 def _line(name: str, value: Any, signature: "Signature", backend: str) -> str:
-    from onnxbind.cli._values_json import printed_json
     from onnxbind.errors import ExecutionError, ValidationError
 
     try:

@@ -1,8 +1,10 @@
-"""The options and messages that several commands share."""
+"""The options and the output that several commands share."""
 
 import math
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,7 +13,7 @@ import click
 from onnxbind._util import printable
 
 if TYPE_CHECKING:
-    from onnxbind.typeinfo import Signature
+    from onnxbind.typeinfo import Signature, TypeInfo
     from onnxbind.values import CheckedFeeds
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -62,11 +64,12 @@ def dim_option(parameter: str, text: str) -> Callable[[_Command], _Command]:
 
 
 def _dim_sizes(_ctx: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for text in texts:
         if not (parts := re.fullmatch(r"(.+)=([0-9]{1,18})", text)):
             raise click.BadParameter(f"{text!r} is not NAME=SIZE, such as batch=4.")
-        sizes[parts[1]] = int(parts[2])
+        if sizes.setdefault(parts[1], int(parts[2])) != int(parts[2]):
+            raise click.BadParameter(f"{parts[1]!r} is given twice.")
     return sizes
 
 
@@ -120,3 +123,22 @@ custom_ops_option = click.option(
 def warn(message: str) -> None:
     """Print one warning on standard error."""
     click.echo(f"warning: {printable(message, keep_lines=True)}", err=True)
+
+
+@contextmanager
+def printing_warnings() -> Iterator[None]:
+    """Print each of the library's warnings as `warn` does."""
+    with warnings.catch_warnings(action="always", category=UserWarning):
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+        yield
+
+
+def printed_json(value: Any, info: "TypeInfo | None") -> Any:
+    """As `to_json`, also for empty containers of no declared type: they have a JSON form all the same."""
+    from onnxbind.values import to_json
+
+    if info is None and isinstance(value, list):
+        return [printed_json(item, None) for item in value]
+    if info is None and isinstance(value, dict):
+        return {str(key): printed_json(item, None) for key, item in value.items()}
+    return to_json(value, info)

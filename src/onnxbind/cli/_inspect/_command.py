@@ -23,8 +23,7 @@ def command(file: Path, declared: str | None, as_json: bool, parameters: bool) -
     Example:
       onnxbind inspect model.onnx --json > signature.json
     """
-    from onnxbind.cli._inspect._parameters import ParametersView
-    from onnxbind.cli._inspect._views import view_of
+    from onnxbind.cli._inspect._views import ParametersView, view_of
 
     view = ParametersView(file) if parameters else view_of(file, declared)
     if as_json:

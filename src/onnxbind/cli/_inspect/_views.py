@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from onnxbind._util import and_more, capped, printable, shortened
-from onnxbind.cli._values_json import printed_json
+from onnxbind.cli._shared_options import printed_json
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo import (
     METADATA_KEY,
@@ -185,3 +185,28 @@ class _CheckpointView:
             yield from _section(heading, {name: self._types[name] for name in names})
         properties = {name: shortened(repr(value), 200) for name, value in checkpoint.properties.items()}
         yield from _section("properties", properties)
+
+
+class ParametersView:
+    def __init__(self, path: Path) -> None:
+        from onnxbind.training import describe_parameters
+
+        self._parameters = describe_parameters(path)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"parameters": [attrs.asdict(info) | {"trained": info.trained} for info in self._parameters]}
+
+    def lines(self) -> Iterator[str]:
+        """Small constants, such as shapes and axes, are only counted."""
+        shown = [info for info in self._parameters if info.role != "constant" or math.prod(info.shape) > 16]
+        for info in shown:
+            aliases = f" ({', '.join(info.aliases)})" if info.aliases else ""
+            yield f"{info.name}{aliases}: {info.element_type}[{','.join(map(str, info.shape))}]"
+            verdict = "trained" if info.trained else "not trained"
+            if info.guessed:
+                verdict += ", by a guess"
+            yield f"  {info.role}, {verdict}: {info.reason}"
+        trained = [math.prod(info.shape) for info in self._parameters if info.trained]
+        hidden = len(self._parameters) - len(shown)
+        yield f"Trained by default: {sum(trained):,} values in {len(trained)} weights"
+        yield f"Not shown: {hidden} small constants"

@@ -1,6 +1,5 @@
 """`onnxbind train`."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,12 @@ from typing import Any
 import click
 
 from onnxbind._util import printable, refuse_overwriting
-from onnxbind.cli._shared_options import warn
+from onnxbind.cli._shared_options import encoding_option, printing_warnings
 
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_OF_THE_OPTIMIZER = ("momentum", "weight_decay", "max_grad_norm")
+_OF_THE_ADAPTERS = ("lora_alpha", "lora_dropout", "lora_targets")
 _OF_THE_DATA = (
     "test_data",
     "holdout",
@@ -55,7 +56,7 @@ _OF_THE_DATA = (
 @click.option("--class-axis", type=int, help="The axis of the classes.  [default: by the output's shape]")
 @click.option("--label-smoothing", type=float, help="The share of each label that all classes get.")
 @click.option("--label", multiple=True, metavar="COLUMN", help="A table's label.  [default: label]")
-@click.option("--encoding", metavar="NAME", help="The encoding of a text file that is not Unicode.")
+@encoding_option
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a CSV file.")
 @click.option("--tokenizer", type=_FILE, help="A tokenizer.json. DATA is then JSON Lines of texts.")
 @click.option(
@@ -159,8 +160,7 @@ def command(
 
     settings["checkpoint_path"] = folder / "checkpoint"
     settings["export_path"] = folder / "model.onnx"
-    with warnings.catch_warnings(action="always", category=UserWarning):
-        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+    with printing_warnings():
         prepared = prepare_data(model, data, **reading, **settings)
     if prepared.classes:
         numbered = ", ".join(f"{number} {word}" for number, word in enumerate(prepared.classes))
@@ -185,18 +185,16 @@ def _settings(options: dict[str, Any]) -> dict[str, Any]:
     if "loss_weight" in settings:
         settings["loss_weights"] = _loss_weights(settings.pop("loss_weight"))
 
-    names = [name for name in ("momentum", "weight_decay", "max_grad_norm") if name in settings]
-    if "momentum" in names and settings.get("optimizer") != "sgd":
+    tuning = {name: settings.pop(name) for name in _OF_THE_OPTIMIZER if name in settings}
+    if "momentum" in tuning and settings.get("optimizer") != "sgd":
         raise click.UsageError("--momentum needs --optimizer sgd.")
-    if names:
-        optimizer = OPTIMIZERS[settings.get("optimizer", "adamw")]
-        settings["optimizer"] = optimizer(**{name: settings.pop(name) for name in names})
+    if tuning:
+        settings["optimizer"] = OPTIMIZERS[settings.get("optimizer", "adamw")](**tuning)
 
-    names = [name for name in ("alpha", "dropout", "targets") if f"lora_{name}" in settings]
+    tuning = {name.removeprefix("lora_"): settings.pop(name) for name in _OF_THE_ADAPTERS if name in settings}
     if "lora" in settings:
-        tuning = {name: settings.pop(f"lora_{name}") for name in names}
         settings["lora"] = LoRA(settings["lora"], seed=settings["seed"] % 2**64, **tuning)
-    elif names:
+    elif tuning:
         raise click.UsageError("--lora-alpha, --lora-dropout and --lora-target need --lora RANK.")
     return settings
 

@@ -20,7 +20,6 @@ from onnxbind.values import FeedChecker
 
 _USUAL_LABELS = ("label", "labels", "target")
 _BLOCK = 65536
-_KEPT = "keep"  # The path of a `Problem` with a column that a table is asked to keep, as the labels are.
 
 
 def scored_output(parameters: TrainingParameters, signature: Signature) -> str:
@@ -89,11 +88,11 @@ class TableReader:
         for name in _USUAL_LABELS:
             try:
                 next(self._blocks(path, [name], lambda _: None))
+            except tables.RequestError:  # It has no such column.
+                continue
             except ValidationError as error:
-                if error.problems[0].path != _KEPT:
-                    raise error.under(f"{path}: ") from None
-            else:
-                return name
+                raise error.under(f"{path}: ") from None
+            return name
         note = "give the table a header, and name the column with --label"
         raise ValidationError(Problem(str(path), "a column named label, labels or target", "none", note))
 
@@ -123,8 +122,12 @@ class TableReader:
                     parts.append(block.feeds(0, block.rows, signature, False, check)[0])
                 for column, kept in zip(columns, block.kept, strict=True):
                     column += kept.to_pylist()
+        except tables.RequestError as error:
+            raise ValidationError(
+                attrs.evolve(each, path=f"{path}: --label") for each in error.problems
+            ) from None
         except ValidationError as error:
-            raise ValidationError(map(_as_label, error.problems)).under(f"{path}: ") from None
+            raise error.under(f"{path}: ") from None
         if not parts:
             raise ValidationError(Problem(str(path), "rows to train on", "none"))
         self._remember_columns(block.uses.header, block.uses.plan.matrices)
@@ -136,7 +139,3 @@ class TableReader:
             titles = tuple(header[place] for place in places)
             if all(titles) and len(set(titles)) == len(titles):
                 self.columns.setdefault(name, titles)
-
-
-def _as_label(problem: Problem) -> Problem:
-    return attrs.evolve(problem, path="--label") if problem.path == _KEPT else problem

@@ -1,11 +1,13 @@
 """Which column of a table in memory feeds which input."""
 
+import attrs
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 
 from onnxbind import ValidationError
+from onnxbind.typeinfo import Constraints
 from onnxbind.values import feeds_from_table, validate
 from tests.notation import signature
 
@@ -79,3 +81,55 @@ def test_all_faults_of_a_table_come_in_one_error():
     with pytest.raises(ValidationError) as caught:
         validate(pd.DataFrame({"age": [1.5], "city": [None]}), signature(COLUMNS))
     assert sorted(problem.path for problem in caught.value.problems) == ["age", "city", "fare__EUR_"]
+
+
+@pytest.mark.parametrize("value", [7, [], [1, 2], {"a": [1]}])
+def test_what_is_no_table_is_refused(value):
+    with pytest.raises(ValidationError, match="expected a table"):
+        from_table(value, MATRIX)
+
+
+def test_records_are_a_table_unless_each_is_the_value_of_an_input():
+    assert from_table([{"a": 1, "b": 2}, {"b": 4, "a": 3}], MATRIX) == {"X": [[1, 2], [3, 4]]}
+    assert from_table([{"m": {"a": 1}}], "m: seq(map(string, float))") == {"m": [{"a": 1}]}
+    assert validate([{"a": 1}], signature("m: map(string, float)")) == {}
+    with pytest.raises(ValidationError, match="expected a table"):
+        from_table([{"a": 1}], "m: map(string, float)")
+    with pytest.raises(ValidationError, match="a map takes one row"):
+        from_table([{"a": 1}, {"a": 2}], "m: map(string, float)")
+
+
+def with_columns(text, *titles):
+    return attrs.evolve(signature(text), constraints=Constraints(columns={"X": titles}))
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"B": [2], "other": [0], "a": [1]},
+        {"X": [0], "a": [1], "b": [2]},
+        {"X": [[1, 2]], "a": [0], "b": [0]},
+    ],
+)
+def test_stated_columns_are_found_by_name_unless_a_column_holds_the_rows(columns):
+    feeds = feeds_from_table(pa.table(columns), with_columns(MATRIX, "a", "b"))
+    assert as_lists(feeds) == {"X": [[1, 2]]}
+
+
+@pytest.mark.parametrize(
+    ("titles", "message"),
+    [
+        (["height", "wdith"], "X: expected the column 'width', got none; did you mean 'wdith'"),
+        (["height", "z"], "X: expected the column 'width', got none; the columns are 'height', 'z'"),
+        (["height", "Width", "WIDTH"], "X: expected one column for 'width', got columns 'Width', 'WIDTH'"),
+    ],
+)
+def test_a_stated_column_that_is_not_found_is_the_one_problem(titles, message):
+    table = pd.DataFrame([[1] * len(titles)], columns=titles)
+    with pytest.raises(ValidationError, match=f"^{message}"):
+        feeds_from_table(table, with_columns(MATRIX, "width", "height"))
+
+
+def test_the_value_of_a_matrix_input_may_be_a_table_of_its_stated_columns():
+    stated = with_columns("X: float[n,2]; w: float[?]", "a", "b")
+    assert validate({"X": pa.table({"b": [2], "c": [0], "a": [1]}), "w": [1]}, stated) == {"n": 1}

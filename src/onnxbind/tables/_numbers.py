@@ -54,7 +54,8 @@ class DecimalMarks:
     """The decimal mark of each column, learnt as its cells come. `1,5` shows it; `1,500` could be either."""
 
     def __init__(self, delimiter: str, given: str | None) -> None:
-        self._delimiter, self._given = delimiter, given
+        self._delimiter = delimiter
+        self._given = given
         self._shown: dict[int, dict[str, str]] = {}  # For each column and mark, the cell that shows it.
         self._settled: dict[int, str] = {}
 
@@ -63,32 +64,39 @@ class DecimalMarks:
         return self._given or self._settled.get(column)
 
     def of(self, columns: Mapping[int, Sequence[str]], lines: Sequence[int]) -> dict[int, str]:
+        """The mark of each column, for cells that stand in these lines."""
         if self._given:
             return dict.fromkeys(columns, self._given)
         doubts = {column: self._learn(column, cells, lines) for column, cells in columns.items()}
-        in_file = {mark for own in self._shown.values() for mark in own}
-        chosen = {}
-        for column, doubtful in doubts.items():
-            marks = set(self._shown[column]) or in_file
-            chosen[column] = next(iter(marks)) if len(marks) == 1 else "."
+        return {column: self._mark(column, columns[column], doubts[column]) for column in columns}
+
+    def _mark(self, column: int, cells: Sequence[str], doubtful: str | None) -> str:
+        """The mark that the column shows, or else the one that the other columns agree on."""
+        shown = self._shown[column]
+        if not shown and not doubtful:  # With whole numbers, either will do.
+            return "."
+        marks = set(shown) or set().union(*self._shown.values())
+        if len(marks) == 1:
+            (mark,) = marks
+        elif self._delimiter == ";" or "," in "".join(cells):
             # Semicolons come from places that write 1.500 for 1500, but not only from those.
-            if len(marks) != 1 and doubtful and (self._delimiter == ";" or "," in "".join(columns[column])):
-                raise FormatError(
-                    f"{doubtful} is ambiguous: its mark may be a decimal one or separate"
-                    " thousands; say which is decimal with --decimal . or --decimal ,"
-                )
-            if (doubtful or self._shown[column]) and self._settled.setdefault(
-                column, chosen[column]
-            ) != chosen[column]:
-                cell = next(iter(self._shown[column].values()), doubtful)
-                raise FormatError(
-                    f"{cell} has another decimal mark than the rows above; say which with --decimal"
-                )
-        return chosen
+            raise FormatError(
+                f"{doubtful} is ambiguous: its mark may be a decimal one or separate"
+                " thousands; say which is decimal with --decimal . or --decimal ,"
+            )
+        else:
+            mark = "."
+        if self._settled.setdefault(column, mark) != mark:
+            cell = shown.get(mark, doubtful)
+            raise FormatError(
+                f"{cell} has another decimal mark than the rows above; say which with --decimal"
+            )
+        return mark
 
     def _learn(self, column: int, cells: Sequence[str], lines: Sequence[int]) -> str | None:
         """Note the marks that the cells show, and give the first cell that could be read either way."""
-        shown, doubtful = self._shown.setdefault(column, {}), None
+        shown = self._shown.setdefault(column, {})
+        doubtful = None
         has_commas = "," in "".join(cells)
         for line, cell in zip(lines, cells, strict=True):
             if "." in shown and not has_commas:

@@ -95,7 +95,8 @@ def match_columns(header: Sequence[str], names: Iterable[str]) -> tuple[dict[str
     """The column of each name that has one, by the closest spelling, and the ambiguous matches."""
     found: dict[str, int] = {}
     problems = []
-    wanted, free = dict.fromkeys(names), dict(enumerate(header))
+    wanted = dict.fromkeys(names)
+    free = dict(enumerate(header))
     for spell in _SPELLINGS:
         if not wanted:
             break
@@ -113,9 +114,9 @@ def match_columns(header: Sequence[str], names: Iterable[str]) -> tuple[dict[str
                 found[rivals[0]] = indices[0]
             else:
                 titles = listed([header[index] for index in indices])
-                note = "the match is ambiguous" + (
-                    f" among inputs {listed(rivals)}" if len(rivals) > 1 else ""
-                )
+                note = "the match is ambiguous"
+                if len(rivals) > 1:
+                    note += f" among inputs {listed(rivals)}"
                 problems += [
                     Problem(name, "one column of its own", f"columns {titles}", note) for name in rivals
                 ]
@@ -172,10 +173,7 @@ def plan_columns(
     settled = {*found, *matrices, *(problem.path for problem in problems)}
     lone = lone_input(signature)
     if lone is not None and lone not in signature.constraints.columns:
-        is_list_column = lone in found and holds_lists(found[lone])
-        plan = (
-            None if is_list_column else _plan_for_lone(header, lone, signature, found.get(lone), holds_lists)
-        )
+        plan = _plan_for_lone(header, lone, signature, found.get(lone), holds_lists)
         if plan is not None:
             return plan
     used = set(found.values())
@@ -195,7 +193,8 @@ def _hint(name: str, spare: Sequence[str], header: Sequence[str], earlier: int) 
 def _stated_columns(header: Sequence[str], titles: Sequence[str]) -> list[int]:
     found, ambiguous = match_columns(header, titles)
     problems = [Problem("", f"one column for {each.path!r}", each.actual, each.note) for each in ambiguous]
-    settled, used = {*found, *(each.path for each in ambiguous)}, set(found.values())
+    settled = {*found, *(each.path for each in ambiguous)}
+    used = set(found.values())
     spare = [title for index, title in enumerate(header) if index not in used]
     for title in titles:
         if title not in settled:
@@ -215,6 +214,8 @@ def _plan_for_lone(
     holds_lists: Callable[[int], bool],
 ) -> ColumnPlan | None:
     """The plan for a model's only input, unless it is simply to take the column of its name, `own`."""
+    if own is not None and holds_lists(own):
+        return None
     info = signature.inputs[lone]
     width = matrix_width(info)
     if width is None and own is not None and len(header) > 1 and not record_type(info):
@@ -241,7 +242,8 @@ def feeds_by_plan(
     columns: Columns, plan: ColumnPlan, signature: Signature, strict: bool
 ) -> tuple[dict[str, Any], list[Problem]]:
     """Convert the columns that `plan` uses."""
-    feeds, problems = {}, list(plan.problems)
+    feeds = {}
+    problems = list(plan.problems)
     for name, info in signature.inputs.items():
         declared = without_optional(info)
         try:
@@ -264,8 +266,10 @@ def matrix_by_name(columns: Columns, titles: Sequence[str], info: TypeInfo | Non
 
 
 def holds_lists(column: Any) -> bool:
-    first = (column_items(column.iloc[:1] if hasattr(column, "iloc") else column[:1]) or list(column[:1]))[:1]
-    return any(hasattr(cell, "__len__") and not isinstance(cell, str | bytes) for cell in first)
+    """Whether the first cell of a column is a container."""
+    head = column.iloc[:1] if hasattr(column, "iloc") else column[:1]
+    cells = column_items(head) or list(head)
+    return any(hasattr(cell, "__len__") and not isinstance(cell, str | bytes) for cell in cells)
 
 
 def _fit_column(column: Array, info: TensorInfo) -> Array:

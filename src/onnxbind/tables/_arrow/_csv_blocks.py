@@ -1,4 +1,9 @@
-"""A CSV file of any length. Arrow reads each part that is plain, and our own reader the others."""
+"""A CSV file of any length.
+
+The text is cut into blocks where a row ends. Arrow reads a block if it is plain: if `CellReader` would give
+the same values, and have nothing new to tell. Another block is halved until its oddity lies in a small part,
+which `CellReader` reads.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -42,16 +47,16 @@ def csv_blocks(
 ) -> Iterator[Block]:
     """At least one block, which may be empty."""
     text = next(pieces, "")
-    while (
-        text.count("\n") <= _LAYOUT_ROWS
-        and len(text) < _LONGEST_ROW
-        and (more := next(pieces, None)) is not None
-    ):
-        text += more
+    while text.count("\n") <= _LAYOUT_ROWS and len(text) < _LONGEST_ROW:
+        piece = next(pieces, None)
+        if piece is None:
+            break
+        text += piece
     is_whole = text.count("\n") <= _LAYOUT_ROWS
     grid = find_grid(text, request.signature, choices.header, None if is_whole else _LAYOUT_ROWS // 2)
     reader = _PartReader(CellReader(grid, request, choices, note))
-    text, line = after_lines(text, grid.first_line - 1), grid.first_line
+    line = grid.first_line
+    text = after_lines(text, line - 1)
     for piece in pieces:
         end = reader.end_of_rows(text)
         if end:
@@ -75,7 +80,9 @@ def _row_patterns(dialect: CsvDialect) -> tuple[re.Pattern[str], re.Pattern[str]
 
 class _PartReader:
     def __init__(self, cells: CellReader) -> None:
-        self._cells, self._grid, self._uses = cells, cells.grid, cells.uses
+        self._cells = cells
+        self._grid = cells.grid
+        self._uses = cells.uses
         if self._uses.plan.problems:
             raise ValidationError(self._uses.plan.problems)
         self._whole_rows, self._open_row = _row_patterns(self._grid.dialect)
@@ -129,7 +136,8 @@ class _PartReader:
         return values, kept, len(rows)
 
     def _by_arrow(self, text: str) -> tuple[dict[int, Array], list[Any], int]:
-        grid, uses = self._grid, self._uses
+        grid = self._grid
+        uses = self._uses
         if grid.dialect.spaced or not grid.dialect.delimiter.isascii() or None in uses.types.values():
             raise _NotPlain
         if '"' in text and self._whole_rows.match(text).end() < len(text):  # type: ignore[union-attr]

@@ -61,10 +61,13 @@ class CellReader:
     def __init__(
         self, grid: Grid, request: TableRequest, choices: CsvChoices, note: Callable[[str], None]
     ) -> None:
-        self.grid, self._signature, self._choices = grid, request.signature, choices
+        self.grid = grid
         self.uses = column_uses(grid.header, request, lambda _: False, named=grid.is_named)
         self.marks = DecimalMarks(grid.dialect.delimiter, choices.decimal)
-        self._note, self._noted = note, set[tuple[str, str]]()
+        self._inputs = request.signature.inputs
+        self._blank_rows = choices.blank_rows
+        self._note = note
+        self._noted: set[tuple[str, str]] = set()
         for each in grid.notes:
             note(each)
 
@@ -79,8 +82,10 @@ class CellReader:
 
     def table_rows(self, rows: Iterable[Row], *, at_end: bool) -> list[Row]:
         """The rows that hold data, each with a cell for each column."""
-        grid, lone = self.grid, len(self.grid.columns) == 1
-        rows = [row for row in rows if lone or len(row.cells) > 1 or row.filled]
+        grid = self.grid
+        rows = list(rows)
+        if len(grid.columns) > 1:  # An empty line is then no row.
+            rows = [row for row in rows if len(row.cells) > 1 or row.filled]
         if len(grid.titles) > 1 and grid.is_named:
             repeats = [row.line for row in rows if row.cells == grid.titles]
             self._note_lines("", repeats, "the header again, as in files that were joined; left out")
@@ -91,11 +96,14 @@ class CellReader:
 
     def _without_spacers(self, rows: list[Row], at_end: bool) -> list[Row]:
         """A blank row may be a row of missing values, or only a gap."""
-        choice = self._choices.blank_rows
+        if self._blank_rows == "keep":
+            return rows
+        if self._blank_rows == "skip":
+            return [row for row in rows if row.filled]
         blank = [row.line for row in rows if not row.filled]
-        if choice is not None or not blank:
-            return [row for row in rows if row.filled or choice == "keep"]
-        last = max((row.line for row in rows if row.filled), default=0) if at_end else math.inf
+        last = math.inf
+        if at_end:
+            last = next((row.line for row in reversed(rows) if row.filled), 0)
         can_be_missing = all(self.uses.stand_in(column) is not None for column in self.uses.types)
         gaps = {line for line in blank if line > last or not can_be_missing}
         kept = [line for line in blank if line not in gaps]
@@ -107,13 +115,15 @@ class CellReader:
 
     def columns(self, rows: list[Row]) -> tuple[dict[int, Array], list[Problem]]:
         """The values of each column that feeds an input, and the problems of those that have none."""
-        types, lines = self.uses.types, [row.line for row in rows]
+        types = self.uses.types
+        lines = [row.line for row in rows]
         cells = {column: [row.cells[column] for row in rows] for column in types}
         numeric = {
             column: cells[column] for column in types if types[column] not in (None, ElementType.STRING)
         }
         marks = self.marks.of(numeric, lines)
-        values, problems = {}, []
+        values = {}
+        problems = []
         for column, name in sorted(self.uses.plan.owners().items()):
             element_type = types[column]
             try:
@@ -125,7 +135,7 @@ class CellReader:
                     values[column] = self._numbers(column, cells[column], lines, element_type, marks[column])
             except Refusal as refusal:
                 actual = f"the column {self.grid.header[column]!r}"
-                problems.append(Problem(name, str(self._signature.inputs[name]), actual, refusal.note))
+                problems.append(Problem(name, str(self._inputs[name]), actual, refusal.note))
         return values, problems
 
     def _note_cells(

@@ -53,7 +53,9 @@ from onnxbind.graphs._inline import (
 )
 from onnxbind.graphs._metadata import remove_metadata, state_constraints
 from onnxbind.graphs._pool_before_relu import pool_before_relu
+from onnxbind.graphs._reading import read_model
 from onnxbind.graphs._roles import InputRoles, may_be_batch
+from onnxbind.graphs._stubs import Weights, byte_size, is_packed, is_stub, release
 from onnxbind.graphs._walk import (
     consumers,
     defined_names,
@@ -71,6 +73,7 @@ from onnxbind.graphs._walk import (
     use_counts,
     used_names,
 )
+from onnxbind.graphs._writing import write_model
 from onnxbind.graphs._zipmap import remove_zipmaps
 from onnxbind.typeinfo import Moving, attribute, is_op, operand
 
@@ -81,9 +84,11 @@ __all__ = [
     "ModelSource",
     "Moving",
     "NodeBuilder",
+    "Weights",
     "annotate_types",
     "attribute",
     "bodies",
+    "byte_size",
     "call_key",
     "cast_at_boundary",
     "consumers",
@@ -108,6 +113,8 @@ __all__ = [
     "initializer_names",
     "instantiate",
     "is_op",
+    "is_packed",
+    "is_stub",
     "lift_body",
     "load_model",
     "local_functions",
@@ -124,6 +131,8 @@ __all__ = [
     "prune",
     "read_external_data",
     "read_into_tensors",
+    "read_model",
+    "release",
     "remove_metadata",
     "remove_named",
     "remove_unused_nodes",
@@ -146,4 +155,5 @@ __all__ = [
     "used_names",
     "without_graph",
     "without_weights",
+    "write_model",
 ]

@@ -1,3 +1,4 @@
+from ._base import as_inputs as as_inputs
 from ._build import build_artifacts as build_artifacts
 from ._choices import Choices as Choices
 from ._export import inference_model as inference_model
@@ -15,7 +16,3 @@ from ._load import open_optimizer as open_optimizer
 from ._load import open_training_model as open_training_model
 from ._losses import LOSSES as LOSSES
 from ._parameters import ParameterInfo as ParameterInfo
-from ._weights import Weights as Weights
-from ._weights import as_inputs as as_inputs
-from ._weights import byte_size as byte_size
-from ._weights import write_model as write_model

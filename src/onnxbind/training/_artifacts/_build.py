@@ -8,7 +8,17 @@ import attrs
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import ModelSource, declarations, inferred_declarations, replace_all, require_values
+from onnxbind.graphs import (
+    ModelSource,
+    Weights,
+    byte_size,
+    declarations,
+    inferred_declarations,
+    is_stub,
+    replace_all,
+    require_values,
+)
+from onnxbind.training._artifacts._base import digest_of
 from onnxbind.training._artifacts._choices import Choices
 from onnxbind.training._artifacts._files import Artifacts
 from onnxbind.training._artifacts._forward import Forward, prepare_forward
@@ -21,7 +31,6 @@ from onnxbind.training._artifacts._losses import (
 from onnxbind.training._artifacts._parameters import lift_initializers
 from onnxbind.training._artifacts._training_graph import training_graph
 from onnxbind.training._artifacts._view import GraphView
-from onnxbind.training._artifacts._weights import Weights, byte_size, digest_of, is_stub
 from onnxbind.training._artifacts.passes import correct_declarations
 from onnxbind.training._checkpoint import Checkpoint, state_of
 from onnxbind.training._convention import GraphRoles, write_stamp

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from onnx import ModelProto
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import has_type, inferred_declarations, prune, replace_all
+from onnxbind.graphs import Weights, has_type, inferred_declarations, prune, replace_all
 from onnxbind.training._artifacts._layers import merge_adapters
-from onnxbind.training._artifacts._weights import Weights
 from onnxbind.training._checkpoint import Array
 from onnxbind.training._convention import Adapters, read_stamp, remove_stamp
 

@@ -7,9 +7,9 @@ import attrs
 from onnx import ModelProto
 
 from onnxbind._util import StrPath, locked
-from onnxbind.graphs import save_model
+from onnxbind.graphs import Weights, save_model, write_model
 from onnxbind.training import _convention
-from onnxbind.training._artifacts._weights import Weights, share_base, write_model
+from onnxbind.training._artifacts._base import share_base
 from onnxbind.training._checkpoint import Checkpoint
 
 

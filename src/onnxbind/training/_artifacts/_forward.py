@@ -7,14 +7,13 @@ from onnx import ModelProto
 
 from onnxbind._util import listed, warn
 from onnxbind.errors import Problem, SignatureWarning, ValidationError
-from onnxbind.graphs import ModelSource, dependencies
+from onnxbind.graphs import ModelSource, Weights, dependencies, read_model
 from onnxbind.graphs.opsets import raise_opset
 from onnxbind.training._artifacts._choices import Choices
 from onnxbind.training._artifacts._layers import Adapted, add_adapters, add_head
 from onnxbind.training._artifacts._losses import Term, terms_of
 from onnxbind.training._artifacts._parameters import Catalog, ParameterInfo, catalog, select
 from onnxbind.training._artifacts._view import GraphView
-from onnxbind.training._artifacts._weights import Weights, read_model
 from onnxbind.training._artifacts.passes import set_inference_mode, statistic_names, untie_initializers
 
 _OLDEST_OPSET = 17  # The first with LayerNormalization.

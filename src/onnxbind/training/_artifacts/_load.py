@@ -9,8 +9,8 @@ from onnx import ModelProto
 
 from onnxbind._util import StrPath, naming
 from onnxbind.errors import FormatError
-from onnxbind.graphs import ModelSource, load_model
-from onnxbind.training._artifacts._weights import Weights, is_stub, read_model, share_base
+from onnxbind.graphs import ModelSource, Weights, is_stub, load_model, read_model
+from onnxbind.training._artifacts._base import share_base
 from onnxbind.training._checkpoint import Checkpoint
 from onnxbind.training._convention import GraphRoles, read_stamp
 from onnxbind.training._flat import Specs

@@ -5,8 +5,7 @@ import functools
 import numpy as np
 from onnx import ModelProto, TensorProto, TypeProto
 
-from onnxbind.graphs import GraphIndex, InputRoles
-from onnxbind.training._artifacts._weights import Weights
+from onnxbind.graphs import GraphIndex, InputRoles, Weights
 
 FLOATING = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 

@@ -9,9 +9,9 @@ from onnx import ModelProto
 
 from onnxbind._util import locked
 from onnxbind.errors import FormatError, Problem, ValidationError
-from onnxbind.graphs import prune, save_model
+from onnxbind.graphs import Weights, prune, save_model
 from onnxbind.graphs.opsets import lower_opset
-from onnxbind.training._artifacts import Weights, as_inputs
+from onnxbind.training._artifacts import as_inputs
 from onnxbind.training._artifacts.passes import rewrite_for_cpu
 from onnxbind.training._checkpoint import SignalsHeld, TrainingState
 from onnxbind.training._convention import GraphRoles, read_stamp

@@ -8,14 +8,8 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxbind._util import StrPath
 from onnxbind.errors import UnsupportedError
-from onnxbind.graphs import GraphIndex, ModelSource, NodeBuilder, attribute, operand
-from onnxbind.training._artifacts import (
-    Weights,
-    inference_model,
-    open_eval_model,
-    open_training_model,
-    write_model,
-)
+from onnxbind.graphs import GraphIndex, ModelSource, NodeBuilder, Weights, attribute, operand, write_model
+from onnxbind.training._artifacts import inference_model, open_eval_model, open_training_model
 from onnxbind.training._artifacts.passes import find_tables
 from onnxbind.training._checkpoint import Checkpoint
 from onnxbind.training._convention import GraphRoles, read_stamp

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 
 from onnx import ModelProto, TypeProto, helper
 
-from onnxbind.graphs import Moving, used_names
-from onnxbind.training._artifacts import byte_size
+from onnxbind.graphs import Moving, byte_size, used_names
 from onnxbind.training._flat import working_dtype
 from onnxbind.training._session._core import SessionCore
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from onnx import ModelProto
 
-from onnxbind.graphs import prune
+from onnxbind.graphs import Weights, prune
 from onnxbind.graphs.opsets import lower_opset
 from onnxbind.sessions import RepeatedRun, checked_settings, open_repeated, resolve, runs_on_onnxruntime_cpu
-from onnxbind.training._artifacts import Weights, as_inputs
+from onnxbind.training._artifacts import as_inputs
 from onnxbind.training._artifacts.passes import rewrite_for_cpu
 from onnxbind.training._checkpoint import Array
 

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from onnxbind._util import StrPath, public
 from onnxbind.errors import UnsupportedError
-from onnxbind.graphs import ModelSource
+from onnxbind.graphs import ModelSource, Weights
 from onnxbind.training import _convention
-from onnxbind.training._artifacts import Artifacts, CheckpointSource, Weights, open_checkpoint, open_optimizer
+from onnxbind.training._artifacts import Artifacts, CheckpointSource, open_checkpoint, open_optimizer
 from onnxbind.training._checkpoint import Checkpoint
 from onnxbind.training._flat import Array
 from onnxbind.training._gradients import SummedGradients

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from onnxbind.graphs import GraphIndex, prune, remove_named, rename_values, replace_all
-from onnxbind.training._artifacts._weights import Weights, release
+from onnxbind.graphs import GraphIndex, Weights, prune, release, remove_named, rename_values, replace_all
 from onnxbind.training._flat import Array
 
 

@@ -6,12 +6,12 @@ import attrs
 from onnx import ModelProto, TensorProto
 
 from onnxbind._util import public
+from onnxbind.graphs import Weights
 from onnxbind.training._artifacts._parameters._merged import Stored, separate
 from onnxbind.training._artifacts._parameters._roles import role_of
 from onnxbind.training._artifacts._parameters._ties import Tie, find_ties, join
 from onnxbind.training._artifacts._parameters._torch_names import TorchNames, TorchOrigin
 from onnxbind.training._artifacts._view import GraphView
-from onnxbind.training._artifacts._weights import Weights
 from onnxbind.typeinfo import BY_CODE
 
 

@@ -12,10 +12,9 @@ import attrs
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from onnxbind.graphs import Moving
+from onnxbind.graphs import Moving, release
 from onnxbind.training._artifacts._parameters._torch_names import TorchOrigin, Use, is_invented
 from onnxbind.training._artifacts._view import FLOATING, GraphView
-from onnxbind.training._artifacts._weights import release
 from onnxbind.training._flat import Array
 
 _REST = range(1, 16)

@@ -7,10 +7,9 @@ from onnx import ModelProto, helper
 
 from onnxbind._util import listed, suggestion
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import defined_names, remove_named
+from onnxbind.graphs import Weights, defined_names, remove_named
 from onnxbind.training._artifacts._parameters._catalog import ParameterInfo
 from onnxbind.training._artifacts._view import FLOATING
-from onnxbind.training._artifacts._weights import Weights
 from onnxbind.training._checkpoint import Array
 
 

@@ -11,10 +11,9 @@ import attrs
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from onnxbind.graphs import GraphIndex, remove_named
+from onnxbind.graphs import GraphIndex, Weights, release, remove_named
 from onnxbind.training._artifacts._parameters._merged import Stored
 from onnxbind.training._artifacts._parameters._torch_names import is_invented
-from onnxbind.training._artifacts._weights import Weights, release
 from onnxbind.training._flat import Array
 
 _BLOCK = 1 << 20

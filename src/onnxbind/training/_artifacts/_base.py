@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper
 
-from onnxbind.graphs import replace_all
-from onnxbind.training._artifacts._weights._store import Weights, is_packed, is_stub
+from onnxbind.graphs import Weights, is_packed, is_stub, replace_all
 
 
 def digest_of(model: ModelProto, weights: Weights) -> str:

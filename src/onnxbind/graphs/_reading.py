@@ -11,8 +11,9 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 from onnxbind._util import DELIMITED, Source, data_folder, field_head, naming, open_source, parse_message
 from onnxbind.errors import FormatError
-from onnxbind.graphs import ModelSource, external_bytes, external_tensors, load_model, without_graph
-from onnxbind.training._artifacts._weights._store import (
+from onnxbind.graphs._extract import without_graph
+from onnxbind.graphs._files import ModelSource, external_bytes, external_tensors, load_model
+from onnxbind.graphs._stubs import (
     Bytes,
     Weights,
     byte_size,

@@ -7,7 +7,7 @@ from pathlib import Path
 from onnx import GraphProto, ModelProto, TensorProto
 
 from onnxbind._util import MESSAGE_LIMIT, StrPath, field_head, naming
-from onnxbind.training._artifacts._weights._store import Weights, byte_size, header_of, is_stub, release
+from onnxbind.graphs._stubs import Weights, byte_size, header_of, is_stub, release
 from onnxbind.values import Spill, write_message, write_with_external_data
 
 _ALIGNMENT = 64

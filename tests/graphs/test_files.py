@@ -4,9 +4,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnxbind import FormatError
-from onnxbind.graphs import _files
-from onnxbind.graphs._files import load_model, save_model
-from onnxbind.graphs._walk import stored_tensors
+from onnxbind.graphs import _writing, load_model, save_model, stored_tensors
 from tests.sessions.models import model
 
 
@@ -87,13 +85,13 @@ def test_what_is_not_a_model_is_refused(data, message):
 
 
 def test_a_model_past_the_message_limit_gets_one_data_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(_files, "MESSAGE_LIMIT", 2000)
+    monkeypatch.setattr(_writing, "MESSAGE_LIMIT", 2000)
     proto = model_with_tensors_everywhere(size=300)
     for _ in range(2):
         save_model(proto, tmp_path / "m.onnx")
         assert sorted(path.suffix for path in tmp_path.iterdir()) == [".data", ".onnx"]
         assert arrays(onnx.load(tmp_path / "m.onnx")) == arrays(proto)
-    monkeypatch.setattr(_files, "MESSAGE_LIMIT", 10)
+    monkeypatch.setattr(_writing, "MESSAGE_LIMIT", 10)
     with pytest.raises(FormatError, match="2 GiB"):
         save_model(proto, tmp_path / "m.onnx")
     assert arrays(onnx.load(tmp_path / "m.onnx")) == arrays(proto)

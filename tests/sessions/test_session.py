@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from onnxbind import ExecutionError, FormatError, Session, SignatureWarning, UnsupportedError, ValidationError
-from onnxbind.graphs import _files
+from onnxbind.graphs import _reading, _writing
 from onnxbind.sessions import _model
 from onnxbind.testdata_loader import load_case
 from onnxbind.values import NamedValues, compare, infer
@@ -199,7 +199,7 @@ def test_external_data_serves_a_part_beside_the_callers_options(tmp_path):
 @pytest.mark.parametrize("kept", [0, 1 << 20])
 def test_external_data_stays_inside_the_models_folder(backend, kept, tmp_path, monkeypatch):
     monkeypatch.setattr(_model, "_LARGEST_FILE_KEPT", kept)
-    monkeypatch.setattr(_model, "_CHUNK", 11)
+    monkeypatch.setattr(_reading, "_CHUNK", 11)
     proto = onnx.load(save_with_external_data(tmp_path), load_external_data=False)
     with pytest.raises(FormatError, match="give the model by its path"):
         Session(proto, backend=backend)
@@ -213,7 +213,7 @@ def test_external_data_stays_inside_the_models_folder(backend, kept, tmp_path, m
 
 @on_both
 def test_a_model_too_large_for_one_message_goes_through_a_temporary_folder(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr(_files, "MESSAGE_LIMIT", 2000)
+    monkeypatch.setattr(_writing, "MESSAGE_LIMIT", 2000)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     proto = model("g(float x) => (float[1000] y, float z) { y = Mul(x, w) z = Neg(x) }")
     weights = np.arange(1000, dtype=np.float32)

@@ -21,7 +21,7 @@ def command(model: Path, output: str | None, pydantic: bool) -> None:
     """
     from onnxbind._util import refuse_overwriting, write_atomically
     from onnxbind.bindings import generate
-    from onnxbind.testdata_loader import files_of
+    from onnxbind.graphs import files_of
 
     source = generate(model, pydantic=pydantic).encode()  # Python source is UTF-8 in any locale.
     if output is None:

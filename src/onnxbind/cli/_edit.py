@@ -54,8 +54,7 @@ def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> No
     from onnxbind._util import refuse_overwriting
     from onnxbind.cli._diff import print_changes
     from onnxbind.editing import Changes, EditFails, edited_model
-    from onnxbind.graphs import data_folder, save_model
-    from onnxbind.testdata_loader import files_of
+    from onnxbind.graphs import data_folder, files_of, save_model
     from onnxbind.typeinfo import Signature
 
     refuse_overwriting([out], [*files_of(model), *filter(None, [options["inputs"]])])

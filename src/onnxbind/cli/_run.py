@@ -79,7 +79,7 @@ def command(ctx: click.Context, /, model: Path, inputs: Path, **options: Any) ->
       onnxbind run model.onnx passengers.csv --to scores.parquet --keep id --fill age=30
     """
     from onnxbind._util import refuse_overwriting
-    from onnxbind.testdata_loader import files_of
+    from onnxbind.graphs import files_of
     from onnxbind.typeinfo import signature_for_calls
 
     signature = signature_for_calls(model)

@@ -29,17 +29,6 @@ from onnxbind.graphs._edit import (
     set_attribute,
 )
 from onnxbind.graphs._extract import declarations, dependencies, extract, prune, require_values, without_graph
-from onnxbind.graphs._files import (
-    ModelSource,
-    external_array,
-    external_bytes,
-    external_tensors,
-    load_model,
-    read_external_data,
-    read_into_tensors,
-    save_model,
-    serialize,
-)
 from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._inline import (
     call_key,
@@ -53,11 +42,20 @@ from onnxbind.graphs._inline import (
 )
 from onnxbind.graphs._metadata import remove_metadata, state_constraints
 from onnxbind.graphs._pool_before_relu import pool_before_relu
-from onnxbind.graphs._reading import read_model
+from onnxbind.graphs._reading import (
+    ModelSource,
+    checked_source,
+    external_files,
+    external_tensors,
+    files_of,
+    load_model,
+    map_model,
+    read_external_data,
+    rereadable,
+)
 from onnxbind.graphs._roles import InputRoles, may_be_batch
 from onnxbind.graphs._stubs import Weights, byte_size, is_packed, is_stub, release
 from onnxbind.graphs._walk import (
-    consumers,
     defined_names,
     every_name,
     fresh_name,
@@ -66,14 +64,12 @@ from onnxbind.graphs._walk import (
     nested_graphs,
     nested_nodes,
     node_title,
-    producers,
     sorted_nodes,
     stored_tensors,
     subgraphs,
-    use_counts,
     used_names,
 )
-from onnxbind.graphs._writing import write_model
+from onnxbind.graphs._writing import save_model, serialize, write_model
 from onnxbind.graphs._zipmap import remove_zipmaps
 from onnxbind.typeinfo import Moving, attribute, is_op, operand
 
@@ -91,7 +87,7 @@ __all__ = [
     "byte_size",
     "call_key",
     "cast_at_boundary",
-    "consumers",
+    "checked_source",
     "cut",
     "data_folder",
     "declarations",
@@ -100,10 +96,10 @@ __all__ = [
     "dependencies",
     "describe_node",
     "every_name",
-    "external_array",
-    "external_bytes",
+    "external_files",
     "external_tensors",
     "extract",
+    "files_of",
     "find_schema",
     "forget_inner_sizes",
     "fresh_name",
@@ -118,6 +114,7 @@ __all__ = [
     "lift_body",
     "load_model",
     "local_functions",
+    "map_model",
     "may_be_batch",
     "model_nodes",
     "nested_graphs",
@@ -127,11 +124,8 @@ __all__ = [
     "operator_function",
     "opset_versions",
     "pool_before_relu",
-    "producers",
     "prune",
     "read_external_data",
-    "read_into_tensors",
-    "read_model",
     "release",
     "remove_metadata",
     "remove_named",
@@ -141,6 +135,7 @@ __all__ = [
     "replace_all",
     "replace_dimension",
     "require_values",
+    "rereadable",
     "save_model",
     "serialize",
     "set_attribute",
@@ -151,7 +146,6 @@ __all__ = [
     "stored_tensors",
     "subgraphs",
     "typed_values",
-    "use_counts",
     "used_names",
     "without_graph",
     "without_weights",

@@ -1,128 +1,273 @@
-"""Reading a model's graph, and leaving its large initializers where they are."""
+"""The one reader of models: from a path, from bytes, or from a `ModelProto`.
 
-import functools
+A model's weights can be had in three ways. `load_model` reads those of other files into the model, or leaves
+them there. `map_model` reads no large weight at all, and gives stubs that know where their data lies.
+
+External data must lie in the model's folder, so a model that has any must be given by its path. An error
+names the model's file, if there is one, and is worded alike however the model is read.
+"""
+
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
-from onnxbind._util import DELIMITED, Source, data_folder, field_head, naming, open_source, parse_message
+from onnxbind._util import (
+    DELIMITED,
+    Source,
+    StrPath,
+    data_folder,
+    field_head,
+    naming,
+    open_source,
+    parse_message,
+    read_whole,
+)
 from onnxbind.errors import FormatError
 from onnxbind.graphs._extract import without_graph
-from onnxbind.graphs._files import ModelSource, external_bytes, external_tensors, load_model
-from onnxbind.graphs._stubs import (
-    Bytes,
-    Weights,
-    byte_size,
-    header_of,
-    is_large,
-    is_stub,
-)
-from onnxbind.values import Payloads, from_proto, to_proto
+from onnxbind.graphs._stubs import Bytes, Weights, byte_size, has_size, is_large, is_stub, put_data
+from onnxbind.graphs._text_fields import escape_bad_text, has_bad_text
+from onnxbind.graphs._walk import stored_tensors
+from onnxbind.typeinfo import parse_model
+from onnxbind.values import MissingExternalData, Payloads, from_proto, to_proto
 
-_GRAPH, _NODE = ModelProto.GRAPH_FIELD_NUMBER, GraphProto.NODE_FIELD_NUMBER
-_INITIALIZER, _RAW_DATA = GraphProto.INITIALIZER_FIELD_NUMBER, TensorProto.RAW_DATA_FIELD_NUMBER
+ModelSource: TypeAlias = StrPath | bytes | bytearray | memoryview | ModelProto
+
+_EXTERNAL_KEY = b"location"  # Every external tensor has this key, so most models need no parsing.
+_CHUNK = 16 << 20
 
 
-def read_model(source: ModelSource, weights: Weights) -> ModelProto:
+def load_model(source: ModelSource, *, external_data: bool) -> ModelProto:
+    """The model in `source`. A `ModelProto` is returned itself, and must not be changed.
+
+    With `external_data`, the tensors that are kept in other files are read into the model.
+    """
+
+    def read() -> ModelProto:
+        with _naming_file(source):
+            model = _parsed(source)
+            if external_data:
+                read_external_data(model, _folder_of(source))
+        return model
+
+    if isinstance(source, str | os.PathLike):
+        return read_whole(source, read)
+    return read()
+
+
+def map_model(source: ModelSource, weights: Weights) -> ModelProto:
     """A new model whose large initializers are stubs in `weights`. All other tensors hold their data.
 
     A file is mapped, not read. A `ModelProto` is not changed, and must outlast the use of its weights.
     """
-    return _ModelReader(source, weights).read()
+    source = rereadable(source)
+    files = ExternalData(_folder_of(source))
+
+    def data_of(tensor: TensorProto) -> Bytes:
+        with _naming_file(source):
+            return files.view(tensor) if is_external(tensor) else _inline_data(tensor)
+
+    with _naming_file(source):
+        parsed = _parsed_with_stubs(source, weights)
+    model = without_graph(parsed)
+    model.functions.extend(parsed.functions)
+    fields = {field.name: value for field, value in parsed.graph.ListFields() if field.name != "initializer"}
+    model.graph.CopyFrom(GraphProto(**fields))
+    for tensor in parsed.graph.initializer:
+        if is_large(tensor) and not is_stub(tensor):
+            tensor = weights.stub(tensor, partial(data_of, tensor))
+        model.graph.initializer.append(tensor)
+    for tensor in external_tensors(model):
+        if not is_stub(tensor):
+            put_data(tensor, data_of(tensor))
+    return model
 
 
-class _ModelReader:
-    def __init__(self, source: ModelSource, weights: Weights) -> None:
-        self._source, self._weights = source, weights
-        self._path = Path(source) if isinstance(source, str | os.PathLike) else None
-        self._folder = None if self._path is None else data_folder(self._path)
-        self._files = Payloads(base_dir=self._folder, views=True)
+def rereadable(source: ModelSource) -> ModelSource:
+    """`source`, or its content if it is a pipe, which can be read only once."""
+    if not isinstance(source, str | os.PathLike) or Path(source).is_file():
+        return source
+    content = Path(source).read_bytes()
+    if not Source(content).is_ort_format():
+        with naming(source):  # Later errors could not name it.
+            _parsed(content)
+    return content
 
-    def read(self) -> ModelProto:
-        parsed = self._parse()
-        model = without_graph(parsed)
-        model.functions.extend(parsed.functions)
-        fields = {field.name: value for field, value in parsed.graph.ListFields()}
-        fields.pop("initializer", None)
-        model.graph.CopyFrom(GraphProto(**fields))
-        model.graph.initializer.extend(map(self._as_stub, parsed.graph.initializer))
-        for tensor in external_tensors(model):
-            if not is_stub(tensor):
-                data = self._external(tensor)
-                tensor.CopyFrom(header_of(tensor))
-                tensor.raw_data = data.tobytes()
-        return model
 
-    def _parse(self) -> ModelProto:
-        if isinstance(self._source, bytes):
-            return load_model(self._without_large_data(memoryview(self._source)), external_data=False)
-        if self._path is None or not self._path.is_file() or not self._path.stat().st_size:
-            return load_model(self._source, external_data=False)
-        content = np.memmap(self._path, np.uint8, "r").view(np.ndarray).data
-        with naming(self._path), open_source(self._path) as file:
-            return load_model(self._without_large_data(content, file), external_data=False)
+def checked_source(source: ModelSource) -> ModelSource:
+    """`rereadable(source)`, for a job that would meet faulty external data only late, or in a worker."""
+    source = rereadable(source)
+    if isinstance(source, str | os.PathLike):
+        external_files(source)
+    return source
 
-    def _without_large_data(self, content: memoryview, file: Source | None = None) -> bytes:
-        """Scanning a `file` leaves the pages of its mapping, `content`, untouched."""
-        source = file or Source(content)
-        source.refuse_lfs_pointer()
-        pieces = []
-        try:
-            for field in source.fields(0, source.size):
-                if (field.number, field.wire_type) == (_GRAPH, DELIMITED):
-                    graph = b"".join(self._graph_pieces(source, content, field.payload, field.end))
-                    pieces += [field_head(_GRAPH, len(graph)), graph]
-                else:
-                    pieces.append(bytes(source.read(field.start, field.end)))
-        except FormatError:
-            raise FormatError("not an ONNX model: it is cut short, damaged or of another kind") from None
-        return b"".join(pieces)
 
-    def _graph_pieces(self, source: Source, content: memoryview, start: int, end: int) -> Iterator[bytes]:
-        for field in source.fields(start, end, skip=frozenset({_NODE})):
-            if (field.number, field.wire_type) != (_INITIALIZER, DELIMITED):
-                continue
-            raw = [item for item in source.fields(field.payload, field.end) if item.number == _RAW_DATA]
-            if len(raw) != 1:
-                continue
-            before, after = source.read(field.payload, raw[0].start), source.read(raw[0].end, field.end)
-            header = parse_message(TensorProto, b"".join([before, after]))
-            data = np.frombuffer(content[raw[0].payload : raw[0].end], np.uint8)
-            if is_large(header) and len(data) == byte_size(header) and not header.external_data:
-                stub = self._weights.stub(header, data.view).SerializeToString()
-                yield bytes(source.read(start, field.start))
-                yield field_head(_INITIALIZER, len(stub)) + stub
-                start = field.end
-        yield bytes(source.read(start, end))
+def _naming_file(source: ModelSource) -> AbstractContextManager[None]:
+    return naming(source) if isinstance(source, str | os.PathLike) else nullcontext()
 
-    def _as_stub(self, tensor: TensorProto) -> TensorProto:
-        if is_stub(tensor) or not is_large(tensor):
-            return tensor
-        load = self._external if tensor.data_location == TensorProto.EXTERNAL else self._inline
-        return self._weights.stub(tensor, functools.partial(load, tensor))
 
-    def _inline(self, tensor: TensorProto) -> Bytes:
-        with self._blaming(tensor):
-            data = tensor.raw_data
-            if len(data) != byte_size(tensor):  # It is in a typed field, or damaged.
-                data = to_proto(from_proto(tensor)).raw_data
-            return np.frombuffer(data, np.uint8)
+def _folder_of(source: ModelSource) -> StrPath | None:
+    return data_folder(source) if isinstance(source, str | os.PathLike) else None
 
-    def _external(self, tensor: TensorProto) -> Bytes:
-        if self._folder is None or not is_large(tensor):
-            with self._naming_file():
-                return external_bytes(tensor, self._folder)
-        with self._blaming(tensor):  # One mapping for each file, not for each tensor.
+
+def _parsed(source: ModelSource) -> ModelProto:
+    if isinstance(source, ModelProto):
+        if source.HasField("graph") and not has_bad_text(source):
+            return source
+        content = source.SerializeToString()
+    elif isinstance(source, str | os.PathLike):
+        content = Path(source).read_bytes()
+    elif isinstance(source, bytes | bytearray | memoryview):
+        content = bytes(source)
+    else:
+        raise TypeError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
+    return escape_bad_text(parse_model(Source(content), lambda: content))
+
+
+def _parsed_with_stubs(source: ModelSource, weights: Weights) -> ModelProto:
+    """A file is scanned by reading, which leaves the pages of its mapping untouched."""
+
+    def parse(scanned: Source, content: memoryview) -> ModelProto:
+        return escape_bad_text(
+            parse_model(scanned, lambda: b"".join(_model_pieces(scanned, content, weights)))
+        )
+
+    if isinstance(source, bytes):
+        return parse(Source(source), memoryview(source))
+    if isinstance(source, str | os.PathLike) and Path(source).stat().st_size:
+        with open_source(source) as file:
+            return parse(file, np.memmap(source, np.uint8, "r").view(np.ndarray).data)
+    return _parsed(source)
+
+
+def _model_pieces(source: Source, content: memoryview, weights: Weights) -> Iterator[bytes]:
+    """The serialized model, with a stub in the place of each initializer that holds large raw data."""
+    for field in source.fields(0, source.size):
+        if (field.number, field.wire_type) == (ModelProto.GRAPH_FIELD_NUMBER, DELIMITED):
+            graph = b"".join(_graph_pieces(source, content, weights, field.payload, field.end))
+            yield field_head(field.number, len(graph)) + graph
+        else:
+            yield bytes(source.read(field.start, field.end))
+
+
+def _graph_pieces(
+    source: Source, content: memoryview, weights: Weights, start: int, end: int
+) -> Iterator[bytes]:
+    for field in source.fields(start, end, skip=frozenset({GraphProto.NODE_FIELD_NUMBER})):
+        if (field.number, field.wire_type) != (GraphProto.INITIALIZER_FIELD_NUMBER, DELIMITED):
+            continue
+        inner = source.fields(field.payload, field.end)
+        raw = [item for item in inner if item.number == TensorProto.RAW_DATA_FIELD_NUMBER]
+        if len(raw) != 1:
+            continue
+        around = [source.read(field.payload, raw[0].start), source.read(raw[0].end, field.end)]
+        header = escape_bad_text(parse_message(TensorProto, b"".join(around)))
+        data = np.frombuffer(content[raw[0].payload : raw[0].end], np.uint8)
+        if is_large(header) and len(data) == byte_size(header) and not header.external_data:
+            stub = weights.stub(header, data.view).SerializeToString()
+            yield bytes(source.read(start, field.start))
+            yield field_head(field.number, len(stub)) + stub
+            start = field.end
+    yield bytes(source.read(start, end))
+
+
+def _inline_data(tensor: TensorProto) -> Bytes:
+    data = tensor.raw_data
+    if len(data) != byte_size(tensor):  # It is in a typed field, or damaged.
+        with naming(f"tensor {tensor.name!r}"):
+            data = to_proto(from_proto(tensor)).raw_data
+    return np.frombuffer(data, np.uint8)
+
+
+class ExternalData:
+    """The files in `folder` that hold the data of a model's external tensors. Each is mapped once."""
+
+    def __init__(self, folder: StrPath | None) -> None:
+        self._folder = folder
+        self._files = Payloads(base_dir=folder, views=True)
+
+    def view(self, tensor: TensorProto) -> Bytes:
+        """The tensor's data, whose place and size are checked before any is read."""
+        with naming(f"tensor {tensor.name!r}"):
+            if self._folder is None:
+                raise FormatError("its data is in a file beside the model's, so give the model by its path")
+            if not has_size(tensor):
+                raise FormatError("its element type and dims give no size for its external data")
             return self._files.external(tensor.external_data, byte_size(tensor))
 
-    def _naming_file(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._path is None else naming(self._path)
 
-    @contextmanager
-    def _blaming(self, tensor: TensorProto) -> Iterator[None]:
-        with self._naming_file(), naming(f"tensor {tensor.name!r}"):
-            yield
+def is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def external_tensors(model: ModelProto) -> list[TensorProto]:
+    """The tensors of `model` whose data is in another file."""
+    return list(filter(is_external, stored_tensors(model)))
+
+
+def read_external_data(model: ModelProto, folder: StrPath | None) -> None:
+    """Move the data of each external tensor from its file in `folder` into `model`."""
+    files = ExternalData(folder)
+    for tensor in external_tensors(model):
+        put_data(tensor, files.view(tensor))
+
+
+def external_files(
+    source: StrPath | bytes,
+    folder: StrPath | None = None,
+    on_missing: Callable[[FormatError], None] | None = None,
+    name: StrPath | None = None,
+) -> dict[str, Path]:
+    """The files of a model's external data, by their locations. Each tensor's data must be in its file.
+
+    `folder` is by default the model's own. `on_missing` is given the error of a file that is not there, or
+    that cannot be looked for, in place of raising it. `name` is the file that bytes were read from.
+    """
+    if not _may_have_external_data(source):
+        return {}
+    folder = folder or _folder_of(source)
+    files = ExternalData(folder)
+    found = {}
+    with _naming_file(name or source):
+        model = _parsed(source)
+    for tensor in external_tensors(model):
+        try:
+            with _naming_file(name or source):
+                files.view(tensor)
+        except FormatError as error:
+            if on_missing is None or not (folder is None or isinstance(error, MissingExternalData)):
+                raise
+            on_missing(error)
+            continue
+        location = {entry.key: entry.value for entry in tensor.external_data}["location"]
+        found[os.path.normpath(location)] = Path(folder or "", location)
+    return found
+
+
+def files_of(model: Path) -> list[Path]:
+    """A model's file and its data files, none of which a command may overwrite."""
+    if not model.is_file():
+        return [model]
+    try:
+        return [model, *external_files(model).values()]
+    except FormatError:  # It is a signature, or its damage is reported where it is read.
+        return [model]
+
+
+def _may_have_external_data(source: StrPath | bytes) -> bool:
+    """A model in the .ort format has none."""
+    if isinstance(source, bytes):
+        return _EXTERNAL_KEY in source and not Source(source).is_ort_format()
+    with open(source, "rb") as file:
+        if Source(file.peek(8)).is_ort_format():
+            return False
+        while len(chunk := file.read(_CHUNK)) >= len(_EXTERNAL_KEY):
+            if _EXTERNAL_KEY in chunk:
+                return True
+            file.seek(1 - len(_EXTERNAL_KEY), os.SEEK_CUR)
+    return False

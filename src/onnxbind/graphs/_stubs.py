@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper
 
 from onnxbind.typeinfo import BY_CODE
-from onnxbind.values import from_proto, payload_size, to_proto
+from onnxbind.values import from_proto, payload_size, to_proto, unpack
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -22,12 +22,17 @@ _LOCATION = "#weights"  # onnx's checker takes a location that starts with '#' t
 _PIECE = 1 << 22
 
 
+def has_size(tensor: TensorProto) -> bool:
+    """Whether the tensor's type and dims tell the length of its raw data."""
+    element_type = BY_CODE.get(tensor.data_type)
+    return element_type is not None and element_type.bits is not None and min(tensor.dims, default=0) >= 0
+
+
 def byte_size(tensor: TensorProto) -> int:
     """The length of the tensor's raw data; 0 if it can have none."""
-    element_type = BY_CODE.get(tensor.data_type)
-    if element_type is None or element_type.bits is None or any(size < 0 for size in tensor.dims):
+    if not has_size(tensor):
         return 0
-    return payload_size(element_type, math.prod(tensor.dims))
+    return payload_size(BY_CODE[tensor.data_type], math.prod(tensor.dims))
 
 
 def is_large(tensor: TensorProto) -> bool:
@@ -50,7 +55,15 @@ def header_of(tensor: TensorProto) -> TensorProto:
     return header
 
 
-def raw_bytes(array: NDArray[Any]) -> Bytes:
+def put_data(tensor: TensorProto, data: Bytes) -> None:
+    """Make a stub or an external tensor hold its `data` itself."""
+    tensor.raw_data = data.tobytes()
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+    release(data)
+
+
+def _raw_bytes(array: NDArray[Any]) -> Bytes:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
@@ -89,13 +102,13 @@ class Weights:
         code = helper.np_dtype_to_tensor_dtype(array.dtype)
         header = TensorProto(name=name, data_type=code, dims=array.shape)
         if is_large(header) and not is_packed(header):
-            return self.stub(header, lambda: raw_bytes(array))
+            return self.stub(header, lambda: _raw_bytes(array))
         return cast("TensorProto", to_proto(array, name=name))
 
     def computed(self, like: TensorProto, compute: Callable[[], NDArray[Any]]) -> TensorProto:
         """An initializer whose array, if it is large, is made only while it is written."""
         if is_large(like):
-            return self.stub(like, lambda: raw_bytes(compute()))
+            return self.stub(like, lambda: _raw_bytes(compute()))
         return self.tensor(like.name, compute())
 
     def data(self, stub: TensorProto) -> Bytes:
@@ -110,22 +123,14 @@ class Weights:
 
     def array(self, tensor: TensorProto) -> NDArray[Any]:
         """The elements of a stub or of any other tensor. They may be read-only."""
-        if is_stub(tensor) and not is_packed(tensor):
-            return self.data(tensor).view(BY_CODE[tensor.data_type].dtype).reshape(tensor.dims)
-        return cast("NDArray[Any]", from_proto(self.filled(tensor)))
-
-    def filled(self, tensor: TensorProto) -> TensorProto:
-        """`tensor` with its data in it."""
         if not is_stub(tensor):
-            return tensor
-        data = self.data(tensor)
-        result = header_of(tensor)
-        result.raw_data = data.tobytes()
-        release(data)
-        return result
+            return cast("NDArray[Any]", from_proto(tensor))
+        element_type = BY_CODE[tensor.data_type]
+        if is_packed(tensor):
+            return unpack(self.data(tensor), element_type, tuple(tensor.dims))
+        return self.data(tensor).view(element_type.dtype).reshape(tensor.dims)
 
     def fill(self, model: ModelProto) -> None:
         """Put the data of its stubs into `model`."""
-        for tensor in model.graph.initializer:
-            if is_stub(tensor):
-                tensor.CopyFrom(self.filled(tensor))
+        for tensor in filter(is_stub, model.graph.initializer):
+            put_data(tensor, self.data(tensor))

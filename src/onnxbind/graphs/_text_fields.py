@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from onnx import ModelProto
+
+_MessageT = TypeVar("_MessageT", bound=Message)
 
 
 def has_bad_text(model: ModelProto) -> bool:
@@ -14,23 +16,24 @@ def has_bad_text(model: ModelProto) -> bool:
     return next(_bad_fields(model), None) is not None
 
 
-def escape_bad_text(model: ModelProto) -> None:
-    r"""Spell each byte that is not UTF-8 as `\xNN`. A name is spelt alike wherever it stands."""
-    for message, name in list(_bad_fields(model)):
+def escape_bad_text(whole: _MessageT) -> _MessageT:
+    r"""Spell each byte that is not UTF-8 as `\xNN`, in place. A name is spelt alike wherever it stands."""
+    for message, name in list(_bad_fields(whole)):
         value = getattr(message, name)
         if isinstance(value, bytes):
             setattr(message, name, _escaped(value))
         else:
             value[:] = [_escaped(item) for item in value]
+    return whole
 
 
 def _escaped(text: str | bytes) -> str:
     return text.decode(errors="backslashreplace") if isinstance(text, bytes) else text
 
 
-def _bad_fields(model: ModelProto) -> Iterator[tuple[Message, str]]:
+def _bad_fields(whole: Message) -> Iterator[tuple[Message, str]]:
     # `ListFields` would copy every tensor's bytes.
-    pending: list[Message] = [model]
+    pending = [whole]
     while pending:
         message = pending.pop()
         texts, text_lists, children, child_lists = _fields(message.DESCRIPTOR)

@@ -1,7 +1,6 @@
 """Traversal of graphs, the subgraphs nested in their nodes, and the names that they use."""
 
 import heapq
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
@@ -66,22 +65,6 @@ def used_names(node: NodeProto) -> list[str]:
     for graph in subgraphs(node):
         names += captured_names(graph)
     return names
-
-
-def use_counts(graph: GraphProto) -> Counter[str]:
-    """How many operands and outputs of `graph` refer to each value."""
-    counts = Counter(name for node in graph.node for name in used_names(node))
-    counts.update(value.name for value in graph.output)
-    return counts
-
-
-def consumers(graph: GraphProto) -> dict[str, list[NodeProto]]:
-    """The nodes of `graph` that read each value, themselves or in a subgraph."""
-    found: dict[str, list[NodeProto]] = {}
-    for node in graph.node:
-        for name in dict.fromkeys(used_names(node)):
-            found.setdefault(name, []).append(node)
-    return found
 
 
 def sorted_nodes(graph: GraphProto) -> list[NodeProto]:
@@ -164,11 +147,6 @@ def _in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto
             yield from _initializers(graph)
             for node in graph.node:
                 yield from _in_attributes(node.attribute)
-
-
-def producers(nodes: Iterable[NodeProto]) -> dict[str, NodeProto]:
-    """The node that computes each value."""
-    return {name: node for node in nodes for name in node.output if name}
 
 
 def node_title(node: NodeProto) -> str:

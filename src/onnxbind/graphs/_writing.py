@@ -1,13 +1,18 @@
-"""Writing a model of stubs as an ordinary file, one piece of data at a time."""
+"""Writing a model atomically. Past protobuf's 2 GiB its tensors go into a data file beside it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
+from google.protobuf.message import EncodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
 from onnxbind._util import MESSAGE_LIMIT, StrPath, field_head, naming
-from onnxbind.graphs._stubs import Weights, byte_size, header_of, is_stub, release
+from onnxbind.errors import FormatError
+from onnxbind.graphs._reading import ExternalData, external_tensors, is_external
+from onnxbind.graphs._stubs import Bytes, Weights, byte_size, header_of, is_stub, put_data, release
+from onnxbind.graphs._walk import stored_tensors
 from onnxbind.values import Spill, write_message, write_with_external_data
 
 _ALIGNMENT = 64
@@ -16,8 +21,33 @@ Places = dict[str, TensorProto]
 """For each stub, a tensor whose external data is the place where the stub's data was written."""
 
 
+def serialize(model: ModelProto) -> bytes | None:
+    """The model as one message, or None if it is too large for one."""
+    try:
+        data = model.SerializeToString()
+    except (EncodeError, ValueError):
+        return None
+    return data if len(data) <= MESSAGE_LIMIT else None
+
+
+def save_model(model: ModelProto, path: StrPath, folder: StrPath | None = None) -> None:
+    """External data in `folder` is copied, a tensor at a time, to a data file beside `path`."""
+    has_data = folder is not None and external_tensors(model)
+    if not has_data and (data := serialize(model)) is not None:
+        write_message(path, [data])
+        return
+    files = ExternalData(folder)
+
+    def data_of(tensor: TensorProto) -> Bytes | None:
+        if not is_external(tensor):
+            return np.frombuffer(tensor.raw_data, np.uint8)
+        return None if folder is None else files.view(tensor)
+
+    _write_apart(model, path, data_of)
+
+
 def write_model(model: ModelProto, weights: Weights, path: StrPath, *, aligned: bool = False) -> Places:
-    """Write atomically. Past protobuf's 2 GiB the stubs' data goes into a file beside the model's.
+    """Write a model of stubs as an ordinary file, one piece of data at a time.
 
     With `aligned`, spaces in each tensor's doc string bring its data to where kernels can read it in place.
     """
@@ -37,7 +67,9 @@ def write_model(model: ModelProto, weights: Weights, path: StrPath, *, aligned: 
         end = start + sum(len(prefix) + _stub_size(tensor) for tensor, prefix, _ in layout)
         length = end - len(front) - len(head)
     if end > MESSAGE_LIMIT:
-        return _write_apart(model, weights, path)
+        stubs = {tensor.name for tensor in model.graph.initializer if is_stub(tensor)}
+        written = _write_apart(model, path, lambda tensor: weights.data(tensor) if is_stub(tensor) else None)
+        return {tensor.name: tensor for tensor in written.graph.initializer if tensor.name in stubs}
 
     def chunks() -> Iterator[bytes | memoryview]:
         yield front + field_head(ModelProto.GRAPH_FIELD_NUMBER, length) + graph
@@ -86,19 +118,30 @@ def _place(tensor: TensorProto, location: str, offset: int) -> TensorProto:
     return place
 
 
-def _write_apart(model: ModelProto, weights: Weights, path: StrPath) -> Places:
-    places = {}
+def _write_apart(
+    model: ModelProto, path: StrPath, data_of: Callable[[TensorProto], Bytes | None]
+) -> ModelProto:
+    """Write a copy of `model`, and give that. A tensor for which `data_of` gives None stays as it is."""
+    result = copy.deepcopy(model)
 
     def encode(spill: Spill) -> list[bytes | memoryview]:
-        result = copy.deepcopy(model)
-        for tensor in filter(is_stub, result.graph.initializer):
-            data = weights.data(tensor)
-            tensor.CopyFrom(header_of(tensor))
-            tensor.MergeFromString(spill(data.data) or b"")
+        for tensor in stored_tensors(result):
+            data = data_of(tensor)
+            if data is None:
+                continue
+            whereabouts = spill(data.data)
             release(data)
-            places[tensor.name] = tensor
-        return [result.SerializeToString()]
+            if whereabouts is not None:
+                tensor.ClearField("raw_data")
+                tensor.ClearField("external_data")
+                tensor.MergeFromString(whereabouts)
+            elif is_external(tensor):  # It is too small to lie outside.
+                put_data(tensor, data)
+        message = serialize(result)
+        if message is None:
+            raise FormatError("even without its raw tensor data, the model is past protobuf's 2 GiB")
+        return [message]
 
     with naming(path):
         write_with_external_data(path, encode)
-    return places
+    return result

@@ -1,5 +1,6 @@
 """The model behind a session, kept so that parts of it can be loaded later."""
 
+import copy
 import os
 import shutil
 import tempfile
@@ -18,7 +19,6 @@ from onnxbind._util import (
     StrPath,
     data_folder,
     file_version,
-    find_data_file,
     is_unicode,
     naming,
     open_source,
@@ -27,19 +27,17 @@ from onnxbind._util import (
 from onnxbind.errors import FormatError, UnsupportedError
 from onnxbind.graphs import (
     ModelSource,
-    external_bytes,
+    external_files,
     external_tensors,
     load_model,
     read_external_data,
+    rereadable,
     save_model,
     serialize,
 )
 from onnxbind.typeinfo import Signature, read_outline
-from onnxbind.values import MissingExternalData
 
 _LARGEST_FILE_KEPT = 64 << 20
-_EXTERNAL_KEY = b"location"  # Every external tensor has this key, so most models need no parsing.
-_CHUNK = 16 << 20
 
 
 @public
@@ -59,14 +57,12 @@ class StoredModel:
         self.is_ort_format = False
         self._data: bytes | None = None
         self._versions: dict[Path, FileVersion | None] = {}
-        self._locations: set[str] = set()
         self._data_supplied = data_supplied
         self._is_temporary = False
-        if isinstance(source, str | os.PathLike) and not Path(source).is_file():
-            source = Path(source).read_bytes()  # A pipe can be read only once.
+        source = rereadable(source)
         if isinstance(source, str | os.PathLike):
             self._open(Path(source))
-            self._check_external_data(folder or data_folder(source))
+            self._check_external_data(folder or data_folder(source), source)
         elif isinstance(source, bytes | bytearray | memoryview):
             self._data = bytes(source)
             self.signature = Signature.from_model(self._data)
@@ -136,7 +132,7 @@ class StoredModel:
     def has_linked_data(self) -> bool:
         """Whether a data file really lies outside `folder`, where only the model's own path leads."""
         root = os.path.realpath(self.folder or "")
-        return not all(path.is_relative_to(root) for path in self._versions)
+        return not all(path.resolve().is_relative_to(root) for path in self._versions)
 
     def for_runtime(self) -> str | bytes:
         """The path if a runtime can open it and will find the same model there, and else the bytes."""
@@ -186,8 +182,7 @@ class StoredModel:
     def _spill(self, model: ModelProto, folder: StrPath | None) -> None:
         """Keep a model that is too large for one message in a temporary folder."""
         if external_tensors(model):
-            source, model = model, ModelProto()
-            model.CopyFrom(source)
+            model = copy.deepcopy(model)
             read_external_data(model, folder)
         self.folder = temporary = Path(tempfile.mkdtemp(prefix="onnxbind-"))
         self._is_temporary = True
@@ -203,33 +198,19 @@ class StoredModel:
             raise FormatError(f"{self.path}: the file has changed since the session was opened")
         return self.path
 
-    def _check_external_data(self, folder: StrPath | None) -> None:
+    def _check_external_data(self, folder: StrPath | None, name: StrPath | None = None) -> None:
         """Runtimes differ in where they let a model's external data point, so it is checked here."""
-        if self.is_ort_format or not _holds(self._source(), _EXTERNAL_KEY):
-            return
-        for tensor in external_tensors(self.parse()):
-            try:
-                with self.named():
-                    external_bytes(tensor, folder)
-            except FormatError as error:
-                if not (self._data_supplied and (folder is None or isinstance(error, MissingExternalData))):
-                    raise
-                self.missing_data = self.missing_data or error
-            else:
-                self._locations.update(
-                    entry.value for entry in tensor.external_data if entry.key == "location"
-                )
+        missing: list[FormatError] = []
+        on_missing = missing.append if self._data_supplied else None
+        files = external_files(self._source(), folder, on_missing, name)
+        self._versions = {path: file_version(path) for path in files.values()}
+        self.missing_data = next(iter(missing), None)
+        if files or missing:
             self.folder = folder
-        for location in self._locations:
-            assert folder is not None
-            path = find_data_file(folder, location)
-            self._versions[path] = file_version(path)
 
     def _require_same_data(self) -> None:
-        for location in self._locations:
-            assert self.folder is not None
-            path = find_data_file(self.folder, location)
-            if path not in self._versions or file_version(path) != self._versions[path]:
+        for path, version in self._versions.items():
+            if file_version(path) != version:
                 raise FormatError(f"{path}: the file has changed since the session was opened")
 
 
@@ -238,14 +219,3 @@ def _reopened(path: Path, marks: list[tuple[int, int] | None]) -> StoredModel:
     if sorted(map(str, model._marks())) != sorted(map(str, marks)):
         raise FormatError(f"{path}: the model has changed since its session was pickled")
     return model
-
-
-def _holds(source: Path | bytes, needle: bytes) -> bool:
-    if isinstance(source, bytes):
-        return needle in source
-    with open(source, "rb") as file:
-        while len(chunk := file.read(_CHUNK)) >= len(needle):
-            if needle in chunk:
-                return True
-            file.seek(1 - len(needle), os.SEEK_CUR)
-    return False

@@ -16,5 +16,4 @@ from ._read import read_inputs as read_inputs
 from ._read import read_npz as read_npz
 from ._settings import CaseSettings as CaseSettings
 from ._write import check_recordable as check_recordable
-from ._write import files_of as files_of
 from ._write import record_call as record_call

@@ -3,6 +3,7 @@
 from onnxbind.typeinfo._constraints import Constraints
 from onnxbind.typeinfo._diff import Change
 from onnxbind.typeinfo._elements import ElementType
+from onnxbind.typeinfo._outline import parse_model as parse_model
 from onnxbind.typeinfo._proto import from_proto
 from onnxbind.typeinfo._signature import ModelMetadata, Signature
 from onnxbind.typeinfo._signature_files import read_signature

@@ -1,8 +1,11 @@
 """A serialized model without its nodes and weights, which are stepped over unread."""
 
+from collections.abc import Callable
+
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 from onnxbind._util import DELIMITED, Buffer, Field, Source, field_head, parse_message
+from onnxbind.errors import FormatError
 
 _MODEL_BULK = frozenset({ModelProto.FUNCTIONS_FIELD_NUMBER, ModelProto.TRAINING_INFO_FIELD_NUMBER})
 _GRAPH_BULK = frozenset(
@@ -62,9 +65,22 @@ def read_outline(source: Source, *, nodes: bool = False) -> ModelProto:
         from onnxbind.typeinfo._ort_format import read_ort_outline
 
         return read_ort_outline(source.read(0, source.size))
-    source.refuse_other_formats()
     plan = _MODEL_WITH_NODES if nodes else _MODEL
-    return parse_message(ModelProto, _without_bulk(source, 0, source.size, plan))
+    return parse_model(source, lambda: _without_bulk(source, 0, source.size, plan))
+
+
+def parse_model(source: Source, kept: Callable[[], bytes]) -> ModelProto:
+    """Parse the bytes that are `kept` of `source`. Every reader refuses what is no model in these words."""
+    source.refuse_other_formats()
+    try:
+        model = parse_message(ModelProto, kept())
+    except FormatError:
+        raise FormatError("not an ONNX model: it is cut short, damaged or of another kind") from None
+    if not source.size:
+        raise FormatError("not an ONNX model: it is empty, and so has no graph")
+    if not model.HasField("graph"):
+        raise FormatError("not an ONNX model: it has no graph")
+    return model
 
 
 def _without_bulk(source: Source, start: int, end: int, plan: _Plan) -> bytes:

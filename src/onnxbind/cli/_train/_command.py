@@ -140,7 +140,7 @@ def command(
       onnxbind train model.onnx data.jsonl --loss causal_lm --lora 8 --tokenizer tokenizer.json
     """
     from onnxbind.cli._train._run import TrainingRun, write_bundle
-    from onnxbind.testdata_loader import files_of
+    from onnxbind.graphs import files_of
     from onnxbind.training import Diverged, TrainingParameters, prepare_data
 
     folder = output or Path(f"{model.resolve().stem}-trained")

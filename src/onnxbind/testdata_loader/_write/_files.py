@@ -10,9 +10,13 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxbind import values
-from onnxbind._util import StrPath, data_folder, naming
 from onnxbind.errors import FormatError, ValidationError
-from onnxbind.graphs import ModelSource, external_bytes, external_tensors, load_model, save_model
+from onnxbind.graphs import (
+    ModelSource,
+    external_files,
+    load_model,
+    save_model,
+)
 from onnxbind.testdata_loader._case import GivenDataSet, named_data_set
 from onnxbind.testdata_loader._layout import MODEL_FILE, Direction
 from onnxbind.testdata_loader._mapping import MAPPING_FILE, mapping_text
@@ -35,39 +39,13 @@ def write_case(
         (folder / DATA_JSON).write_text(text + "\n", encoding="ascii")
 
 
-def external_files(model_path: StrPath) -> dict[str, Path]:
-    """The files of a model's external data, by the location that the model gives each."""
-    return _external_files(load_model(model_path, external_data=False), model_path)
-
-
-def files_of(model: Path) -> list[Path]:
-    """A model's file and its data files, none of which a command may overwrite."""
-    if not model.is_file():
-        return [model]
-    try:
-        return [model, *external_files(model).values()]
-    except FormatError:  # It is a signature, or its damage is reported where it is read.
-        return [model]
-
-
-def _external_files(model: ModelProto, model_path: StrPath) -> dict[str, Path]:
-    files, folder = {}, Path(model_path).parent
-    with naming(model_path):
-        for tensor in external_tensors(model):
-            # This checks that the data is inside the folder, and all there.
-            external_bytes(tensor, data_folder(model_path))
-            entries = {entry.key: entry.value for entry in tensor.external_data}
-            files[os.path.normpath(entries["location"])] = folder / entries["location"]
-    return files
-
-
 def _write_model(folder: Path, source: ModelSource) -> ModelProto:
     if not isinstance(source, str | os.PathLike):
         model = load_model(source, external_data=True)
         save_model(model, folder / MODEL_FILE)
         return model
     model = load_model(source, external_data=False)
-    for location, path in _external_files(model, source).items():
+    for location, path in external_files(source).items():
         if location in (MODEL_FILE, DATA_JSON):
             raise FormatError(f"{source}: its external data is called {location!r}, a name that a case needs")
         (folder / location).parent.mkdir(parents=True, exist_ok=True)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from onnxbind._util import locked
 from onnxbind.errors import OnnxBindError
-from onnxbind.graphs import load_model
+from onnxbind.graphs import external_files, load_model
 from onnxbind.testdata_loader._case import GivenDataSet
 from onnxbind.testdata_loader._layout import MODEL_FILE, Listing
 from onnxbind.testdata_loader._settings import CaseSettings
-from onnxbind.testdata_loader._write._files import DataSetWriter, external_files, write_case
+from onnxbind.testdata_loader._write._files import DataSetWriter, write_case
 from onnxbind.testdata_loader._write._save import became_folder, replace_case, staged
 
 

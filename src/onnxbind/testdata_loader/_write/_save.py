@@ -144,7 +144,7 @@ def _same_content(existing: Path, staged: Path) -> bool:
 
 def _files_of_case(listing: Listing) -> set[Path]:
     """The files of the case in this folder, which a new one replaces. Without a data set there is none."""
-    from onnxbind.testdata_loader._write._files import external_files
+    from onnxbind.graphs import external_files
 
     folder = listing.path
     sets = [Listing.of(folder / name) for name in listing.folders]

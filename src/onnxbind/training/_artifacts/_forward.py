@@ -7,7 +7,7 @@ from onnx import ModelProto
 
 from onnxbind._util import listed, warn
 from onnxbind.errors import Problem, SignatureWarning, ValidationError
-from onnxbind.graphs import ModelSource, Weights, dependencies, read_model
+from onnxbind.graphs import ModelSource, Weights, dependencies, map_model
 from onnxbind.graphs.opsets import raise_opset
 from onnxbind.training._artifacts._choices import Choices
 from onnxbind.training._artifacts._layers import Adapted, add_adapters, add_head
@@ -37,13 +37,13 @@ def describe_parameters(model: ModelSource) -> list[ParameterInfo]:
     It is what `onnxbind inspect --parameters` shows. `model` is a path, bytes or a `ModelProto`.
     """
     weights = Weights()
-    copy = raise_opset(read_model(model, weights), _OLDEST_OPSET)
+    copy = raise_opset(map_model(model, weights), _OLDEST_OPSET)
     untie_initializers(copy, ())
     return list(catalog(copy, weights).parameters.values())
 
 
 def prepare_forward(source: ModelSource, weights: Weights, choices: Choices, *, keep_modes: bool) -> Forward:
-    model = raise_opset(read_model(source, weights), _OLDEST_OPSET)
+    model = raise_opset(map_model(source, weights), _OLDEST_OPSET)
     if not model.graph.output:
         raise ValidationError(Problem("model", "an output to take the loss of", "none"))
     named = choices.requires_grad or []

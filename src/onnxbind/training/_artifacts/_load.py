@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from onnxbind._util import StrPath, naming
 from onnxbind.errors import FormatError
-from onnxbind.graphs import ModelSource, Weights, is_stub, load_model, read_model
+from onnxbind.graphs import ModelSource, Weights, is_stub, load_model, map_model
 from onnxbind.training._artifacts._base import share_base
 from onnxbind.training._checkpoint import Checkpoint
 from onnxbind.training._convention import GraphRoles, read_stamp
@@ -35,7 +35,7 @@ def open_training_model(
 
     If it has a base, that stays where it is, as stubs of `weights`.
     """
-    model = read_model(source, weights)
+    model = map_model(source, weights)
     with _blaming(source, "training"):
         roles = GraphRoles.of(model)
         if roles is None or roles.base is None:
@@ -72,7 +72,7 @@ def open_eval_model(
 ) -> ModelProto:
     """It takes its base from the `training` model, so that the two have one copy."""
     base = {tensor.name: tensor for tensor in training.graph.initializer if is_stub(tensor)}
-    model = read_model(source, weights) if base else load_model(source, external_data=True)
+    model = map_model(source, weights) if base else load_model(source, external_data=True)
     share_base(model, base)
     with _blaming(source, "eval"):
         if read_stamp(model, "eval") is None:

@@ -233,7 +233,7 @@ def _set_up(
     settings: Settings, debugger: Callable[[BaseException], None] | None = None
 ) -> list[tuple[str, str]]:
     global _worker_settings, _on_exception
-    from onnxbind.conformance._sessions import identify_backends
+    from onnxbind.conformance._judge import identify_backends
 
     _worker_settings, _on_exception = settings, debugger
     return identify_backends(settings)

@@ -16,23 +16,25 @@ import numpy as np
 import onnxbind
 from onnxbind._util import capped, shortened
 from onnxbind.conformance._entry import Facts, model_without_weights
-from onnxbind.conformance._judge._against import NotApplicable, answered, is_fault_of_case
 from onnxbind.conformance._judge._conduct import is_stale, written_inputs
+from onnxbind.conformance._judge._expected import NotApplicable, Standard, answered, is_fault_of_case
 from onnxbind.conformance._judge._explain import explanation, worst_ulps
-from onnxbind.conformance._judge._standard import Standard
 from onnxbind.conformance._reports import Outcome
-from onnxbind.conformance._sessions import open_session
 from onnxbind.conformance._settings import Settings, thread_count
 from onnxbind.errors import FormatError, OnnxBindError, UnsupportedError
+from onnxbind.graphs import ModelSource
 from onnxbind.sessions import (
     BackendDied,
+    EngineSettings,
     MalformedOutputs,
     Session,
+    checked_settings,
     engines_of,
+    open_for_judging,
 )
 from onnxbind.testdata_loader import Case, DataSet
 from onnxbind.values import NamedValues, clone
-from onnxbind.workers import provider_choices
+from onnxbind.workers import identify, provider_choices
 
 _MOST_LINES = 12
 _LONGEST_DETAIL = 6000
@@ -220,3 +222,28 @@ def _clamped(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
         return np.asarray(np.clip(value, 0, 255))
     return value
+
+
+def identify_backends(settings: Settings) -> list[tuple[str, str]]:
+    """The name and version of the backend, then of the one that it is compared with.
+
+    It raises for a missing provider or library, which makes the whole run unusable and not each case.
+    """
+    identities = [identify(settings.backend, _engine_settings(settings))]
+    if settings.against:
+        identities.append(identify(settings.against, EngineSettings()))
+    return identities
+
+
+def open_session(model: ModelSource, settings: Settings) -> Session:
+    return open_for_judging(model, settings.backend, _engine_settings(settings))
+
+
+def _engine_settings(settings: Settings) -> EngineSettings:
+    return checked_settings(
+        providers=provider_choices(settings.providers),
+        threads=thread_count(settings),
+        optimization=settings.optimization,
+        parallel_executor=settings.parallel_executor,
+        custom_ops=settings.custom_ops,
+    )

@@ -1,7 +1,7 @@
 """`onnxbind check`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from onnxbind.cli._shared_options import dim_option, feeds_options, given_call, 
 
 if TYPE_CHECKING:
     from onnxbind.auditing import Audit
+    from onnxbind.errors import Problem
 
 
 @click.command("check", short_help="Check inputs against a model's signature, or audit the signature.")
@@ -34,35 +35,41 @@ def command(ctx: click.Context, /, model: Path, inputs: Path | None, as_json: bo
       onnxbind check model.onnx
     """
     if inputs is None:
-        ctx.exit(0 if _audit(model, reading["backend"], reading["sizes"], as_json) else 1)
-    if reading["backend"] or reading["sizes"]:
+        ok = _audit(model, reading["backend"], reading["sizes"], as_json)
+    elif reading["backend"] or reading["sizes"]:
         raise click.UsageError("--dim and --backend are for the audit, which takes no INPUTS.", ctx)
-    import attrs
+    else:
+        ok = _check(model, inputs, reading, as_json)
+    ctx.exit(0 if ok else 1)
 
+
+def _check(model: Path, inputs: Path, reading: dict[str, Any], as_json: bool) -> bool:
     from onnxbind.errors import ValidationError
     from onnxbind.typeinfo import signature_for_calls
 
     signature = signature_for_calls(model)
     try:
         _, sizes, findings = given_call(inputs, signature, reading)
-        problems = []
     except ValidationError as error:
-        sizes, findings, problems = {}, [], error.problems
-
+        click.echo(_as_json({}, error.problems, []) if as_json else str(error))
+        return False
     if as_json:
-        report = {"format": 1, "ok": not problems, "sizes": dict(sizes)}
-        report["problems"] = [attrs.asdict(problem) for problem in problems]
-        report["warnings"] = [attrs.asdict(finding) for finding in findings]
-        click.echo(json.dumps(report, indent=2))
-    elif problems:
-        click.echo(str(ValidationError(problems)))
-    else:
-        if findings:
-            warn(str(ValidationError(findings)))
-        bound = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-        click.echo(printable(f"ok: the inputs fit{', with ' if bound else ''}{bound}"))
-    if problems:
-        ctx.exit(1)
+        click.echo(_as_json(sizes, [], findings))
+        return True
+    if findings:
+        warn(str(ValidationError(findings)))
+    bound = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+    click.echo(printable(f"ok: the inputs fit, with {bound}" if bound else "ok: the inputs fit"))
+    return True
+
+
+def _as_json(sizes: Mapping[str, int], problems: list["Problem"], warnings: list["Problem"]) -> str:
+    import attrs
+
+    report = {"format": 1, "ok": not problems, "sizes": dict(sizes)}
+    report["problems"] = [attrs.asdict(problem) for problem in problems]
+    report["warnings"] = [attrs.asdict(warning) for warning in warnings]
+    return json.dumps(report, indent=2)
 
 
 def _audit(model: Path, backend: str | None, sizes: dict[str, int], as_json: bool) -> bool:
@@ -86,5 +93,7 @@ def _audit_lines(result: "Audit") -> Iterator[str]:
     yield from map(str, result.problems)
     if result.problems:
         yield "the signature is untrue; `onnxbind edit` can mend it"
+    elif result.undecided:
+        yield "no untruth found"
     else:
-        yield "no untruth found" if result.undecided else "ok: the signature held in every call"
+        yield "ok: the signature held in every call"

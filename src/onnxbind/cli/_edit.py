@@ -92,11 +92,15 @@ def _dim(text: str) -> int | str | None:
     return int(text) if _WHOLE.fullmatch(text) else text
 
 
+def _bound(text: str) -> int | float | None:
+    if not text:
+        return None
+    return int(text) if _WHOLE.fullmatch(text) else float(text)
+
+
 def _range(text: str) -> list[int | float | None]:
     try:
-        low, high = (
-            None if not end else int(end) if _WHOLE.fullmatch(end) else float(end) for end in text.split(":")
-        )
+        low, high = map(_bound, text.split(":"))
     except ValueError:
         raise click.BadParameter(
             f"{text!r} is not LOW:HIGH, such as 0:1 or 1:.", param_hint="--range"

@@ -83,7 +83,7 @@ class ModelEditor:
             forget_inner_sizes(self.model.graph)
         asked = Constraints(ranges=changes.ranges, columns=changes.columns, labels={**keys, **changes.labels})
         new_dims = {name: dim for name, dim in changes.dims.items() if isinstance(dim, str)}
-        restate(self.model, before.constraints, asked, {**new_dims, **changes.rename})
+        _restate(self.model, before.constraints, asked, {**new_dims, **changes.rename})
 
     def declare_output(self, value: ValueInfoProto, observed: TypeInfo | None) -> None:
         """Declare an output as calls have shown it, if the edit has left its type open."""
@@ -101,9 +101,8 @@ class ModelEditor:
     def _with_outputs(self, source: ModelProto, outputs: Sequence[str]) -> ModelProto:
         known = defined_names(source.graph)
         given = [outputs] if isinstance(outputs, str) else outputs
-        names = list(
-            dict.fromkeys(name if name in known else self._old_names.get(name, name) for name in given)
-        )
+        spelt_as_before = [name if name in known else self._old_names.get(name, name) for name in given]
+        names = list(dict.fromkeys(spelt_as_before))
         for name in names or [""]:
             if name not in known:
                 raise _unknown("outputs", name, "a value of the graph", sorted(known))
@@ -124,7 +123,8 @@ class ModelEditor:
         return keys
 
     def _rename(self, before: Signature) -> None:
-        names, boundary = self._changes.rename, [*before.inputs, *before.overridable, *before.outputs]
+        names = self._changes.rename
+        boundary = [*before.inputs, *before.overridable, *before.outputs]
         for old, new in names.items():
             if old not in boundary:
                 raise _unknown("rename", old, "an input or output", boundary)
@@ -159,11 +159,8 @@ class ModelEditor:
             self._set_axis(name, axis, dim, rank=len(info.shape or ()))
 
     def _set_dimension(self, name: str, dim: Dim) -> None:
-        if (
-            isinstance(dim, bool)
-            or not isinstance(dim, int | str | None)
-            or (isinstance(dim, int) and dim < 0)
-        ):
+        is_size = type(dim) is int and dim >= 0
+        if not is_size and not isinstance(dim, str | None):
             raise ValidationError(Problem(f"dims[{name!r}]", "a size, a name or None", repr(dim)))
         signature = Signature.from_model(self.model)
         known = dimension_names([*signature.inputs.values(), *signature.outputs.values()])
@@ -188,12 +185,14 @@ class ModelEditor:
                 actual = f"axis {axis}" if rank is None else f"rank {rank}"
                 raise ValidationError(Problem(name, f"an axis within its rank of {len(dims)}", actual))
             old = dims[axis]
-            self._is_resized |= new != (old.dim_value if old.HasField("dim_value") else old.dim_param or None)
+            was = old.dim_value if old.HasField("dim_value") else old.dim_param or None
+            if new != was:
+                self._is_resized = True
             set_dim(old, new)
             self._asked[name, axis % len(dims)] = new
 
 
-def restate(model: ModelProto, old: Constraints, asked: Constraints, new_names: Mapping[str, str]) -> None:
+def _restate(model: ModelProto, old: Constraints, asked: Constraints, new_names: Mapping[str, str]) -> None:
     """State `asked`, and those of `old` whose subjects are still there."""
     signature = Signature.from_model(model)
     inputs = signature.inputs | signature.overridable
@@ -240,7 +239,13 @@ def _misfits(constraints: Constraints, signature: Signature) -> Iterator[Problem
             yield Problem(name, f"a matrix of {len(titles)} columns", str(info))
     for name, classes in constraints.labels.items():
         info = without_optional(signature.outputs[name])
-        if isinstance(info, TensorInfo) and info.element_type.is_floating and info.shape:
-            sizes = set(map(fixed_size, info.shape[1:] or info.shape))
-            if sizes.isdisjoint((None, len(classes))) and (sizes, len(classes)) != ({1}, 2):
-                yield Problem(name, f"scores for {len(classes)} classes", str(info))
+        if isinstance(info, TensorInfo) and not _can_score(info, len(classes)):
+            yield Problem(name, f"scores for {len(classes)} classes", str(info))
+
+
+def _can_score(info: TensorInfo, classes: int) -> bool:
+    if not info.element_type.is_floating or not info.shape:
+        return True  # It holds the labels themselves.
+    sizes = set(map(fixed_size, info.shape[1:] or info.shape))
+    is_one_score_of_two = sizes == {1} and classes == 2
+    return None in sizes or classes in sizes or is_one_score_of_two

@@ -65,7 +65,8 @@ def edited_model(
         observed = verify_edit(EditedModel(folder, editor.original, model, old_names), inputs)
         for value in model.graph.output:
             editor.declare_output(value, observed[value.name])
-    if untyped := [value.name for value in model.graph.output if not has_type(value)]:
+    untyped = [value.name for value in model.graph.output if not has_type(value)]
+    if untyped:
         note = "nothing tells it, so give it with the types"
         raise ValidationError(Problem(name, "a type", "none", note) for name in untyped)
     return model

@@ -54,7 +54,7 @@ def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> No
     from onnxbind._util import refuse_overwriting
     from onnxbind.cli._diff import print_changes
     from onnxbind.editing import Changes, EditFails, edited_model
-    from onnxbind.graphs import data_folder, files_of, save_model
+    from onnxbind.graphs import checked_source, data_folder, files_of, save_model
     from onnxbind.typeinfo import Signature
 
     refuse_overwriting([out], [*files_of(model), *filter(None, [options["inputs"]])])
@@ -70,9 +70,10 @@ def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> No
     )
     if not any(changes):
         raise click.UsageError("Give at least one change.", ctx)
+    source = checked_source(model)
     try:
         edited = edited_model(
-            model,
+            source,
             changes,
             inputs=options["inputs"],
             encoding=options["encoding"],
@@ -83,7 +84,7 @@ def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> No
         ctx.exit(1)
     save_model(edited, out, data_folder(model))
     click.echo(printable(f"wrote {out}"))
-    print_changes(Signature.from_model(model, derive=True).diff(Signature.from_model(out, derive=True)))
+    print_changes(Signature.from_model(source, derive=True).diff(Signature.from_model(out, derive=True)))
 
 
 def _dim(text: str) -> int | str | None:

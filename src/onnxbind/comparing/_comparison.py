@@ -17,7 +17,7 @@ from onnxbind.comparing._results import Comparison
 from onnxbind.comparing._sides import Setup, Side
 from onnxbind.comparing._whole_run import BothFail, WholeRun
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import ModelSource, load_model
+from onnxbind.graphs import ModelSource, checked_source, load_model
 from onnxbind.tables import CsvChoices
 from onnxbind.testdata_loader import MODEL_FILE, read_call
 from onnxbind.values import FeedChecker, sample
@@ -72,13 +72,15 @@ def compare_models(
     if save is not None:
         files = [each for each in (a, b) if isinstance(each, str | os.PathLike)]
         refuse_overwriting([Path(save, MODEL_FILE)], files)
+    a = checked_source(a)
+    b = a if b is None else checked_source(b)
     setup_a = Setup(backend, _words(providers), optimization)
     setup_b = Setup(against, _words(against_providers), against_optimization)
     seeds = range(seed, seed + samples)
     with (
         tempfile.TemporaryDirectory(prefix="onnxbind-", ignore_cleanup_errors=True) as scratch,
         Side("a", a, setup_a, timeout, Path(scratch)) as tested,
-        Side("b", a if b is None else b, setup_b, timeout, Path(scratch)) as trusted,
+        Side("b", b, setup_b, timeout, Path(scratch)) as trusted,
     ):
         boundary = Boundary(tested.signature, trusted.signature)
         whole = WholeRun(tested, trusted, boundary, stated)

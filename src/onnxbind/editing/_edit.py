@@ -9,7 +9,7 @@ from onnx import ModelProto
 from onnxbind.editing._changes import Changes, ModelEditor
 from onnxbind.editing._verify import EditedModel, verify_edit
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import ModelSource, data_folder, has_type, load_model, read_external_data
+from onnxbind.graphs import ModelSource, checked_source, data_folder, has_type, load_model, read_external_data
 from onnxbind.testdata_loader import read_feeds
 from onnxbind.typeinfo import Signature, TypeInfo
 
@@ -46,6 +46,7 @@ def edit(
     changes = Changes(
         rename or {}, types or {}, dims or {}, outputs, no_zipmap, ranges or {}, columns or {}, labels or {}
     )
+    model = checked_source(model)
     result = edited_model(model, changes, inputs=inputs, encoding=encoding, verify=verify)
     read_external_data(result, data_folder(model) if isinstance(model, str | os.PathLike) else None)
     return result

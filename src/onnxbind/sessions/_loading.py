@@ -2,7 +2,7 @@
 
 from onnx import checker, shape_inference
 
-from onnxbind.errors import ExecutionError, UnsupportedError
+from onnxbind.errors import ExecutionError, FormatError, UnsupportedError
 from onnxbind.sessions._engine import BackendDied, Engine, InvalidModel, ResolvedBackend
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import SWITCHES, EngineSettings
@@ -33,6 +33,10 @@ def load_engine(backend: ResolvedBackend, model: StoredModel, settings: EngineSe
         if not isinstance(error, InvalidModel | BackendDied) and _is_invalid(model):
             with model.named():
                 raise InvalidModel(str(error)) from error
+        raise
+    except FormatError:
+        if not model.is_ort_format:
+            model.parse()  # Damage among the nodes is told in the reader's words, not in the runtime's.
         raise
 
 

@@ -55,6 +55,7 @@ class StoredModel:
         self.origin: StoredModel | None = None  # The model that this one is a part of.
         self.missing_data: FormatError | None = None  # Only with `data_supplied`.
         self.is_ort_format = False
+        self._name: Path | None = None  # The path as it was given, for messages.
         self._data: bytes | None = None
         self._versions: dict[Path, FileVersion | None] = {}
         self._data_supplied = data_supplied
@@ -62,7 +63,7 @@ class StoredModel:
         source = rereadable(source)
         if isinstance(source, str | os.PathLike):
             self._open(Path(source))
-            self._check_external_data(folder or data_folder(source), source)
+            self._check_external_data(folder or data_folder(source))
         elif isinstance(source, bytes | bytearray | memoryview):
             self._data = bytes(source)
             self.signature = Signature.from_model(self._data)
@@ -81,9 +82,9 @@ class StoredModel:
         """A new `ModelProto`, which the caller may change; with `external_data`, it holds every weight."""
         if self.is_ort_format:
             raise UnsupportedError("a model in the .ort format can only be run whole, on onnxruntime")
-        source = self._source()
-        with self.named() if isinstance(source, bytes) else nullcontext():
-            model = load_model(source, external_data=False)
+        content = self._content()
+        with self.named():
+            model = load_model(content, external_data=False)
         if external_data and self.missing_data is not None:
             raise self.missing_data
         if external_data and self.folder is not None:
@@ -113,7 +114,7 @@ class StoredModel:
 
     def named(self) -> AbstractContextManager[None]:
         """Makes a `FormatError` name the file. Damage among the nodes shows only once they are parsed."""
-        return nullcontext() if self.path is None else naming(self.path)
+        return nullcontext() if self._name is None else naming(self._name)
 
     def derive(self, model: ModelProto) -> "StoredModel":
         """The snapshot of `model`, which was made from this one and shares its external data."""
@@ -151,8 +152,7 @@ class StoredModel:
     def __reduce__(self) -> tuple[Any, ...]:
         """The model travels whole, so that another machine needs no file. Past 2 GiB its path does."""
         if self.folder is None:
-            source = self._source()
-            return StoredModel, (source if isinstance(source, bytes) else source.read_bytes(),)
+            return StoredModel, (self._content(),)
         size = sum(version.size for version in self._versions.values() if version)
         data = serialize(self.parse(external_data=True)) if size < 2**31 else None
         if data is not None:
@@ -171,6 +171,7 @@ class StoredModel:
     def _open(self, path: Path) -> None:
         self._version = file_version(path)
         self.signature = Signature.from_model(path)
+        self._name = path
         self.path = path.absolute()
         with open(path, "rb") as file:
             self.is_ort_format = Source(file.read(8)).is_ort_format()
@@ -198,11 +199,15 @@ class StoredModel:
             raise FormatError(f"{self.path}: the file has changed since the session was opened")
         return self.path
 
-    def _check_external_data(self, folder: StrPath | None, name: StrPath | None = None) -> None:
+    def _content(self) -> bytes:
+        source = self._source()
+        return source if isinstance(source, bytes) else source.read_bytes()
+
+    def _check_external_data(self, folder: StrPath | None) -> None:
         """Runtimes differ in where they let a model's external data point, so it is checked here."""
         missing: list[FormatError] = []
         on_missing = missing.append if self._data_supplied else None
-        files = external_files(self._source(), folder, on_missing, name)
+        files = external_files(self._source(), folder, on_missing, self._name)
         self._versions = {path: file_version(path) for path in files.values()}
         self.missing_data = next(iter(missing), None)
         if files or missing:

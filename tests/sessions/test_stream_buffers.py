@@ -179,6 +179,14 @@ class Summing(Engine):
         return run
 
 
+def test_an_engine_that_binds_no_buffers_is_asked_once(monkeypatch):
+    asked = []
+    monkeypatch.setattr(Summing, "fixed_call", lambda *arguments: asked.append(arguments))
+    stream = steady(session(SUMMING, Summing).stream(), {"x": floats(1)})
+    assert stream.state["h"].tolist() == [4]
+    assert len(asked) == 1
+
+
 def interfering(monkeypatch, action):
     monkeypatch.setattr(Summing, "during", staticmethod(action))
 

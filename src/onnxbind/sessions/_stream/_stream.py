@@ -64,6 +64,7 @@ class Stream:
         self._fixed = fixed  # None until a call has checked the state.
         self._swapping: SwappingSteps | None = None
         self._last_shapes: list[Any] = []
+        self._repeats = 0
 
     @property
     def state(self) -> "State":
@@ -132,7 +133,9 @@ class Stream:
                 stop.check()
         outputs = NamedValues(zip(self._outputs, results, strict=False))
         following = self._following(results[len(self._outputs) :], state)
-        if self._may_swap and self._is_steady(values, outputs, state, following):
+        first = next(iter(following))
+        has_grown = getattr(following[first], "shape", None) != getattr(state[first], "shape", None)
+        if self._may_swap and not has_grown and self._has_settled(values, outputs, following):
             self._swapping = swapping_steps(self._call.target.engine, values, outputs, following, self.pairs)
         self._state = following
         self._fixed = fixed
@@ -173,21 +176,12 @@ class Stream:
             following |= {name: state[name] for name, value in following.items() if 0 in value.shape}
         return following
 
-    def _is_steady(
-        self,
-        feeds: Mapping[str, Any],
-        outputs: NamedValues,
-        before: Mapping[str, Any],
-        after: Mapping[str, Any],
-    ) -> bool:
-        """Whether this call kept the shapes of the state, and was the second of its shapes in a row."""
-        for name, value in after.items():
-            if getattr(value, "shape", None) != getattr(before[name], "shape", ()):
-                return False
-        previous = self._last_shapes
-        values = [*feeds.values(), *outputs.values(), *after.values()]
-        self._last_shapes = [getattr(value, "shape", None) for value in values]
-        return self._last_shapes == previous
+    def _has_settled(self, *values: Mapping[str, Any]) -> bool:
+        """Whether a call is the second in a row to have these shapes, which suggests that more follow."""
+        shapes = [getattr(value, "shape", None) for each in values for value in each.values()]
+        self._repeats = self._repeats + 1 if shapes == self._last_shapes else 0
+        self._last_shapes = shapes
+        return self._repeats == 1
 
     def _current(self) -> dict[str, Any]:
         return self._state if self._swapping is None else self._swapping.state()

@@ -5,6 +5,7 @@ from onnxbind.graphs._boundary import (
     cast_at_boundary,
     declared_dims,
     forget_inner_sizes,
+    remove_zipmaps,
     rename_values,
     replace_dimension,
     set_dim,
@@ -23,10 +24,13 @@ from onnxbind.graphs._cut import (
 from onnxbind.graphs._edit import (
     NodeBuilder,
     graphs_of,
+    pool_before_relu,
+    remove_metadata,
     remove_named,
     remove_unused_nodes,
     replace_all,
     set_attribute,
+    state_constraints,
 )
 from onnxbind.graphs._extract import declarations, dependencies, extract, prune, require_values, without_graph
 from onnxbind.graphs._index import GraphIndex
@@ -40,8 +44,6 @@ from onnxbind.graphs._inline import (
     opset_versions,
     standard_domain,
 )
-from onnxbind.graphs._metadata import remove_metadata, state_constraints
-from onnxbind.graphs._pool_before_relu import pool_before_relu
 from onnxbind.graphs._reading import (
     ModelSource,
     checked_source,
@@ -70,7 +72,6 @@ from onnxbind.graphs._walk import (
     used_names,
 )
 from onnxbind.graphs._writing import save_model, serialize, write_model
-from onnxbind.graphs._zipmap import remove_zipmaps
 from onnxbind.typeinfo import Moving, attribute, is_op, operand
 
 __all__ = [

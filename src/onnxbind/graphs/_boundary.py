@@ -1,14 +1,15 @@
 """Changing what a model takes and returns, in place."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from onnx import GraphProto, ModelProto, TensorShapeProto, TypeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, TensorShapeProto, TypeProto, ValueInfoProto, helper
 
-from onnxbind.graphs._edit import replace_all, standard_opset
+from onnxbind.graphs._edit import remove_unused_nodes, replace_all, standard_opset
+from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._walk import every_name, fresh_name, nested_graphs
-from onnxbind.typeinfo import Dim, parse_expression
+from onnxbind.typeinfo import Dim, attribute, parse_expression
 
 _OLDEST_FULL_CAST = 9
 
@@ -95,3 +96,26 @@ def forget_inner_sizes(graph: GraphProto) -> None:
         values: list[ValueInfoProto] = [*scope.input, *scope.output] if depth else []
         for dim in (dim for value in values for dim in declared_dims(value.type)):
             dim.ClearField("value")
+
+
+def remove_zipmaps(model: ModelProto, outputs: Collection[str]) -> dict[str, list[str | int]]:
+    """Make a matrix of each of `outputs` that a ZipMap gives, in place. Returns their keys, by output."""
+    graph = model.graph
+    index = GraphIndex(graph)
+    keys: dict[str, list[str | int]] = {}
+    for value in graph.output:
+        name = value.name
+        zipmap = index.producer(index.before(name, "Identity"))
+        if zipmap is None or zipmap.op_type != "ZipMap" or name not in outputs or index.uses[name] > 1:
+            continue
+        texts = [text.decode(errors="replace") for text in attribute(zipmap, "classlabels_strings", [])]
+        keys[name] = texts or attribute(zipmap, "classlabels_int64s", [])
+        last = index.nodes[index.places[name]]
+        last.CopyFrom(helper.make_node("Identity", zipmap.input[:1], [name], name=last.name))
+        value.CopyFrom(helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, len(keys[name])]))
+    if keys:
+        inner = remove_unused_nodes(graph) - keys.keys()
+        replace_all(graph.value_info, [value for value in graph.value_info if value.name in inner])
+        if not standard_opset(model):
+            model.opset_import.add(domain="", version=9)
+    return keys

@@ -130,17 +130,20 @@ def lift_body(model: ModelProto, location: Location) -> ModelProto:
     return result
 
 
-def without_weights(model: ModelProto) -> ModelProto:
-    """A copy with large initializers as inputs: inference needs only their types, and a 2 GiB message."""
+def without_weights(model: ModelProto, *, trust_defaults: bool = False) -> ModelProto:
+    """A copy with large initializers as inputs: inference needs only their types, and a 2 GiB message.
+
+    An initializer that a call can override says nothing about shapes, unless we `trust_defaults`.
+    """
     light = without_graph(model)
     light.functions.extend(model.functions)
-    source, graph = model.graph, light.graph
+    source = model.graph
+    graph = light.graph
     graph.name = source.name
     for field in ("node", "input", "output", "value_info"):
         getattr(graph, field).extend(getattr(source, field))
     inputs = {value.name for value in source.input}
-    # The value of an initializer that can be overridden says nothing about shapes.
-    overridable = inputs if model.ir_version >= FIRST_IR_WITH_OVERRIDES else set()
+    overridable = inputs if model.ir_version >= FIRST_IR_WITH_OVERRIDES and not trust_defaults else set()
     graph.initializer.extend(t for t in source.initializer if _is_small(t) and t.name not in overridable)
     left_out = initializer_names(source) - initializer_names(graph) - inputs
     graph.input.extend(value for name, value in typed_values(source).items() if name in left_out)

@@ -1,6 +1,7 @@
-"""Appending nodes to a model without clashing with the names that it already has."""
+"""Changing a model in place: its nodes, its repeated fields and its metadata."""
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._walk import every_name, fresh_name, nested_graphs
+from onnxbind.typeinfo import METADATA_KEY, Constraints, is_op, operand
 
 
 def graphs_of(graph: GraphProto) -> Iterator[GraphProto]:
@@ -76,5 +78,42 @@ class NodeBuilder:
         return self("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
 
     def take(self) -> list[NodeProto]:
-        nodes, self.nodes = self.nodes, []
+        nodes = self.nodes
+        self.nodes = []
         return nodes
+
+
+def remove_metadata(model: ModelProto, key: str) -> None:
+    replace_all(model.metadata_props, [entry for entry in model.metadata_props if entry.key != key])
+
+
+def state_constraints(model: ModelProto, constraints: Constraints) -> None:
+    """Make `constraints` the ones that `model` states."""
+    remove_metadata(model, METADATA_KEY)
+    if constraints:
+        model.metadata_props.add(key=METADATA_KEY, value=json.dumps(constraints.to_json()))
+
+
+def pool_before_relu(graph: GraphProto, loose_indices: Collection[str] = ()) -> None:
+    """Exchange each Relu with the MaxPool that alone reads it, so that Relu has fewer elements to go through.
+
+    The indices of a window with no positive element may change. So a MaxPool that gives its indices is
+    left alone, unless they are among `loose_indices`.
+    """
+    index = GraphIndex(graph)
+    between = set()
+    for pool in graph.node:
+        rectified = operand(pool, 0)
+        relu = index.made_by(rectified, "Relu")
+        if relu is None or not is_op(pool, "MaxPool") or index.uses[rectified] != 1:
+            continue
+        indices = [name for name in pool.output[1:] if name]
+        if not all(name in loose_indices for name in indices):
+            continue
+        between.add(rectified)
+        relu.op_type, pool.op_type = pool.op_type, relu.op_type
+        relu.name, pool.name = pool.name, relu.name
+        relu.attribute.extend(pool.attribute)
+        relu.output.extend(indices)
+        del pool.attribute[:], pool.output[1:]
+    remove_named(graph.value_info, between)

@@ -23,6 +23,11 @@ OPTIMIZER_FILE = "optimizer_model.onnx"
 CHECKPOINT_FILE = "checkpoint"
 FILES = (TRAINING_FILE, EVAL_FILE, OPTIMIZER_FILE, CHECKPOINT_FILE)
 
+# A step's key for dropout is SplitMix64 of a seed and a count. This is what that adds,
+# then each round's shift and factor.
+INCREMENT = 0x9E3779B97F4A7C15
+ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+
 
 def write_stamp(model: ModelProto, role: str, fields: Mapping[str, Any], *, version: int = 1) -> None:
     remove_stamp(model)
@@ -188,3 +193,19 @@ def _require(kind: str, names: Iterable[str], present: Iterable[str]) -> None:
         if name not in unclaimed:
             raise FormatError(f"its metadata names the {kind} {name!r}, which the graph lacks")
         unclaimed.remove(name)
+
+
+def mixed(number: int) -> int:
+    """SplitMix64's output for the state `number`: each bit depends on all of the state's."""
+    number = (number + INCREMENT) % 2**64
+    for shift, factor in ROUNDS:
+        number = (number ^ number >> shift) * factor % 2**64
+    return number
+
+
+def unmixed(number: int) -> int:
+    """The inverse of `mixed`."""
+    for shift, factor in reversed(ROUNDS):
+        number = number * pow(factor, -1, 2**64) % 2**64
+        number ^= number >> shift ^ number >> 2 * shift
+    return (number - INCREMENT) % 2**64

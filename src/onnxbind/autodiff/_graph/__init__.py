@@ -4,8 +4,7 @@ from onnxbind.autodiff._graph._builder import Builder
 from onnxbind.autodiff._graph._control_flow import branch, record_loop, record_scan, repeat, scan
 from onnxbind.autodiff._graph._dims import alike
 from onnxbind.autodiff._graph._dims import product as dim_product
-from onnxbind.autodiff._graph._equations import subscripts
-from onnxbind.autodiff._graph._inference import slice_range, type_proto
+from onnxbind.autodiff._graph._inference import slice_range, subscripts, type_proto
 from onnxbind.autodiff._graph._ir import (
     DOUBLE,
     END,
@@ -36,6 +35,7 @@ from onnxbind.autodiff._graph._registry import (
     blocks_gradient,
     carries_gradient,
     expansion,
+    fused,
     output_types,
     require_known,
     rule,
@@ -74,6 +74,7 @@ __all__ = [
     "declared_name",
     "dim_product",
     "expansion",
+    "fused",
     "items",
     "output_types",
     "product",

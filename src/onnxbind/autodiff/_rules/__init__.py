@@ -2,7 +2,6 @@
 
 from onnxbind.autodiff._rules import (  # noqa: F401
     _activations,
-    _algebra,
     _arithmetic,
     _block_quantized,
     _control_flow,

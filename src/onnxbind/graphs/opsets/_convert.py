@@ -1,6 +1,6 @@
 """Moving a model to another version of the default opset without changing what it computes."""
 
-import math
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
@@ -9,7 +9,6 @@ from onnx import (
     GraphProto,
     ModelProto,
     NodeProto,
-    TensorProto,
     TypeProto,
     checker,
     helper,
@@ -20,8 +19,8 @@ from onnx import (
 from onnxbind import limits
 from onnxbind._util import printable
 from onnxbind.errors import UnsupportedError
-from onnxbind.graphs._edit import replace_all
-from onnxbind.graphs._extract import without_graph
+from onnxbind.graphs._cut import without_weights
+from onnxbind.graphs._edit import remove_named, replace_all
 from onnxbind.graphs._inline import (
     TypeOf,
     call_key,
@@ -32,11 +31,16 @@ from onnxbind.graphs._inline import (
     opset_versions,
     standard_domain,
 )
-from onnxbind.graphs._walk import every_name, nested_graphs, nested_nodes, sorted_nodes, subgraphs
+from onnxbind.graphs._walk import (
+    every_name,
+    initializer_names,
+    nested_graphs,
+    nested_nodes,
+    sorted_nodes,
+    subgraphs,
+)
 from onnxbind.graphs.opsets._downgrades import downgrade_node, earlier_spelling
 from onnxbind.graphs.opsets._upgrades import OLDEST, upgrade_node
-
-_SHAPE_SIZED = 128  # Elements. Inference reads shapes, axes and scales from initializers, but no weights.
 
 _Rewrite = Callable[[NodeProto], list[NodeProto]]
 
@@ -57,8 +61,7 @@ def combined_opsets(model: ModelProto, at_least: int) -> dict[str, int]:
 def raise_opset(model: ModelProto, at_least: int) -> ModelProto:
     """A copy of `model` without local functions, at opset `at_least` (15 or more) or its own if later."""
     model = from_oldest_opsets(model)
-    result = ModelProto()
-    result.CopyFrom(model)
+    result = copy.deepcopy(model)
     versions = combined_opsets(model, at_least)
     inliner = _Inliner(model, versions[""], ValueTypes(model).get)
     nodes = inliner.expand(sorted_nodes(result.graph), default_opset(model) or versions[""])
@@ -96,7 +99,15 @@ def from_oldest_opsets(model: ModelProto) -> ModelProto:
     version = default_opset(model)
     if version is None or version >= OLDEST:
         return model
-    light, weights = _for_converter(model)
+    # The converter serialises the model, and wants sorted nodes and every initializer among the inputs.
+    light = without_weights(model, trust_defaults=True)
+    replace_all(light.graph.node, sorted_nodes(light.graph))
+    listed = {value.name for value in light.graph.input}
+    light.graph.input.extend(
+        helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in light.graph.initializer
+        if tensor.name not in listed
+    )
     try:
         result = version_converter.convert_version(light, OLDEST)
     except (RuntimeError, version_converter.ConvertError, shape_inference.InferenceError) as error:
@@ -105,36 +116,10 @@ def from_oldest_opsets(model: ModelProto) -> ModelProto:
         ) from None
     graph = result.graph
     del graph.value_info[:]  # The converter declares the values that it adds without a type.
-    graph.initializer.extend(weights)
-    listed = {value.name for value in model.graph.input}
-    stored = {tensor.name for tensor in graph.initializer}
-    replace_all(
-        graph.input, [value for value in graph.input if value.name in listed or value.name not in stored]
-    )
+    kept = initializer_names(light.graph)
+    graph.initializer.extend(tensor for tensor in model.graph.initializer if tensor.name not in kept)
+    remove_named(graph.input, initializer_names(graph) - {value.name for value in model.graph.input})
     return result
-
-
-def _for_converter(model: ModelProto) -> tuple[ModelProto, list[TensorProto]]:
-    """A copy that onnx's converter accepts, and the weights that were left out of it.
-
-    The converter serialises the model, and wants sorted nodes and every initializer among the inputs.
-    """
-    source, light = model.graph, without_graph(model)
-    graph = light.graph
-    graph.name = source.name
-    graph.node.extend(sorted_nodes(source))
-    for field in ("input", "output", "value_info"):
-        getattr(graph, field).extend(getattr(source, field))
-    listed = {value.name for value in source.input}
-    weights = []
-    for tensor in source.initializer:
-        if tensor.name not in listed:
-            graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-        if math.prod(tensor.dims) <= _SHAPE_SIZED and not tensor.external_data:
-            graph.initializer.append(tensor)
-        else:
-            weights.append(tensor)
-    return light, weights
 
 
 def set_opsets(model: ModelProto, versions: Mapping[str, int]) -> None:
@@ -142,10 +127,7 @@ def set_opsets(model: ModelProto, versions: Mapping[str, int]) -> None:
     del model.opset_import[:]
     model.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in versions.items())
     if 0 < model.ir_version < 4:  # Until IR 4 every initializer had to be listed as an input too.
-        stored = {tensor.name for tensor in model.graph.initializer}
-        for index in reversed(range(len(model.graph.input))):
-            if model.graph.input[index].name in stored:
-                del model.graph.input[index]
+        remove_named(model.graph.input, initializer_names(model.graph))
     needed = helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True)
     model.ir_version = max(model.ir_version, needed)
 
@@ -163,25 +145,8 @@ class ValueTypes:
         return self._types.get(name)
 
     def _infer(self) -> dict[str, TypeProto]:
-        source = self._model.graph
-        light = without_graph(self._model)
-        light.functions.extend(self._model.functions)
-        light.graph.CopyFrom(
-            GraphProto(
-                node=sorted_nodes(source),
-                input=source.input,
-                output=source.output,
-                value_info=source.value_info,
-            )
-        )
-        declared = {value.name for value in source.input}
-        for tensor in source.initializer:
-            if math.prod(tensor.dims) <= _SHAPE_SIZED and not tensor.external_data:
-                light.graph.initializer.append(tensor)
-            elif tensor.name not in declared:
-                light.graph.input.append(
-                    helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-                )
+        light = without_weights(self._model, trust_defaults=True)
+        replace_all(light.graph.node, sorted_nodes(light.graph))
         # On a fault the declared types still serve, and the runtime will name it better.
         with suppress(shape_inference.InferenceError, checker.ValidationError):
             light = shape_inference.infer_shapes(light, data_prop=True)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper
 
-from onnxbind.graphs import Weights, is_packed, is_stub, replace_all
+from onnxbind.graphs import Weights, is_packed, is_stub, remove_named
 
 
 def digest_of(model: ModelProto, weights: Weights) -> str:
@@ -25,11 +25,9 @@ def share_base(model: ModelProto, base: Mapping[str, TensorProto]) -> None:
     """Put the tensors of `base` in the place of their namesakes, whose data is not in `model` itself."""
     for tensor in model.graph.initializer:
         found = base.get(tensor.name)
-        if (
-            tensor.external_data
-            and found
-            and (found.data_type, found.dims) == (tensor.data_type, tensor.dims)
-        ):
+        if found is None or not tensor.external_data:
+            continue
+        if (found.data_type, found.dims) == (tensor.data_type, tensor.dims):
             tensor.CopyFrom(found)
 
 
@@ -41,9 +39,8 @@ def as_inputs(model: ModelProto, weights: Weights) -> dict[str, NDArray[Any]]:
     graph = model.graph
     stubs = [tensor for tensor in graph.initializer if is_stub(tensor) and not is_packed(tensor)]
     arrays = {stub.name: np.require(weights.array(stub), requirements="A") for stub in stubs}
-    if arrays:
-        graph.input.extend(helper.make_tensor_value_info(s.name, s.data_type, s.dims) for s in stubs)
-        replace_all(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in arrays])
-        replace_all(graph.value_info, [value for value in graph.value_info if value.name not in arrays])
+    graph.input.extend(helper.make_tensor_value_info(stub.name, stub.data_type, stub.dims) for stub in stubs)
+    remove_named(graph.initializer, arrays)
+    remove_named(graph.value_info, arrays)
     weights.fill(model)
     return arrays

@@ -1,12 +1,25 @@
-"""Cutting an inference model out of the eval model."""
+"""Cutting an inference model out of the eval model, with its adapters added to their weights."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
-from onnx import ModelProto
+import numpy as np
+from onnx import ModelProto, TensorProto
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import Weights, has_type, inferred_declarations, prune, replace_all
-from onnxbind.training._artifacts._layers import merge_adapters
+from onnxbind.graphs import (
+    GraphIndex,
+    Weights,
+    has_type,
+    inferred_declarations,
+    prune,
+    release,
+    remove_named,
+    rename_values,
+    replace_all,
+)
 from onnxbind.training._checkpoint import Array
 from onnxbind.training._convention import Adapters, read_stamp, remove_stamp
 
@@ -35,7 +48,53 @@ def inference_model(
     for value in graph.input:
         if value.name in parameters:
             graph.initializer.append(weights.tensor(value.name, parameters[value.name]))
-    replace_all(graph.input, [value for value in graph.input if value.name not in parameters])
+    remove_named(graph.input, parameters)
     if lora is not None and parameters:
-        return merge_adapters(model, weights, stamp.get("merges", []), lora.alpha / lora.rank)
+        return _merge_adapters(model, weights, stamp.get("merges", []), lora.alpha / lora.rank)
     return model
+
+
+def _merge_adapters(
+    model: ModelProto, weights: Weights, merges: Sequence[Mapping[str, Any]], scale: float
+) -> ModelProto:
+    """`model`, whose adapters are initializers, without those of `merges`. A sum is made as it is written."""
+    graph = model.graph
+    index = GraphIndex(graph)
+    tensors = index.initializers
+    totals = set()
+    renamed = {}
+    for merge in merges:
+        if index.producer(merge["total"]) is None:
+            continue
+        totals.add(merge["total"])
+        tensor = tensors[merge["weight"]]
+        pairs = [(weights.array(tensors[a]), weights.array(tensors[b]), at) for a, b, at in merge["pairs"]]
+        original = copy.deepcopy(tensor)
+        merged = partial(_sum, weights, original, pairs, merge["by_output"], scale)
+        tensor.CopyFrom(weights.computed(original, merged))
+        if merge["plain"] in tensors:  # The sum was the weight of a fused node.
+            for node in index.readers(merge["total"]):
+                node.input[1] = merge["plain"]
+        else:
+            renamed[merge["plain"]] = merge["total"]
+    replace_all(graph.node, [node for node in graph.node if totals.isdisjoint(node.output)])
+    remove_named(graph.value_info, totals)
+    rename_values(graph, renamed)
+    return prune(model, [value.name for value in graph.output])
+
+
+def _sum(
+    weights: Weights,
+    tensor: TensorProto,
+    pairs: Sequence[tuple[Array, Array, int]],
+    by_output: bool,
+    scale: float,
+) -> Array:
+    stored = weights.array(tensor)
+    total = np.array(stored)
+    release(stored)
+    rows = total if by_output else total.T
+    for down, up, start in pairs:
+        change = (up.reshape(len(up), -1) * scale) @ down.reshape(len(down), -1)
+        rows[start : start + len(up)] += change.reshape(len(up), *rows.shape[1:])
+    return total

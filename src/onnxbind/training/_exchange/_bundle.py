@@ -14,7 +14,7 @@ from onnxbind.graphs.opsets import lower_opset
 from onnxbind.training._artifacts import as_inputs
 from onnxbind.training._artifacts.passes import rewrite_for_cpu
 from onnxbind.training._checkpoint import SignalsHeld, TrainingState
-from onnxbind.training._convention import GraphRoles, read_stamp
+from onnxbind.training._convention import GraphRoles, mixed, read_stamp, unmixed
 from onnxbind.training._exchange._step_graph import (
     LOSS,
     RANDOM,
@@ -27,7 +27,6 @@ from onnxbind.training._exchange._step_graph import (
 from onnxbind.training._exchange._tensor_files import read_object, read_tensors, write_object, write_tensors
 from onnxbind.training._flat import Array, Specs, is_narrow
 from onnxbind.training._optim import Optimizer, describe_settings
-from onnxbind.training._random_keys import mixed, unmixed
 
 FORMAT = 1
 _STEP_FILE, _EVAL_FILE = "step.onnx", "eval.onnx"

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from onnxbind.graphs import NodeBuilder, prune, rename_values, replace_all
-from onnxbind.training._convention import Fill, GraphRoles, remove_stamp
+from onnxbind.graphs import NodeBuilder, prune, remove_named, rename_values, replace_all
+from onnxbind.training._convention import INCREMENT, ROUNDS, Fill, GraphRoles, remove_stamp
 from onnxbind.training._flat import Specs, is_narrow, working_dtype
 from onnxbind.training._optim import Optimizer, UpdateGraph
-from onnxbind.training._random_keys import INCREMENT, ROUNDS
 
 LOSS, RATE = "loss", "learning_rate"
 STEP, RANDOM = "optimizer/step", "optimizer/random"
@@ -52,7 +51,7 @@ def with_plain_inputs(source: ModelProto, roles: GraphRoles, outputs: list[str])
         if value.name in roles.fills:
             filled = _filled(op, roles.fills[value.name], roles.tokens)
             op("Cast", filled, to=value.type.tensor_type.elem_type, out=value.name)
-    replace_all(graph.input, [value for value in graph.input if value.name not in roles.fills])
+    remove_named(graph.input, roles.fills)
     replace_all(graph.node, [*op.take(), *graph.node])
     return model
 
@@ -82,7 +81,7 @@ class _StepBuilder:
     def derive_key(self, key: str) -> None:
         """As a session does: SplitMix64 of the mixed seed plus the count of train steps."""
         op, graph = self.op, self._model.graph
-        replace_all(graph.input, [value for value in graph.input if value.name != key])
+        remove_named(graph.input, [key])
         self.carry(RANDOM, op("Add", self.add_input(RANDOM, np.dtype(np.int64), (2,)), op.constant([0, 1])))
         seed, count = (op("Slice", RANDOM, op.constant([at]), op.constant([at + 1])) for at in (0, 1))
         bits = op("Add", op("Add", seed, count), self._wrapped(INCREMENT))
@@ -97,11 +96,8 @@ class _StepBuilder:
     def _shifted(self, bits: str, shift: int) -> str:
         op = self.op
         unsigned = op("Cast", bits, to=TensorProto.UINT64)
-        return op(
-            "Cast",
-            op("BitShift", unsigned, op.constant(shift, np.uint64), direction="RIGHT"),
-            to=TensorProto.INT64,
-        )
+        shifted = op("BitShift", unsigned, op.constant(shift, np.uint64), direction="RIGHT")
+        return op("Cast", shifted, to=TensorProto.INT64)
 
     def update(self, roles: GraphRoles, specs: Specs, optimizer: Optimizer, count: str) -> None:
         graphs = {dtype: UpdateGraph(self.op, dtype) for dtype in map(np.dtype, (np.float32, np.float64))}

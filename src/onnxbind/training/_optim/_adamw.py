@@ -9,8 +9,8 @@ from numpy import add, divide, multiply, sqrt, subtract
 
 from onnxbind._util import public
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.training._optim._numbers import below_one, positive, weight_decay_setting
 from onnxbind.training._optim._optimizer import Optimizer, TensorState, flush_idle_moments
+from onnxbind.training._optim._settings import below_one, positive, weight_decay_setting
 
 
 def _eps(value: float) -> float:

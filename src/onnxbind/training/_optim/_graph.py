@@ -17,9 +17,9 @@ from onnx import ModelProto, TensorProto, helper
 from onnxbind.errors import FormatError, UnsupportedError
 from onnxbind.graphs import NodeBuilder
 from onnxbind.training._convention import read_stamp, write_stamp
-from onnxbind.training._optim._groups import ParameterGroup
 from onnxbind.training._optim._optimizer import Group, Optimizer, grouped
 from onnxbind.training._optim._registry import class_named, stored_name
+from onnxbind.training._optim._settings import ParameterGroup
 
 _OPSET, _IR_VERSION = 17, 8
 _REDUCTIONS = tuple(

@@ -10,8 +10,7 @@ import numpy as np
 from onnxbind._util import listed, public, suggestion
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.training._flat import Array
-from onnxbind.training._optim._groups import ParameterGroup, matches, takes
-from onnxbind.training._optim._numbers import not_negative, positive
+from onnxbind.training._optim._settings import ParameterGroup, matches, not_negative, positive, takes
 
 # The moments of a weight whose gradient stays zero (a dead unit, a rare word) decay into subnormal numbers
 # and stay there, and many processors are a hundred times slower on those. So they are zeroed in time.

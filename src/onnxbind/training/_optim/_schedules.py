@@ -7,7 +7,7 @@ from typing import ClassVar
 import attrs
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.training._optim._numbers import checked_number, not_negative
+from onnxbind.training._optim._settings import checked_number, not_negative
 
 
 @attrs.frozen

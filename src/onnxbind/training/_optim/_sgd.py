@@ -8,8 +8,8 @@ from numpy import add, multiply, subtract
 
 from onnxbind._util import public
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.training._optim._numbers import below_one, weight_decay_setting
 from onnxbind.training._optim._optimizer import Optimizer, TensorState, flush_idle_moments
+from onnxbind.training._optim._settings import below_one, weight_decay_setting
 
 
 def _momentum(value: float) -> float:

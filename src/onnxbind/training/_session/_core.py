@@ -12,8 +12,7 @@ from onnxbind.training._flat import Array
 from onnxbind.training._gradients import GradientStore
 from onnxbind.training._optim import Optimizer, Schedule, Updater
 from onnxbind.training._session._feeds import Batch, Feeder, row_count
-from onnxbind.training._session._fit import check_parameters
-from onnxbind.training._session._graphs import StepGraphs
+from onnxbind.training._session._graphs import StepGraphs, check_parameters
 from onnxbind.training._session._runners import TrainingRuntime
 from onnxbind.training._session._seeds import RandomStream
 from onnxbind.values import DimsMode, NamedValues

@@ -1,19 +1,20 @@
 """The graphs of a session, brought into one form whichever version or package wrote them."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxbind._util import StrPath
-from onnxbind.errors import UnsupportedError
+from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.graphs import GraphIndex, ModelSource, NodeBuilder, Weights, attribute, operand, write_model
 from onnxbind.training._artifacts import inference_model, open_eval_model, open_training_model
 from onnxbind.training._artifacts.passes import find_tables
-from onnxbind.training._checkpoint import Checkpoint
+from onnxbind.training._checkpoint import Checkpoint, TrainingState
 from onnxbind.training._convention import GraphRoles, read_stamp
 from onnxbind.training._flat import Array, Specs, is_narrow, working_dtype
+from onnxbind.typeinfo import ElementType, TensorInfo
 
 
 @attrs.frozen
@@ -122,3 +123,31 @@ def _widen_gradients(model: ModelProto, roles: GraphRoles, specs: Specs) -> dict
         gradients[name] = gradient
     model.graph.node.extend(op.take())
     return gradients
+
+
+def check_parameters(state: TrainingState, specs: Specs, trainable: Collection[str]) -> None:
+    """Raise `ValidationError` unless `state` holds the parameters that a training graph takes."""
+    problems = []
+    trained = set(state.trainable)
+    for name, (dtype, shape) in specs.items():
+        path, expected = f"checkpoint parameter {name!r}", TensorInfo(ElementType.from_dtype(dtype), shape)
+        if name not in state.arrays:
+            problems.append(Problem(path, str(expected), "nothing", "is this another model's checkpoint?"))
+            continue
+        array = state.arrays[name]
+        if array.dtype != dtype or (array.shape != shape and name not in state.unshaped):
+            actual = TensorInfo(ElementType.from_dtype(array.dtype), array.shape)
+            problems.append(Problem(path, str(expected), str(actual)))
+        elif (name in trained) != (name in trainable):
+            wanted, found = "a trainable one", "a frozen one"
+            if name in trained:
+                wanted, found = found, wanted
+            note = "the artifacts were generated with another requires_grad"
+            problems.append(Problem(path, wanted, found, note))
+    problems += [
+        Problem(f"checkpoint parameter {name!r}", "a parameter of the training model", "an unknown name")
+        for name in state.trainable
+        if name not in specs
+    ]
+    if problems:
+        raise ValidationError(problems)

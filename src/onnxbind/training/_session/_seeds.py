@@ -6,7 +6,7 @@ import os
 import attrs
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.training._random_keys import mixed
+from onnxbind.training._convention import mixed
 
 
 @attrs.define

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxbind.autodiff._graph import INT64, Builder, Node, Outputs, Size, Value
+from onnxbind.autodiff._graph import INT64, Builder, Node, Outputs, Size, Value, fused
 from onnxbind.autodiff._lowering.fused._heads import (
     HIDDEN,
     attend,
@@ -15,7 +15,6 @@ from onnxbind.autodiff._lowering.fused._heads import (
     split_heads,
     with_past,
 )
-from onnxbind.autodiff._lowering.fused._registration import fused
 from onnxbind.errors import UnsupportedError
 
 COMMON_ATTRIBUTES = "num_heads scale mask_filter_value unidirectional"

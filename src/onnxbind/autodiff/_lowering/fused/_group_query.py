@@ -2,7 +2,7 @@
 
 import attrs
 
-from onnxbind.autodiff._graph import INT64, Builder, Node, Outputs, Value
+from onnxbind.autodiff._graph import INT64, Builder, Node, Outputs, Value, fused
 from onnxbind.autodiff._lowering.fused._heads import (
     HIDDEN,
     attend,
@@ -14,7 +14,6 @@ from onnxbind.autodiff._lowering.fused._heads import (
     with_past,
 )
 from onnxbind.autodiff._lowering.fused._layers import rms_normalized
-from onnxbind.autodiff._lowering.fused._registration import fused
 from onnxbind.autodiff._lowering.fused._rotary import rotated
 from onnxbind.errors import UnsupportedError
 

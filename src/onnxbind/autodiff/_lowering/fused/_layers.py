@@ -5,8 +5,7 @@ from typing import Any
 
 from onnx import TensorProto
 
-from onnxbind.autodiff._graph import Builder, Node, Outputs, Value
-from onnxbind.autodiff._lowering.fused._registration import fused
+from onnxbind.autodiff._graph import Builder, Node, Outputs, Value, fused
 from onnxbind.autodiff._rules import from_axis, inverse_rms
 from onnxbind.errors import UnsupportedError
 

@@ -1,8 +1,7 @@
 """Fused 8-bit operators, spelt in the standard ones that have straight-through rules."""
 
-from onnxbind.autodiff._graph import Builder, Node, Outputs, Value
+from onnxbind.autodiff._graph import Builder, Node, Outputs, Value, fused
 from onnxbind.autodiff._lowering.fused._attention import COMMON_ATTRIBUTES, self_attention
-from onnxbind.autodiff._lowering.fused._registration import fused
 
 
 def _real(levels: Value, scale: Value, bias: Value | None) -> Value:

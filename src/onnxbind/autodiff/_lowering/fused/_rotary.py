@@ -1,8 +1,7 @@
 """Rotary position embedding."""
 
-from onnxbind.autodiff._graph import INT64, Builder, Node, Outputs, Size, Value
+from onnxbind.autodiff._graph import INT64, Builder, Node, Outputs, Size, Value, fused
 from onnxbind.autodiff._lowering.fused._heads import head_count, join_heads, split_heads
-from onnxbind.autodiff._lowering.fused._registration import fused
 from onnxbind.errors import UnsupportedError
 
 

@@ -2,6 +2,5 @@
 
 from onnxbind.training._artifacts._layers._adapters import Adapted, add_adapters
 from onnxbind.training._artifacts._layers._head import add_head
-from onnxbind.training._artifacts._layers._merging import merge_adapters
 
-__all__ = ["Adapted", "add_adapters", "add_head", "merge_adapters"]
+__all__ = ["Adapted", "add_adapters", "add_head"]

@@ -1,13 +1,10 @@
 """Dropping what a model declares about the sizes of its values, where it cannot be true."""
 
-import math
 from collections import Counter
 
-from onnx import GraphProto, ModelProto, ValueInfoProto, checker, helper, shape_inference
+from onnx import GraphProto, ModelProto, ValueInfoProto, checker, shape_inference
 
-from onnxbind.graphs import declarations, fresh_name
-
-_LONGEST_SHAPE = 64  # Inference reads the elements of shapes, axes and scales, never those of weights.
+from onnxbind.graphs import declarations, fresh_name, without_weights
 
 
 def correct_declarations(model: ModelProto) -> None:
@@ -41,18 +38,19 @@ def _forget_stale_sizes(model: ModelProto, values: list[ValueInfoProto]) -> None
         inferred = declarations(shape_inference.infer_shapes(bare).graph)
     except (shape_inference.InferenceError, checker.ValidationError, RuntimeError, ValueError):
         return  # onnx is stricter than runtimes; a model that is broken is explained further on.
-    free, named = _dimension_names(bare.graph), _dimension_names(model.graph)
+    free = _dimension_names(bare.graph)
+    named = _dimension_names(model.graph)
     doubted = []
     for value in values:
         dims = value.type.tensor_type.shape.dim
-        found = inferred.get(value.name, ValueInfoProto()).type.tensor_type.shape.dim
-        if len(found) != len(dims) and inferred.get(value.name, ValueInfoProto()).type.tensor_type.HasField(
-            "shape"
-        ):
+        found = inferred.get(value.name, ValueInfoProto()).type.tensor_type
+        sizes = [dim.dim_value or dim.dim_param for dim in found.shape.dim]
+        if not found.HasField("shape"):
+            sizes = [""] * len(dims)
+        elif len(sizes) != len(dims):
             value.type.tensor_type.ClearField("shape")  # Such as `[]`, written for "not known".
             continue
-        for axis, dim in enumerate(dims):
-            size = found[axis].dim_value or found[axis].dim_param if len(found) == len(dims) else ""
+        for dim, size in zip(dims, sizes, strict=True):
             if dim.dim_value > 0 and dim.dim_value != size:
                 doubted.append((dim, size))
     if any(isinstance(size, int) or size in free for _, size in doubted):
@@ -64,18 +62,12 @@ def _forget_stale_sizes(model: ModelProto, values: list[ValueInfoProto]) -> None
 
 def _without_declarations(model: ModelProto) -> ModelProto:
     """The nodes and inputs, with a name for each free size of an input and without the weights' elements."""
-    graph = model.graph
-    bare = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
-    bare.graph.node.extend(graph.node)
-    bare.graph.input.extend(graph.input)
-    taken = _dimension_names(graph)
+    bare = without_weights(model)
+    del bare.graph.value_info[:]
+    del bare.graph.output[:]
+    taken = _dimension_names(model.graph)
     for value in bare.graph.input:
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_value <= 0 and not dim.dim_param:
                 dim.dim_param = fresh_name("free", taken)
-    for tensor in graph.initializer:
-        if math.prod(tensor.dims) <= _LONGEST_SHAPE:
-            bare.graph.initializer.append(tensor)
-        else:
-            bare.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
     return bare

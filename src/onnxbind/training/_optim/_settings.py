@@ -1,6 +1,8 @@
-"""Parameter groups: other settings for some of the parameters."""
+"""The settings of optimizers: checks of their numbers, and groups of parameters that have other ones."""
 
-from collections.abc import Iterable, Sequence
+import math
+import numbers
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -8,7 +10,28 @@ import attrs
 
 from onnxbind._util import public
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.training._optim._numbers import not_negative
+
+
+def checked_number(name: str, value: Any, expected: str, accepts: Callable[[float], bool]) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not accepts(float(value)):
+        raise ValidationError(Problem(name, expected, repr(value)))
+    return float(value)
+
+
+def not_negative(name: str, value: Any) -> float:
+    return checked_number(name, value, "a finite number, 0 or more", lambda number: 0 <= number < math.inf)
+
+
+def positive(name: str, value: Any) -> float:
+    return checked_number(name, value, "a finite number above 0", lambda number: 0 < number < math.inf)
+
+
+def below_one(name: str, value: Any) -> float:
+    return checked_number(name, value, "a number from 0 up to, but not, 1", lambda number: 0 <= number < 1)
+
+
+def weight_decay_setting(value: float) -> float:
+    return not_negative("weight_decay", value)
 
 
 @public

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from onnx import ValueInfoProto, load
 
-from onnxbind import ValidationError
+from onnxbind import FormatError, ValidationError
 from onnxbind.graphs import GraphIndex, InputRoles, may_be_batch
 from onnxbind.typeinfo import Constraints, NameHint, Signature, parse
 from onnxbind.values import sample
@@ -154,6 +154,43 @@ def test_without_evidence_no_axis_grows(nodes):
     assert roles_of("float[?,?,?,4] s", nodes).growing_axis("s") is None
 
 
+def test_a_name_alone_does_not_make_a_state_of_few_axes_grow():
+    assert roles_of("float[2,?,4] past_h").growing_axis("past_h") is None
+
+
+@pytest.mark.parametrize(
+    ("dims", "open_axes", "axis"),
+    [("?", [0], 0), ("2,?,?", [1, 2], 1), ("2,?", [1], None), ("?,batch,4", [0], None), ("n,4", [0], 0)],
+)
+def test_the_first_open_axis_of_a_state_is_its_batch_unless_it_is_the_width(dims, open_axes, axis):
+    assert roles_of(f"float[{dims}] s").state_batch_axis("s", open_axes) == axis
+
+
+@pytest.mark.parametrize(
+    ("nodes", "sizes"),
+    [
+        ("y = Concat<axis = 0>(s, x)", ["x[0]", "x[1]", "x[2]"]),
+        ('y = GRU<hidden_size = 8>(x, w, r, "", "", s)', [None, "x[1]", 8]),
+        ('y = Attention<q_num_heads = 4, kv_num_heads = 2>(x, x, x, "", s)', [2, None]),
+        ("y = Neg(s)", [None, None, None]),
+    ],
+)
+def test_the_reader_of_a_state_tells_its_sizes(nodes, sizes):
+    roles = roles_of("float[?,?,?] s", nodes)
+    for axis, size in enumerate(sizes):
+        assert roles.state_size("s", axis, "{}[{}]".format, is_batch=axis == 1) == size
+
+
+def test_a_states_next_value_is_followed_through_what_only_moves_it():
+    nodes = """y, h = GRU(x, w, r, "", "", s)
+        turned = Transpose(h)
+        both = Concat<axis = 0>(x, turned)
+        changed = Neg(h)"""
+    roles = roles_of("float[?,?,?] x, float[?,?,?] s", nodes)
+    assert roles.next_values("s") == {"h", "turned", "both"}
+    assert roles.next_values("x") is None
+
+
 @pytest.mark.parametrize(
     ("node", "width", "size"),
     [
@@ -228,6 +265,23 @@ def sampled(name, declared, limits=None):
 )
 def test_a_made_up_value_suits_its_name(name, declared, expected):
     assert sampled(name, declared).tolist() == expected
+
+
+def test_a_name_still_counts_inside_a_range():
+    assert sampled("mask", "int64[9,7]", (0, 1)).all()
+
+
+@pytest.mark.parametrize(
+    ("limits", "drawn"),
+    [((5, None), {5, 6, 7}), ((None, -5), {-7, -6, -5}), ((0.5, 2.5), {1, 2}), ((126, 999), {126, 127})],
+)
+def test_made_up_integers_stay_in_their_range_and_near_its_stated_end(limits, drawn):
+    assert set(sampled("x", "int8[99]", limits).tolist()) == drawn
+
+
+def test_a_range_that_holds_no_value_of_the_type_is_refused():
+    with pytest.raises(FormatError, match="no uint8 lies in the range"):
+        sampled("x", "uint8[2]", (300, 400))
 
 
 def test_a_made_up_factor_is_near_one_unless_it_has_a_range():

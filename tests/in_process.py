@@ -5,46 +5,37 @@ command asks for `real_workers`.
 """
 
 import pickle
-import threading
 
 import pytest
 
-from onnxbind.comparing import _sides
 from onnxbind.workers import Ending, Pool, _session
-
-_USERS = (_session, _sides)
 
 
 class InProcessPool:
-    """A `Pool` that makes its calls here. Calls and results are still pickled, so neither is shared."""
+    """A `Pool` that does its tasks here. Tasks and results are still pickled, so neither is shared."""
 
-    _turn = threading.Lock()
-
-    def __init__(self, setup, **_):
+    def __init__(self, setup):
         self._setup = setup
-        self._greeting = []
-        self._loaded = []
+        self._greeting = None
 
     def start(self):
         pass
 
     def close(self):
-        self._loaded.clear()
+        pass
 
     def wait_until_started(self):
-        if not self._greeting:
-            self._greeting.append(self._made(self._setup))
-        return self._greeting[0]
+        if self._greeting is None:
+            self._greeting = _done(self._setup)
+        return self._greeting
 
-    def call(self, call, timeout):
+    def call(self, task, timeout):
         self.wait_until_started()
-        return Ending(self._made(call))
+        return Ending(_done(task))
 
-    def _made(self, call):
-        # A worker keeps its session in a global, of which each pool must see its own.
-        with self._turn:
-            _session._loaded = self._loaded
-            return _copied(_copied(call)())
+
+def _done(task):
+    return _copied(_copied(task)())
 
 
 def _copied(item):
@@ -54,12 +45,11 @@ def _copied(item):
 @pytest.fixture(scope="module", autouse=True)
 def workers_in_process():
     with pytest.MonkeyPatch.context() as patch:
-        for module in _USERS:
-            patch.setattr(module, "Pool", InProcessPool)
+        patch.setattr(_session, "Pool", InProcessPool)
+        patch.setattr(_session, "_loaded", {})  # The sessions, which would have ended with their workers.
         yield
 
 
 @pytest.fixture
 def real_workers(monkeypatch):
-    for module in _USERS:
-        monkeypatch.setattr(module, "Pool", Pool)
+    monkeypatch.setattr(_session, "Pool", Pool)

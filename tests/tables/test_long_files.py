@@ -1,10 +1,13 @@
 """What stands far down in a file is treated as it would be at the top."""
 
+import itertools
 import json
 import math
+import sys
 import tracemalloc
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from onnxbind import FormatError, ValidationError
@@ -97,6 +100,19 @@ def test_a_late_mark_that_would_change_the_rows_above_is_refused(saved):
     text = among_plain_rows("7\t2,5\tb\t", "n\tx\ts\tnote", f"1\t1.500\ta\t{NOTE}\n")
     with pytest.raises(FormatError, match=f"'2,5' in line {LINE} has another decimal mark.*--decimal"):
         in_batches(saved(text), TYPES)
+
+
+def test_a_late_decimal_point_among_decimal_commas_is_refused(saved):
+    text = among_plain_rows("7;2.5;b;", "n;x;s;note", f"1;2,5;a;{NOTE}\n")
+    with pytest.raises(FormatError, match=f"mixes decimal points and commas.*'2.5' in line {LINE}"):
+        in_batches(saved(text), TYPES)
+
+
+@pytest.mark.parametrize(("blank_rows", "count"), [("skip", 0), ("keep", 1)])
+def test_a_late_empty_line_in_a_table_of_one_column(saved, blank_rows, count):
+    path = saved(among_plain_rows("", "s", f"{NOTE}\n"))
+    values, _ = with_notes(in_batches, path, "s: string[?]", blank_rows=blank_rows)
+    assert len(odd_rows(values)) == count
 
 
 def test_a_late_number_that_could_be_read_either_way_is_refused(saved):
@@ -207,6 +223,49 @@ def test_memory_stays_flat(saved, name):
         finally:
             tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0]
+
+
+def python_calls(table, declared, **choices):
+    """A measure of the work that is done in Python, which unlike time is the same on every machine."""
+    events = itertools.count()
+    before = sys.getprofile()
+    sys.setprofile(lambda *_: next(events))
+    try:
+        with_notes(in_batches, table, declared, **choices)
+    finally:
+        sys.setprofile(before)
+    return next(events)
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "declared", "choices"),
+    [
+        ("n,x,s,note", '1,2.5,"a,b",{}', TYPES, {}),
+        ("n;x;s;note", "1;2,5;a;{}", TYPES, {}),
+        ("n,x,s,note", "1,,,{}", TYPES, {}),
+        ("n,x,s,note", ",,,{}", TYPES, {"fill": {"n": 1, "x": 2, "s": "a"}}),
+        ("n,x,s  ,note", "1,2,a  ,{}", TYPES, {}),
+        (",a,{}", ",a,{}", "X: string[?,2]", {"header": False}),
+    ],
+)
+def test_an_ordinary_row_costs_no_work_in_python(saved, header, row, declared, choices):
+    row = row.format("p" * 300)
+    few, many = (
+        python_calls(saved(f"{header}\n" + f"{row}\n" * rows), declared, **choices) for rows in (1100, 4400)
+    )
+    assert many - few < 3300
+
+
+def test_gaps_in_a_column_of_floats_cost_no_work_in_python():
+    few, many = (
+        python_calls(
+            pa.table({"x": [None, 1.5] * rows, "n": [1, 2] * rows}),
+            "x: float[?]; n: int64[?]",
+            fill={"x": 0, "n": 0},
+        )
+        for rows in (10, 1000)
+    )
+    assert many - few < 1000
 
 
 def test_progress_rises_to_the_whole_file(saved):

@@ -289,6 +289,11 @@ def test_a_missing_integer_is_named_by_its_row_and_column(source, tmp_path, bad)
     assert f"{place}," in str(caught.value)
 
 
+def test_a_missing_value_of_an_arrow_column_is_shown_as_python_spells_it():
+    with pytest.raises(ValidationError, match="^row 2, column 'b': expected int64, got None"):
+        in_batches(pa.table({"b": [1, None]}), "b: int64[?]")
+
+
 def test_the_first_bad_row_is_named_with_each_of_its_bad_cells():
     with pytest.raises(ValidationError) as caught:
         in_batches({"p": [1, "x", "y"], "q": [1, 1, 1], "r": [1, "z", 1]}, "X: float[?,3]")

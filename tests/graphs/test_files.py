@@ -1,10 +1,21 @@
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 from onnxbind import FormatError
-from onnxbind.graphs import _writing, load_model, save_model, stored_tensors
+from onnxbind.graphs import (
+    Weights,
+    _writing,
+    is_stub,
+    load_model,
+    map_model,
+    save_model,
+    stored_tensors,
+    write_model,
+)
 from tests.sessions.models import model
 
 
@@ -96,3 +107,39 @@ def test_a_model_past_the_message_limit_gets_one_data_file(tmp_path, monkeypatch
         save_model(proto, tmp_path / "m.onnx")
     assert arrays(onnx.load(tmp_path / "m.onnx")) == arrays(proto)
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def with_a_large_weight():
+    result = model("g() => () {}")
+    result.graph.initializer.extend([weights(1), weights(2, size=1 << 20)])
+    return result
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_a_mapped_model_is_read_and_written_without_its_large_weights_in_memory(tmp_path, is_external):
+    onnx.save(with_a_large_weight(), tmp_path / "m.onnx", save_as_external_data=is_external, size_threshold=0)
+    store = Weights()
+    tracemalloc.start()
+    mapped = map_model(tmp_path / "m.onnx", store)
+    write_model(mapped, store, tmp_path / "copy.onnx")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 20
+    assert [is_stub(tensor) for tensor in mapped.graph.initializer] == [False, True]
+    assert arrays(onnx.load(tmp_path / "copy.onnx")) == arrays(with_a_large_weight())
+
+
+def test_stubs_past_the_message_limit_go_into_a_data_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(_writing, "MESSAGE_LIMIT", 2000)
+    store = Weights()
+    places = write_model(map_model(with_a_large_weight(), store), store, tmp_path / "m.onnx")
+    assert list(places) == ["w2"]
+    assert places["w2"].external_data[0].value.endswith(".data")
+    assert arrays(onnx.load(tmp_path / "m.onnx")) == arrays(with_a_large_weight())
+
+
+def test_a_large_weight_whose_name_is_not_utf8_is_mapped_too():
+    content = with_a_large_weight().SerializeToString().replace(b"w2", b"w\xff")
+    tensor = map_model(content, Weights()).graph.initializer[1]
+    assert tensor.name == "w\\xff"
+    assert is_stub(tensor)

@@ -1,154 +1,78 @@
 """Reading, walking, editing and cutting a `ModelProto`. Internal: nothing here is public."""
 
-from onnxbind._util import data_folder
-from onnxbind.graphs._boundary import (
-    cast_at_boundary,
-    declared_dims,
-    forget_inner_sizes,
-    remove_zipmaps,
-    rename_values,
-    replace_dimension,
-    set_dim,
-)
-from onnxbind.graphs._cut import (
-    FIRST_IR_WITH_OVERRIDES,
-    annotate_types,
-    bodies,
-    cut,
-    has_type,
-    inferred_declarations,
-    lift_body,
-    typed_values,
-    without_weights,
-)
-from onnxbind.graphs._edit import (
-    NodeBuilder,
-    graphs_of,
-    pool_before_relu,
-    remove_metadata,
-    remove_named,
-    remove_unused_nodes,
-    replace_all,
-    set_attribute,
-    state_constraints,
-)
-from onnxbind.graphs._extract import declarations, dependencies, extract, prune, require_values, without_graph
-from onnxbind.graphs._index import GraphIndex
-from onnxbind.graphs._inline import (
-    call_key,
-    describe_node,
-    find_schema,
-    instantiate,
-    local_functions,
-    operator_function,
-    opset_versions,
-    standard_domain,
-)
-from onnxbind.graphs._reading import (
-    ModelSource,
-    checked_source,
-    external_files,
-    external_tensors,
-    files_of,
-    load_model,
-    map_model,
-    read_external_data,
-    rereadable,
-)
-from onnxbind.graphs._roles import InputRoles, may_be_batch
-from onnxbind.graphs._stubs import Weights, byte_size, is_packed, is_stub, release
-from onnxbind.graphs._walk import (
-    defined_names,
-    every_name,
-    fresh_name,
-    initializer_names,
-    model_nodes,
-    nested_graphs,
-    nested_nodes,
-    node_title,
-    sorted_nodes,
-    stored_tensors,
-    subgraphs,
-    used_names,
-)
-from onnxbind.graphs._writing import save_model, serialize, write_model
-from onnxbind.typeinfo import Moving, attribute, is_op, operand
-
-__all__ = [
-    "FIRST_IR_WITH_OVERRIDES",
-    "GraphIndex",
-    "InputRoles",
-    "ModelSource",
-    "Moving",
-    "NodeBuilder",
-    "Weights",
-    "annotate_types",
-    "attribute",
-    "bodies",
-    "byte_size",
-    "call_key",
-    "cast_at_boundary",
-    "checked_source",
-    "cut",
-    "data_folder",
-    "declarations",
-    "declared_dims",
-    "defined_names",
-    "dependencies",
-    "describe_node",
-    "every_name",
-    "external_files",
-    "external_tensors",
-    "extract",
-    "files_of",
-    "find_schema",
-    "forget_inner_sizes",
-    "fresh_name",
-    "graphs_of",
-    "has_type",
-    "inferred_declarations",
-    "initializer_names",
-    "instantiate",
-    "is_op",
-    "is_packed",
-    "is_stub",
-    "lift_body",
-    "load_model",
-    "local_functions",
-    "map_model",
-    "may_be_batch",
-    "model_nodes",
-    "nested_graphs",
-    "nested_nodes",
-    "node_title",
-    "operand",
-    "operator_function",
-    "opset_versions",
-    "pool_before_relu",
-    "prune",
-    "read_external_data",
-    "release",
-    "remove_metadata",
-    "remove_named",
-    "remove_unused_nodes",
-    "remove_zipmaps",
-    "rename_values",
-    "replace_all",
-    "replace_dimension",
-    "require_values",
-    "rereadable",
-    "save_model",
-    "serialize",
-    "set_attribute",
-    "set_dim",
-    "sorted_nodes",
-    "standard_domain",
-    "state_constraints",
-    "stored_tensors",
-    "subgraphs",
-    "typed_values",
-    "used_names",
-    "without_graph",
-    "without_weights",
-    "write_model",
-]
+from onnxbind._util import data_folder as data_folder
+from onnxbind.graphs._boundary import cast_at_boundary as cast_at_boundary
+from onnxbind.graphs._boundary import declared_dims as declared_dims
+from onnxbind.graphs._boundary import forget_inner_sizes as forget_inner_sizes
+from onnxbind.graphs._boundary import remove_zipmaps as remove_zipmaps
+from onnxbind.graphs._boundary import rename_values as rename_values
+from onnxbind.graphs._boundary import replace_dimension as replace_dimension
+from onnxbind.graphs._boundary import set_dim as set_dim
+from onnxbind.graphs._cut import FIRST_IR_WITH_OVERRIDES as FIRST_IR_WITH_OVERRIDES
+from onnxbind.graphs._cut import annotate_types as annotate_types
+from onnxbind.graphs._cut import bodies as bodies
+from onnxbind.graphs._cut import cut as cut
+from onnxbind.graphs._cut import has_type as has_type
+from onnxbind.graphs._cut import inferred_declarations as inferred_declarations
+from onnxbind.graphs._cut import lift_body as lift_body
+from onnxbind.graphs._cut import typed_values as typed_values
+from onnxbind.graphs._cut import without_weights as without_weights
+from onnxbind.graphs._edit import NodeBuilder as NodeBuilder
+from onnxbind.graphs._edit import graphs_of as graphs_of
+from onnxbind.graphs._edit import pool_before_relu as pool_before_relu
+from onnxbind.graphs._edit import remove_metadata as remove_metadata
+from onnxbind.graphs._edit import remove_named as remove_named
+from onnxbind.graphs._edit import remove_unused_nodes as remove_unused_nodes
+from onnxbind.graphs._edit import replace_all as replace_all
+from onnxbind.graphs._edit import set_attribute as set_attribute
+from onnxbind.graphs._edit import state_constraints as state_constraints
+from onnxbind.graphs._extract import declarations as declarations
+from onnxbind.graphs._extract import dependencies as dependencies
+from onnxbind.graphs._extract import extract as extract
+from onnxbind.graphs._extract import prune as prune
+from onnxbind.graphs._extract import require_values as require_values
+from onnxbind.graphs._extract import without_graph as without_graph
+from onnxbind.graphs._index import GraphIndex as GraphIndex
+from onnxbind.graphs._inline import call_key as call_key
+from onnxbind.graphs._inline import describe_node as describe_node
+from onnxbind.graphs._inline import find_schema as find_schema
+from onnxbind.graphs._inline import instantiate as instantiate
+from onnxbind.graphs._inline import local_functions as local_functions
+from onnxbind.graphs._inline import operator_function as operator_function
+from onnxbind.graphs._inline import opset_versions as opset_versions
+from onnxbind.graphs._inline import standard_domain as standard_domain
+from onnxbind.graphs._reading import ModelSource as ModelSource
+from onnxbind.graphs._reading import checked_source as checked_source
+from onnxbind.graphs._reading import external_files as external_files
+from onnxbind.graphs._reading import external_tensors as external_tensors
+from onnxbind.graphs._reading import files_of as files_of
+from onnxbind.graphs._reading import load_model as load_model
+from onnxbind.graphs._reading import map_model as map_model
+from onnxbind.graphs._reading import read_external_data as read_external_data
+from onnxbind.graphs._reading import rereadable as rereadable
+from onnxbind.graphs._roles import InputRoles as InputRoles
+from onnxbind.graphs._roles import may_be_batch as may_be_batch
+from onnxbind.graphs._stubs import Weights as Weights
+from onnxbind.graphs._stubs import byte_size as byte_size
+from onnxbind.graphs._stubs import is_packed as is_packed
+from onnxbind.graphs._stubs import is_stub as is_stub
+from onnxbind.graphs._stubs import release as release
+from onnxbind.graphs._walk import defined_names as defined_names
+from onnxbind.graphs._walk import every_name as every_name
+from onnxbind.graphs._walk import fresh_name as fresh_name
+from onnxbind.graphs._walk import initializer_names as initializer_names
+from onnxbind.graphs._walk import model_nodes as model_nodes
+from onnxbind.graphs._walk import nested_graphs as nested_graphs
+from onnxbind.graphs._walk import nested_nodes as nested_nodes
+from onnxbind.graphs._walk import node_title as node_title
+from onnxbind.graphs._walk import sorted_nodes as sorted_nodes
+from onnxbind.graphs._walk import stored_tensors as stored_tensors
+from onnxbind.graphs._walk import subgraphs as subgraphs
+from onnxbind.graphs._walk import used_names as used_names
+from onnxbind.graphs._writing import save_model as save_model
+from onnxbind.graphs._writing import serialize as serialize
+from onnxbind.graphs._writing import write_model as write_model
+from onnxbind.typeinfo import Moving as Moving
+from onnxbind.typeinfo import attribute as attribute
+from onnxbind.typeinfo import is_op as is_op
+from onnxbind.typeinfo import operand as operand

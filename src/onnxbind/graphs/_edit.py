@@ -19,8 +19,8 @@ def graphs_of(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def set_attribute(node: NodeProto, name: str, value: Any) -> None:
-    kept = [item for item in node.attribute if item.name != name]
-    replace_all(node.attribute, [*kept, helper.make_attribute(name, value)])
+    remove_named(node.attribute, [name])
+    node.attribute.append(helper.make_attribute(name, value))
 
 
 def replace_all(field: Any, items: Iterable[Any]) -> None:
@@ -31,7 +31,7 @@ def replace_all(field: Any, items: Iterable[Any]) -> None:
 
 
 def remove_named(field: Any, names: Iterable[str]) -> None:
-    """Remove the initializers or declarations of these names from a repeated field."""
+    """Remove the initializers, declarations or attributes of these names from a repeated field."""
     names = set(names)
     for place in reversed(range(len(field))):
         if field[place].name in names:

@@ -6,6 +6,7 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs._index import GraphIndex
+from onnxbind.graphs._inline import call_key, local_functions
 from onnxbind.graphs._walk import defined_names, every_name, fresh_name, nested_nodes
 
 
@@ -86,12 +87,12 @@ def without_graph(model: ModelProto) -> ModelProto:
 
 
 def _add_called_functions(source: ModelProto, result: ModelProto) -> None:
-    functions = {(f.domain, f.name, f.overload): f for f in source.functions}
+    functions = local_functions(source)
     called = set()
     pending = [result.graph.node] if functions else []
     while pending:
         for node in nested_nodes(pending.pop()):
-            key = (node.domain, node.op_type, node.overload)
+            key = call_key(node)
             if key in functions and key not in called:
                 called.add(key)
                 pending.append(functions[key].node)

@@ -3,7 +3,6 @@
 from onnxbind.typeinfo._constraints import Constraints
 from onnxbind.typeinfo._diff import Change
 from onnxbind.typeinfo._elements import ElementType
-from onnxbind.typeinfo._outline import parse_model as parse_model
 from onnxbind.typeinfo._proto import from_proto
 from onnxbind.typeinfo._signature import ModelMetadata, Signature
 from onnxbind.typeinfo._signature_files import read_signature
@@ -35,6 +34,7 @@ from onnxbind.typeinfo._nodes import Producers as Producers
 from onnxbind.typeinfo._nodes import attribute as attribute
 from onnxbind.typeinfo._nodes import is_op as is_op
 from onnxbind.typeinfo._nodes import operand as operand
+from onnxbind.typeinfo._outline import parse_model as parse_model
 from onnxbind.typeinfo._outline import read_outline as read_outline
 from onnxbind.typeinfo._proto import checked_key_type as checked_key_type
 from onnxbind.typeinfo._proto import element_type_from_code as element_type_from_code

@@ -128,4 +128,5 @@ def test_only_parameters_become_inputs_and_each_is_declared_once():
         model.graph.value_info.append(declared)
     result = build_artifacts(model, requires_grad=["head.weight"]).eval_model.graph
     assert [value.name for value in result.input] == ["x", "labels", "head.weight"]
-    assert "head.weight" not in [value.name for value in [*result.initializer, *result.value_info]]
+    assert "head.weight" not in [tensor.name for tensor in result.initializer]
+    assert [value.name for value in result.value_info] == ["y"]

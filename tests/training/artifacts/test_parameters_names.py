@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from onnxbind.training import LoRA
+from onnxbind.training._artifacts import build_artifacts
 from tests.paths import ARCHITECTURES
 from tests.training.artifacts.small_graphs import (
     ONES,
@@ -146,6 +148,21 @@ def test_a_weight_that_dynamo_transposed_is_named_by_what_it_was_folded_from():
     assert found["val_1"].role == "weight"
     assert found["val_2"].role == "constant"
     assert found["val_2"].reason == "the exporter computed it from no parameter"
+
+
+@pytest.mark.parametrize(
+    ("parameter", "module"), [("encoder.fc.weight", "encoder.fc"), ("projection", "block")]
+)
+def test_an_adapter_is_named_after_its_layers_weight_or_else_after_its_node(parameter, module):
+    model = dynamo(
+        "h = MatMul(x, val_1) y = Relu(h)",
+        {"val_1": normal(4, 4)},
+        parameters=[parameter],
+        folded={"val_1": [parameter]},
+        modules={"h": "block"},
+    )
+    checkpoint = build_artifacts(model, loss="mse", lora=LoRA(2)).checkpoint
+    assert checkpoint.trainable == (f"{module}.lora_A.weight", f"{module}.lora_B.weight")
 
 
 def test_a_weight_without_notes_is_named_after_its_module():

@@ -256,10 +256,23 @@ def test_the_stored_name_stays_with_its_own_layer_though_the_copy_comes_first():
     assert aliases(model) == {"val_1": ("a.bias",), "val_2": ("b.bias",)}
 
 
-def test_an_identity_that_two_modules_read_gives_each_a_parameter():
+@pytest.mark.parametrize("producer", ["pytorch", "tf2onnx"])
+def test_an_identity_that_two_modules_read_gives_each_a_parameter(producer):
     nodes = "val_2 = Identity(val_1) g = Add(x, val_1) h = Add(g, val_2) y = Add(h, val_2)"
-    model = torchscript(nodes, {"val_1": ZEROS}, names={"g": "/a/Add", "h": "/b/Add", "y": "/c/Add"})
+    names = {"g": "/a/Add", "h": "/b/Add", "y": "/c/Add"}
+    model = graph(nodes, {"val_1": ZEROS}, producer=producer, names=names)
     assert list(described(model)) == ["val_1", "b.bias", "c.bias"]
+
+
+def test_each_identity_is_a_parameter_though_no_node_has_a_name():
+    nodes = "val_2 = Identity(val_1) val_3 = Identity(val_1) y = Sum(val_1, val_2, val_3)"
+    assert list(described(torchscript(nodes, {"val_1": ZEROS}))) == ["val_1", "val_2", "val_3"]
+
+
+def test_an_empty_neighbour_does_not_make_two_uses_one_layer():
+    nodes = "h = Gemm(x, empty, bias) y = Gemm(h, empty, bias)"
+    model = graph(nodes, {"empty": np.zeros((0, 4), np.float32), "bias": ZEROS}, producer="tf2onnx")
+    assert "bias_1" in described(model)
 
 
 @pytest.mark.parametrize("values", [np.int64([0, 4]), np.float32([0, 0])])

@@ -1,12 +1,13 @@
 """A model at an earlier opset with the same operators, for a test of those very operators."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TypeProto, helper
 
-from onnxbind.graphs._edit import replace_all
+from onnxbind.graphs._edit import remove_named
 from onnxbind.graphs._inline import TypeOf, opset_versions, standard_domain
 from onnxbind.graphs._walk import nested_nodes
 from onnxbind.graphs.opsets._convert import ValueTypes
@@ -27,8 +28,7 @@ def restated_at(model: ModelProto, opset: int, constant_of: ConstantOf) -> Model
     An input whose value `constant_of` knows may become the attribute that it once was.
     """
     newer = opset_versions(model).get("", 0)
-    result = ModelProto()
-    result.CopyFrom(model)
+    result = copy.deepcopy(model)
     if newer <= opset:
         return result
     if model.functions:
@@ -54,7 +54,7 @@ class _Node:
 
     def take(self, name: str, default: Any = None) -> Any:
         value = attribute(self.proto, name, default)
-        replace_all(self.proto.attribute, [each for each in self.proto.attribute if each.name != name])
+        remove_named(self.proto.attribute, [name])
         return value
 
     def put(self, name: str, value: Any) -> None:

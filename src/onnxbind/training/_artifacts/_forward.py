@@ -7,7 +7,7 @@ from onnx import ModelProto
 
 from onnxbind._util import listed, warn
 from onnxbind.errors import Problem, SignatureWarning, ValidationError
-from onnxbind.graphs import ModelSource, Weights, dependencies, map_model
+from onnxbind.graphs import GraphIndex, ModelSource, Weights, map_model
 from onnxbind.graphs.opsets import raise_opset
 from onnxbind.training._artifacts._choices import Choices
 from onnxbind.training._artifacts._layers import Adapted, add_adapters, add_head
@@ -61,16 +61,16 @@ def prepare_forward(source: ModelSource, weights: Weights, choices: Choices, *, 
         model, added = add_head(GraphView(model, weights), found, choices.new_head)
     adapted = None if choices.lora is None else add_adapters(GraphView(model, weights), found, choices.lora)
     terms = terms_of(GraphView(model, weights), choices)
-    needed = dependencies(model.graph, [term.source for term in terms])[1]
     if adapted is not None:
         added += [name for pair in adapted.adapters.modules.values() for name in pair]
     elif choices.requires_grad is None:
-        chosen = _by_default(model, found, needed, frozen)
+        chosen = _by_default(model, found, terms, frozen)
     stored = {tensor.name for tensor in model.graph.initializer}
     statistics = stored.intersection(statistic_names(model))
     trainable = stored.intersection([*chosen, *added]) - statistics  # People do list every initializer.
     if not trainable:
-        note = "quantised layers can be adapted with lora=LoRA()" if _has_quantised(found) else ""
+        is_quantised = any(info.role == "quantised" for info in found.parameters.values())
+        note = "quantised layers can be adapted with lora=LoRA()" if is_quantised else ""
         raise ValidationError(Problem("requires_grad", "at least one weight to train", "none", note))
     aliases = {
         name: info.aliases for name, info in found.parameters.items() if name in trainable and info.aliases
@@ -78,25 +78,19 @@ def prepare_forward(source: ModelSource, weights: Weights, choices: Choices, *, 
     return Forward(model, terms, trainable, {*frozen, *statistics}, dict(aliases), adapted)
 
 
-def _has_quantised(found: Catalog) -> bool:
-    return any(info.role == "quantised" for info in found.parameters.values())
-
-
-def _by_default(
-    model: ModelProto, found: Catalog, needed: Collection[str], frozen: Collection[str]
-) -> list[str]:
+def _by_default(model: ModelProto, found: Catalog, terms: list[Term], frozen: Collection[str]) -> list[str]:
     """The weights that the loss depends on. A choice that could surprise is said."""
-    reached = [info for info in found.parameters.values() if info.name in needed and info.name not in frozen]
-    guesses = [info for info in reached if info.guessed]
+    index = GraphIndex(model.graph)
+    _, for_loss = index.dependencies(term.source for term in terms)
+    _, for_outputs = index.dependencies(value.name for value in model.graph.output)
+    open_choices = [info for info in found.parameters.values() if info.name not in frozen]
+    guesses = [info for info in open_choices if info.guessed and info.name in for_loss]
     _say("the graph does not settle what these are, and they are trained", (i for i in guesses if i.trained))
     _say("these look like buffers, and are not trained", (info for info in guesses if not info.trained))
-    used = dependencies(model.graph, [value.name for value in model.graph.output])[1]
-    others = (i for i in found.parameters.values() if i.name in used and i.name not in frozen and i.trained)
-    _say(
-        "these serve only outputs that have no loss, and are not trained",
-        (i for i in others if i.name not in needed),
-    )
-    return [info.name for info in reached if info.trained]
+    weights = [info for info in open_choices if info.trained]
+    unreached = (info for info in weights if info.name in for_outputs and info.name not in for_loss)
+    _say("these serve only outputs that have no loss, and are not trained", unreached)
+    return [info.name for info in weights if info.name in for_loss]
 
 
 def _say(finding: str, parameters: Iterable[ParameterInfo]) -> None:

@@ -10,6 +10,7 @@ from onnx import ModelProto
 from onnxbind._util import StrPath, naming
 from onnxbind.errors import FormatError
 from onnxbind.graphs import ModelSource, Weights, is_stub, load_model, map_model
+from onnxbind.training._artifacts import _legacy
 from onnxbind.training._artifacts._base import share_base
 from onnxbind.training._checkpoint import Checkpoint
 from onnxbind.training._convention import GraphRoles, read_stamp
@@ -40,12 +41,9 @@ def open_training_model(
         roles = GraphRoles.of(model)
         if roles is None or roles.base is None:
             weights.fill(model)
-        if roles is None:
-            from onnxbind.training._artifacts import _legacy
-
-            if _legacy.is_legacy(model):
-                model = _legacy.convert_training(model, checkpoint.parameters)
-                roles = GraphRoles.of(model)
+        if roles is None and _legacy.is_legacy(model):
+            model = _legacy.convert_training(model, checkpoint.parameters)
+            roles = GraphRoles.of(model)
         if roles is None:
             raise FormatError("this is not a training model; make one with generate_artifacts")
         if not model.graph.output or model.graph.output[0].name in roles.outputs:
@@ -76,8 +74,6 @@ def open_eval_model(
     share_base(model, base)
     with _blaming(source, "eval"):
         if read_stamp(model, "eval") is None:
-            from onnxbind.training._artifacts import _legacy
-
             if _legacy.is_legacy(model):
                 raise FormatError("expected the eval model, but this one trains")
             model = _legacy.convert_eval(model)
@@ -91,8 +87,4 @@ def open_optimizer(source: ModelSource | Optimizer) -> Optimizer:
         return source
     model = load_model(source, external_data=False)
     with _blaming(source, "optimizer"):
-        if (settings := read_settings(model)) is not None:
-            return settings
-        from onnxbind.training._artifacts import _legacy
-
-        return _legacy.read_optimizer(model)
+        return read_settings(model) or _legacy.read_optimizer(model)

@@ -8,7 +8,7 @@ from onnx import ModelProto, ValueInfoProto
 
 from onnxbind._util import listed, warn
 from onnxbind.errors import SignatureWarning
-from onnxbind.graphs import declarations, extract, nested_nodes, replace_all
+from onnxbind.graphs import declarations, extract, nested_nodes, remove_named, replace_all
 from onnxbind.training._artifacts._choices import Choices
 from onnxbind.training._artifacts._losses import Objective
 from onnxbind.training._artifacts.passes import (
@@ -76,4 +76,4 @@ def _keep_activations_real(model: ModelProto) -> None:
     """At a lower accuracy level, MatMulNBits rounds its input too, and no gradient would be exact."""
     for node in nested_nodes(model.graph.node):
         if node.op_type == "MatMulNBits":
-            replace_all(node.attribute, [each for each in node.attribute if each.name != "accuracy_level"])
+            remove_named(node.attribute, ["accuracy_level"])

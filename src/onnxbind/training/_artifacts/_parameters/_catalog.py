@@ -115,6 +115,6 @@ def _layer_names(stored: dict[str, Stored]) -> dict[str, str]:
     found: dict[str, str] = {}
     for each in stored.values():
         for use, origin in zip(each.uses, each.origins, strict=True):
-            if use.kind == "weight" and origin.name and origin.name.endswith("weight") and use.node.output:
+            if use.kind == "weight" and origin.name and origin.name.endswith("weight"):
                 found.setdefault(use.node.output[0], origin.name)
     return found

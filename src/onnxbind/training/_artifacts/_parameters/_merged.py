@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 from onnx import TensorProto
 
-from onnxbind.graphs import every_name, fresh_name, is_op, remove_named
+from onnxbind.graphs import every_name, fresh_name, is_op
 from onnxbind.training._artifacts._parameters._roles import role_of
 from onnxbind.training._artifacts._parameters._torch_names import TorchNames, TorchOrigin, Use, is_invented
 from onnxbind.training._artifacts._view import GraphView
@@ -54,7 +54,6 @@ def separate(view: GraphView, names: TorchNames, pinned: Collection[str]) -> dic
     for name in new:
         for use in result[name].uses:
             use.node.input[use.position] = name
-    remove_named(graph.value_info, new)
     for place in sorted((view.places[name] for name in new & view.places.keys()), reverse=True):
         del graph.node[place]  # The Identity that had this name.
     return result
@@ -104,15 +103,13 @@ def _owner(
     """What tells this use's parameter from the others, its origin, and whether that is a guess."""
     if origin.is_parameter is not None:
         return origin.name, origin, False
-    is_copy = use.operand != use.tensor
     is_optimised = any(entry.domain == "com.microsoft" for entry in view.model.opset_import)
     if names.is_from_torch and not is_optimised:
         # The TorchScript exporter puts an Identity in the place of each parameter that it merges.
-        if not is_copy:
-            return use.tensor, origin, False
         return _first_owner(use, origin, names), origin, not (origin.stated or uniform)
     if not uniform:  # Learned values are not equal by chance, so the layers share them.
         return None, origin, False
+    is_copy = use.operand != use.tensor
     if is_copy and not is_invented(use.operand):
         return use.operand, origin, False
     by_module = names.name_by_module(use)

@@ -34,6 +34,13 @@ def _refuse_every_shape(*inputs):
     raise RuntimeError(f"the shape {[each.shape for each in inputs]} will not do, nor will {len(calls)}")
 
 
+def _require_rows_of_37(x):
+    calls.append((x,))
+    if x.shape[1] != 37:
+        raise RuntimeError("another shape is needed")
+
+
+TakesRowsOf37 = _negating(_require_rows_of_37)
 Recording = _negating(lambda *inputs: calls.append(inputs))
 RefusesEveryShape = _negating(_refuse_every_shape)
 CrashesAtThree = _negating(_crash_at_three)

@@ -1,5 +1,6 @@
 """The calls that the audit makes, and what it cannot tell from them."""
 
+import onnxruntime
 import pytest
 
 from onnxbind import FormatError, UnsupportedError, ValidationError
@@ -7,6 +8,7 @@ from onnxbind.auditing import audit
 from tests.auditing import backends
 from tests.auditing.backends import named
 from tests.auditing.models import audited, findings, observed, problems
+from tests.sessions.models import model
 
 NEGATING = "g(float[n] x) => (float[n] y) { y = Neg(x) }"
 
@@ -62,7 +64,7 @@ def test_a_model_that_does_not_load_is_an_error():
 
 def test_a_missing_file_is_an_error(tmp_path):
     with pytest.raises(FileNotFoundError):
-        audit(tmp_path / "missing.onnx", backend=None, dims={}, timeout=None)
+        audit(tmp_path / "missing.onnx")
 
 
 @pytest.mark.parametrize(
@@ -116,11 +118,41 @@ def test_an_index_past_the_size_is_undecided_only_if_it_is_an_input():
     assert stored.notes
 
 
-def test_a_type_that_cannot_be_made_up_is_undecided():
-    result = audited(
-        "g(sparse_tensor(float[2]) x) => (float[2] y) { y = Neg(x) }", backend=named("Recording")
-    )
-    assert result.undecided
+def test_a_failure_that_blames_no_size_is_undecided():
+    result = audited("""g(float[n] x) => (int64[1] y) <int64[1] three = {3}> {
+        size = Shape(x) gap = Sub(size, three) y = Div(size, gap) }""")
+    assert result.notes == []
+    assert "with n = 3, the Div node 'y' fails" in result.undecided[0]
+
+
+def test_an_input_with_no_type_is_undecided():
+    subject = model(NEGATING)
+    subject.graph.input[0].ClearField("type")
+    result = audited(subject, backend=named("Recording"))
+    assert result.calls == 0
+    assert result.undecided[0].startswith("no call can be made up: input 'x'")
+
+
+def test_a_call_that_would_be_too_large_is_not_made(calls):
+    result = audited(NEGATING, backend=named("Recording"), dims={"n": 2**24 + 1})
+    assert calls == []
+    assert "too large" in result.undecided[0]
+
+
+def test_a_size_that_no_failure_names_is_found_in_the_graph(calls):
+    graph = """g(float[batch,n] x) => (float[batch,n] y) <int64[2] sizes = {-1, 37}> {
+        h = Reshape(x, sizes) y = Neg(h) }"""
+    assert audited(graph, backend=named("TakesRowsOf37")).working_calls
+    assert max(sizes(calls)) < 32  # Large sizes are tried with a small batch.
+
+
+def test_a_model_in_onnxruntimes_own_format_is_audited_without_its_nodes(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "m.ort")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    doubling = model("g(float[n] x) => (float[n] y) { y = Concat<axis=0>(x, x) }")
+    onnxruntime.InferenceSession(doubling.SerializeToString(), options)
+    assert problems(audit(tmp_path / "m.ort")) == [("output", "y")]
 
 
 def test_a_crash_is_only_one_failed_call(real_workers):

@@ -15,10 +15,6 @@ from tests.training.tuning.exports import path_of
 FOREST = EXPORTED_MODELS / "sklearn_untrue_output_shape" / "model.onnx"
 
 
-def audit_of(path):
-    return audit(path, backend=None, dims={}, timeout=None)
-
-
 @pytest.fixture
 def check(cli, tmp_path):
     def run(graph, *options):
@@ -83,15 +79,15 @@ def test_a_bad_option_exits_with_2(check, option):
     ],
 )
 def test_exported_models(name, kinds):
-    result = audit_of(EXPORTED_MODELS / name / "model.onnx")
+    result = audit(EXPORTED_MODELS / name / "model.onnx")
     assert {problem.kind for problem in result.problems} == kinds
     assert result.working_calls
 
 
 def test_a_published_decoder_has_only_its_head_size_pinned():
-    assert problems(audit_of(path_of("llama_genai_fp32"))) == [("pinned", "kv_cache_dim")]
+    assert problems(audit(path_of("llama_genai_fp32"))) == [("pinned", "kv_cache_dim")]
 
 
 @pytest.mark.slow
 def test_minilm_is_true(real_workers):
-    assert findings(audit_of(minilm())) == []
+    assert findings(audit(minilm())) == []

@@ -213,3 +213,53 @@ def test_a_stated_range_bounds_the_sizes_that_must_work():
         size = Shape(x) positions = Slice(table, zero, size) y = Add(x, positions) }"""
     assert findings(audited(table)) != []
     assert findings(audited(table, ranges={"n": (1, 4)})) == []
+
+
+def test_a_tie_is_found_beside_a_size_that_is_pinned_to_one():
+    result = audited("""g(float[batch] x, float[a] p, float[b] q) => (float[1] y, float[?] z)
+        <int64[1] one = {1}> { y = Reshape(x, one) z = Add(p, q) }""")
+    assert problems(result) == [("pinned", "batch"), ("untied", "a")]
+
+
+def test_pinned_sizes_that_happen_to_add_up_are_no_sum():
+    result = audited(
+        """g(float[a] p, float[b] q, float[c] r) => (float[4] u, float[1] v, float[3] w)
+        <int64[1] four = {4}, int64[1] one = {1}, int64[1] three = {3}> {
+        u = Reshape(p, four) v = Reshape(q, one) w = Reshape(r, three) }""",
+        dims={"a": 4, "b": 1, "c": 3},
+    )
+    assert problems(result) == [("pinned", "a"), ("pinned", "b"), ("pinned", "c")]
+
+
+def test_outputs_follow_the_new_tokens_though_the_first_call_has_only_one():
+    graph = """g(float[1,past] old, float[1,new] fresh, float[1,total] mask) => (float[2,?] y, float[1,?] z) {
+        all = Concat<axis=1>(old, fresh) y = Concat<axis=0>(all, mask) z = Neg(fresh) }"""
+    assert observed(audited(graph, dims={"past": 3, "new": 1, "total": 4}))["z"] == "float[1,new]"
+
+
+def test_an_anonymous_axis_is_not_named_in_a_sum():
+    result = audited("""g(float[1,?] old, float[1,new] fresh, float[1,total] mask) => (float[2,?] y) {
+        all = Concat<axis=1>(old, fresh) y = Concat<axis=0>(all, mask) }""")
+    assert observed(result)["mask"] == "float[1,total]"
+
+
+def test_two_groups_of_three_equal_sizes_are_kept_apart():
+    inputs = ", ".join(f"float[?,1] {name}" for name in "pqrstu")
+    result = audited(f"""g({inputs}) => (float[?,3] y, float[?,3] z) {{
+        y = Concat<axis=1>(p, q, r) z = Concat<axis=1>(s, t, u) }}""")
+    types = observed(result)
+    assert types["p"] == types["q"] == types["r"]
+    assert types["s"] == types["t"] == types["u"]
+    assert types["p"] != types["s"]
+
+
+def test_sizes_that_must_be_equal_and_even_are_untied():
+    result = audited("""g(float[a] p, float[b] q) => (float[?,4] y) <int64[2] pairs = {-1, 2}> {
+        u = Reshape(p, pairs) v = Reshape(q, pairs) y = Concat<axis=1>(u, v) }""")
+    assert problems(result) == [("untied", "a")]
+
+
+def test_a_tie_takes_few_calls():
+    result = audited("g(float[a,1] x, float[b,1] w) => (float[?,2] y) { y = Concat<axis=1>(x, w) }")
+    assert problems(result) == [("untied", "a")]
+    assert result.calls <= 12

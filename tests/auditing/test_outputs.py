@@ -3,6 +3,7 @@
 import pytest
 
 from tests.auditing.models import audited, findings, observed, problems
+from tests.sessions.models import model
 
 CONSTANTS = "int64[1] zero = {0}, int64[1] one = {1}, int64[1] end = {9999}, int64[1] flat = {-1}"
 
@@ -118,3 +119,13 @@ def test_an_output_that_follows_a_limited_size_need_fit_only_some_calls():
     assert output("float[n]", nodes).problems == []
     longer = "table = Constant<value_floats=[1.0, 2.0]>() h = Add(x, table) y = Concat<axis=0>(h, h)"
     assert ("output", "y") in problems(output("float[n]", longer))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "start"),
+    [("y = Neg(x)", "float[n]"), ("y = SequenceConstruct(x)", "seq(float"), ("y = SequenceEmpty()", "None")],
+)
+def test_an_output_with_no_declared_type_gets_the_one_that_its_values_show(nodes, start):
+    subject = model(f"g(float[n] x) => (float[n] y, float[n] z) {{ {nodes} z = Neg(x) }}")
+    subject.graph.output[0].ClearField("type")
+    assert observed(audited(subject))["y"].startswith(start)

@@ -21,6 +21,10 @@ def echo(declared, name="x"):
     return f"g({declared} {name}) => (double[] y) {{ y = Cast<to=11>({name}) }}"
 
 
+def test_a_timeout_of_none_is_no_limit():
+    assert compared(AFFINE, timeout=None).verdict == "same"
+
+
 def test_a_model_may_be_a_path_bytes_or_a_proto(tmp_path):
     path = tmp_path / "affine.onnx"
     onnx.save(model(AFFINE), path)
@@ -50,10 +54,12 @@ def test_each_side_has_its_own_backend_providers_and_optimisation():
         ({"dims": {"n": 2}, "inputs": {"x": [[1, 2, 3]]}}, ValidationError, "none, as the inputs are given"),
         ({"inputs": {}}, ValidationError, "x"),
         ({"inputs": {"x": [["a", "b", "c"]]}}, ValidationError, "float"),
-        ({"samples": 0}, ValueError, "samples"),
+        ({"samples": 0}, ValidationError, "samples"),
+        ({"seed": -1}, ValidationError, "seed"),
+        ({"timeout": 0}, ValidationError, "timeout"),
         ({"backend": "nonesuch"}, UnsupportedError, "nonesuch"),
         ({"against": "nonesuch"}, UnsupportedError, "nonesuch"),
-        ({"optimization": "most"}, ValueError, "most"),
+        ({"optimization": "most"}, ValidationError, "most"),
         ({"providers": ["NonesuchProvider"]}, UnsupportedError, "Nonesuch"),
     ],
 )
@@ -80,6 +86,14 @@ def test_a_file_gives_the_call(tmp_path):
     (tmp_path / "call.json").write_text('{"x": [20, 40]}')
     (output,) = compared(NEGATING, backend=named("NegIsAbs"), inputs=tmp_path / "call.json").outputs
     assert (output.elements, output.max_abs) == (2, 80)
+
+
+def test_a_table_is_read_in_the_given_encoding(tmp_path):
+    (tmp_path / "call.csv").write_bytes("x\nМосква\n".encode("cp1251"))
+    ours = "g(string[n] x) => (string[n] y) { y = Identity(x) }"
+    theirs = "g(string[n] x) => (string[n] y) { y = StringConcat(x, x) }"
+    (output,) = compared(ours, theirs, inputs=tmp_path / "call.csv", encoding="cp1251").outputs
+    assert "'Москва'" in output.problem
 
 
 def test_inputs_and_outputs_line_up_by_name_in_any_order():
@@ -128,7 +142,14 @@ def test_an_initializer_keeps_its_value_unless_the_call_overrides_it():
 
 @pytest.mark.parametrize(
     ("ours", "theirs"),
-    [("int32", "int64"), ("int64", "uint8"), ("float", "int64"), ("int64", "float"), ("bool", "int64")],
+    [
+        ("int32", "int64"),
+        ("int64", "uint8"),
+        ("float", "int64"),
+        ("double", "int32"),
+        ("int64", "float"),
+        ("bool", "int64"),
+    ],
 )
 def test_made_up_values_fit_both_element_types(ours, theirs):
     assert compared(echo(f"{ours}[9]"), echo(f"{theirs}[9]")).outputs[0].verdict == "same"
@@ -168,6 +189,11 @@ def test_the_elements_of_containers_are_converted(container, nodes, value):
 def test_made_up_calls_have_each_size_that_either_model_fixes(ours, theirs):
     (output,) = compared(echo(f"float{ours}"), echo(f"float{theirs}"), samples=1).outputs
     assert output.elements == 35
+
+
+def test_models_that_take_other_ranks_are_no_crash():
+    with pytest.raises(ValidationError, match="model B"):
+        compared(echo("float[2]"), echo("float[2,1]"))
 
 
 def test_made_up_values_lie_in_the_ranges_of_both_models():
@@ -232,3 +258,8 @@ def test_a_side_that_disagrees_with_itself_is_random(side, letter):
     assert result.verdict == "different"
     assert result.random == (letter,)
     assert result.notes == (f"{letter.upper()} is random: it gives other outputs for the same call",)
+
+
+def test_two_backends_that_cannot_load_the_model_are_both_quoted():
+    with pytest.raises(ExecutionError, match="both sides fail .* A: .*no luck B: .*index out of bounds"):
+        compared(NEGATING, backend=named("RaisesAtNeg"), against=named("PanicsAtNeg"))

@@ -9,7 +9,8 @@ X = np.float32([-1, 0, 4])
 
 
 def cause(nodes, output="float[?]"):
-    graph = f"g(float[3] x) => ({output} y) <float zero = {{0}}> {{ {nodes} }}"
+    weights = "float zero = {0}, float[3] mask = {0, 0, -inf}"
+    graph = f"g(float[3] x) => ({output} y) <{weights}> {{ {nodes} }}"
     return compared(graph, inputs={"x": X}, locate=True).cause
 
 
@@ -18,12 +19,21 @@ def cause(nodes, output="float[?]"):
     [
         ("root = Sqrt(x) y = Abs(root)", "root", "it gives the first NaN"),
         ("inverse = Reciprocal(x) y = Mul(inverse, zero)", "inverse", "it gives the first infinity"),
+        ("masked = Add(x, mask) root = Sqrt(x) y = Add(masked, root)", "root", "it gives the first NaN"),
         ("low = Log(zero) masked = Add(x, low) root = Sqrt(x) y = Add(masked, root)", "root", "first NaN"),
         ("low = Log(zero) masked = Add(x, low) y = Mul(masked, zero)", "y", "NaN, from 'masked', which is"),
         ("low = Log(zero) y = Add(x, low)", "low", "it gives the first infinity"),
         ("lost = Log(x) flag = IsNaN(lost) h = Where(flag, x, x) y = Sqrt(h)", "y", "it gives the first NaN"),
     ],
-    ids=["nan", "infinity", "mask", "nan from a mask", "only a mask", "mended on the way"],
+    ids=[
+        "nan",
+        "infinity",
+        "stored mask",
+        "computed mask",
+        "nan from a mask",
+        "only a mask",
+        "mended on the way",
+    ],
 )
 def test_the_first_nan_or_infinity_that_reaches_an_output(nodes, value, detail):
     found = cause(nodes)

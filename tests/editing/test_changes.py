@@ -127,6 +127,22 @@ def test_outputs_come_in_the_given_order_and_once_each(outputs, names):
     assert [value.name for value in edited(AFFINE, outputs=outputs).graph.output] == names
 
 
+def test_an_output_that_is_both_a_value_and_a_new_name_means_the_value():
+    result = edited(AFFINE, outputs=["scaled", "y"], rename={"y": "scaled", "scaled": "y"})
+    assert [value.name for value in result.graph.output] == ["y", "scaled"]
+
+
+def test_an_anonymous_axis_that_stays_anonymous_changes_nothing():
+    original = onnx.shape_inference.infer_shapes(model(AFFINE.replace("[n,3]", "[?,3]")))
+    assert edit(original, types={"x": "float[?,3]"}).graph == original.graph
+
+
+def test_a_size_cannot_be_asked_of_an_output_that_is_no_tensor():
+    graph = "g(float[n] x) => (seq(float[n]) y) { y = SequenceConstruct(x) }"
+    with pytest.raises(ValidationError, match="y: expected 2 on axis 0"):
+        edited(graph, dims={"y[0]": 2})
+
+
 def test_a_kept_output_keeps_its_declaration():
     graph = "g(float[n] x) => (float[count] y, float[n] z) { y = Unique(x) z = Neg(x) }"
     assert types(edited(graph, outputs=["y"], verify=False))["y"] == "float[count]"

@@ -57,6 +57,14 @@ def test_the_options_state_constraints(run):
     assert constraints.labels == {"y": (7, 8, 9)}
 
 
+def test_inputs_are_read_in_the_given_encoding(run, tmp_path):
+    graph = 'g(string[n] "città") => (float[n] y) { y = Cast<to=1>("città") }'
+    (tmp_path / "call.csv").write_bytes("città\n1.5\n".encode("cp1252"))
+    options = ["--rename", "y=z", "--inputs", "call.csv"]
+    assert run(graph, *options).exit_code == 2
+    assert run(graph, *options, "--encoding", "cp1252").exit_code == 0
+
+
 def test_no_zipmap_gives_a_matrix(cli, tmp_path):
     cli("edit", IRIS, "-o", tmp_path / "out.onnx", "--no-zipmap")
     assert types(tmp_path / "out.onnx")["output_probability"] == "float[?,3]"
@@ -85,6 +93,7 @@ def test_the_command_copies_external_data_and_prints_the_differences(cli, with_e
     assert "input-size-freed" in result.stdout
     assert "output-renamed" in result.stdout
     assert "range-narrowed" in result.stdout
+    assert (folder / "new" / "m.onnx").stat().st_size < WEIGHTS.nbytes
     (folder / "m.data").unlink()
     (scores,) = onnxruntime.InferenceSession(folder / "new" / "m.onnx").run(None, {"x": X})
     np.testing.assert_allclose(scores, X @ WEIGHTS, atol=1e-4)

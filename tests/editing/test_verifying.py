@@ -33,10 +33,10 @@ def test_the_misdeclared_model_really_changes():
 
 
 @pytest.mark.parametrize("size", [1e-6, 1, 1e6])
-def test_a_result_may_differ_from_the_original_by_rounding_only(size):
-    assert types(edited(drifting(2e-5, size), dims={"n": 4}))["x"] == "float[4]"
+def test_a_result_may_differ_from_the_original_by_what_compare_calls_rounding(size):
+    assert types(edited(drifting(1e-4, size), dims={"n": 4}))["x"] == "float[4]"
     with pytest.raises(ValidationError, match="another 'y' than the original"):
-        edited(drifting(5e-3, size), dims={"n": 4})
+        edited(drifting(1.5e-4, size), dims={"n": 4})
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,9 @@ def test_a_steady_output_is_compared_beside_a_random_one():
 
 
 def test_a_random_model_can_be_edited():
-    result = edited("g(float[n] x) => (float[n] y) { y = RandomNormalLike(x) }", dims={"n": 9})
+    result = edited(
+        "g(float[n] x) => (float[n] y) { y = RandomNormalLike(x) }", dims={"n": 9}, types={"x": "double"}
+    )
     assert checked_types(result)["y"] == "float[9]"
 
 
@@ -92,6 +94,27 @@ def test_each_change_of_the_graph_is_run(changes):
     with pytest.raises((FormatError, UnsupportedError), match="Nonesuch"):
         edited(broken, **changes)
     assert edited(broken, verify=False, **changes).graph.node
+
+
+def test_taking_a_zipmap_off_is_run():
+    broken = """g(float[n,2] x) => (seq(map(int64,float)) y) {
+        h = Nonesuch(x) y = ai.onnx.ml.ZipMap<classlabels_int64s=[1, 2]>(h) }"""
+    with pytest.raises((FormatError, UnsupportedError), match="Nonesuch"):
+        edited(broken, no_zipmap=True)
+
+
+def test_an_original_that_does_not_load_is_not_blamed_on_the_edit():
+    with pytest.raises(FormatError):
+        edited("g(float[2] x, int64[2] i) => (float[2] y) { y = Add(x, i) }", rename={"x": "z"})
+
+
+def test_a_cast_to_integers_may_turn_the_last_bit_into_a_step():
+    assert types(edited(drifting(-1e-6), dims={"n": 4}, types={"y": "int32"}))["y"] == "int32[1]"
+
+
+def test_a_cast_to_integers_does_not_hide_another_shape():
+    with pytest.raises(ValidationError, match="another 'y' than the original"):
+        edited(misdeclared("float[?]", "y = Expand(drift, count)"), dims={"n": 4}, types={"y": "int32"})
 
 
 def test_a_result_that_does_not_load_is_refused():
@@ -130,6 +153,29 @@ def test_a_freed_axis_that_may_only_shrink_is_tried_at_half_its_size():
 def test_an_axis_that_is_freed_without_a_name_is_tried_too():
     with pytest.raises(ValidationError, match="'join'"):
         edited(with_positions(2), dims={"x[0]": None})
+
+
+def test_a_freed_axis_that_was_empty_is_tried_with_elements():
+    with pytest.raises(ValidationError, match="'join'"):
+        edited(with_positions(2).replace("float[2]", "float[0]"), dims={"x[0]": "past"})
+
+
+def test_an_axis_that_is_freed_without_a_name_gives_the_outputs_none():
+    graph = "g(float[1,3] x) => (float[1,3] y) { y = Neg(x) }"
+    assert checked_types(edited(graph, dims={"x[0]": None})) == {"x": "float[?,3]", "y": "float[?,3]"}
+
+
+def test_an_output_that_does_not_follow_a_freed_batch_keeps_its_one_row():
+    graph = (
+        "g(float[1,2] x, float[2] w) => (float[1,2] y, float[1,2] z) { y = Neg(x) z = Flatten<axis=0>(w) }"
+    )
+    assert checked_types(edited(graph, dims={"x[0]": "batch"}))["z"] == "float[1,2]"
+
+
+def test_an_axis_is_freed_beside_values_that_have_no_shape():
+    graph = """g(float[1] x, seq(float[2]) items, float[] any) => (seq(float[?]) y, float[] z) {
+        y = SequenceInsert(items, x) z = Neg(any) }"""
+    assert types(edited(graph, dims={"x[0]": "n"}))["x"] == "float[n]"
 
 
 def test_a_freed_axis_may_take_only_multiples():

@@ -150,6 +150,20 @@ def test_a_target_has_the_shape_of_the_output():
     data = prepare_data(vector, "d.csv", holdout=0)
     assert data.training["target"].tolist() == [0.5, 2]
     assert data.parameters.loss == "mse"
+    data = prepare_data(vector, table(p=[1, 2], q=[3, 4]), label=["p", "q"], loss="mse", holdout=0)
+    assert data.training["target"].shape == (2, 2)  # For the trainer to refuse; no column is dropped.
+
+
+def test_an_input_named_target_does_not_make_a_regression():
+    np.savez("d.npz", target=X, labels=np.zeros(20, int))
+    assert prepare_data(linear(), "d.npz").parameters.loss == "cross_entropy"
+
+
+def test_titles_that_repeat_are_not_stated():
+    Path("d.csv").write_text("a,a,c,d,label\n1,2,3,4,0\n")
+    data = prepare_data(linear(), "d.csv")
+    assert data.training["x"].tolist() == [[1, 2, 3, 4]]
+    assert data.columns == {}
 
 
 @pytest.mark.parametrize(

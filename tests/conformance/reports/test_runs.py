@@ -37,6 +37,17 @@ def test_reports_of_different_runs_are_not_merged(other):
     assert len(merge_reports(first, report(case("b"), versions={"python": "3.12"})).cases) == 2
 
 
+def test_shards_with_other_settings_are_refused_by_the_setting():
+    shards = [report(case(f"c{index}"), shard=(index, 2), settings={"rtol": index}) for index in (1, 2)]
+    with pytest.raises(FormatError, match="rtol is 1 in one and 2 in the other"):
+        merge_reports(*shards)
+
+
+def test_two_runs_of_one_backend_are_told_apart_on_a_page(tmp_path):
+    write_html([report(case("a")), report(case("a"))], tmp_path / "page.html")
+    assert "From alpha 1.0 (run 1) to alpha 1.0 (run 2)" in (tmp_path / "page.html").read_text("utf-8")
+
+
 def test_nothing_cannot_be_merged():
     with pytest.raises(ValidationError, match="one or more"):
         merge_reports()

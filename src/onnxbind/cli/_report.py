@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -52,8 +51,12 @@ def command(
     """
     from onnxbind.conformance import compare_reports, group_by_run, is_rerun, write_html, write_junit
 
-    _refuse_overwriting([*reports, *baseline], {"--junit": junit, "--html": html})
-    refuse_overwriting([json_path], [*reports, *baseline])
+    for flag, path in {"--junit": junit, "--html": html}.items():
+        if (
+            path and path.suffix == ".json"
+        ):  # A forgotten file name in `--html *.json` must not cost a report.
+            raise click.UsageError(f"{flag} would write over {path}, which seems to be a JSON report.")
+    refuse_overwriting([json_path, junit, html], [*reports, *baseline])
     runs = group_by_run(reports)
     for flag, given in {"--baseline": baseline, "--json": json_path, "--junit": junit}.items():
         if given:
@@ -78,14 +81,6 @@ def command(
         if len(merged) == 1:
             _show_cases("Unexpected failures", [(None, case) for case in merged[0].findings], full=True)
     ctx.exit(0 if ok else 1)
-
-
-def _refuse_overwriting(inputs: list[Path], outputs: dict[str, Path | None]) -> None:
-    """A forgotten file name in `--html *.json` must not cost a report."""
-    read = {os.path.realpath(path) for path in inputs}
-    for flag, path in outputs.items():
-        if path and (path.suffix == ".json" or os.path.realpath(path) in read):
-            raise click.UsageError(f"{flag} would write over {path}, which seems to be a JSON report.")
 
 
 def _require_one(runs: list[ReportedRun], flag: str) -> ReportedRun:

@@ -7,15 +7,12 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from onnxbind.cli._case_options import case_options, warnings_as_notes
 from onnxbind.cli._shared_options import custom_ops_option, dim_option, finite_amount
-
-if TYPE_CHECKING:
-    from onnxbind.conformance import Report
 
 _INTERRUPTED = 130
 _COUNT = click.IntRange(min=1)
@@ -129,6 +126,7 @@ def command(
     """
     import attrs
 
+    from onnxbind import conformance  # It loads a report's writer only if that is used.
     from onnxbind._util import refuse_overwriting
     from onnxbind.cli._test._output import show_progress, show_report
     from onnxbind.conformance import Selection, Settings, SuiteRun, chosen_suites, open_known_failures
@@ -161,8 +159,13 @@ def command(
     try:
         if editor and not report.interrupted:
             report, change = editor.update(known, report, chosen_suites(selection))
-    finally:
-        _write(report, json_path, junit, html)  # Before printing, which a closed pipe can cut short.
+    finally:  # The files come before the printing, which a closed pipe can cut short.
+        if json_path:
+            report.save(json_path)
+        if junit:
+            conformance.write_junit(report, junit)
+        if html:
+            conformance.write_html(report, html)
     show_report(report, known, verbose)
     if change:
         click.echo(change)
@@ -189,14 +192,3 @@ def _termination_as_interrupt() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
-
-
-def _write(report: "Report", json_path: Path | None, junit: Path | None, html: Path | None) -> None:
-    from onnxbind import conformance  # Each writer is loaded only if it is used.
-
-    if json_path:
-        report.save(json_path)
-    if junit:
-        conformance.write_junit(report, junit)
-    if html:
-        conformance.write_html(report, html)

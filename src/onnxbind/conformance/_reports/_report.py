@@ -182,22 +182,11 @@ class Report:
 
 
 def _case_to_json(case: CaseResult) -> dict[str, Any]:
-    return {
-        "name": case.name,
+    return attrs.asdict(case, recurse=False) | {
         "outcome": case.outcome.value,
-        "detail": case.detail,
         "seconds": round(case.seconds, 6),
-        "suite": case.suite,
-        "location": case.location,
         "operators": list(case.operators),
         "element_types": list(case.element_types),
-        "opset": case.opset,
-        "repeat": case.repeat,
-        "known": case.known,
-        "surprise": case.surprise,
-        "subject": case.subject,
-        "subject_type": case.subject_type,
-        "ulps": case.ulps,
     }
 
 

@@ -106,30 +106,30 @@ def prepare_data(
     is_folder = artifact_folder(parameters) is not None
     is_loss_open = "loss" not in settings and not is_folder
     path = Path(data)
-
+    reader: TextReader | TableReader
     if tokenizer is not None:
         if is_loss_open:
             parameters = attrs.evolve(parameters, loss="causal_lm")
         if parameters.loss != "causal_lm" and not is_folder:
             raise UnsupportedError("--tokenizer needs --loss causal_lm")
         parameters = attrs.evolve(parameters, batch_size=parameters.batch_size or _TEXT_BATCH)
-        texts = TextReader(Path(tokenizer), end_token, max_length, encoding)
-        rows = texts.read(path)
-        if test_data is not None:
-            return TrainingData(parameters, rows, texts.read(Path(test_data)))
-        return TrainingData(parameters, *_split(rows, holdout, parameters, path))
-
-    if parameters.loss == "causal_lm" and path.suffix.lower() != ".npz":
+        reader = TextReader(Path(tokenizer), end_token, max_length, encoding)
+    elif parameters.loss == "causal_lm" and path.suffix.lower() != ".npz":
         raise UnsupportedError("--loss causal_lm needs --tokenizer, or an .npz of input_ids and labels")
-    labels = [label] if isinstance(label, str) else list(label)
-    tables = TableReader(parameters, settings.get("loss"), labels, CsvChoices(encoding, decimal))
-    arrays = tables.read(path)
-    if is_loss_open and "target" in arrays and "labels" not in arrays:
+    else:
+        labels = [label] if isinstance(label, str) else list(label)
+        reader = TableReader(parameters, settings.get("loss"), labels, CsvChoices(encoding, decimal))
+
+    training = reader.read(path)
+    if is_loss_open and isinstance(training, dict) and "target" in training and "labels" not in training:
         parameters = attrs.evolve(parameters, loss="mse")
-    if test_data is not None:
-        return TrainingData(parameters, arrays, tables.read(Path(test_data)), tables.words, tables.columns)
-    training, testing = _split(arrays, holdout, parameters, path)
-    return TrainingData(parameters, training, testing, tables.words, tables.columns)
+    if test_data is None:
+        training, testing = _split(training, holdout, parameters, path)
+    else:
+        testing = reader.read(Path(test_data))
+    if isinstance(reader, TextReader):
+        return TrainingData(parameters, training, testing)
+    return TrainingData(parameters, training, testing, reader.words, reader.columns)
 
 
 def _split(whole: Rows, share: float, parameters: TrainingParameters, path: Path) -> tuple[Rows, Rows | None]:

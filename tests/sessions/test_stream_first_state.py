@@ -193,11 +193,12 @@ def test_a_part_of_the_model_is_run_only_for_a_size_that_nothing_else_tells(load
     assert len(loaded) == loads
 
 
-def test_a_size_is_found_behind_an_operator_that_onnx_does_not_know():
-    text = """g(float[1,5] x, float[?,?] past) => (float[?,?] present) {
+@pytest.mark.parametrize("declared", ["", "<float[] inner>"])
+def test_a_size_is_found_behind_an_operator_that_onnx_does_not_know(declared):
+    text = f"""g(float[1,5] x, float[?,?] past) => (float[?,?] present) {declared} {{
         inner = com.microsoft.Gelu(x)
         present = Concat<axis = 0>(past, inner)
-    }"""
+    }}"""
     stream = session(text).stream()
     stream.run({"x": np.ones((1, 5))})
     assert stream.state["past"].shape == (1, 5)

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from onnxbind import Cancelled, ExecutionError, Session, SignatureWarning, ValidationError
+from onnxbind.typeinfo import parse
 from onnxbind.values import to_ort
 from tests.paths import EXPORTED_MODELS
 from tests.sessions.models import floats, model, on_both, session
@@ -125,6 +126,14 @@ def test_the_runtimes_own_values_are_taken_as_feeds_and_as_state(two_states):
     two_states.state["h"] = to_ort(floats(100))
     two_states.run({"x": to_ort(floats(1))})
     assert two_states.state["h"].tolist() == [101]
+
+
+def test_a_sequence_of_the_runtime_is_taken_as_state():
+    text = "g(float[1] x, seq(float[1]) h) => (seq(float[1]) hn) { hn = SequenceInsert(h, x) }"
+    stream = session(text).stream()
+    stream.state["h"] = to_ort([floats(1)], parse("seq(float[1])"))
+    stream.run({"x": floats(2)})
+    assert [item.tolist() for item in stream.state["h"]] == [[1], [2]]
 
 
 @pytest.mark.parametrize(

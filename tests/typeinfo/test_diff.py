@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from onnxbind import Signature, TensorInfo, testing
 from onnxbind.typeinfo import Constraints
-from onnxbind.typeinfo._diff._rules import RULES
+from onnxbind.typeinfo._diff import RULES
 from tests.doc_tables import table_rows
 from tests.notation import signature
 

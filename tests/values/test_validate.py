@@ -8,7 +8,7 @@ import pytest
 
 from onnxbind import FormatError, Session, Signature, SignatureWarning, TensorInfo, ValidationError
 from onnxbind.values import validate
-from onnxbind.values._checks import FeedChecker
+from onnxbind.values._validate import FeedChecker
 from tests.notation import signature
 from tests.real_models import minilm
 

@@ -8,11 +8,11 @@ from ._data_files import read_whole as read_whole
 from ._files import StrPath as StrPath
 from ._files import atomic_directory as atomic_directory
 from ._files import atomic_write as atomic_write
+from ._files import locked as locked
 from ._files import naming as naming
 from ._files import refuse_overwriting as refuse_overwriting
 from ._files import resolve_inside as resolve_inside
 from ._files import write_atomically as write_atomically
-from ._locks import locked as locked
 from ._public import public as public
 from ._public import warn as warn
 from ._text import MOST_SUGGESTIONS as MOST_SUGGESTIONS

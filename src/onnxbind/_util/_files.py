@@ -1,5 +1,6 @@
-"""Writing files atomically, and keeping paths from files inside their folder."""
+"""Handling files safely: atomic writes, a folder's lock, and paths that stay inside their folder."""
 
+import errno
 import os
 import shutil
 import stat
@@ -128,3 +129,39 @@ def naming(source: StrPath) -> Iterator[None]:
         yield
     except FormatError as error:
         raise type(error)(f"{os.fspath(source)}: {error}") from None
+
+
+@contextmanager
+def locked(folder: Path, *, purpose: str = "", wait: bool = True) -> Iterator[None]:
+    """Hold the folder's lock for that `purpose`.
+
+    Its file is removed, as such folders are kept in repositories.
+    """
+    from filelock import FileLock, Timeout
+
+    path = folder / f".onnxbind-{purpose[:100]}lock"
+    while True:
+        with open(path, "ab") as opened:
+            lock = FileLock(path)
+            try:
+                lock.acquire(timeout=-1 if wait else 0)
+            except Timeout:
+                raise OSError(errno.EBUSY, "another run is writing to this folder", str(folder)) from None
+            try:
+                # A file that the last writer removed locks nothing.
+                if not _is_removed(opened.fileno(), path):
+                    try:
+                        yield
+                    finally:
+                        with suppress(OSError):  # Windows does not remove an open file.
+                            path.unlink()
+                    return
+            finally:
+                lock.release()
+
+
+def _is_removed(descriptor: int, path: Path) -> bool:
+    try:
+        return not os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return True

@@ -1,9 +1,9 @@
+from ._call import Plan as Plan
 from ._cancellation import Stop as Stop
 from ._engine import Engine as Engine
+from ._engine import Profile as Profile
 from ._engine import Resident as Resident
 from ._model import StoredModel as StoredModel
-from ._plan import Plan as Plan
-from ._profile import Profile as Profile
 from ._session import Session as Session
 from ._settings import EngineSettings as EngineSettings
 from ._stream import Stream as Stream
@@ -16,7 +16,7 @@ from ._engine import BackendDied as BackendDied
 from ._engine import InvalidModel as InvalidModel
 from ._engine import MalformedOutputs as MalformedOutputs
 from ._engine import ResolvedBackend as ResolvedBackend
-from ._loading import require_switches as require_switches
+from ._engines import require_switches as require_switches
 from ._repeated import RepeatedRun as RepeatedRun
 from ._repeated import open_repeated as open_repeated
 from ._repeated import runs_on_onnxruntime_cpu as runs_on_onnxruntime_cpu

@@ -1,13 +1,15 @@
-"""A call whose names, checks and route are resolved once."""
+"""A call whose names, checks and route are resolved once, and the plan that makes it by position."""
 
 import threading
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
+from numpy.typing import NDArray
 
-from onnxbind._util import warn
+from onnxbind._util import MOST_SUGGESTIONS, listed, public, suggestion, warn
 from onnxbind.errors import ExecutionError, Problem, SignatureWarning, ValidationError
 from onnxbind.sessions._cancellation import Stop
 from onnxbind.sessions._engine import Arrays, BoundRoute, Engine, Resident, Route
@@ -215,3 +217,62 @@ def _root(path: str, names: Collection[str]) -> str:
     while path not in names and "[" in path:
         path = path.rpartition("[")[0]
     return path
+
+
+@public
+class Plan:
+    """A call of a session with fixed inputs and outputs; get one from `Session.plan`, not from here.
+
+    `plan(a, b)` takes the values of `inputs` by position, and returns those of `outputs` as a tuple.
+    `out`, `timeout` and `cancel` are as in `Session.run`. Threads may share a plan, and it can be pickled.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self.inputs, self.outputs = call.inputs, call.outputs
+        self._call = call
+
+    def __call__(
+        self,
+        *values: Any,
+        out: Mapping[str, NDArray[Any]] | None = None,
+        timeout: float | None = None,
+        cancel: threading.Event | None = None,
+    ) -> tuple[Any, ...]:
+        """Run the model on a value for each of `inputs`, and give those of `outputs`."""
+        names = self.inputs
+        if len(values) != len(names):
+            expected = f"one value for each input of the plan ({listed(names)})"
+            raise ValidationError(Problem("", expected, str(len(values))))
+        feeds = {names[0]: values[0]} if len(names) == 1 else dict(zip(names, values))  # noqa: B905
+        if out is None and timeout is None and cancel is None:
+            return tuple(self._call.run(feeds))
+        return tuple(self._call.run_with(feeds, out, timeout, cancel))
+
+    def __repr__(self) -> str:
+        return f"Plan(inputs={list(self.inputs)}, outputs={list(self.outputs)})"
+
+
+def distinct_names(names: Iterable[str], argument: str) -> tuple[str, ...]:
+    listing = (names,) if isinstance(names, str) else tuple(names)
+    if len(set(listing)) != len(listing):
+        ((twice, _),) = Counter(listing).most_common(1)
+        raise ValidationError(Problem(argument, "each name once", f"{twice!r} twice"))
+    return listing
+
+
+def some_outputs(names: Iterable[str]) -> tuple[str, ...]:
+    outputs = distinct_names(names, "outputs")
+    if not outputs:
+        raise ValidationError(Problem("outputs", "at least one name", "none"))
+    return outputs
+
+
+def unknown_names(names: Iterable[str], known: Collection[str], what: str, note: str = "") -> list[Problem]:
+    problems: list[Problem] = []
+    for name in names:
+        if name not in known:
+            hint = suggestion(str(name), known) if len(problems) < MOST_SUGGESTIONS else ""
+            problems.append(
+                Problem(str(name), f"one of the {what} ({listed(known)})", "another name", hint or note)
+            )
+    return problems

@@ -1,6 +1,8 @@
 """What a session needs from a runtime. A third party's runtime joins by deriving from `Engine`."""
 
+import json
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
@@ -9,7 +11,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxbind._util import public
+from onnxbind._util import StrPath, public, write_atomically
 from onnxbind.errors import ExecutionError, FormatError, UnsupportedError
 from onnxbind.sessions._cancellation import Stop
 from onnxbind.sessions._model import StoredModel
@@ -141,3 +143,23 @@ class MalformedOutputs(ExecutionError):
 
 class BackendDied(ExecutionError):
     """The program behind an `exec:` backend ended without an answer."""
+
+
+@public
+@attrs.frozen
+class Profile:
+    """The `events` of a session's calls, in Chrome's trace format. `Session.end_profiling` gives it."""
+
+    events: list[dict[str, Any]] = attrs.field(repr=False)
+
+    def seconds_by_operator(self) -> dict[str, float]:
+        """The time that each kind of operator took, the longest first."""
+        seconds: dict[str, float] = defaultdict(float)
+        for event in self.events:
+            if event.get("cat") == "Node" and "op_name" in event.get("args", {}):
+                seconds[event["args"]["op_name"]] += event.get("dur", 0) / 1e6
+        return dict(sorted(seconds.items(), key=lambda item: -item[1]))
+
+    def save(self, path: StrPath) -> None:
+        """Write a file that Perfetto and Chrome's trace viewer open."""
+        write_atomically(path, json.dumps(self.events))

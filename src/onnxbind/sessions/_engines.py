@@ -7,17 +7,18 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from onnx import ModelProto
+from onnx import ModelProto, checker, shape_inference
 
-from onnxbind.errors import ExecutionError, UnsupportedError
+from onnxbind.errors import ExecutionError, FormatError, UnsupportedError
 from onnxbind.graphs import ModelSource, dependencies, prune
 from onnxbind.sessions._backends import resolve
-from onnxbind.sessions._engine import Engine, ResolvedBackend
-from onnxbind.sessions._loading import load_engine
+from onnxbind.sessions._engine import BackendDied, Engine, InvalidModel, ResolvedBackend
 from onnxbind.sessions._model import StoredModel
-from onnxbind.sessions._settings import EngineSettings
+from onnxbind.sessions._settings import SWITCHES, EngineSettings
 from onnxbind.typeinfo import OptionalInfo, TypeInfo
 from onnxbind.values import DimsMode
+
+_TRAINING_DOMAIN = "ai.onnx.preview.training"
 
 
 class Needs(NamedTuple):
@@ -162,3 +163,47 @@ def _remove_initializers(model: ModelProto, names: Collection[str]) -> None:
     for index in reversed(range(len(graph.sparse_initializer))):
         if graph.sparse_initializer[index].values.name in names:
             del graph.sparse_initializer[index]
+
+
+def require_switches(backend: ResolvedBackend, settings: EngineSettings) -> None:
+    for name in SWITCHES:
+        if getattr(settings, name) and name not in backend.engine.switches:
+            raise UnsupportedError(f"{backend.name} has no setting for {name}; onnxruntime has")
+
+
+def load_engine(backend: ResolvedBackend, model: StoredModel, settings: EngineSettings) -> Engine:
+    """Load `model`, and give a failure its true cause."""
+    require_switches(backend, settings)
+    try:
+        return backend.load(model, settings)
+    except UnsupportedError as error:
+        if "Gradient" in str(error) and _TRAINING_DOMAIN in model.signature.metadata.opsets:
+            remedy = "onnxbind.autodiff.gradient gives the same gradients in standard operators"
+            raise UnsupportedError(f"{error}; {remedy}") from error
+        raise
+    except (ExecutionError, InvalidModel) as error:
+        if model.missing_data is not None:
+            raise type(model.missing_data)(
+                f"{model.missing_data}; nor do the options supply it ({error})"
+            ) from error
+        if not isinstance(error, InvalidModel | BackendDied) and _is_invalid(model):
+            with model.named():
+                raise InvalidModel(str(error)) from error
+        raise
+    except FormatError:
+        if not model.is_ort_format:
+            model.parse()  # Damage among the nodes is told in the reader's words, not in the runtime's.
+        raise
+
+
+def _is_invalid(model: StoredModel) -> bool:
+    """Whether ONNX's own checker refuses the model too."""
+    if model.is_ort_format:
+        return False
+    try:
+        checker.check_model(model.standalone().for_runtime(), full_check=True)
+    except (checker.ValidationError, shape_inference.InferenceError) as error:
+        return "Field 'shape' of 'type' is required" not in str(error)  # Runtimes take an unknown rank.
+    except (ValueError, RuntimeError):
+        pass
+    return False

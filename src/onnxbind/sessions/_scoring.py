@@ -14,9 +14,8 @@ import numpy as np
 from onnxbind._util import warn
 from onnxbind.errors import ExecutionError, Problem, ValidationError
 from onnxbind.graphs import remove_zipmaps
-from onnxbind.sessions._call import Call
+from onnxbind.sessions._call import Call, distinct_names
 from onnxbind.sessions._engines import Engines
-from onnxbind.sessions._names import distinct_names
 from onnxbind.tables import (
     Block,
     CsvChoices,

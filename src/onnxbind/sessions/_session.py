@@ -11,12 +11,11 @@ from onnx import ModelProto
 from onnxbind._util import StrPath, public
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import ModelSource
-from onnxbind.sessions._call import Call
+from onnxbind.sessions._call import Call, Plan, distinct_names, some_outputs, unknown_names
+from onnxbind.sessions._cancellation import in_thread
+from onnxbind.sessions._engine import Profile
 from onnxbind.sessions._engines import Engines, open_engines
 from onnxbind.sessions._model import StoredModel
-from onnxbind.sessions._names import distinct_names, some_outputs, unknown_names
-from onnxbind.sessions._plan import Plan
-from onnxbind.sessions._profile import Profile
 from onnxbind.sessions._settings import EngineSettings, Provider, checked_settings
 from onnxbind.tables import CsvChoices
 from onnxbind.typeinfo import Constraints, OptionalInfo, Signature, TensorInfo, TypeInfo
@@ -159,8 +158,6 @@ class Session:
         timeout: float | None = None,
     ) -> NamedValues:
         """`run`, in a thread of the event loop's executor. Cancelling the task stops the runtime."""
-        from onnxbind.sessions._async import in_thread
-
         return await in_thread(
             lambda cancel: self.run(
                 feeds, outputs=outputs, out=out, on_device=on_device, timeout=timeout, cancel=cancel

@@ -12,8 +12,8 @@ from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._archives import archive_stem, is_archive, unpacked
 from onnxbind.testdata_loader._case import Case
 from onnxbind.testdata_loader._layout import MODEL_FILE, Listing
-from onnxbind.testdata_loader._mapping import FileMapping, read_mapping
 from onnxbind.testdata_loader._read import CaseOrigin, StoredCase
+from onnxbind.testdata_loader._settings import FileMapping, read_mapping
 
 
 def discover(path: StrPath, *, mapping: FileMapping | StrPath | None = None) -> Iterator[Case]:

@@ -1,15 +1,20 @@
-"""A case's own tolerances: ONNX's `data.json` and onnxruntime's `config.txt`."""
+"""What a case states beside its model: its tolerances, and which file holds which input or output.
 
+The tolerances are in ONNX's `data.json` or onnxruntime's `config.txt`. The mapping is a file of our own.
+"""
+
+import json
 import math
+import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
-from onnxbind._util import naming, read_json, read_text, shortened
+from onnxbind._util import StrPath, naming, read_json, read_text, shortened
 from onnxbind.errors import FormatError
 
 DATA_JSON = "data.json"
@@ -23,6 +28,12 @@ _CONFIG_KEYS = {
 _OTHER_JSON_KEYS = ("model_name", "url")  # ONNX's, for the cases whose model is downloaded.
 _CONFIG_LINE = re.compile(r"""["']?(\w+)["']?\s*[:=]?\s*(.*)""")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+
+MAPPING_FILE = "onnxbind-mapping.json"
+_MAPPING_FORMAT = 1
+
+# From a file's name to the name of an input or output, or to None for a file to leave out.
+FileMapping: TypeAlias = Mapping[str, str | None]
 
 
 def _tolerance(value: object, key: str) -> float:
@@ -111,3 +122,32 @@ def _config_value(key: str, text: str) -> float | bool:
     if text.lower() not in _BOOLEANS:
         raise FormatError(f"{key} must be true or false, not {shortened(text)!r}")
     return _BOOLEANS[text.lower()]
+
+
+def read_mapping(source: FileMapping | StrPath) -> FileMapping:
+    """A checked copy of a mapping, or the one in a JSON file."""
+    if not isinstance(source, str | os.PathLike):
+        return _checked_mapping(source)
+    data = read_json(source)
+    with naming(source):
+        return _checked_mapping(data)
+
+
+def mapping_text(mapping: FileMapping) -> str:
+    """The JSON that `read_mapping` reads."""
+    return json.dumps({"format": _MAPPING_FORMAT, **mapping}, indent=2) + "\n"
+
+
+def _checked_mapping(data: object) -> FileMapping:
+    if not isinstance(data, Mapping):
+        raise FormatError('a mapping is an object such as {"input_0.pb": "tokens", "output_3.pb": null}')
+    mapping = dict(data)
+    version = mapping.pop("format", _MAPPING_FORMAT)
+    if version != _MAPPING_FORMAT:
+        remedy = "; upgrade onnxbind" if isinstance(version, int) and version > _MAPPING_FORMAT else ""
+        shown = shortened(repr(version))
+        raise FormatError(f"the mapping has format {shown}, and only {_MAPPING_FORMAT} is known{remedy}")
+    for file, name in mapping.items():
+        if not isinstance(file, str) or not isinstance(name, str | None):
+            raise FormatError(f"{file!r} must map to the name of an input or output, or to null")
+    return mapping

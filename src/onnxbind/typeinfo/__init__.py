@@ -3,9 +3,7 @@
 from onnxbind.typeinfo._constraints import Constraints
 from onnxbind.typeinfo._diff import Change
 from onnxbind.typeinfo._elements import ElementType
-from onnxbind.typeinfo._proto import from_proto
-from onnxbind.typeinfo._signature import ModelMetadata, Signature
-from onnxbind.typeinfo._signature_files import read_signature
+from onnxbind.typeinfo._signature import ModelMetadata, Signature, read_signature
 from onnxbind.typeinfo._syntax import parse
 from onnxbind.typeinfo._types import (
     MapInfo,
@@ -15,6 +13,7 @@ from onnxbind.typeinfo._types import (
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    from_proto,
 )
 
 # isort: split
@@ -36,13 +35,13 @@ from onnxbind.typeinfo._nodes import is_op as is_op
 from onnxbind.typeinfo._nodes import operand as operand
 from onnxbind.typeinfo._outline import parse_model as parse_model
 from onnxbind.typeinfo._outline import read_outline as read_outline
-from onnxbind.typeinfo._proto import checked_key_type as checked_key_type
-from onnxbind.typeinfo._proto import element_type_from_code as element_type_from_code
+from onnxbind.typeinfo._signature import signature_for_calls as signature_for_calls
 from onnxbind.typeinfo._signature import stated_constraints as stated_constraints
-from onnxbind.typeinfo._signature_files import signature_for_calls as signature_for_calls
 from onnxbind.typeinfo._types import Dim as Dim
 from onnxbind.typeinfo._types import Shape as Shape
+from onnxbind.typeinfo._types import checked_key_type as checked_key_type
 from onnxbind.typeinfo._types import concrete as concrete
+from onnxbind.typeinfo._types import element_type_from_code as element_type_from_code
 from onnxbind.typeinfo._types import without_optional as without_optional
 from onnxbind.typeinfo._vocabulary import NameHint as NameHint
 from onnxbind.typeinfo._vocabulary import sounds_like_state as sounds_like_state

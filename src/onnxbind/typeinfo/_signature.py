@@ -1,25 +1,39 @@
-"""What a model takes and returns."""
+"""What a model takes and returns, read from the model or from the JSON of `onnxbind inspect`."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import attrs
 from onnx import ModelProto, TypeProto, ValueInfoProto
 
 from onnxbind import limits
-from onnxbind._util import Source, naming, open_source, parse_message, public, string_field
+from onnxbind._util import (
+    Source,
+    StrPath,
+    decode_settings,
+    naming,
+    open_source,
+    parse_json,
+    parse_message,
+    public,
+    string_field,
+)
 from onnxbind.errors import FormatError
-from onnxbind.typeinfo._constraints import Constraints, stated_in, with_derived
+from onnxbind.typeinfo._constraints import Constraints, stated_in
+from onnxbind.typeinfo._derive import with_derived
 from onnxbind.typeinfo._diff import Change, diff
 from onnxbind.typeinfo._outline import read_outline
-from onnxbind.typeinfo._proto import IncompleteType, from_proto
 from onnxbind.typeinfo._syntax import parse
-from onnxbind.typeinfo._types import TypeInfo
+from onnxbind.typeinfo._types import IncompleteType, TypeInfo, from_proto
 
 _JSON_FORMAT = 1
 _SECTIONS = ("inputs", "outputs", "overridable")
+
+_JSON_OBJECT = re.compile(rb'[\xef\xbb\xbf\xff\xfe\0\s]*\{[\0\s]*["}]')  # In any Unicode encoding.
 
 
 def _lenient(field: str | bytes) -> str:
@@ -200,3 +214,29 @@ def _metadata_from_json(data: object) -> ModelMetadata:
         if not isinstance(data.get(key, default), type(default)):
             raise FormatError(f"metadata {key!r} must be of type {type(default).__name__}")
     return ModelMetadata(**{key: data[key] for key in defaults.keys() & data.keys()})
+
+
+def read_signature(path: StrPath) -> Signature:
+    """The signature in a file: a model, or the JSON that `onnxbind inspect --json` wrote.
+
+    A model's signature has the constraints that its nodes prove, beside the stated ones.
+    """
+    with open(path, "rb") as file, naming(path):
+        head = file.read(256)
+        if Path(path).suffix.lower() == ".json" or _JSON_OBJECT.match(head):
+            return Signature.from_json(parse_json(decode_settings(head + file.read())))
+        if not file.seekable():  # A pipe, such as `<(git show ...)`, can be read only once.
+            return Signature.from_model(head + file.read(), derive=True)
+    return Signature.from_model(path, derive=True)
+
+
+def signature_for_calls(path: StrPath) -> Signature:
+    """As `read_signature`, but a derived range allows the negative indices that ONNX counts from the end."""
+    signature = read_signature(path)
+    ranges = dict(signature.constraints.ranges)
+    derived = ranges.keys() - stated_constraints(signature).ranges.keys()
+    for name in derived & signature.inputs.keys():
+        _, high = ranges[name]
+        low = None if high is None else -high - 1
+        ranges[name] = low, high
+    return attrs.evolve(signature, constraints=attrs.evolve(signature.constraints, ranges=ranges))

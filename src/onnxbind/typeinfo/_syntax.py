@@ -7,7 +7,6 @@ from onnxbind import limits
 from onnxbind._util import shortened
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo._elements import BY_NAME, ElementType
-from onnxbind.typeinfo._proto import checked_key_type
 from onnxbind.typeinfo._types import (
     DOTTED_IDENTIFIER,
     IDENTIFIER,
@@ -20,6 +19,7 @@ from onnxbind.typeinfo._types import (
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    checked_key_type,
 )
 
 _SPACE = re.compile(r"\s*")

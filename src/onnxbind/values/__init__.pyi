@@ -1,14 +1,14 @@
 from . import open_inference as open_inference
-from ._checks import validate as validate
 from ._coerce import coerce as coerce
 from ._compare import Mismatch as Mismatch
 from ._compare import compare as compare
 from ._containers import NamedValues as NamedValues
+from ._containers import SparseTensor as SparseTensor
 from ._containers import clone as clone
 from ._infer import infer as infer
 from ._json import from_json as from_json
-from ._json import json_schema as json_schema
 from ._json import to_json as to_json
+from ._json_schema import json_schema as json_schema
 from ._ortvalue import from_ort as from_ort
 from ._ortvalue import to_ort as to_ort
 from ._proto import dumps as dumps
@@ -18,17 +18,11 @@ from ._proto import loads as loads
 from ._proto import save as save
 from ._proto import to_proto as to_proto
 from ._sample import sample as sample
-from ._sparse import SparseTensor as SparseTensor
 from ._table_feeds import feeds_from_table as feeds_from_table
+from ._validate import validate as validate
 
 # isort: split
 # Not public: for the other packages of onnxbind.
-from ._checks import CheckedFeeds as CheckedFeeds
-from ._checks import CompiledShapes as CompiledShapes
-from ._checks import DimsMode as DimsMode
-from ._checks import FeedChecker as FeedChecker
-from ._checks import constraint_notes as constraint_notes
-from ._checks import range_text as range_text
 from ._coerce import Array as Array
 from ._coerce import Refusal as Refusal
 from ._coerce import cast as cast
@@ -41,7 +35,7 @@ from ._infer import describe as describe
 from ._infer import shown as shown
 from ._json import check_json_feeds as check_json_feeds
 from ._json import from_items as from_items
-from ._json import schema_within as schema_within
+from ._json_schema import schema_within as schema_within
 from ._ortvalue import empty_sequence_model as empty_sequence_model
 from ._ortvalue import fill as fill
 from ._ortvalue import is_exotic as is_exotic
@@ -55,7 +49,6 @@ from ._ortvalue import unwrap_value as unwrap_value
 from ._ortvalue import view as view
 from ._ortvalue import wrap as wrap
 from ._ortvalue import wrap_value as wrap_value
-from ._plausible import held_range as held_range
 from ._proto import MissingExternalData as MissingExternalData
 from ._proto import Payloads as Payloads
 from ._proto import Spill as Spill
@@ -70,13 +63,17 @@ from ._proto import string_array as string_array
 from ._proto import unpack as unpack
 from ._proto import write_message as write_message
 from ._proto import write_with_external_data as write_with_external_data
+from ._ranges import constraint_notes as constraint_notes
+from ._ranges import range_text as range_text
 from ._sample import check_room as check_room
 from ._sample import choose_sizes as choose_sizes
 from ._sample import declared as declared
 from ._sample import dimension_names as dimension_names
+from ._sample import held_range as held_range
 from ._sample import no_value as no_value
 from ._sample import size_of as size_of
 from ._shapes import Bindings as Bindings
+from ._shapes import CompiledShapes as CompiledShapes
 from ._shapes import boxes_scalars as boxes_scalars
 from ._table_feeds import ColumnPlan as ColumnPlan
 from ._table_feeds import as_table as as_table
@@ -89,3 +86,6 @@ from ._table_feeds import matrix_width as matrix_width
 from ._table_feeds import plan_columns as plan_columns
 from ._table_feeds import record_type as record_type
 from ._table_feeds import split_table as split_table
+from ._validate import CheckedFeeds as CheckedFeeds
+from ._validate import DimsMode as DimsMode
+from ._validate import FeedChecker as FeedChecker

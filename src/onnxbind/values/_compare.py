@@ -17,8 +17,8 @@ from onnxbind.typeinfo import (
     element_type_of,
     without_optional,
 )
+from onnxbind.values._containers import SparseTensor
 from onnxbind.values._infer import SCALAR_TYPES, describe, is_integer_key, type_text
-from onnxbind.values._sparse import SparseTensor
 
 _CHUNK = 1 << 18  # Elements compared at once, which bounds the float64 temporaries.
 

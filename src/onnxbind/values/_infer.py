@@ -19,7 +19,7 @@ from onnxbind.typeinfo import (
     TypeInfo,
     element_type_of,
 )
-from onnxbind.values._sparse import SparseTensor
+from onnxbind.values._containers import SparseTensor
 
 SCALAR_TYPES: dict[type, ElementType] = {
     bool: ElementType.BOOL,

@@ -8,10 +8,13 @@ any other type raises `UnsupportedError`.
 """
 
 import json
+import math
+import struct
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from onnxbind._util import decode_text, listed, parse_json, suggestion
 from onnxbind.errors import ExecutionError, FormatError, Problem, UnsupportedError, ValidationError
@@ -23,12 +26,12 @@ from onnxbind.typeinfo import (
     fixed_size,
     without_optional,
 )
-from onnxbind.values._binary_tensors import attach_payloads, tensor_bytes, tensor_from_bytes
-from onnxbind.values._checks import FeedChecker
-from onnxbind.values._coerce import coercer
+from onnxbind.values._coerce import Array, coercer
 from onnxbind.values._containers import NamedValues
 from onnxbind.values._infer import describe, infer
 from onnxbind.values._json import Types, check_read_feeds, read_shape, shaped, to_items
+from onnxbind.values._proto import array_from_bytes, payload_size, raw_data, string_array
+from onnxbind.values._validate import FeedChecker
 
 __all__ = [
     "Body",
@@ -56,6 +59,8 @@ _LENGTH_HEADER = "Inference-Header-Content-Length"
 # Answering without these would give other values than the client asked for.
 _REFUSED_PARAMETERS = ("classification", "shared_memory_region")
 _ELEMENT_TYPES = {datatype: member for member, datatype in _DATATYPES.items()}
+
+_LENGTH = struct.Struct("<I")  # Before each string.
 
 
 @attrs.frozen(eq=False)
@@ -309,3 +314,61 @@ def _read_tensor(entry: dict[str, Any], declared: TypeInfo | None) -> Any:
     if isinstance(entry["data"], memoryview):
         return tensor_from_bytes(entry["data"], _ELEMENT_TYPES[datatype], read_shape(entry["shape"]))
     return shaped(entry["data"], entry["shape"], TensorInfo(_ELEMENT_TYPES[datatype]))
+
+
+def tensor_bytes(array: Array, element_type: ElementType) -> bytes | memoryview:
+    if element_type is not ElementType.STRING:
+        return raw_data(array, element_type).data
+    items = (item.encode() if isinstance(item, str) else item for item in array.flat)
+    return b"".join(_LENGTH.pack(len(item)) + item for item in items)
+
+
+def tensor_from_bytes(data: memoryview, element_type: ElementType, shape: tuple[int, ...]) -> Array:
+    """A new array. The shape is only a claim, so nothing is allocated from it."""
+    count = math.prod(shape)
+    try:
+        if element_type is ElementType.STRING:
+            items = _strings(data)
+            _require(len(items), count, f"strings for the shape {list(shape)}")
+            return string_array(items).reshape(shape)
+        _require(len(data), payload_size(element_type, count), f"bytes for the shape {list(shape)}")
+        return array_from_bytes(np.frombuffer(data, np.uint8).copy(), element_type, shape)
+    except (FormatError, ValueError) as error:
+        if isinstance(error, ValidationError):
+            raise
+        raise ValidationError(Problem("", f"{element_type} data", "other bytes", str(error))) from None
+
+
+def _require(found: int, needed: int, what: str) -> None:
+    if found != needed:
+        raise ValidationError(Problem("", f"{needed} {what}", str(found)))
+
+
+def _strings(data: memoryview) -> list[bytes]:
+    items, start = [], 0
+    while start < len(data):
+        begin = start + _LENGTH.size
+        start = begin + (_LENGTH.unpack_from(data, start)[0] if begin <= len(data) else 0)
+        if start > len(data):
+            raise ValidationError(Problem("", "strings, each after its length", "one that is cut short"))
+        items.append(bytes(data[begin:start]))
+    return items
+
+
+def attach_payloads(entries: list[Any], data: memoryview) -> None:
+    """Give each entry that states a `binary_data_size` its share of `data`, under the key `data`."""
+    start = 0
+    for entry in entries:
+        parameters = entry.get("parameters")
+        size = parameters.get("binary_data_size") if isinstance(parameters, dict) else None
+        if size is None:
+            continue
+        if type(size) is not int or not 0 <= size <= len(data) - start:
+            expected = f"a binary_data_size of at most the {len(data) - start} bytes that are left"
+            raise ValidationError(Problem(entry["name"], expected, describe(size)))
+        if "data" in entry:
+            raise ValidationError(Problem(entry["name"], "'data' or a binary_data_size", "both"))
+        entry["data"] = data[start : start + size]
+        start += size
+    if start < len(data):
+        raise ValidationError(Problem("", f"{start} bytes after the JSON", str(len(data))))

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from onnxbind import Cancelled, ExecutionError, UnsupportedError, ValidationError
+from onnxbind.sessions._backends import _exec
 from onnxbind.sessions._backends._registry import backend_identity
-from onnxbind.sessions._backends.exec import _program
 from onnxbind.sessions._engine import BackendDied, MalformedOutputs
 from tests.paths import ROOT
 from tests.sessions.models import AFFINE, assert_same, floats, passing_through, session, strings
@@ -124,5 +124,5 @@ def test_the_javascript_example():
     ],
 )
 def test_a_command_is_split_as_windows_splits_it(command, words, monkeypatch):
-    monkeypatch.setattr(_program, "os", SimpleNamespace(name="nt"))
-    assert _program._split(command) == words
+    monkeypatch.setattr(_exec, "os", SimpleNamespace(name="nt"))
+    assert _exec._split(command) == words

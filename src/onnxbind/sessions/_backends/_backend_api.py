@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.sessions._backends._foreign import ErrorDialect
-from onnxbind.sessions._backends._serial import Prepared, SerialEngine
+from onnxbind.sessions._backends._foreign import ErrorDialect, Prepared, SerialEngine
 from onnxbind.sessions._engine import ResolvedBackend
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings, device_of, keywords_of

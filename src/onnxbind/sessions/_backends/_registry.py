@@ -43,7 +43,7 @@ def _backend_for(spec: object) -> ResolvedBackend:
     if spec in _BUILT_IN:
         return _built_in(spec)
     if spec.startswith("exec:"):
-        from onnxbind.sessions._backends.exec import backend
+        from onnxbind.sessions._backends._exec import backend
 
         return backend(spec.removeprefix("exec:"))
     return _adapted(_imported(_registered().get(spec, spec), spec), spec)

@@ -7,8 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxbind.errors import UnsupportedError
-from onnxbind.sessions._backends._foreign import ErrorDialect
-from onnxbind.sessions._backends._serial import Prepared, SerialEngine, present, require_tensors
+from onnxbind.sessions._backends._foreign import (
+    ErrorDialect,
+    Prepared,
+    SerialEngine,
+    present,
+    require_tensors,
+)
 from onnxbind.sessions._engine import ResolvedBackend
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings, keywords_of, require_plain_cpu

@@ -16,11 +16,10 @@ import numpy as np
 
 from onnxbind._util import public
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.sessions._call import Call
+from onnxbind.sessions._call import Call, unknown_names
 from onnxbind.sessions._cancellation import Stop
 from onnxbind.sessions._engine import Resident
 from onnxbind.sessions._engines import Engines
-from onnxbind.sessions._names import unknown_names
 from onnxbind.sessions._stream._first_state import FirstState, FixedSizes, read_roles
 from onnxbind.sessions._stream._pairs import checked_pairs, find_pairs
 from onnxbind.sessions._stream._swapping import SwappingSteps, swapping_steps

@@ -24,12 +24,10 @@ from onnxbind.testdata_loader._layout import (
     natural_order,
     value_files,
 )
-from onnxbind.testdata_loader._mapping import MAPPING_FILE, FileMapping, read_mapping
-from onnxbind.testdata_loader._read._bundle import read_bundle
 from onnxbind.testdata_loader._read._matching import listed, match
-from onnxbind.testdata_loader._read._npz_sets import npz_values
-from onnxbind.testdata_loader._read._stored_values import StoredValue, ValueFile
-from onnxbind.testdata_loader._settings import CONFIG_TXT, DATA_JSON
+from onnxbind.testdata_loader._read._npz import npz_values
+from onnxbind.testdata_loader._read._stored_values import StoredValue, ValueFile, read_bundle
+from onnxbind.testdata_loader._settings import CONFIG_TXT, DATA_JSON, MAPPING_FILE, FileMapping, read_mapping
 from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo
 from onnxbind.values import NamedValues, compare
 

@@ -12,8 +12,8 @@ from onnxbind import values
 from onnxbind._util import shortened
 from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._layout import Direction
-from onnxbind.testdata_loader._mapping import MAPPING_FILE, FileMapping
 from onnxbind.testdata_loader._read._stored_values import StoredValue
+from onnxbind.testdata_loader._settings import MAPPING_FILE, FileMapping
 from onnxbind.typeinfo import OptionalInfo, Signature, TensorInfo, TypeInfo, without_optional
 from onnxbind.values import NamedValues
 

@@ -13,8 +13,7 @@ import attrs
 from onnxbind.errors import FormatError, UnsupportedError
 from onnxbind.testdata_loader._case import Case, DataSet
 from onnxbind.testdata_loader._layout import UNFINISHED_MARK, Listing
-from onnxbind.testdata_loader._mapping import FileMapping
-from onnxbind.testdata_loader._settings import CaseSettings, read_settings
+from onnxbind.testdata_loader._settings import CaseSettings, FileMapping, read_settings
 
 if TYPE_CHECKING:
     from onnx import ModelProto

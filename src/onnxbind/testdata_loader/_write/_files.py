@@ -19,9 +19,8 @@ from onnxbind.graphs import (
 )
 from onnxbind.testdata_loader._case import GivenDataSet, named_data_set
 from onnxbind.testdata_loader._layout import MODEL_FILE, Direction
-from onnxbind.testdata_loader._mapping import MAPPING_FILE, mapping_text
 from onnxbind.testdata_loader._read import Slots
-from onnxbind.testdata_loader._settings import DATA_JSON, CaseSettings
+from onnxbind.testdata_loader._settings import DATA_JSON, MAPPING_FILE, CaseSettings, mapping_text
 from onnxbind.typeinfo import Signature
 from onnxbind.values import coercer
 

@@ -22,8 +22,7 @@ from onnxbind.testdata_loader._layout import (
     Listing,
     value_files,
 )
-from onnxbind.testdata_loader._mapping import MAPPING_FILE
-from onnxbind.testdata_loader._settings import DATA_JSON, CaseSettings
+from onnxbind.testdata_loader._settings import DATA_JSON, MAPPING_FILE, CaseSettings
 
 if TYPE_CHECKING:
     from onnxbind.graphs import ModelSource

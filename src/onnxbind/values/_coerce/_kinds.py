@@ -24,9 +24,9 @@ from onnxbind.typeinfo import (
 from onnxbind.values._coerce._foreign import column_items, is_missing, map_entries, table_columns, to_sparse
 from onnxbind.values._coerce._numbers import Array, Refusal, integer_range
 from onnxbind.values._coerce._tensor import is_list_type, to_tensor, to_text
+from onnxbind.values._containers import SparseTensor
 from onnxbind.values._infer import describe, shown
 from onnxbind.values._shapes import Bindings, key_path
-from onnxbind.values._sparse import SparseTensor
 
 Coercer: TypeAlias = Callable[[Any], Any]
 

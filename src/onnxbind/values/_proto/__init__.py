@@ -1,9 +1,25 @@
 """Values as protobuf messages, bytes and files."""
 
 from onnxbind.values._proto._decode import from_proto
-from onnxbind.values._proto._encode import checked_array, checked_keys, encoded_strings, raw_data, refuse
-from onnxbind.values._proto._io import dumps, load, load_guessing, loads, save, stored_name, to_proto
-from onnxbind.values._proto._message_files import Spill, write_message, write_with_external_data
+from onnxbind.values._proto._encode import (
+    Spill,
+    checked_array,
+    checked_keys,
+    encoded_strings,
+    raw_data,
+    refuse,
+)
+from onnxbind.values._proto._io import (
+    dumps,
+    load,
+    load_guessing,
+    loads,
+    save,
+    stored_name,
+    to_proto,
+    write_message,
+    write_with_external_data,
+)
 from onnxbind.values._proto._packing import is_packed, pack, payload_size, unpack
 from onnxbind.values._proto._payloads import MissingExternalData, Payloads
 from onnxbind.values._proto._tensor_reader import array_from_bytes, string_array, text_or_bytes

@@ -25,9 +25,9 @@ from onnxbind.typeinfo import (
     concrete,
     element_type_from_code,
 )
+from onnxbind.values._containers import SparseTensor
 from onnxbind.values._proto._payloads import Payloads
 from onnxbind.values._proto._tensor_reader import checked_shape, read_tensor, text_or_bytes
-from onnxbind.values._sparse import SparseTensor
 
 Decoder: TypeAlias = Callable[[Any, Payloads], Any]
 

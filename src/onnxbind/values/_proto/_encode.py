@@ -23,15 +23,18 @@ from onnxbind.typeinfo import (
     element_type_of,
 )
 from onnxbind.values._coerce import coercer, integer_range
+from onnxbind.values._containers import SparseTensor
 from onnxbind.values._infer import SCALAR_TYPES, describe, is_integer_key
 from onnxbind.values._proto._decode import kind_of
-from onnxbind.values._proto._message_files import SMALLEST_EXTERNAL, Chunks, Spill
 from onnxbind.values._proto._packing import is_packed, pack, payload_size
 from onnxbind.values._proto._tensor_reader import PLAIN_DTYPES
-from onnxbind.values._sparse import SparseTensor
 
+Chunks: TypeAlias = list[bytes | memoryview]
+# Offered a tensor's bytes. If it keeps them, it returns the serialized `TensorProto` fields that say where.
+Spill: TypeAlias = Callable[[bytes | memoryview], bytes | None]
 Encoder: TypeAlias = Callable[[Any, str, Spill | None], Chunks]
 
+SMALLEST_EXTERNAL = 1024  # Shape inference reads small tensors, and cannot follow them into a file.
 _COERCE = "use coerce to convert it"
 _STRING_BATCH = 8192  # Small enough for the processor's cache.
 _BLANK_STRING_HEAD = field_head(TensorProto.STRING_DATA_FIELD_NUMBER, 0).decode()

@@ -1,5 +1,5 @@
 from ._engine import OrtEngine as OrtEngine
 from ._engine import backend as backend
-from ._packing import as_constants as as_constants
 from ._repeated import BoundRun as BoundRun
+from ._repeated import as_constants as as_constants
 from ._session import is_cpu_only as is_cpu_only

@@ -11,11 +11,16 @@ from typing import Any
 
 from onnxbind.errors import ExecutionError, UnsupportedError
 from onnxbind.sessions._backends._onnxruntime_errors import translated
-from onnxbind.sessions._backends.onnxruntime import _devices as devices
 from onnxbind.sessions._backends.onnxruntime import _routes as routes
-from onnxbind.sessions._backends.onnxruntime._binding import BindingRoute, bind_arrays
-from onnxbind.sessions._backends.onnxruntime._options import DATA_FOLDER, config_entry, is_callers_object
-from onnxbind.sessions._backends.onnxruntime._session import CPU, create_session, newest_opset
+from onnxbind.sessions._backends.onnxruntime._binding import BindingRoute, adopt, bind_arrays, device_of
+from onnxbind.sessions._backends.onnxruntime._session import (
+    CPU,
+    DATA_FOLDER,
+    config_entry,
+    create_session,
+    is_callers_object,
+    newest_opset,
+)
 from onnxbind.sessions._cancellation import Stop
 from onnxbind.sessions._engine import (
     Arrays,
@@ -259,7 +264,7 @@ class OrtEngine(Engine):
         return events
 
     def adopt(self, value: object) -> Resident | None:
-        return devices.adopt(value)
+        return adopt(value)
 
     def overrides(self, initializer: str) -> bool:
         return initializer in self._overridable
@@ -271,4 +276,4 @@ class OrtEngine(Engine):
         return parse_runtime_type(next(v.type for v in self.session.get_outputs() if v.name == name))
 
     def device_of(self, name: str) -> str:
-        return devices.device_of(self.session, name)
+        return device_of(self.session, name)

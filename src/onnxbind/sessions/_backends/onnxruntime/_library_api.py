@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxbind.errors import UnsupportedError
 from onnxbind.sessions._backends._onnxruntime_errors import from_status
-from onnxbind.sessions._backends.onnxruntime._options import FATAL_ONLY
+from onnxbind.sessions._backends.onnxruntime._session import FATAL_ONLY
 from onnxbind.values import onnxruntime
 
 _API_VERSION = 15

@@ -18,9 +18,9 @@ from onnxbind.typeinfo import (
     without_optional,
 )
 from onnxbind.values._coerce import Array
+from onnxbind.values._containers import SparseTensor
 from onnxbind.values._infer import shown
 from onnxbind.values._shapes import key_path
-from onnxbind.values._sparse import SparseTensor
 
 _MOST_SHOWN = 50
 

@@ -22,10 +22,9 @@ from onnxbind.typeinfo import (
     concrete,
     fixed_size,
 )
-from onnxbind.values._checks import constraint_notes
 from onnxbind.values._coerce import integer_range, overflow_threshold
-from onnxbind.values._json._codec import INTEGER_KEY, Types, no_json_form
-from onnxbind.values._json._items import LONG_INTEGER, NON_FINITE
+from onnxbind.values._json import INTEGER_KEY, LONG_INTEGER, NON_FINITE, Types, no_json_form
+from onnxbind.values._ranges import constraint_notes
 from onnxbind.values._shapes import boxes_scalars
 
 Schema: TypeAlias = dict[str, Any]

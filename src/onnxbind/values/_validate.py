@@ -8,11 +8,10 @@ import numpy as np
 from onnxbind._util import MOST_SUGGESTIONS, listed, suggestion, warn
 from onnxbind.errors import Problem, SignatureWarning, ValidationError
 from onnxbind.typeinfo import OptionalInfo, SequenceInfo, Signature, TensorInfo, TypeInfo, without_optional
-from onnxbind.values._checks._compiled import NO_SIZES, CompiledShapes
-from onnxbind.values._checks._ranges import Ranges
 from onnxbind.values._coerce import coercer, table_columns
 from onnxbind.values._infer import describe
-from onnxbind.values._shapes import Bindings
+from onnxbind.values._ranges import Ranges
+from onnxbind.values._shapes import NO_SIZES, Bindings, CompiledShapes
 from onnxbind.values._table_feeds import as_table, matrix_by_name, split_table
 
 DimsMode: TypeAlias = Literal["error", "warn", "ignore"]

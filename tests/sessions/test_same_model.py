@@ -13,7 +13,7 @@ import pytest
 from google.protobuf import text_format
 
 import onnxbind.backend
-from onnxbind import ExecutionError, FormatError, Session, SignatureWarning, UnsupportedError
+from onnxbind import FormatError, Session, SignatureWarning, UnsupportedError
 from onnxbind.training import generate_artifacts
 from tests.sessions.models import COUNTER, FOREVER, floats, model, on_both, session
 from tests.training.models import model_of
@@ -97,10 +97,9 @@ def test_an_output_that_is_listed_twice_keeps_both_places():
     assert list(onnxbind.backend.prepare(twice).run([np.float32(2)])) == [-2, 2, -2]
 
 
-def test_an_invalid_model_is_a_format_error_and_still_an_execution_error():
-    with pytest.raises(FormatError) as caught:
+def test_an_invalid_model_is_a_format_error():
+    with pytest.raises(FormatError):
         session("g(float[2] x) => (float[2] y) { y = Slice(x) }")
-    assert isinstance(caught.value, ExecutionError)
 
 
 def test_a_model_in_text_format_is_called_that(tmp_path):

@@ -9,7 +9,7 @@ from onnx import defs
 
 from onnxbind import OnnxBindError, UnsupportedError
 from onnxbind.autodiff import rule
-from onnxbind.autodiff._graph import RULES
+from onnxbind.autodiff._graph._registry import RULES
 from onnxbind.autodiff._rules._activations import gelu_gradient
 from onnxbind.conformance import Outcome, Selection
 from onnxbind.conformance._gradients._check import GRADIENTS_AGREE, WRONG_GRADIENT, run_training_case

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from onnx import defs
 
-from onnxbind.autodiff._graph import CONSTANT_ALMOST_EVERYWHERE, EXPANSIONS, RULES
+from onnxbind.autodiff._graph._registry import CONSTANT_ALMOST_EVERYWHERE, EXPANSIONS, RULES
 from onnxbind.conformance import CaseResult, Outcome, Report
 from onnxbind.conformance._gradients._check import WRONG_GRADIENT
 

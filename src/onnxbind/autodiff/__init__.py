@@ -10,7 +10,7 @@ from onnxbind.autodiff._rules import unbroadcast
 from onnxbind.autodiff._gradient import append_gradients as append_gradients
 from onnxbind.autodiff._gradient import infer_types as infer_types
 from onnxbind.autodiff._lowering import DOMAIN as DOMAIN
+from onnxbind.autodiff._lowering import lower_legacy_graph as lower_legacy_graph
 from onnxbind.autodiff._lowering import lower_training_operators as lower_training_operators
-from onnxbind.autodiff._lowering.legacy import lower_legacy_graph as lower_legacy_graph
 
 __all__ = ["Builder", "Node", "Value", "gradient", "rule", "unbroadcast"]

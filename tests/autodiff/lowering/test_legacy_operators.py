@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 from onnxbind import FormatError, Session, UnsupportedError, ValidationError
 from onnxbind.autodiff import lower_legacy_graph
-from onnxbind.autodiff._lowering.legacy._operators import LOWERINGS
+from onnxbind.autodiff._lowering._legacy_operators import LOWERINGS
 from onnxbind.training import Checkpoint, TrainingSession, set_seed, state_of
 from onnxbind.training._artifacts._legacy import convert_training
 from tests.paths import DATA, ORT_TRAINING

@@ -16,21 +16,6 @@ _Partial = Sequence[Dim | None] | None
 _FAR = 2**31 - 1  # Exporters write this, or more, for "to the end".
 
 
-def subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
-    """A letter for each axis of each operand and of the result, also where the equation implies them."""
-    left, arrow, result = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    if not arrow:
-        counts = Counter(letter for letter in left if letter.isalpha())
-        result = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
-    spans = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(spans)]
-    terms = [term.replace("...", spare[len(spare) - span :]) for term, span in zip(terms, spans, strict=True)]
-    if [len(term) for term in terms] != list(ranks):
-        raise ValueError(f"the equation is {equation!r}")
-    return terms, result.replace("...", spare)
-
-
 def type_proto(kind: Type, name_of: Callable[[Symbol], str | None] = lambda _: None) -> TypeProto:
     """`kind` as a message, with `name_of` for its symbolic sizes."""
     if kind.container is not None or not kind.dtype:
@@ -347,3 +332,18 @@ _REFINERS: dict[str, Callable[[Node], _Partial]] = {
     **dict.fromkeys(_BROADCASTING.split(), _broadcast),
     **{f"Reduce{name}": _by_axes(-1) for name in _REDUCTIONS.split()},
 }
+
+
+def subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """A letter for each axis of each operand and of the result, also where the equation implies them."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not arrow:
+        counts = Counter(letter for letter in left if letter.isalpha())
+        result = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
+    spans = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(spans)]
+    terms = [term.replace("...", spare[len(spare) - span :]) for term, span in zip(terms, spans, strict=True)]
+    if [len(term) for term in terms] != list(ranks):
+        raise ValueError(f"the equation is {equation!r}")
+    return terms, result.replace("...", spare)

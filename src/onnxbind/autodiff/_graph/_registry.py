@@ -1,7 +1,7 @@
 """Which operators have a gradient, and where each gets it from."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import attrs
 
@@ -94,25 +94,6 @@ def expansion(*op_types: str, domain: str = "") -> Callable[[_Function], _Functi
     def register(expand: _Function) -> _Function:
         EXPANSIONS.update(dict.fromkeys(_keys(domain, op_types), expand))  # type: ignore[arg-type]
         return expand
-
-    return register
-
-
-def fused(
-    *op_types: str, inputs: int, attributes: str = "", domain: str = CONTRIB
-) -> Callable[[Expansion], Expansion]:
-    """Register the expansion of an operator that has no schema in onnx to check a node against.
-
-    It knows that many `inputs`, and the `attributes` named in a string.
-    """
-
-    def register(lower: Expansion) -> Expansion:
-        @expansion(*op_types, domain=domain)
-        def checked(op: Any, node: Node) -> Outputs:
-            require_known(node, inputs, attributes)
-            return lower(op, node)
-
-        return lower
 
     return register
 

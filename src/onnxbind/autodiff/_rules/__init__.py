@@ -1,76 +1,36 @@
 """Gradient rules, one module for each family of operators. Importing a module registers its rules."""
 
 from onnxbind.autodiff._rules import (  # noqa: F401
-    _activations,
-    _arithmetic,
-    _block_quantized,
     _control_flow,
-    _indexing,
     _layout,
-    _losses,
-    _matmul,
-    _normalization,
+    _linear,
     _quantization,
-    _recurrent,
     _reductions,
-    _scatter,
+    _resampling,
     _sequences,
 )
-from onnxbind.autodiff._rules._activations import (
-    dropout_gradient,
-    gelu_gradient,
-    leaky_relu_gradient,
-    log_softmax_gradient,
-    relu_gradient,
-    sigmoid_gradient,
-    softmax_gradient,
-    swish_gradient,
-    tanh_gelu_gradient,
-    tanh_gradient,
-)
-from onnxbind.autodiff._rules._broadcasting import unbroadcast
-from onnxbind.autodiff._rules._indexing import gather_gradient, slice_gradient
-from onnxbind.autodiff._rules._losses import cross_entropy_gradient
-from onnxbind.autodiff._rules._normalization import (
-    all_but_channels,
-    batch_norm_gradients,
-    from_axis,
-    inverse_rms,
-    layer_norm_gradients,
-    statistics,
-)
-from onnxbind.autodiff._rules._recurrent import recurrent
-from onnxbind.autodiff._rules._spatial import (
-    average_pool_gradient,
-    conv_gradients,
-    conv_transpose_gradients,
-    max_pool_gradient,
-)
-
-__all__ = [
-    "all_but_channels",
-    "average_pool_gradient",
-    "batch_norm_gradients",
-    "conv_gradients",
-    "conv_transpose_gradients",
-    "cross_entropy_gradient",
-    "dropout_gradient",
-    "from_axis",
-    "gather_gradient",
-    "gelu_gradient",
-    "inverse_rms",
-    "layer_norm_gradients",
-    "leaky_relu_gradient",
-    "log_softmax_gradient",
-    "max_pool_gradient",
-    "recurrent",
-    "relu_gradient",
-    "sigmoid_gradient",
-    "slice_gradient",
-    "softmax_gradient",
-    "statistics",
-    "swish_gradient",
-    "tanh_gelu_gradient",
-    "tanh_gradient",
-    "unbroadcast",
-]
+from onnxbind.autodiff._rules._activations import dropout_gradient as dropout_gradient
+from onnxbind.autodiff._rules._activations import gelu_gradient as gelu_gradient
+from onnxbind.autodiff._rules._activations import leaky_relu_gradient as leaky_relu_gradient
+from onnxbind.autodiff._rules._activations import log_softmax_gradient as log_softmax_gradient
+from onnxbind.autodiff._rules._activations import relu_gradient as relu_gradient
+from onnxbind.autodiff._rules._activations import sigmoid_gradient as sigmoid_gradient
+from onnxbind.autodiff._rules._activations import softmax_gradient as softmax_gradient
+from onnxbind.autodiff._rules._activations import swish_gradient as swish_gradient
+from onnxbind.autodiff._rules._activations import tanh_gelu_gradient as tanh_gelu_gradient
+from onnxbind.autodiff._rules._activations import tanh_gradient as tanh_gradient
+from onnxbind.autodiff._rules._arithmetic import unbroadcast as unbroadcast
+from onnxbind.autodiff._rules._convolution import conv_gradients as conv_gradients
+from onnxbind.autodiff._rules._convolution import conv_transpose_gradients as conv_transpose_gradients
+from onnxbind.autodiff._rules._indexing import gather_gradient as gather_gradient
+from onnxbind.autodiff._rules._indexing import slice_gradient as slice_gradient
+from onnxbind.autodiff._rules._losses import cross_entropy_gradient as cross_entropy_gradient
+from onnxbind.autodiff._rules._normalization import all_but_channels as all_but_channels
+from onnxbind.autodiff._rules._normalization import batch_norm_gradients as batch_norm_gradients
+from onnxbind.autodiff._rules._normalization import from_axis as from_axis
+from onnxbind.autodiff._rules._normalization import inverse_rms as inverse_rms
+from onnxbind.autodiff._rules._normalization import layer_norm_gradients as layer_norm_gradients
+from onnxbind.autodiff._rules._normalization import statistics as statistics
+from onnxbind.autodiff._rules._pooling import average_pool_gradient as average_pool_gradient
+from onnxbind.autodiff._rules._pooling import max_pool_gradient as max_pool_gradient
+from onnxbind.autodiff._rules._recurrent import recurrent as recurrent

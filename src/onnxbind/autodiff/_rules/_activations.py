@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from onnxbind.autodiff._graph import FLOAT, Builder, Gradients, Node, Value, rule
-from onnxbind.autodiff._rules._broadcasting import unbroadcast
+from onnxbind.autodiff._rules._arithmetic import unbroadcast
 
 _GELU_CUBIC = 0.044715
 

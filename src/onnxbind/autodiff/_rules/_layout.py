@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from onnxbind.autodiff._graph import Builder, Gradients, Node, Value, rule
-from onnxbind.autodiff._rules._broadcasting import unbroadcast
+from onnxbind.autodiff._rules._arithmetic import unbroadcast
 from onnxbind.errors import UnsupportedError
 
 

@@ -7,7 +7,7 @@ import attrs
 
 from onnxbind.autodiff._backward import pull_back
 from onnxbind.autodiff._graph import DOUBLE, FLOAT, Builder, Gradients, Node, Value, expansion, product, rule
-from onnxbind.autodiff._rules._broadcasting import unbroadcast
+from onnxbind.autodiff._rules._arithmetic import unbroadcast
 from onnxbind.autodiff._rules._reductions import norm_slope
 
 

@@ -1,11 +1,25 @@
-"""Fused activations, normalisations, embeddings, matrix products and convolutions."""
+"""onnxruntime's fused operators, spelt in standard ones where a gradient passes through them.
+
+These are the activations, normalisations, embeddings, products and convolutions. Those on 8-bit integers are
+spelt in the standard operators that have straight-through rules.
+"""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from onnx import TensorProto
 
-from onnxbind.autodiff._graph import Builder, Node, Outputs, Value, fused
+from onnxbind.autodiff._graph import (
+    CONTRIB,
+    Builder,
+    Expansion,
+    Node,
+    Outputs,
+    Value,
+    expansion,
+    require_known,
+)
 from onnxbind.autodiff._rules import from_axis, inverse_rms
 from onnxbind.errors import UnsupportedError
 
@@ -22,6 +36,25 @@ _ACTIVATIONS = {
     "ThresholdedRelu": ("alpha",),
     **dict.fromkeys(("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
 }
+
+
+def fused(
+    *op_types: str, inputs: int, attributes: str = "", domain: str = CONTRIB
+) -> Callable[[Expansion], Expansion]:
+    """Register a lowering that knows that many `inputs`, and the `attributes` named in a string.
+
+    onnx has no schema to check such a node against.
+    """
+
+    def register(lower: Expansion) -> Expansion:
+        @expansion(*op_types, domain=domain)
+        def checked(op: Builder, node: Node) -> Outputs:
+            require_known(node, inputs, attributes)
+            return lower(op, node)
+
+        return lower
+
+    return register
 
 
 @fused("Gelu", "BiasGelu", inputs=2)
@@ -153,3 +186,19 @@ def fused_conv(op: Builder, node: Node) -> Outputs:
     given = dict(zip(parameters, node.attr("activation_params", ()), strict=False))
     total = op.Conv(*node.inputs[:3], **_plain_attributes(node)) + (node.get(3) or 0)
     return _activated(total, name, given)
+
+
+def as_real(levels: Value, scale: Value, bias: Value | None) -> Value:
+    return levels.cast_like(scale) * scale + (bias or 0)
+
+
+@fused("DynamicQuantizeMatMul", inputs=5)
+def dynamic_quantize_matmul(op: Builder, node: Node) -> Outputs:
+    levels, scale, zero = op.call("DynamicQuantizeLinear", node[0], outputs=3)
+    return as_real(op.MatMulInteger(levels, node[1], zero, node.get(3)), scale * node[2], node.get(4))
+
+
+@fused("MatMulIntegerToFloat", inputs=7)
+def matmul_integer_to_float(op: Builder, node: Node) -> Outputs:
+    levels = op.MatMulInteger(node[0], node[1], node.get(4), node.get(5))
+    return as_real(levels, node[2] * node[3], node.get(6))

@@ -9,8 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 from onnxbind._util import printable
 from onnxbind.autodiff._backward import typed_like
 from onnxbind.autodiff._graph import Reader, Value, write_model
-from onnxbind.autodiff._lowering.legacy._operators import LOWERINGS
-from onnxbind.autodiff._lowering.legacy._recurrent import restore_frozen_layers
+from onnxbind.autodiff._lowering._legacy_operators import LOWERINGS, restore_frozen_layers
 from onnxbind.autodiff._rules import unbroadcast
 from onnxbind.errors import FormatError, UnsupportedError
 from onnxbind.graphs import (

@@ -1,8 +1,8 @@
-"""Matrix products, Einsum and the determinant."""
+"""Linear algebra: matrix products, Einsum and the determinant."""
 
 from onnxbind.autodiff._backward import pull_back
 from onnxbind.autodiff._graph import CHAINS, Builder, Gradients, Node, Type, Value, rule, subscripts
-from onnxbind.autodiff._rules._broadcasting import unbroadcast
+from onnxbind.autodiff._rules._arithmetic import unbroadcast
 
 
 def matmul_gradients(dy: Value, a: Value, b: Value) -> tuple[Value, Value]:

@@ -6,9 +6,10 @@ from operator import add
 from typing import TypeAlias
 
 import attrs
+from onnx import GraphProto
 
 from onnxbind.autodiff import _rules as formulas
-from onnxbind.autodiff._backward import pull_back
+from onnxbind.autodiff._backward import backward, pull_back
 from onnxbind.autodiff._graph import (
     CONTRIB,
     EXPANSIONS,
@@ -20,7 +21,7 @@ from onnxbind.autodiff._graph import (
     Value,
     items,
 )
-from onnxbind.autodiff._rules import unbroadcast
+from onnxbind.autodiff._lowering import _fused  # noqa: F401  (registers the expansions of `_FUSED`)
 from onnxbind.errors import FormatError, UnsupportedError
 
 _Lowering: TypeAlias = Callable[[Builder, Node], Outputs]
@@ -28,6 +29,11 @@ _Lowering: TypeAlias = Callable[[Builder, Node], Outputs]
 _FUSED = ("BiasGelu", "FastGelu", "FusedMatMul", "Gelu", "QuickGelu")
 
 LOWERINGS: dict[tuple[str, str], Expansion] = {}
+
+_TAPE = "RecurrentTape"
+_RESULTS = {"LSTM": 3, "GRU": 2}
+_GATES = {"LSTMGrad": 8, "GRUGrad": 7}  # The input that takes them; a cotangent for each result follows.
+_LENGTHS = 4  # The input that has no place among the gradients.
 
 
 def lowering(*op_types: str, domain: str = CONTRIB) -> Callable[[_Lowering], _Lowering]:
@@ -43,7 +49,7 @@ def _as(op: Builder, node: Node, op_type: str) -> Node:
     return attrs.evolve(node, schema=op.schema(op_type))
 
 
-def maker_of(node: Node, index: int, op_type: str) -> Node:
+def _maker_of(node: Node, index: int, op_type: str) -> Node:
     maker = node[index].producer
     if maker is None or maker.op_type != op_type:
         raise FormatError(f"input {index} of {node.label} does not come from its {op_type}")
@@ -208,7 +214,7 @@ def conv_transpose_gradients(op: Builder, node: Node) -> Outputs:
 def max_pool_gradient(op: Builder, node: Node) -> Outputs:
     if node.attr("storage_order"):
         raise UnsupportedError("its indices are in column-major order")
-    return formulas.max_pool_gradient(node[0], node[1], maker_of(node, 1, "MaxPool")[0])
+    return formulas.max_pool_gradient(node[0], node[1], _maker_of(node, 1, "MaxPool")[0])
 
 
 @lowering("AveragePoolGrad", domain="")
@@ -232,7 +238,7 @@ def batch_norm_gradients(op: Builder, node: Node) -> Outputs:
 def layer_norm_gradients(op: Builder, node: Node) -> Outputs:
     dy, x, gain, mean, inverse = (node[at] for at in range(5))
     found = formulas.layer_norm_gradients(dy, x, gain, mean, inverse, node.attr("axis", -1))
-    return *found, unbroadcast(dy, gain)
+    return *found, formulas.unbroadcast(dy, gain)
 
 
 @lowering("SimplifiedLayerNormalizationGrad")
@@ -259,3 +265,43 @@ def gather_nd_gradient(op: Builder, node: Node) -> Outputs:
 def slice_gradient(op: Builder, node: Node) -> Outputs:
     like = _of_shape(node[1], node[0])
     return formulas.slice_gradient(node[0], like, node[2], node[3], node.get(4), node.get(5))
+
+
+# Recurrent layers. The forward node hands the gates to its gradient node. Here that output carries, instead,
+# the inputs and outputs of our own expansion of the layer, which the gradient node then walks backwards.
+
+
+def restore_frozen_layers(graph: GraphProto) -> None:
+    """A layer that no gradient passes through is left to the runtime's kernel, which is faster."""
+    used = {name for node in graph.node for name in node.input if name}
+    for node in graph.node:
+        layer = node.op_type.removesuffix("Training")
+        if layer != node.op_type and layer in _RESULTS and used.isdisjoint(node.output[_RESULTS[layer] :]):
+            node.op_type, node.domain = layer, ""
+            del node.output[_RESULTS[layer] :]
+
+
+@lowering("LSTMTraining", "GRUTraining")
+def recurrent(op: Builder, node: Node) -> Outputs:
+    layer = node.op_type.removesuffix("Training")
+    handles = [value and op.alias(value) for value in node.inputs]
+    for handle in filter(None, handles):
+        handle.active, handle.contents = handle.may_be_floating, None
+    standard = attrs.evolve(node, op_type=layer, inputs=handles, schema=op.schema(layer))
+    results = formulas.recurrent(op, standard)
+    tape = op.alias(results[0], as_if=Node(_TAPE, [*results, *handles]))
+    outputs = [*map(op.alias, results), tape, tape]
+    for output in outputs:  # The rest of the graph has its gradient nodes already.
+        output.active = False
+    return outputs
+
+
+@lowering(*_GATES)
+def recurrent_gradients(op: Builder, node: Node) -> Outputs:
+    gates, count = _GATES[node.op_type], _RESULTS[node.op_type.removesuffix("Grad")]
+    taped = _maker_of(node, gates, _TAPE).inputs
+    seeds = [(result, node.get(gates + 1 + at)) for at, result in enumerate(taped[:count])]
+    inputs = [value for at, value in enumerate(taped[count:]) if at != _LENGTHS]
+    targets = list(filter(None, inputs))
+    found = dict(zip(targets, backward(op, list(op.scope.nodes), seeds, targets), strict=True))
+    return [value and (found[value] or value.full_like(0)) for value in inputs]

@@ -1,23 +1,60 @@
-"""Attention and MultiHeadAttention."""
+"""onnxruntime's fused attention operators. Heads are laid out as [batch, heads, sequence, size]."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from onnxbind.autodiff._graph import INT64, Builder, Node, Outputs, Size, Value, fused
-from onnxbind.autodiff._lowering.fused._heads import (
-    HIDDEN,
-    attend,
-    head_count,
-    join_heads,
-    penalty,
-    scaled_query,
-    split_heads,
-    with_past,
-)
+from onnxbind.autodiff._graph import INT64, Builder, Node, Outputs, Size, Value, recognise
+from onnxbind.autodiff._lowering._fused import as_real, fused
 from onnxbind.errors import UnsupportedError
 
-COMMON_ATTRIBUTES = "num_heads scale mask_filter_value unidirectional"
+HIDDEN = -1e30
+"""Added to the score of a key that must not be seen. It is finite, so a row of such keys gives no NaN."""
+
+_COMMON_ATTRIBUTES = "num_heads scale mask_filter_value unidirectional"
+
+
+def head_count(node: Node, attribute: str = "num_heads") -> int:
+    count: int = node.attr(attribute, 0)
+    if count <= 0:
+        raise ValueError(f"{attribute} is {count}")
+    return count
+
+
+def split_heads(x: Value, heads: int) -> Value:
+    """From [batch, sequence, heads * size]."""
+    return x.reshape([x.size(0), x.size(1), heads, x.size(2) // heads]).swap(1, 2)
+
+
+def join_heads(x: Value) -> Value:
+    return x.swap(1, 2).reshape([x.size(0), x.size(2), x.size(1) * x.size(3)])
+
+
+def with_past(past: Value | None, new: Value) -> Value:
+    if past is None:
+        return new
+    return new.op.Concat(past, new, axis=2)
+
+
+def scaled_query(node: Node, query: Value) -> Value:
+    """The scale is applied here, as the queries are fewer than the scores."""
+    op, size = query.op, query.size(-1)
+    if scale := node.attr("scale"):
+        return query * float(scale)
+    if isinstance(size, int):
+        return query * (1 / math.sqrt(size))
+    return query / op.Sqrt(op.count(size, query))
+
+
+def penalty(allowed: Value, amount: float, like: Value) -> Value:
+    """0 where a key is `allowed`, and `amount` elsewhere."""
+    return like.op.Not(allowed).cast_like(like) * amount
+
+
+def attend(scores: Value, values: Value) -> Value:
+    op = scores.op
+    return recognise(op.Softmax(scores, axis=-1) @ values)
 
 
 def _visible_keys(mask: Value, batch: Size, keys: Size) -> Value:
@@ -54,7 +91,7 @@ def _scores(
     return scaled_query(node, query) @ key.swap() + sum(terms)
 
 
-def self_attention(
+def _self_attention(
     node: Node, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
 ) -> tuple[Value, Value]:
     """The output and the next cache, from the queries, keys and values side by side."""
@@ -77,12 +114,12 @@ def self_attention(
 @fused(
     "Attention",
     inputs=6,
-    attributes=f"""{COMMON_ATTRIBUTES} qkv_hidden_sizes do_rotary rotary_embedding_dim
+    attributes=f"""{_COMMON_ATTRIBUTES} qkv_hidden_sizes do_rotary rotary_embedding_dim
     past_present_share_buffer""",
 )
 def attention(op: Builder, node: Node) -> Outputs:
     projected = node[0] @ node[1] + (node.get(2) or 0)
-    return self_attention(node, projected, node.get(3), node.get(4), node.get(5))
+    return _self_attention(node, projected, node.get(3), node.get(4), node.get(5))
 
 
 def _unpacked(packed: Value) -> list[Value]:
@@ -113,7 +150,7 @@ def _projections(node: Node) -> Sequence[Value]:
     return found
 
 
-@fused("MultiHeadAttention", inputs=9, attributes=COMMON_ATTRIBUTES)
+@fused("MultiHeadAttention", inputs=9, attributes=_COMMON_ATTRIBUTES)
 def multi_head_attention(op: Builder, node: Node) -> Outputs:
     query, key, value = _projections(node)
     past_key, past_value = (past and op.widen(past) for past in (node.get(6), node.get(7)))
@@ -122,3 +159,10 @@ def multi_head_attention(op: Builder, node: Node) -> Outputs:
     scores = _scores(node, query, key, length, node.get(4), node.get(5))
     outputs = join_heads(attend(scores, value)), key, value, scores
     return [output.cast_like(node[0]) for output in outputs]
+
+
+@fused("QAttention", inputs=9, attributes=f"{_COMMON_ATTRIBUTES} do_rotary past_present_share_buffer")
+def quantized_attention(op: Builder, node: Node) -> Outputs:
+    levels = op.MatMulInteger(node[0], node[1], node.get(6), node.get(7))
+    projected = as_real(levels, node[3] * node[4], node[2])
+    return _self_attention(node, projected, node.get(5), node.get(8), None)

@@ -6,9 +6,9 @@ import numpy as np
 
 from onnxbind.autodiff._backward import pull_back
 from onnxbind.autodiff._graph import FLOAT, Builder, Gradients, Node, Value, product, rule
+from onnxbind.autodiff._rules._convolution import Window
 from onnxbind.autodiff._rules._indexing import scatter_flat
 from onnxbind.autodiff._rules._reductions import norm_slope, share_among_winners
-from onnxbind.autodiff._rules._spatial._windows import Window
 
 
 def max_pool_gradient(dy: Value, indices: Value, x: Value) -> Value:

@@ -22,8 +22,7 @@ from google.protobuf.message import DecodeError
 
 from onnxbind import OnnxBindError, Signature, TensorInfo, ValidationError, values
 from onnxbind.conformance import Report
-from onnxbind.conformance._known._jsonc import parse_jsonc
-from onnxbind.conformance._known._toml import parse_toml
+from onnxbind.conformance._known._files import parse_jsonc, parse_toml
 from onnxbind.tables import CsvChoices, TableRequest, feeds_from_csv
 from onnxbind.training import Checkpoint
 from onnxbind.typeinfo import parse

@@ -9,8 +9,14 @@ from onnx import helper
 from onnxbind import OnnxBindError, Session
 from onnxbind.autodiff import gradient
 from onnxbind.conformance._gradients._differences import Differences
-from onnxbind.conformance._gradients._models import coarsest_epsilon, trainable_names, widened
-from onnxbind.conformance._gradients._oracle import BackendUnderTest, Oracle, flattened
+from onnxbind.conformance._gradients._models import (
+    BackendUnderTest,
+    Oracle,
+    coarsest_epsilon,
+    flattened,
+    trainable_names,
+    widened,
+)
 from onnxbind.graphs import model_nodes
 
 ONNXRUNTIME = BackendUnderTest("onnxruntime", threads=1)

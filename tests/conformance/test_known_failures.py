@@ -10,10 +10,8 @@ from hypothesis import strategies as st
 
 from onnxbind.conformance import CaseResult, Outcome, Report
 from onnxbind.conformance._entry import Entry, Facts
-from onnxbind.conformance._known._files import read_rules
-from onnxbind.conformance._known._jsonc import parse_jsonc
+from onnxbind.conformance._known._files import parse_jsonc, parse_toml, read_rules
 from onnxbind.conformance._known._rules import KnownFailures
-from onnxbind.conformance._known._toml import parse_toml
 from onnxbind.conformance._known._update import KnownFailuresEditor
 from onnxbind.conformance._versions import satisfies
 from onnxbind.errors import FormatError

@@ -3,7 +3,6 @@ from ._comparing import Comparison as Comparison
 from ._comparing import Layer as Layer
 from ._comparing import OutputDifference as OutputDifference
 from ._comparing import compare_models as compare_models
-from ._export import export as export
 from ._reports import CaseResult as CaseResult
 from ._reports import Outcome as Outcome
 from ._reports import Report as Report
@@ -14,6 +13,7 @@ from ._reports import write_html as write_html
 from ._reports import write_junit as write_junit
 from ._runner import run as run
 from ._selection import Selection as Selection
+from ._selection import export as export
 from ._settings import Settings as Settings
 from ._suites import suite_names as suite_names
 

@@ -11,7 +11,7 @@ from onnxbind.autodiff import DOMAIN, lower_training_operators
 from onnxbind.conformance._disagreements import disagreements
 from onnxbind.conformance._gradients import _models as models
 from onnxbind.conformance._gradients._differences import Array, Differences, GradientVerdict, Point
-from onnxbind.conformance._gradients._oracle import BackendUnderTest, Oracle, find_oracle, flattened
+from onnxbind.conformance._gradients._models import BackendUnderTest, Oracle, find_oracle, flattened
 from onnxbind.conformance._reports import Outcome
 from onnxbind.errors import ExecutionError, OnnxBindError, UnsupportedError
 from onnxbind.graphs import load_model, model_nodes

@@ -15,8 +15,8 @@ import attrs
 import tomlkit
 
 from onnxbind._util import locked, naming, printable, read_text, shortened, write_atomically
+from onnxbind.conformance._known._files import FORMAT, parse_toml
 from onnxbind.conformance._known._rules import Failure, KnownEntry, KnownFailures, RuleIndex
-from onnxbind.conformance._known._toml import FORMAT, parse_toml
 from onnxbind.conformance._reports import CaseResult, Outcome, Report
 from onnxbind.conformance._selection import is_glob
 from onnxbind.conformance._versions import recorded_versions

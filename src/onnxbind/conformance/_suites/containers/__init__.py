@@ -5,9 +5,8 @@ Expected values come from how each model is built, never from a runtime, and mus
 
 from collections.abc import Iterator
 
-from onnxbind.conformance._suites.containers._elements import element_cases
+from onnxbind.conformance._suites.containers._elements import element_cases, mixed_cases
 from onnxbind.conformance._suites.containers._maps import map_cases
-from onnxbind.conformance._suites.containers._mixed import mixed_cases
 from onnxbind.testdata_loader import Case
 
 

@@ -1,4 +1,4 @@
-"""Every element type as a tensor, in a sequence and in an optional.
+"""Every element type as a tensor, in a sequence and in an optional; then hard values, and mixtures of kinds.
 
 A binding that misreads and miswrites alike still passes a round trip, so each type also goes one way only
 (`constant`, `widen`) and is rearranged on the way (`transpose`, `construct`, `at`).
@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnxbind.conformance._suites.containers._build import (
+    ML_DOMAIN,
+    WORDS,
     Array,
     Example,
     build,
@@ -16,10 +18,12 @@ from onnxbind.conformance._suites.containers._build import (
     first_opset,
     hard_values,
     node,
+    strings,
     unchanged,
 )
 from onnxbind.testdata_loader import Case
-from onnxbind.typeinfo import ElementType, OptionalInfo, SequenceInfo, TensorInfo
+from onnxbind.typeinfo import ElementType, OptionalInfo, SequenceInfo, TensorInfo, parse
+from onnxbind.values import SparseTensor
 
 
 def element_cases() -> Iterator[Case]:
@@ -113,4 +117,134 @@ def _optionals(element: ElementType, values: Array, opset: int) -> Iterator[Case
             {"y": vector, "present": TensorInfo(ElementType.BOOL, [])},
             [([values, None], [values, np.array(False)]), ([values, values[:0]], [values, np.array(True)])],
             opset=needed,
+        )
+
+
+def mixed_cases() -> Iterator[Case]:
+    yield from _strings()
+    yield from _integers()
+    yield from _structures()
+    yield from _mixtures()
+
+
+def _strings() -> Iterator[Case]:
+    text, words = parse("string[n]"), strings(WORDS)
+    yield unchanged("string_with_nul", text, [strings(["a\0b", "c\0", "\0", "c"])])
+    yield unchanged("string_long", text, [strings(["\u00e9\U0001f600x" * 10_000, "y"])])
+    if opset := first_opset("StringConcat", text):
+        joined = strings(left + right for left, right in zip(WORDS, WORDS[::-1], strict=True))
+        yield build(
+            "string_non_ascii_concat",
+            [node("StringConcat", "left right", "y")],
+            {"left": text, "right": text},
+            {"y": text},
+            [([words, words[::-1].copy()], [joined])],
+            opset=opset,
+        )
+    if opset := first_opset("Equal", text):
+        yield build(
+            "string_non_ascii_equal",
+            [constant("words", words), node("Equal", "x words", "y")],
+            {"x": TensorInfo(ElementType.STRING, words.shape)},
+            {"y": TensorInfo(ElementType.BOOL, words.shape)},
+            [([words], [np.ones(len(words), bool)]), ([np.roll(words, 1)], [np.zeros(len(words), bool)])],
+            opset=opset,
+        )
+
+
+def _integers() -> Iterator[Case]:
+    for element in (ElementType.INT32, ElementType.UINT32, ElementType.INT64, ElementType.UINT64):
+        vector, values = TensorInfo(element, ["n"]), hard_values(element)
+        below_top = values[values < np.iinfo(element.dtype).max]
+        yield build(
+            f"extreme_{element}_add_one",
+            [constant("one", np.ones((), element.dtype)), node("Add", "x one", "y")],
+            {"x": vector},
+            {"y": vector},
+            [([below_top], [np.array([number + 1 for number in below_top.tolist()], element.dtype)])],
+        )
+        yield build(
+            f"extreme_{element}_to_string",
+            [node("Cast", "x", "y", to=ElementType.STRING.code)],
+            {"x": vector},
+            {"y": parse("string[n]")},
+            [([values], [strings(map(str, values.tolist()))])],
+        )
+
+
+def _structures() -> Iterator[Case]:
+    floats, vector = hard_values(ElementType.FLOAT), parse("float[?]")
+    sequence = parse("seq(float[?])")
+    yield build(
+        "sequence_made_empty",
+        [node("SequenceEmpty", "", "y", dtype=ElementType.FLOAT.code)],
+        {},
+        {"y": sequence},
+        [([], [[]])],
+    )
+    yield build(
+        "sequence_insert_into_empty",
+        [node("SequenceInsert", "x item", "y")],
+        {"x": sequence, "item": vector},
+        {"y": sequence},
+        [([[], floats], [[floats]]), ([[floats], floats[:2]], [[floats, floats[:2]]])],
+    )
+    ranks = [floats[0, ...], floats, floats[:6].reshape(1, 2, 3)]
+    yield unchanged("sequence_of_mixed_ranks", parse("seq(float[])"), [ranks])
+    yield unchanged(
+        "sequence_long", sequence, [[np.full(index % 3, index, np.float32) for index in range(300)]]
+    )
+    yield unchanged(
+        "sequence_of_sequences", parse("seq(seq(float[?]))"), [[[floats, floats[:1]], [], [floats]]]
+    )
+    yield unchanged("sequence_of_optionals", parse("seq(optional(float[?]))"), [[floats, None, floats[:0]]])
+    yield unchanged(
+        "tensor_rank8", parse("float[1,2,1,3,1,1,2,1]"), [floats[:12].reshape(1, 2, 1, 3, 1, 1, 2, 1)]
+    )
+    sparse = SparseTensor(floats[:2], np.array([1, 10], np.int64), (3, 4))
+    yield unchanged("sparse_tensor_float", parse("sparse_tensor(float[3,4])"), [sparse])
+
+
+def _mixtures() -> Iterator[Case]:
+    words, floats = strings(WORDS), hard_values(ElementType.FLOAT)
+    scalars = [np.array(index, np.int64) for index in range(12)]
+    yield build(  # Sorted as text, input_10.pb comes before input_2.pb.
+        "twelve_inputs",
+        [node("Identity", f"x{11 - index}", f"y{index}") for index in range(12)],
+        {f"x{index}": parse("int64") for index in range(12)},
+        {f"y{index}": parse("int64") for index in range(12)},
+        [(scalars, scalars[::-1])],
+    )
+    yield build(
+        "names_that_are_no_identifiers",
+        [node("Identity", "\u5165\u529b/0:0", "class")],
+        {"\u5165\u529b/0:0": parse("float[n]")},
+        {"class": parse("float[n]")},
+        [([floats], [floats])],
+    )
+    # onnxruntime's binding has one route for types that numpy lacks, and another for strings and containers.
+    for element in (ElementType.BFLOAT16, ElementType.FLOAT8E4M3FN, ElementType.INT4):
+        exotic, values = TensorInfo(element, ["n"]), hard_values(element)
+        if (opset := first_opset("Identity", exotic)) is None:
+            continue
+        types = [exotic, parse("string[m]"), parse("seq(float[?])"), parse("optional(float[?])")]
+        given = [[values, words, [floats, floats[:1]], floats], [values[:1], words[:0], [], None]]
+        yield build(
+            f"mixed_{element}_with_containers",
+            [node("Identity", f"x{index}", f"y{index}") for index in range(len(types))],
+            {f"x{index}": info for index, info in enumerate(types)},
+            {f"y{index}": info for index, info in enumerate(types)},
+            [(call, call) for call in given],
+            opset=opset,
+        )
+        yield build(
+            f"mixed_{element}_with_maps",
+            [
+                node("Identity", "x", "y"),
+                node("ZipMap", "scores", "maps", domain=ML_DOMAIN, classlabels_strings=["b", "a"]),
+            ],
+            {"x": exotic, "scores": parse("float[1,2]")},
+            {"y": exotic, "maps": parse("seq(map(string, float))")},
+            [([values, np.array([[0.25, 0.75]], np.float32)], [values, [{"b": 0.25, "a": 0.75}]])],
+            opset=opset,
         )

@@ -1,7 +1,6 @@
 """Recipes, a file for each family of operators. Importing this registers them."""
 
-from onnxbind.conformance._suites.variants._families import (
-    _attention,
+from onnxbind.conformance._suites.variants._families import (  # noqa: F401
     _casts,
     _control,
     _elementwise,
@@ -9,29 +8,9 @@ from onnxbind.conformance._suites.variants._families import (
     _layout,
     _linear,
     _normalization,
-    _recurrent,
     _reductions,
-    _resampling,
-    _sequences,
+    _sequence_models,
     _signals,
     _text,
     _windows,
 )
-
-__all__ = [
-    "_attention",
-    "_casts",
-    "_control",
-    "_elementwise",
-    "_indexing",
-    "_layout",
-    "_linear",
-    "_normalization",
-    "_recurrent",
-    "_reductions",
-    "_resampling",
-    "_sequences",
-    "_signals",
-    "_text",
-    "_windows",
-]

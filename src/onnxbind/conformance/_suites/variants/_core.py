@@ -1,22 +1,136 @@
-"""The random choices that make one case. Each leaves a word for the case's name."""
+"""What recipes are made with.
+
+A recipe is a function that fills in one node from a `Draw`, which holds the seeded choices of one case, and
+gives the node's exact result. Each choice leaves a word for the case's name, as does the kind of its values.
+"""
 
 import math
 import re
 import zlib
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 from onnx import defs, helper
+from onnx.reference import ReferenceEvaluator
 
-from onnxbind.conformance._suites.variants._core._values import Array, epsilon, filled, kinds_for
 from onnxbind.typeinfo import ElementType
+from onnxbind.values import integer_range
+
+Array: TypeAlias = NDArray[Any]
+
+PLAIN = ("plain",)
+FINITE = ("plain", "ties", "zeros", "large", "tiny", "extremes", "past32", "past53")
+ORDERED = (*FINITE, "inf")  # Where NaN would have to be ranked, which the specification does not do.
+ANY = (*ORDERED, "nan")
+SUMMED = ("plain", "nan", "inf", "past32", "past53")
+
+_FLOAT_KINDS = ("plain", "ties", "zeros", "large", "tiny", "inf", "nan")
+_WORDS = ("a", "", "Zebra", "two words", "écho", "東京", "a,b", "10", "9", " padded ")
 
 _T = TypeVar("_T")
 _BY_TEXT = {f"tensor({member})": member for member in ElementType}
 _NEGATIVE_AXES_SINCE = 11
 _MOST_ELEMENTS = 200
 _DOUBLE_EPSILON = 2.0**-34  # Attributes are float32, and so are the constants in many a kernel's definition.
+
+_Function = TypeVar("_Function", bound=Callable[["Draw"], Any])
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return ElementType.from_dtype(dtype).is_floating
+
+
+def is_integer(dtype: np.dtype[Any]) -> bool:
+    return ElementType.from_dtype(dtype).is_integer
+
+
+def epsilon(dtype: np.dtype[Any]) -> float:
+    """The spacing of a float type at 1, and 0 for other types."""
+    return float(ml_dtypes.finfo(dtype).eps) if is_float(dtype) else 0.0  # type: ignore[no-untyped-call]
+
+
+def wide(array: Any) -> Array:
+    """Floats as float64, and integers as Python's, which neither round nor overflow."""
+    array = np.asarray(array)
+    if is_integer(array.dtype):
+        return np.array(array.tolist(), object).reshape(array.shape)
+    return array.astype(np.float64) if is_float(array.dtype) else array  # type: ignore[no-any-return]
+
+
+def kinds_for(element_type: ElementType, allowed: Sequence[str]) -> list[str]:
+    bits = element_type.bits or 0
+    if element_type.is_floating and bits >= 16:
+        possible: Sequence[str] = _FLOAT_KINDS
+    elif element_type.is_integer and bits >= 8:
+        possible = ("plain", "ties", "extremes", *(("past32", "past53") if bits == 64 else ()))
+    else:
+        possible = PLAIN
+    return [kind for kind in allowed if kind in possible]
+
+
+def _filled(
+    random: np.random.RandomState,
+    shape: Sequence[int],
+    dtype: np.dtype[Any],
+    kind: str,
+    low: float,
+    high: float,
+) -> Array:
+    """Ordinary values between `low` and `high`, among which some are of the special `kind`."""
+    element_type, count = ElementType.from_dtype(dtype), int(np.prod(shape, dtype=np.int64))
+    items: Array
+    if element_type is ElementType.STRING:
+        items = np.array(_WORDS, object)[random.randint(len(_WORDS), size=count)]
+    elif element_type is ElementType.BOOL:
+        items = random.randint(2, size=count)
+    elif element_type is ElementType.FLOAT8E8M0:
+        items = 2.0 ** random.randint(-3, 4, size=count)
+    elif element_type.is_complex:
+        items = random.uniform(low, high, 2 * count).view(np.complex128)
+    elif element_type.is_floating:
+        items = _floats(random, count, kind, low, high)
+    else:
+        items = _integers(random, count, element_type, kind, low, high)
+    return items.astype(dtype).reshape(shape)
+
+
+def _sprinkled(random: np.random.RandomState, items: Array, special: Sequence[Any], every: int) -> Array:
+    places = random.permutation(len(items))[: max(len(special), len(items) // every)]
+    start = random.randint(len(special))
+    for number, place in enumerate(places[: max(1, len(items) - 1)], start):
+        items[place] = special[number % len(special)]
+    return items
+
+
+def _floats(random: np.random.RandomState, count: int, kind: str, low: float, high: float) -> Array:
+    items = random.uniform(low, high, count)
+    if kind == "ties":
+        return np.clip(np.round(items * 2) / 2, low, high)
+    if kind in ("large", "tiny"):
+        return items * (10.0 ** random.randint(1, 4, count) if kind == "large" else 1e-3)
+    special = {"zeros": [0.0, -0.0], "inf": [np.inf, -np.inf], "nan": [np.nan]}.get(kind)
+    if special and low >= 0 and kind == "inf":
+        special = special[:1]
+    return items if special is None else _sprinkled(random, items, special, 12)
+
+
+def _integers(
+    random: np.random.RandomState, count: int, element_type: ElementType, kind: str, low: float, high: float
+) -> Array:
+    least, most = integer_range(element_type)
+    reach = 1 if kind == "ties" else 3
+    start, stop = max(least, int(np.ceil(low * reach))), min(most, int(high * reach))
+    items = random.randint(start, stop + 1, count).astype(object)
+    special = {
+        "extremes": [most, least, most - 1, least + 1],
+        "past32": [2**32 + 5, -(2**33) - 3, 2**32 + 6, 2**31],
+        "past53": [2**53 + 1, -(2**54) - 1, 2**53 + 2, 2**53],
+    }.get(kind)
+    special = special and [each for each in special if each >= (least if low < 0 else 0)]
+    return _sprinkled(random, items, special, 6) if special else items
 
 
 class LeftOpen(Exception):
@@ -151,10 +265,10 @@ class Draw:
         """Values of this case's kind."""
         dtype = np.dtype(dtype or self.dtype)
         kinds = kinds_for(ElementType.from_dtype(dtype), [self.kind])
-        return filled(self.random, shape, dtype, kinds[0] if kinds else "plain", low, high)
+        return _filled(self.random, shape, dtype, kinds[0] if kinds else "plain", low, high)
 
     def plain(self, shape: Sequence[int], low: float = -4, high: float = 4, dtype: Any = None) -> Array:
-        return filled(self.random, shape, np.dtype(dtype or self.dtype), "plain", low, high)
+        return _filled(self.random, shape, np.dtype(dtype or self.dtype), "plain", low, high)
 
     def indices(self, shape: Sequence[int], size: int, dtype: Any = np.int64, *, since: int = 11) -> Array:
         is_negative = self.version >= since and self.flag("negindex")
@@ -174,3 +288,48 @@ class Draw:
         bound = step * steps * (1 + math.sqrt(terms - 1) / 2 if terms else 1)
         self.rtol = max(self.rtol, bound)
         self.atol = max(self.atol, bound * float(sizes[np.isfinite(sizes)].max(initial=0)))
+
+
+class Recipe(NamedTuple):
+    """`draw` fills in a node, and gives its output in any precision; or a tuple of its outputs."""
+
+    draw: Callable[[Draw], Any]
+    kinds: Sequence[str]
+    weight: int
+    varied: str | None
+
+
+RECIPES: dict[str, Recipe] = {}
+
+
+def recipe(
+    *op_types: str, kinds: Sequence[str] = PLAIN, weight: int = 1, varied: str | None = None
+) -> Callable[[_Function], _Function]:
+    """`weight` multiplies the number of cases. `varied` is the type parameter, if it is not the first."""
+
+    def register(draw: _Function) -> _Function:
+        RECIPES.update(dict.fromkeys(op_types, Recipe(draw, kinds, weight, varied)))
+        return draw
+
+    return register
+
+
+def by_reference(draw: Draw, count: int = 1, **attributes: Any) -> tuple[Any, ...]:
+    """The node's first `count` outputs, computed in float64 by the operator's newest version."""
+    names = [f"x{index}" if index in draw.inputs else "" for index in range(max(draw.inputs, default=-1) + 1)]
+    outputs = [f"y{index}" for index in range(count)]
+    node = helper.make_node(draw.op_type, names, outputs, **(draw.attributes | attributes))
+    feeds = {
+        f"x{index}": value.astype(np.float64) if is_float(value.dtype) else value
+        for index, value in draw.inputs.items()
+    }
+    graph = helper.make_graph(
+        [node],
+        "oracle",
+        [helper.make_empty_tensor_value_info(name) for name in feeds],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+    )
+    try:
+        return tuple(ReferenceEvaluator(graph, opsets={"": defs.onnx_opset_version()}).run(None, feeds))
+    except Exception as error:  # It raises on some valid nodes, with errors of every class.
+        raise LeftOpen from error

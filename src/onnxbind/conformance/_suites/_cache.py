@@ -66,12 +66,9 @@ def cached_suite(suite: str, sources: Iterable[Path], fill: Callable[[Path], Non
     try:
         return _listed_or_filled(suite, cache_folder() / name, fill)
     except OSError as error:
-        warn(
-            RuntimeWarning(
-                f"cannot keep the {suite} suite in {cache_folder()} ({error.strerror or error}), so each run "
-                "generates it again; set ONNXBIND_CACHE_DIR to another folder"
-            )
-        )
+        cause = f"cannot keep the {suite} suite in {cache_folder()} ({error.strerror or error})"
+        remedy = "set ONNXBIND_CACHE_DIR to another folder"
+        warn(RuntimeWarning(f"{cause}, so each run generates it again; {remedy}"))
     spare = Path(_spare_folder().name)
     try:
         return _listed_or_filled(suite, spare / name, fill)
@@ -86,9 +83,8 @@ def _spare_folder() -> "tempfile.TemporaryDirectory[str]":
 
 def _folder_name(suite: str, sources: Iterable[Path]) -> str:
     versions = data_versions()
-    digest = hashlib.sha256(
-        json.dumps([_FORMAT, Facts.VERSION, __version__, sys.byteorder, versions]).encode()
-    )
+    setup = [_FORMAT, Facts.VERSION, __version__, sys.byteorder, versions]
+    digest = hashlib.sha256(json.dumps(setup).encode())
     for source in sorted(sources):  # In a checkout of onnx, cases change while its version stays.
         digest.update(source.read_bytes())
     return f"{suite}-onnx{versions.get('onnx', '')}-{digest.hexdigest()[:16]}"

@@ -62,10 +62,8 @@ def _subfolders(folder: Path) -> list[Path]:
     if not folder.is_dir():
         return []
     with os.scandir(folder) as children:
-        names = [
-            child.name for child in children if child.is_dir() and not child.name.startswith((".", "__"))
-        ]
-    return [folder / name for name in sorted(names)]
+        names = sorted(child.name for child in children if child.is_dir())
+    return [folder / name for name in names if not name.startswith((".", "__"))]
 
 
 def _node_modules() -> list[str]:

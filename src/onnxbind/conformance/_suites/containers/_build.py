@@ -137,18 +137,6 @@ def _distinct_values(element: ElementType) -> Array:
         return np.arange(2**element.bits, dtype=np.uint8)[::-1].copy().view(element.dtype)
     info = ml_dtypes.finfo(element.dtype)  # type: ignore[no-untyped-call]
     largest, tiny, least = float(info.max), float(info.smallest_normal), float(info.smallest_subnormal)
-    reals = [
-        1 / 3,
-        -1.5,
-        0.0,
-        -0.0,
-        1 + float(info.eps),
-        largest,
-        -largest,
-        tiny,
-        least,
-        np.inf,
-        -np.inf,
-        np.nan,
-    ]
-    return np.array(reals).astype(element.dtype)
+    ordinary = [1 / 3, -1.5, 0.0, -0.0, 1 + float(info.eps)]
+    extreme = [largest, -largest, tiny, least, np.inf, -np.inf, np.nan]
+    return np.array(ordinary + extreme).astype(element.dtype)

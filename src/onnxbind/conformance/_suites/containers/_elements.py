@@ -175,13 +175,8 @@ def _integers() -> Iterator[Case]:
 def _structures() -> Iterator[Case]:
     floats, vector = hard_values(ElementType.FLOAT), parse("float[?]")
     sequence = parse("seq(float[?])")
-    yield build(
-        "sequence_made_empty",
-        [node("SequenceEmpty", "", "y", dtype=ElementType.FLOAT.code)],
-        {},
-        {"y": sequence},
-        [([], [[]])],
-    )
+    nodes = [node("SequenceEmpty", "", "y", dtype=ElementType.FLOAT.code)]
+    yield build("sequence_made_empty", nodes, {}, {"y": sequence}, [([], [[]])])
     yield build(
         "sequence_insert_into_empty",
         [node("SequenceInsert", "x item", "y")],
@@ -191,16 +186,13 @@ def _structures() -> Iterator[Case]:
     )
     ranks = [floats[0, ...], floats, floats[:6].reshape(1, 2, 3)]
     yield unchanged("sequence_of_mixed_ranks", parse("seq(float[])"), [ranks])
-    yield unchanged(
-        "sequence_long", sequence, [[np.full(index % 3, index, np.float32) for index in range(300)]]
-    )
-    yield unchanged(
-        "sequence_of_sequences", parse("seq(seq(float[?]))"), [[[floats, floats[:1]], [], [floats]]]
-    )
+    many = [np.full(index % 3, index, np.float32) for index in range(300)]
+    yield unchanged("sequence_long", sequence, [many])
+    nested = [[floats, floats[:1]], [], [floats]]
+    yield unchanged("sequence_of_sequences", parse("seq(seq(float[?]))"), [nested])
     yield unchanged("sequence_of_optionals", parse("seq(optional(float[?]))"), [[floats, None, floats[:0]]])
-    yield unchanged(
-        "tensor_rank8", parse("float[1,2,1,3,1,1,2,1]"), [floats[:12].reshape(1, 2, 1, 3, 1, 1, 2, 1)]
-    )
+    deep = floats[:12].reshape(1, 2, 1, 3, 1, 1, 2, 1)
+    yield unchanged("tensor_rank8", TensorInfo(ElementType.FLOAT, deep.shape), [deep])
     sparse = SparseTensor(floats[:2], np.array([1, 10], np.int64), (3, 4))
     yield unchanged("sparse_tensor_float", parse("sparse_tensor(float[3,4])"), [sparse])
 
@@ -215,13 +207,11 @@ def _mixtures() -> Iterator[Case]:
         {f"y{index}": parse("int64") for index in range(12)},
         [(scalars, scalars[::-1])],
     )
-    yield build(
-        "names_that_are_no_identifiers",
-        [node("Identity", "\u5165\u529b/0:0", "class")],
-        {"\u5165\u529b/0:0": parse("float[n]")},
-        {"class": parse("float[n]")},
-        [([floats], [floats])],
-    )
+    name = "\u5165\u529b/0:0"
+    vector = parse("float[n]")
+    nodes = [node("Identity", name, "class")]
+    calls = [([floats], [floats])]
+    yield build("names_that_are_no_identifiers", nodes, {name: vector}, {"class": vector}, calls)
     # onnxruntime's binding has one route for types that numpy lacks, and another for strings and containers.
     for element in (ElementType.BFLOAT16, ElementType.FLOAT8E4M3FN, ElementType.INT4):
         exotic, values = TensorInfo(element, ["n"]), hard_values(element)
@@ -237,12 +227,10 @@ def _mixtures() -> Iterator[Case]:
             [(call, call) for call in given],
             opset=opset,
         )
+        zip_map = node("ZipMap", "scores", "maps", domain=ML_DOMAIN, classlabels_strings=["b", "a"])
         yield build(
             f"mixed_{element}_with_maps",
-            [
-                node("Identity", "x", "y"),
-                node("ZipMap", "scores", "maps", domain=ML_DOMAIN, classlabels_strings=["b", "a"]),
-            ],
+            [node("Identity", "x", "y"), zip_map],
             {"x": exotic, "scores": parse("float[1,2]")},
             {"y": exotic, "maps": parse("seq(map(string, float))")},
             [([values, np.array([[0.25, 0.75]], np.float32)], [values, [{"b": 0.25, "a": 0.75}]])],

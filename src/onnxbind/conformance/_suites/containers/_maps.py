@@ -10,7 +10,6 @@ from onnxbind.conformance._suites.containers._build import (
     ML_DOMAIN,
     WORDS,
     Array,
-    Example,
     build,
     constant,
     hard_values,
@@ -20,13 +19,10 @@ from onnxbind.conformance._suites.containers._build import (
 from onnxbind.testdata_loader import Case
 from onnxbind.typeinfo import MAP_KEY_TYPES, ElementType, MapInfo, OptionalInfo, SequenceInfo, TensorInfo
 
-_INT64, _STRING, _FLOAT, _DOUBLE = (
-    ElementType.INT64,
-    ElementType.STRING,
-    ElementType.FLOAT,
-    ElementType.DOUBLE,
-)
-_VALUE_TYPES = (_FLOAT, _DOUBLE, _INT64, _STRING)
+_INT64 = ElementType.INT64
+_STRING = ElementType.STRING
+_FLOAT = ElementType.FLOAT
+_VALUE_TYPES = (_FLOAT, ElementType.DOUBLE, _INT64, _STRING)
 # Out of order, as a runtime may keep a map sorted and a binding may rely on that.
 _KEYS: dict[ElementType, dict[str, list[Any]]] = {
     _STRING: {"": ["dog", "cat", "bird", "Cat"], "_non_ascii": list(WORDS)},
@@ -121,9 +117,8 @@ def _cast_maps() -> Iterator[Case]:
     given = _filled(_KEYS[_INT64]["_extreme"], _FLOAT)
     by_key = np.array([given[key] for key in sorted(given)], np.float32)
     yield _cast_map("castmap_extreme_keys", _FLOAT, _FLOAT, given, by_key)
-    yield _cast_map(
-        "castmap_empty", _FLOAT, _FLOAT, {}, np.zeros(3, np.float32), map_form="SPARSE", max_map=3
-    )
+    zeros = np.zeros(3, np.float32)
+    yield _cast_map("castmap_empty", _FLOAT, _FLOAT, {}, zeros, map_form="SPARSE", max_map=3)
 
 
 def _cast_map(
@@ -134,10 +129,8 @@ def _cast_map(
     if result is not target:
         nodes.append(node("Cast", "row", "read_back", to=result.code))
     nodes += _flattened(nodes[-1].output[0])
-    calls: list[Example] = [([given], [expected])]
-    return build(
-        name, nodes, {"x": _map_info(_INT64, source)}, {"y": TensorInfo(result, expected.shape)}, calls
-    )
+    outputs = {"y": TensorInfo(result, expected.shape)}
+    return build(name, nodes, {"x": _map_info(_INT64, source)}, outputs, [([given], [expected])])
 
 
 def _beyond_onnx_ml() -> Iterator[Case]:
@@ -150,8 +143,7 @@ def _beyond_onnx_ml() -> Iterator[Case]:
     floats, vector = hard_values(_FLOAT), TensorInfo(_FLOAT, [None])
     scores = _filled(_KEYS[_STRING][""], _FLOAT)
     yield unchanged("map_of_tensors", MapInfo(_STRING, vector), [{"all": floats, "none": floats[:0]}])
-    yield unchanged(
-        "map_of_sequences", MapInfo(_INT64, SequenceInfo(vector)), [{2: [floats, floats[:1]], 1: []}]
-    )
+    lists = {2: [floats, floats[:1]], 1: []}
+    yield unchanged("map_of_sequences", MapInfo(_INT64, SequenceInfo(vector)), [lists])
     yield unchanged("map_of_maps", MapInfo(_INT64, _map_info(_STRING, _FLOAT)), [{2: scores, 1: {}}])
     yield unchanged("optional_map", OptionalInfo(_map_info(_STRING, _FLOAT)), [scores, None, {}])

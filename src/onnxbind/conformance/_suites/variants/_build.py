@@ -3,12 +3,12 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TypeProto, checker, defs, helper, numpy_helper, shape_inference
 
+from onnxbind.conformance._suites.variants import _families  # noqa: F401  (registers them)
 from onnxbind.conformance._suites.variants._core import (
     RECIPES,
     Draw,
@@ -40,7 +40,6 @@ _CASES = {"float": 14, "int64": 5, "double": 3, "int32": 3, "float16": 3, "strin
 
 def operators() -> list[str]:
     """Those that have a recipe, and that the installed onnx knows."""
-    import_module(f"{__package__}._families")
     return sorted(name for name in RECIPES if _versions(name))
 
 
@@ -55,7 +54,6 @@ def _versions(op_type: str) -> list[defs.OpSchema]:
 
 def variant_cases(op_type: str) -> Iterator[Case]:
     """A case depends only on its operator, version, type and number, so others can come and go."""
-    operators()
     recipe = RECIPES[op_type]
     for schema in _versions(op_type):
         types = _varied_types(schema, recipe)
@@ -66,18 +64,15 @@ def variant_cases(op_type: str) -> Iterator[Case]:
             count = max(count * (recipe.weight if count > 1 else 1), len(kinds))
             for number in range(count):
                 # Each kind comes once, and then every other case is plain.
-                kind = (
-                    kinds[number] if number < len(kinds) else kinds[number // 2 % len(kinds) * (number % 2)]
-                )
-                if case := _case(recipe, schema, element_type, kind, number):
+                place = number if number < len(kinds) else number // 2 % len(kinds) * (number % 2)
+                if case := _case(recipe, schema, element_type, kinds[place], number):
                     yield case
 
 
 def _varied_types(schema: defs.OpSchema, recipe: Recipe) -> list[ElementType]:
     parameters = [each.type_param_str for each in schema.type_constraints]
-    first = next(
-        (each.type_str for each in (*schema.inputs, *schema.outputs) if each.type_str in parameters), None
-    )
+    formals = (*schema.inputs, *schema.outputs)
+    first = next((each.type_str for each in formals if each.type_str in parameters), None)
     parameter = recipe.varied if recipe.varied in parameters else first
     return [ElementType.STRING] if parameter is None else element_types(schema, parameter)
 
@@ -111,13 +106,12 @@ def _type_of(value: Any, draw: Draw) -> TypeInfo:
 
 
 def _model(draw: Draw, output_count: int) -> tuple[ModelProto, dict[str, Any]]:
-    names = [f"x{index}" if index in draw.inputs else "" for index in range(max(draw.inputs, default=-1) + 1)]
     values = {f"x{index}": draw.inputs[index] for index in sorted(draw.inputs)}
     tensors = [name for name in list(values)[1:] if isinstance(values[name], np.ndarray)]
     constants = tensors if tensors and draw.flag("const", 0.4) else []
     feeds = {name: value for name, value in values.items() if name not in constants}
     outputs = [f"y{index}" for index in range(output_count)]
-    node = helper.make_node(draw.op_type, names, outputs)
+    node = helper.make_node(draw.op_type, draw.input_names(), outputs)
     for name, value in sorted(draw.attributes.items()):
         kind: Any = draw.schema.attributes[name].type.value  # type: ignore[attr-defined]
         node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
@@ -145,12 +139,11 @@ def _declare_outputs(model: ModelProto, results: tuple[Any, ...]) -> dict[str, A
         info = from_proto(found.type) if found.type.WhichOneof("value") else None
         present = without_optional(info)
         if isinstance(present, SequenceInfo) and isinstance(present.element, TensorInfo):
-            dtype = present.element.element_type.dtype
-            result = None if result is None else [_narrowed(each, dtype) for each in result]
+            item_type = present.element.element_type.dtype
+            result = None if result is None else [_narrowed(each, item_type) for each in result]
         elif result is not None:
-            result = _narrowed(
-                result, present.element_type.dtype if isinstance(present, TensorInfo) else None
-            )
+            dtype = present.element_type.dtype if isinstance(present, TensorInfo) else None
+            result = _narrowed(result, dtype)
             _require_shape(getattr(present, "shape", None), result.shape)
             if not isinstance(info, OptionalInfo):
                 info = TensorInfo(ElementType.from_dtype(result.dtype), result.shape)
@@ -179,9 +172,6 @@ def _narrowed(result: Any, dtype: np.dtype[Any] | None) -> Any:
             raise LeftOpen
         return np.array([int(item) for item in array.ravel().tolist()], dtype).reshape(array.shape)
     narrow = (array.astype(np.float64) if array.dtype.hasobject else array).astype(dtype)
-    if (
-        is_float(dtype)
-        and (np.isfinite(array.astype(np.float64)) != np.isfinite(narrow.astype(np.float64))).any()
-    ):
+    if is_float(dtype) and (np.isfinite(array.astype(float)) != np.isfinite(narrow.astype(float))).any():
         raise LeftOpen
     return narrow

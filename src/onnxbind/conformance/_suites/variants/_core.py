@@ -26,6 +26,7 @@ FINITE = ("plain", "ties", "zeros", "large", "tiny", "extremes", "past32", "past
 ORDERED = (*FINITE, "inf")  # Where NaN would have to be ranked, which the specification does not do.
 ANY = (*ORDERED, "nan")
 SUMMED = ("plain", "nan", "inf", "past32", "past53")
+MOVED = ("plain", "nan", "extremes", "past53")
 
 _FLOAT_KINDS = ("plain", "ties", "zeros", "large", "tiny", "inf", "nan")
 _WORDS = ("a", "", "Zebra", "two words", "écho", "東京", "a,b", "10", "9", " padded ")
@@ -137,11 +138,9 @@ class LeftOpen(Exception):
     """The specification does not settle this draw, or it is not valid. Another is made."""
 
 
-def element_types(schema: defs.OpSchema, parameter: str) -> list[ElementType]:
-    """Those that a type parameter allows, for a tensor or for a sequence's."""
-    allowed = next(
-        each.allowed_type_strs for each in schema.type_constraints if each.type_param_str == parameter
-    )
+def element_types(schema: defs.OpSchema, name: str) -> list[ElementType]:
+    """Those that the type parameter `name` allows, for a tensor or for a sequence's."""
+    [allowed] = [each.allowed_type_strs for each in schema.type_constraints if each.type_param_str == name]
     texts = {re.sub(r"^(?:\w+\()*(tensor\(\w+\))\)*$", r"\1", text) for text in allowed}
     return [member for text, member in _BY_TEXT.items() if text in texts]
 
@@ -152,12 +151,24 @@ class Draw:
     def __init__(self, schema: defs.OpSchema, element_type: ElementType, kind: str, seed: str) -> None:
         self.schema, self.op_type, self.version = schema, schema.name, schema.since_version
         self.element_type, self.dtype, self.kind = element_type, element_type.dtype, kind
+        self.is_float = element_type.is_floating
+        self.is_integer = element_type.is_integer
         # numpy keeps this generator's numbers the same in all its versions.
         self.random = np.random.RandomState(zlib.crc32(seed.encode()))
         self.inputs: dict[int, Any] = {}
         self.attributes: dict[str, Any] = {}
         self.words: list[str] = []
         self.rtol = self.atol = 0.0
+
+    def discard_if(self, condition: object) -> None:
+        """Give up this draw for another, if the specification does not settle it or it is not valid."""
+        if condition:
+            raise LeftOpen
+
+    def input_names(self) -> list[str]:
+        """What the node calls its inputs. One that is left out has the empty name."""
+        count = max(self.inputs, default=-1) + 1
+        return [f"x{index}" if index in self.inputs else "" for index in range(count)]
 
     def tag(self, word: object) -> None:
         text = re.sub(r"[^a-z0-9]+", "", str(word).lower().replace("-", "neg"))
@@ -193,9 +204,8 @@ class Draw:
         if formal is not None and formal.default_value.type:
             default = helper.get_attribute_value(formal.default_value)
         default = default.decode() if isinstance(default, bytes) else default
-        if formal is None or not (
-            formal.required or self.random.random_sample() < max(0.5, 1 - 1 / (len(others) + 1))
-        ):
+        chance = max(0.5, 1 - 1 / (len(others) + 1))
+        if formal is None or not (formal.required or self.random.random_sample() < chance):
             return default
         value = self.attributes[name] = self.pick(others)
         if value != default:
@@ -216,8 +226,7 @@ class Draw:
     def other_type(self, parameter: str, *among: str) -> np.dtype[Any]:
         """An element type for another type parameter."""
         allowed = [each for each in element_types(self.schema, parameter) if not among or str(each) in among]
-        if not allowed:
-            raise LeftOpen
+        self.discard_if(not allowed)
         self.tag(f"with{(chosen := self.pick(allowed))}")
         return chosen.dtype
 
@@ -316,9 +325,8 @@ def recipe(
 
 def by_reference(draw: Draw, count: int = 1, **attributes: Any) -> tuple[Any, ...]:
     """The node's first `count` outputs, computed in float64 by the operator's newest version."""
-    names = [f"x{index}" if index in draw.inputs else "" for index in range(max(draw.inputs, default=-1) + 1)]
     outputs = [f"y{index}" for index in range(count)]
-    node = helper.make_node(draw.op_type, names, outputs, **(draw.attributes | attributes))
+    node = helper.make_node(draw.op_type, draw.input_names(), outputs, **(draw.attributes | attributes))
     feeds = {
         f"x{index}": value.astype(np.float64) if is_float(value.dtype) else value
         for index, value in draw.inputs.items()

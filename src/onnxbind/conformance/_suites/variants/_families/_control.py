@@ -1,27 +1,23 @@
 """Control flow, with bodies that only pass values on; and the sequences and optionals that it carries."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxbind.conformance._suites.variants._core import Array, Draw, LeftOpen, recipe
+from onnxbind.conformance._suites.variants._core import Array, Draw, recipe
 
 
-def _body(inputs: dict[str, int], outputs: dict[str, str], shapes: dict[str, Sequence[int]]) -> Any:
+def _body(inputs: dict[str, int], outputs: dict[str, str], shapes: dict[str, list[int]]) -> Any:
     """`inputs` have their element types, and each of `outputs` is a copy of an input."""
 
     def declared(name: str, like: str) -> Any:
         return helper.make_tensor_value_info(name, inputs[like], shapes.get(like, []))
 
     nodes = [helper.make_node("Identity", [source], [name]) for name, source in outputs.items()]
-    return helper.make_graph(
-        nodes,
-        "body",
-        [declared(name, name) for name in inputs],
-        [declared(*pair) for pair in outputs.items()],
-    )
+    takes = [declared(name, name) for name in inputs]
+    gives = [declared(name, source) for name, source in outputs.items()]
+    return helper.make_graph(nodes, "body", takes, gives)
 
 
 @recipe("If", varied="V")
@@ -33,9 +29,8 @@ def conditional(d: Draw) -> Any:
     }
     for side, value in values.items():
         output = helper.make_tensor_value_info(side, d.element_type.code, value.shape)
-        body = helper.make_graph(
-            [helper.make_node("Identity", [f"{side}_value"], [side])], side, [], [output]
-        )
+        node = helper.make_node("Identity", [f"{side}_value"], [side])
+        body = helper.make_graph([node], side, [], [output])
         body.initializer.append(numpy_helper.from_array(value, f"{side}_value"))
         d.put(f"{side}_branch", body)
     side = d.choose("then", "else")
@@ -51,9 +46,8 @@ def loop(d: Draw) -> Any:
     outputs = {"again": "going", "next_a": "b", "next_b": "a", "seen": "a", "rounds": "round"}
     d.put("body", _body(inputs, outputs, {"a": shape, "b": shape}))
     is_stopped, pair = d.flag("stopped", 0.15), [d.data(shape), d.data(shape)]
-    d.give(
-        np.array(trips, np.int64), np.array(True) if not is_stopped and d.flag("condition") else None, *pair
-    )
+    condition = np.array(True) if not is_stopped and d.flag("condition") else None
+    d.give(np.array(trips, np.int64), condition, *pair)
     if is_stopped:
         d.give(None, np.array(False))
         trips = 0
@@ -65,12 +59,10 @@ def loop(d: Draw) -> Any:
 @recipe("Scan", varied="V", weight=2)
 def scan(d: Draw) -> Any:
     """Each row becomes the state, and the state before it is collected."""
-    if d.version < 9:
-        raise LeftOpen
+    d.discard_if(d.version < 9)
     shape, steps, code = d.shape(0, 2, empty=False), d.number(1, 4), d.element_type.code
-    body = _body(
-        {"state": code, "row": code}, {"next": "row", "seen": "state"}, {"state": shape, "row": shape}
-    )
+    shapes = {"state": shape, "row": shape}
+    body = _body({"state": code, "row": code}, {"next": "row", "seen": "state"}, shapes)
     d.attributes.update(body=body, num_scan_inputs=1)
     state, rows = d.data(shape), d.data([steps, *shape])
     axes, directions = [], []
@@ -86,10 +78,8 @@ def scan(d: Draw) -> Any:
 @recipe("SequenceMap")
 def sequence_map(d: Draw) -> Any:
     items, other, code = [d.data([2]) for _ in range(d.number(1, 3))], d.data([3]), d.element_type.code
-    d.put(
-        "body",
-        _body({"item": code, "other": code}, {"same": "item", "again": "other"}, {"item": [2], "other": [3]}),
-    )
+    outputs = {"same": "item", "again": "other"}
+    d.put("body", _body({"item": code, "other": code}, outputs, {"item": [2], "other": [3]}))
     d.give(items, other)
     return items, [other] * len(items)
 

@@ -16,9 +16,7 @@ from onnxbind.conformance._suites.variants._core import (
     SUMMED,
     Array,
     Draw,
-    LeftOpen,
     is_float,
-    is_integer,
     recipe,
     wide,
 )
@@ -102,8 +100,7 @@ def _operand(d: Draw, steps: int = _APPROXIMATE, floor: float = 1) -> Array:
 
 @recipe("Erf", kinds=ANY)
 def erf(d: Draw) -> Any:
-    if not is_float(d.dtype):
-        raise LeftOpen  # Nothing says how the result is rounded to an integer.
+    d.discard_if(not d.is_float)  # Nothing says how the result is rounded to an integer.
     return np.vectorize(math.erf, otypes=[float])(_operand(d, floor=0.25))
 
 
@@ -122,8 +119,7 @@ def bitwise_not(d: Draw) -> Any:
 @recipe("Elu", "Selu", "Celu", "LeakyRelu", kinds=ANY, weight=2)
 def leaky(d: Draw) -> Any:
     x, alpha = _operand(d), d.option("alpha", 0.25, 2.0)
-    if d.op_type == "Celu" and d.kind == "nan":
-        raise LeftOpen  # It is defined by a minimum and a maximum.
+    d.discard_if(d.op_type == "Celu" and d.kind == "nan")  # It is defined by a minimum and a maximum.
     if d.op_type == "LeakyRelu":
         d.atol = 0
         return np.where(x < 0, alpha * x, x)
@@ -173,8 +169,7 @@ def gated(d: Draw) -> Any:
 def clip(d: Draw) -> Any:
     x = _operand(d, 0)
     bounds = np.sort(d.data([2]) if d.version >= 11 and d.kind != "inf" else d.plain([2], -8, 8) // 1 / 2)
-    if d.kind == "inf" and d.version < 13:
-        raise LeftOpen  # An absent bound is the largest finite number there.
+    d.discard_if(d.kind == "inf" and d.version < 13)  # An absent bound is the largest finite number there.
     for name, bound, limit in zip(("min", "max"), bounds, (np.maximum, np.minimum), strict=True):
         if d.kind == "inf" or d.flag(name, 0.7):
             d.put(name, bound if d.version >= 11 else float(bound), d.dtype)
@@ -229,7 +224,7 @@ def arithmetic(d: Draw) -> Any:
     if d.op_type == "Sub" and d.dtype.kind == "u" and d.kind != "extremes":
         d.give(first := d.inputs[0] + d.inputs[1].max(initial=0))
         return np.asarray(wide(first) - second, object)
-    return np.asarray(_EXACT[d.op_type](first, second), object if is_integer(d.dtype) else None)
+    return np.asarray(_EXACT[d.op_type](first, second), object if d.is_integer else None)
 
 
 @recipe(*_COMPARISONS, kinds=ANY, weight=3)
@@ -249,7 +244,7 @@ def _truncated(first: int, second: int) -> int:
 
 def _divisible(d: Draw) -> tuple[Array, Array]:
     first, _ = _pair(d)
-    if is_integer(d.dtype):
+    if d.is_integer:
         divisor = d.inputs[1]
         divisor[(divisor == 0) | ((wide(divisor) == -1) & (d.kind == "extremes"))] = 3
     return first, wide(d.inputs[1])
@@ -259,22 +254,20 @@ def _divisible(d: Draw) -> tuple[Array, Array]:
 def divide(d: Draw) -> Any:
     first, second = _divisible(d)
     d.allow(4)
-    return (
-        first / second
-        if is_float(d.dtype)
-        else np.asarray(np.frompyfunc(_truncated, 2, 1)(first, second), object)
-    )
+    if d.is_float:
+        return first / second
+    return np.asarray(np.frompyfunc(_truncated, 2, 1)(first, second), object)
 
 
 @recipe("Mod", kinds=ANY, weight=3)
 def modulo(d: Draw) -> Any:
     first, second = _divisible(d)
-    if d.version < 28 and is_float(d.dtype):
+    if d.version < 28 and d.is_float:
         d.put("fmod", is_truncated := 1)
     else:
         # That version's text has it for floats only.
         is_truncated = d.option("fmod", 1) if d.version != 13 else 0
-    if is_float(d.dtype):
+    if d.is_float:
         d.allow(0 if is_truncated else 1)
         return np.fmod(first, second) if is_truncated else np.mod(first, second)
     quotient = np.frompyfunc(_truncated, 2, 1)(first, second) if is_truncated else first // second
@@ -285,8 +278,8 @@ def modulo(d: Draw) -> Any:
 def power(d: Draw) -> Any:
     shape = d.shape()
     dtype = d.other_type("T1") if d.version >= 12 and d.number(0, 1) else d.dtype
-    is_whole = not (is_float(d.dtype) and is_float(dtype)) or d.flag("whole")
-    low = -1 if is_float(d.dtype) else 0
+    is_whole = not (d.is_float and is_float(dtype)) or d.flag("whole")
+    low = -1 if d.is_float else 0
     if is_whole:
         exponent = np.minimum(d.plain(d.broadcast(shape), low, 1, np.int8), 1 if d.kind == "past32" else 3)
         exponent = (np.abs(exponent) if dtype.kind == "u" else exponent).astype(dtype)
@@ -294,7 +287,7 @@ def power(d: Draw) -> Any:
         exponent = d.plain(d.broadcast(shape), -2, 2, dtype)
     d.give(base := d.data(shape, -4 if is_whole else 0.1), exponent)
     d.allow(_APPROXIMATE)
-    if is_float(d.dtype):
+    if d.is_float:
         return wide(base) ** exponent.astype(np.float64)
     return np.asarray(wide(base) ** wide(exponent.astype(np.int64)), object)
 

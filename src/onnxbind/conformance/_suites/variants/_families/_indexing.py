@@ -5,18 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxbind.conformance._suites.variants._core import (
-    Array,
-    Draw,
-    LeftOpen,
-    by_reference,
-    is_float,
-    is_integer,
-    recipe,
-    wide,
-)
-
-_MOVED = ("plain", "nan", "extremes", "past53")
+from onnxbind.conformance._suites.variants._core import MOVED, Array, Draw, by_reference, recipe, wide
 
 
 def _index_type(d: Draw) -> np.dtype[Any]:
@@ -24,7 +13,7 @@ def _index_type(d: Draw) -> np.dtype[Any]:
     return d.other_type("Tind") if has_choice else np.dtype(np.int64)
 
 
-@recipe("Gather", kinds=_MOVED, weight=3)
+@recipe("Gather", kinds=MOVED, weight=3)
 def gather(d: Draw) -> Any:
     x = d.data(d.shape(1, 4, empty=False))
     axis = d.axis_option(x.ndim, since=0)
@@ -50,7 +39,7 @@ def _coordinates(places: Array, axis: int) -> tuple[Array, ...]:
     return tuple(grid)
 
 
-@recipe("GatherElements", kinds=_MOVED, weight=3)
+@recipe("GatherElements", kinds=MOVED, weight=3)
 def gather_elements(d: Draw) -> Any:
     x = d.data(d.shape(1, 4, empty=False))
     axis = d.axis_option(x.ndim)
@@ -62,7 +51,7 @@ _COMBINERS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.mi
 
 
 def _reduction(d: Draw) -> str:
-    if not (is_float(d.dtype) or is_integer(d.dtype)) or d.kind != "plain":
+    if not (d.is_float or d.is_integer) or d.kind != "plain":
         return "none"
     return str(d.option("reduction", "add", "mul", *["max", "min"] * (d.version >= 18), default="none"))
 
@@ -78,7 +67,7 @@ def _scattered(d: Draw, x: Array, where: tuple[Array, ...], updates: Array, redu
     return result
 
 
-@recipe("Scatter", "ScatterElements", kinds=_MOVED, weight=3)
+@recipe("Scatter", "ScatterElements", kinds=MOVED, weight=3)
 def scatter_elements(d: Draw) -> Any:
     x = d.data(d.shape(1, 4, empty=False))
     axis, reduction = d.axis_option(x.ndim), _reduction(d)
@@ -87,7 +76,7 @@ def scatter_elements(d: Draw) -> Any:
     return _scattered(d, x, _coordinates(places, axis), updates, reduction)
 
 
-@recipe("GatherND", kinds=_MOVED, weight=3)
+@recipe("GatherND", kinds=MOVED, weight=3)
 def gather_nd(d: Draw) -> Any:
     x = d.data(d.shape(1, 4, empty=False))
     batch = d.option("batch_dims", d.number(0, x.ndim - 1), default=0)
@@ -98,13 +87,12 @@ def gather_nd(d: Draw) -> Any:
     return x[(*np.indices(shape)[:batch], *columns)]
 
 
-@recipe("ScatterND", kinds=_MOVED, weight=3)
+@recipe("ScatterND", kinds=MOVED, weight=3)
 def scatter_nd(d: Draw) -> Any:
     x, reduction = d.data(d.shape(1, 4, empty=False)), _reduction(d)
     sizes = x.shape[: d.number(1, x.ndim)]
-    flat = d.random.choice(
-        math.prod(sizes), d.number(1, min(4, math.prod(sizes))), replace=reduction != "none"
-    )
+    count = math.prod(sizes)
+    flat = d.random.choice(count, d.number(1, min(4, count)), replace=reduction != "none")
     columns = np.unravel_index(flat.reshape([-1, 1] if d.flag("deep") else [-1]), sizes)
     places = np.stack(columns, -1) - np.array(sizes) * (d.version >= 16 and d.flag("negindex"))
     updates = d.data([*places.shape[:-1], *x.shape[len(sizes) :]], -1.5, 1.5)
@@ -128,7 +116,7 @@ def tensor_scatter(d: Draw) -> Any:
     return result
 
 
-@recipe("Compress", kinds=_MOVED, weight=2)
+@recipe("Compress", kinds=MOVED, weight=2)
 def compress(d: Draw) -> Any:
     x = d.data(d.shape(1, 4, empty=False))
     axis = None if d.flag("flat", 0.3) else d.axis_option(x.ndim)
@@ -139,8 +127,7 @@ def compress(d: Draw) -> Any:
 
 @recipe("NonZero", kinds=("plain", "ties", "zeros", "nan", "past32"), weight=2)
 def non_zero(d: Draw) -> Any:
-    if d.dtype.hasobject:
-        raise LeftOpen
+    d.discard_if(d.dtype.hasobject)
     x = d.data(d.shape())
     x[d.plain(x.shape, dtype=bool)] = 0
     if d.kind == "past32":
@@ -166,15 +153,13 @@ def one_hot(d: Draw) -> Any:
 @recipe("Unique", kinds=("ties", "plain", "inf", "nan", "extremes", "past53"), weight=3)
 def unique(d: Draw) -> Any:
     x = d.data(d.shape(1, 3, empty=False), -1, 1)
-    if d.dtype.kind == "c":
-        raise LeftOpen
+    d.discard_if(d.dtype.kind == "c")
     axis = d.axis_option(x.ndim) if d.kind != "nan" and d.flag("axis") else None
     is_sorted = d.option("sorted", 0)
-    if is_float(d.dtype):
+    if d.is_float:
         x[x == 0] = 0  # Nothing says whether the two zeros are one value, or whether two NaNs are.
         x.flat[np.flatnonzero(np.isnan(x))[1:]] = 1
-    if d.kind == "nan" and is_sorted:
-        raise LeftOpen
+    d.discard_if(d.kind == "nan" and is_sorted)
     d.give(x)
     items = x.ravel() if axis is None else np.moveaxis(x, axis, 0)
     keys = [tuple(map(_sort_key, np.ravel(wide(items[at : at + 1])))) for at in range(len(items))]

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from onnxbind.conformance._suites.variants._core import Array, Draw, LeftOpen, is_float, recipe
+from onnxbind.conformance._suites.variants._core import MOVED, Array, Draw, recipe
 from onnxbind.typeinfo import ElementType
-
-_MOVED = ("plain", "nan", "extremes", "past53")
 
 
 def _operand(d: Draw, least_rank: int = 0, most_rank: int = 5, *, empty: bool = True) -> Array:
@@ -17,12 +15,12 @@ def _operand(d: Draw, least_rank: int = 0, most_rank: int = 5, *, empty: bool = 
     return x
 
 
-@recipe("Identity", kinds=_MOVED)
+@recipe("Identity", kinds=MOVED)
 def identity(d: Draw) -> Any:
     return _operand(d)
 
 
-@recipe("Constant", kinds=_MOVED)
+@recipe("Constant", kinds=MOVED)
 def constant(d: Draw) -> Any:
     value = d.data(d.shape())
     short = {"float": "value_float", "int64": "value_int", "string": "value_string"}.get(str(d.element_type))
@@ -34,7 +32,7 @@ def constant(d: Draw) -> Any:
     return value
 
 
-@recipe("ConstantOfShape", kinds=_MOVED, varied="T2")
+@recipe("ConstantOfShape", kinds=MOVED, varied="T2")
 def constant_of_shape(d: Draw) -> Any:
     shape, value = d.shape(), d.data([1])
     d.give(np.array(shape, np.int64))
@@ -52,21 +50,20 @@ def sizes(d: Draw) -> Any:
     return np.array(x.shape[d.option("start", -7, -2, 1, 6) : d.option("end", -7, -1, 0, 2, 9)], np.int64)
 
 
-@recipe("Flatten", kinds=_MOVED)
+@recipe("Flatten", kinds=MOVED)
 def flatten(d: Draw) -> Any:
     x = _operand(d)
     axis = d.attributes["axis"] = x.ndim if not x.ndim or d.flag("pastlast", 0.2) else d.axis(x.ndim)
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@recipe("Reshape", kinds=_MOVED, weight=2)
+@recipe("Reshape", kinds=MOVED, weight=2)
 def reshape(d: Draw) -> Any:
     x = _operand(d)
     cut = d.number(0, x.ndim)
     shape = [*x.shape[:cut], *d.pick(([math.prod(x.shape[cut:])], [1, *x.shape[cut:][::-1]]))]
     spelt, is_literal = list(shape), d.option("allowzero", 1)
-    if not is_literal and 0 in shape[cut:]:
-        raise LeftOpen
+    d.discard_if(not is_literal and 0 in shape[cut:])
     if cut and not is_literal and d.flag("copydim"):
         spelt[d.number(0, cut - 1)] = 0
     if x.size and d.flag("infer"):
@@ -75,7 +72,7 @@ def reshape(d: Draw) -> Any:
     return x.reshape(shape)
 
 
-@recipe("Squeeze", kinds=_MOVED)
+@recipe("Squeeze", kinds=MOVED)
 def squeeze(d: Draw) -> Any:
     shape = d.shape(1)
     axes = d.axes(len(shape))
@@ -88,7 +85,7 @@ def squeeze(d: Draw) -> Any:
     return x.squeeze(tuple(axes))
 
 
-@recipe("Unsqueeze", kinds=_MOVED)
+@recipe("Unsqueeze", kinds=MOVED)
 def unsqueeze(d: Draw) -> Any:
     x, count = _operand(d, 0, 3), d.number(1, 2)
     axes = d.spelt(d.random.permutation(x.ndim + count)[:count].tolist(), x.ndim + count)
@@ -96,7 +93,7 @@ def unsqueeze(d: Draw) -> Any:
     return np.expand_dims(x, tuple(axes))
 
 
-@recipe("Transpose", kinds=_MOVED, weight=2)
+@recipe("Transpose", kinds=MOVED, weight=2)
 def transpose(d: Draw) -> Any:
     x = _operand(d)
     if not x.ndim or d.flag("default", 0.2):
@@ -105,7 +102,7 @@ def transpose(d: Draw) -> Any:
     return x.transpose(order)
 
 
-@recipe("Expand", kinds=_MOVED, weight=2)
+@recipe("Expand", kinds=MOVED, weight=2)
 def expand(d: Draw) -> Any:
     whole = d.shape()
     d.give(x := d.data(d.broadcast(whole)))
@@ -113,7 +110,7 @@ def expand(d: Draw) -> Any:
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape)))
 
 
-@recipe("Tile", kinds=_MOVED, weight=2)
+@recipe("Tile", kinds=MOVED, weight=2)
 def tile(d: Draw) -> Any:
     x = _operand(d, 1, 4)
     repeats = d.numbers(x.ndim, 1, 3 if x.size < 30 else 2)
@@ -122,7 +119,7 @@ def tile(d: Draw) -> Any:
     return np.tile(x, repeats)
 
 
-@recipe("Concat", kinds=_MOVED, weight=2)
+@recipe("Concat", kinds=MOVED, weight=2)
 def concat(d: Draw) -> Any:
     shape, count = d.shape(1), d.number(1, 4)
     axis = d.axis_option(len(shape))
@@ -131,7 +128,7 @@ def concat(d: Draw) -> Any:
     return np.concatenate(list(d.inputs.values()), axis)
 
 
-@recipe("Split", kinds=_MOVED, weight=2)
+@recipe("Split", kinds=MOVED, weight=2)
 def split(d: Draw) -> Any:
     shape, count = d.shape(1), d.number(1, 4)
     axis = d.axis_option(len(shape))
@@ -147,15 +144,14 @@ def split(d: Draw) -> Any:
     return tuple(np.split(x, np.cumsum(lengths)[:-1], axis))
 
 
-@recipe("Slice", kinds=_MOVED, weight=4)
+@recipe("Slice", kinds=MOVED, weight=4)
 def slice_(d: Draw) -> Any:
     x = _operand(d, 1)
     dtype = d.other_type("Tind") if d.version >= 10 else np.dtype(np.int64)
     axes = d.axes(x.ndim) if d.flag("axes", 0.7) else list(range(x.ndim))
     far = [int(np.iinfo(dtype).max), int(np.iinfo(dtype).min), 99, -99] if d.flag("outside") else []
-    steps = (
-        [d.pick((1, 2, 3, -1, -2)) for _ in axes] if d.has("steps") and d.flag("steps") else [1] * len(axes)
-    )
+    has_steps = d.has("steps") and d.flag("steps")
+    steps = [d.pick((1, 2, 3, -1, -2)) if has_steps else 1 for _ in axes]
     starts, ends, result = [], [], x
     for axis, step in zip(axes, steps, strict=True):
         size = x.shape[axis]
@@ -163,8 +159,8 @@ def slice_(d: Draw) -> Any:
         start, end = (d.pick([each, each, each - size, *far]) for each in (start, end))
         if step < 0:
             d.tag("backwards")
-            if start < -size or not size or end == np.iinfo(dtype).max:
-                raise LeftOpen  # The clamping rule and numpy's, which the text also cites, disagree.
+            # The clamping rule and numpy's, which the text also cites, disagree.
+            d.discard_if(start < -size or not size or end == np.iinfo(dtype).max)
         starts.append(start)
         ends.append(end)
         result = result.take(np.arange(size)[start:end:step], axis)
@@ -172,12 +168,12 @@ def slice_(d: Draw) -> Any:
     d.put("ends", ends, dtype)
     if "axes" in d.words:
         d.put("axes", axes, dtype)
-    if "steps" in d.words:
+    if has_steps:
         d.put("steps", steps, dtype)
     return result
 
 
-@recipe("Pad", kinds=_MOVED, weight=3)
+@recipe("Pad", kinds=MOVED, weight=3)
 def pad(d: Draw) -> Any:
     mode = d.option("mode", "constant", "edge", "reflect", *["wrap"] * (d.version >= 19))
     x = _operand(d, 1, 4, empty=False)
@@ -222,7 +218,7 @@ def center_crop_pad(d: Draw) -> Any:
     return np.concatenate([x.ravel(), np.array(["" if d.dtype.hasobject else 0], d.dtype)])[places]
 
 
-@recipe("DepthToSpace", "SpaceToDepth", kinds=_MOVED, weight=2)
+@recipe("DepthToSpace", "SpaceToDepth", kinds=MOVED, weight=2)
 def blocks(d: Draw) -> Any:
     block, (batch, depth, height, width) = d.number(2, 3), d.numbers(4, 1, 2)
     d.put("blocksize", block)
@@ -238,7 +234,7 @@ def blocks(d: Draw) -> Any:
     return flat if d.op_type == "DepthToSpace" else deep
 
 
-@recipe("ReverseSequence", kinds=_MOVED, weight=2)
+@recipe("ReverseSequence", kinds=MOVED, weight=2)
 def reverse_sequence(d: Draw) -> Any:
     x = _operand(d, 2, 4, empty=False)
     time_axis = int(d.flag("batchfirst"))
@@ -251,14 +247,13 @@ def reverse_sequence(d: Draw) -> Any:
     return result
 
 
-@recipe("Trilu", kinds=_MOVED, weight=3)
+@recipe("Trilu", kinds=MOVED, weight=3)
 def trilu(d: Draw) -> Any:
     x, k = _operand(d, 2, 4), 0
     if d.flag("k", 0.7):
         d.put("k", k := d.pick((-7, -2, -1, 0, 1, 2, 7)))
     kept = (np.triu if d.option("upper", 0) else np.tril)(np.ones(x.shape[-2:], bool), k)
-    if d.dtype.hasobject:
-        raise LeftOpen  # Text has no zero.
+    d.discard_if(d.dtype.hasobject)  # Text has no zero.
     return np.where(kept, x, np.zeros((), d.dtype))
 
 
@@ -273,7 +268,7 @@ def eye_like(d: Draw) -> Any:
 @recipe("Range", kinds=("plain", "past32", "past53"), weight=2)
 def range_(d: Draw) -> Any:
     start = {"past32": 2**32 + 1, "past53": 2**53 + 1}.get(d.kind, d.number(-5, 5))
-    delta = d.pick((1, 2, 3, *(0.5, 0.25) * is_float(d.dtype))) * (-1 if d.flag("down") else 1)
+    delta = d.pick((1, 2, 3, *(0.5, 0.25) * d.is_float)) * (-1 if d.flag("down") else 1)
     limit = start + int(math.copysign(1, delta)) * (-2 if d.flag("empty", 0.15) else d.number(1, 9))
     d.give(*(np.array(each, d.dtype) for each in (start, limit, delta)))
     return np.array([start + delta * at for at in range(max(math.ceil((limit - start) / delta), 0))], object)

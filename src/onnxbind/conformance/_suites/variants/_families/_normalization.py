@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxbind.conformance._suites.variants._core import Array, Draw, LeftOpen, recipe, wide
+from onnxbind.conformance._suites.variants._core import Array, Draw, recipe, wide
 
 
 def _standardised(d: Draw, x: Array, axes: Sequence[int]) -> tuple[Array, Array, Array]:
@@ -19,8 +19,7 @@ def _standardised(d: Draw, x: Array, axes: Sequence[int]) -> tuple[Array, Array,
 
 def _allow_for_spread(d: Draw, inverse: Array, terms: int) -> None:
     """A variance from the mean of squares loses digits if the spread is small. Such draws are left out."""
-    if np.nanmax(inverse, initial=0) > 2:
-        raise LeftOpen
+    d.discard_if(np.nanmax(inverse, initial=0) > 2)
     d.allow(256, 4, terms=terms)
     if d.has("stash_type"):  # The statistics are float32 by default, also for doubles.
         d.allow(256, 4, terms=terms, dtype=np.float32)
@@ -70,9 +69,8 @@ def layer_normalization(d: Draw) -> Any:
     scale = d.plain(x.shape[axes[0] :], -2, 2)
     if d.op_type == "RMSNormalization":
         d.give(x, scale)
-        inverse = 1 / np.sqrt(
-            (wide(x) ** 2).mean(tuple(axes), keepdims=True) + d.option("epsilon", 0.01, 1.0)
-        )
+        mean_square = (wide(x) ** 2).mean(tuple(axes), keepdims=True)
+        inverse = 1 / np.sqrt(mean_square + d.option("epsilon", 0.01, 1.0))
         _allow_for_spread(d, inverse, scale.size)
         return wide(x) * inverse * wide(scale)
     bias = d.plain(scale.shape) if d.flag("bias") else None

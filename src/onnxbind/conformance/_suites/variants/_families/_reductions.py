@@ -6,17 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxbind.conformance._suites.variants._core import (
-    ORDERED,
-    SUMMED,
-    Array,
-    Draw,
-    LeftOpen,
-    is_float,
-    is_integer,
-    recipe,
-    wide,
-)
+from onnxbind.conformance._suites.variants._core import ORDERED, SUMMED, Array, Draw, recipe, wide
 from onnxbind.values import integer_range
 
 _LENGTHS = ("plain", "ties", "nan", "inf")
@@ -49,14 +39,13 @@ def _where(d: Draw, shape: Sequence[int]) -> dict[str, Any]:
     if axes or (d.has("noop_with_empty_axes") and d.flag("emptyaxes")):
         d.put("axes", axes)
     chosen = tuple(axis % rank for axis in axes) or (() if skips else tuple(range(rank)))
-    if any(shape[axis] == 0 for axis in chosen) and (d.version < 13 or d.op_type == "ReduceMean"):
-        raise LeftOpen
+    d.discard_if(any(shape[axis] == 0 for axis in chosen) and (d.version < 13 or d.op_type == "ReduceMean"))
     return {"axis": chosen, "keepdims": bool(keepdims)}
 
 
 def _reduce(d: Draw) -> Any:
-    if is_integer(d.dtype) and d.op_type not in _WHOLE:
-        raise LeftOpen  # Nothing says how a mean, root or logarithm is rounded to an integer.
+    # Nothing says how a mean, root or logarithm is rounded to an integer.
+    d.discard_if(d.is_integer and d.op_type not in _WHOLE)
     shape = d.shape()
     low, high = {"ReduceLogSum": (0.1, 4), "ReduceProd": (-1.5, 1.5)}.get(d.op_type, (-4, 4))
     d.give(x := d.data(shape, low, high))
@@ -65,7 +54,7 @@ def _reduce(d: Draw) -> Any:
     result = _REDUCTIONS[d.op_type](wide(x), **where)
     if d.op_type == "ReduceProd":
         d.allow(2 * terms + 2, 1e-3)
-    elif is_float(d.dtype):
+    elif d.is_float:
         cancels = d.op_type in ("ReduceSum", "ReduceMean")
         d.allow(16, _REDUCTIONS[d.op_type](np.abs(wide(x)), **where) if cancels else 1, terms=terms)
     return np.asarray(result, wide(x).dtype)
@@ -79,7 +68,7 @@ recipe("ReduceLogSumExp", kinds=("plain", "large", "nan"), weight=2)(_reduce)
 @recipe("ReduceMax", "ReduceMin", kinds=ORDERED, weight=3)
 def extreme(d: Draw) -> Any:
     d.give(x := d.data(shape := d.shape()))
-    least, most = (-np.inf, np.inf) if is_float(d.dtype) else integer_range(d.element_type)
+    least, most = (-np.inf, np.inf) if d.is_float else integer_range(d.element_type)
     where = _where(d, shape)
     return x.max(**where, initial=least) if d.op_type == "ReduceMax" else x.min(**where, initial=most)
 
@@ -93,8 +82,7 @@ def _along_one_axis(d: Draw) -> tuple[Array, int]:
 @recipe("ArgMax", "ArgMin", kinds=(*ORDERED, "ties"), weight=3)
 def position(d: Draw) -> Any:
     x, axis = _along_one_axis(d)
-    if not x.shape[axis]:
-        raise LeftOpen
+    d.discard_if(not x.shape[axis])
     find, keepdims = np.argmax if d.op_type == "ArgMax" else np.argmin, bool(d.option("keepdims", 0))
     if d.option("select_last_index", 1):
         return x.shape[axis] - 1 - find(np.flip(x, axis), axis, keepdims=keepdims)
@@ -104,8 +92,7 @@ def position(d: Draw) -> Any:
 @recipe("TopK", kinds=(*ORDERED, "ties"), weight=3)
 def top_k(d: Draw) -> Any:
     x, axis = _along_one_axis(d)
-    if not x.shape[axis]:
-        raise LeftOpen
+    d.discard_if(not x.shape[axis])
     k = d.number(1, x.shape[axis])
     d.put(*(("k", k) if d.has("k") else ("K", [k])))
     order = np.argsort(-wide(x) if d.option("largest", 0, default=1) else wide(x), axis, kind="stable")
@@ -180,8 +167,7 @@ def class_loss(d: Draw) -> Any:
     shares = (labels != ignored) * (np.ones(classes) if weights is None else wide(weights))[safe]
     losses = -np.take_along_axis(logarithms, safe[:, None], 1)[:, 0] * shares
     reduction = d.option("reduction", "none", "sum")
-    if reduction == "mean" and not shares.any():
-        raise LeftOpen
+    d.discard_if(reduction == "mean" and not shares.any())
     d.allow(64, np.abs(losses).sum() if reduction == "sum" else 4, terms=losses.size)
     loss = {"none": losses, "sum": losses.sum(), "mean": losses.sum() / shares.sum()}[reduction]
     return (loss, logarithms) if len(d.schema.outputs) > 1 and d.flag("logprob") else loss

@@ -103,9 +103,8 @@ def attention(d: Draw) -> Any:
         d.give(q, k, v)
     past = d.number(1, 3) if d.flag("past") else 0
     if past:
-        d.give(
-            None, None, None, None, *(d.plain([batch, shared, past, each.shape[3]], -1, 1) for each in (k, v))
-        )
+        caches = [d.plain([batch, shared, past, each.shape[3]], -1, 1) for each in (k, v)]
+        d.give(None, None, None, None, *caches)
     if d.flag("mask"):
         shape = [*d.pick(([], [1, 1], [batch, 1], [batch, heads])), queries, past + keys]
         mask = d.plain(shape, dtype=bool if d.flag("boolean") else None)

@@ -7,15 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from onnxbind.conformance._suites.variants._core import (
-    Array,
-    Draw,
-    LeftOpen,
-    by_reference,
-    is_float,
-    recipe,
-    wide,
-)
+from onnxbind.conformance._suites.variants._core import Array, Draw, by_reference, recipe, wide
 
 _TRANSFORMS = ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")
 
@@ -38,25 +30,22 @@ def upsample(d: Draw) -> Any:
 def resize(d: Draw) -> Any:
     if d.version < 11:  # It defines nothing but whole factors.
         return upsample(d)
-    mode = d.option("mode", "nearest", "linear", "linear", "cubic") if is_float(d.dtype) else "nearest"
+    mode = d.option("mode", "nearest", "linear", "linear", "cubic") if d.is_float else "nearest"
     shape = [*d.numbers(2, 1, 2), *d.numbers(2, 2, 6)]
-    newer = ["half_pixel_symmetric"] * (d.version >= 19) + ["tf_crop_and_resize"] * is_float(d.dtype)
+    newer = ["half_pixel_symmetric"] * (d.version >= 19) + ["tf_crop_and_resize"] * d.is_float
     transform = d.option("coordinate_transformation_mode", *_TRANSFORMS, *newer)
     axes = [2, 3] if d.has("axes") and d.flag("axes", 0.3) else [0, 1, 2, 3]
     if len(axes) == 2:
         d.put("axes", axes)
     # Factors of two keep coordinates exact, so that a tie between two pixels is one in every precision.
-    factors = [
-        1.0,
-        1.0,
-        *(d.pick((0.5, 2.0, 4.0) if mode == "nearest" else (0.5, 0.75, 1.5, 2.0)) for _ in range(2)),
-    ]
+    choices = (0.5, 2.0, 4.0) if mode == "nearest" else (0.5, 0.75, 1.5, 2.0)
+    factors = [1.0, 1.0, d.pick(choices), d.pick(choices)]
     lengths = [size * factor for size, factor in zip(shape, factors, strict=True)]
     is_whole = all(length == int(length) for length in lengths)
-    if min(lengths[2:]) < 2 or (not is_whole and transform in ("align_corners", "tf_crop_and_resize")):
-        raise LeftOpen
-    if mode == "nearest" and (transform in ("align_corners", "tf_crop_and_resize") or not is_whole):
-        _require_no_tie(shape[2:], lengths[2:], transform)
+    is_aligned = transform in ("align_corners", "tf_crop_and_resize")
+    d.discard_if(min(lengths[2:]) < 2 or (is_aligned and not is_whole))
+    if mode == "nearest" and (is_aligned or not is_whole):
+        _require_no_tie(d, shape[2:], lengths[2:], transform)
     region = [0, 0, 0.25, 0.125, 1, 1, 0.75, 1.25] if transform == "tf_crop_and_resize" else []
     if region:
         d.put("roi", [region[axis + end] for end in (0, 4) for axis in axes], np.float32)
@@ -87,31 +76,28 @@ def resize(d: Draw) -> Any:
     return np.append(x, d.attributes.get("extrapolation_value", 0))[places] if region else x.ravel()[places]
 
 
-def _require_no_tie(sizes: Sequence[int], lengths: Sequence[float], transform: str) -> None:
+def _require_no_tie(d: Draw, sizes: Sequence[int], lengths: Sequence[float], transform: str) -> None:
     """Where a coordinate is a quotient, its rounding could land on either side of a pixel's edge."""
-    if transform != "align_corners":
-        raise LeftOpen
+    d.discard_if(transform != "align_corners")
     for size, length in zip(sizes, lengths, strict=True):
         inner = [Fraction(at * (size - 1), int(length) - 1) for at in range(1, int(length) - 1)]
-        if any(place.denominator <= 2 for place in inner):
-            raise LeftOpen
+        d.discard_if(any(place.denominator <= 2 for place in inner))
 
 
 @recipe("GridSample", weight=6)
 def grid_sample(d: Draw) -> Any:
-    if not is_float(d.dtype):
-        raise LeftOpen
+    d.discard_if(not d.is_float)
     prefix = "bi" if d.version < 20 else ""
     mode = d.option("mode", "nearest", f"{prefix}linear", f"{prefix}cubic").removeprefix("bi")
     rank = 3 if d.version >= 20 and mode != "cubic" and d.flag("3d", 0.3) else 2
     padding = d.option("padding_mode", "border", "reflection")
-    d.option("align_corners", 1)
+    is_aligned = d.option("align_corners", 1)
     batch, reach = d.number(1, 2), 1.6 if d.flag("outside") else 1
-    if (mode, padding) == ("cubic", "border") and (reach > 1 or not d.attributes.get("align_corners")):
-        raise LeftOpen  # Nothing says whether the point is moved to the border, or each of its neighbours.
+    # Nothing says whether the point is moved to the border, or each of its neighbours.
+    d.discard_if((mode, padding) == ("cubic", "border") and (reach > 1 or not is_aligned))
     x = d.data([batch, d.number(1, 2), *d.numbers(rank, 2, 4)])
-    if mode == "nearest" and d.dtype.itemsize == 2:
-        raise LeftOpen  # So coarse a grid often lies on the edge between two pixels.
+    # So coarse a grid often lies on the edge between two pixels.
+    d.discard_if(mode == "nearest" and d.dtype.itemsize == 2)
     d.give(x, d.plain([batch, *d.numbers(rank, 1, 3), rank], -reach, reach))
     d.allow(0 if mode == "nearest" else 128, 8)
     d.allow(0 if mode == "nearest" else 128, 8, dtype=np.float32)  # The reference's coordinates are float32.

@@ -25,9 +25,8 @@ def concat(d: Draw) -> Any:
 
 @recipe("RegexFullMatch")
 def full_match(d: Draw) -> Any:
-    pattern = d.attributes["pattern"] = d.pick(
-        ("[a-z]+[0-9]*", "[0-9]+", ".*,.*", "a|Ab", "(?i)ab.*", ".{9}")
-    )
+    pattern = d.pick(("[a-z]+[0-9]*", "[0-9]+", ".*,.*", "a|Ab", "(?i)ab.*", ".{9}"))
+    d.put("pattern", pattern)
     d.give(x := _texts(d, d.shape()))
     return np.array([re.fullmatch(pattern, text) is not None for text in x.flat], bool).reshape(x.shape)
 
@@ -37,13 +36,8 @@ def split(d: Draw) -> Any:
     delimiter, most = d.option("delimiter", ","), d.option("maxsplit", 1, 2, default=-1)
     d.tag("comma" if delimiter else "spaces")
     # Nothing says what an empty string gives, or whether the last piece keeps its spaces.
-    d.give(
-        x := _texts(
-            d,
-            d.shape(0, 3, empty=False),
-            [each for each in _TEXTS if each and (most < 0 or each == each.strip())],
-        )
-    )
+    settled = [each for each in _TEXTS if each and (most < 0 or each == each.strip())]
+    d.give(x := _texts(d, d.shape(0, 3, empty=False), settled))
     pieces = [text.split(delimiter, most) for text in x.flat]
     width = max(map(len, pieces))
     padded = np.array([each + [""] * (width - len(each)) for each in pieces], object)
@@ -65,12 +59,9 @@ def normalizer(d: Draw) -> Any:
 def tf_idf(d: Draw) -> Any:
     tokens, pool = d.random.randint(1, 4, [2] * d.flag("batch") + [d.number(2, 7)]), [1, 2, 3, 1, 2, 2, 3]
     least = d.number(1, 2)
-    d.attributes.update(
-        min_gram_length=least, max_gram_length=d.number(least, 2), max_skip_count=d.number(0, 2)
-    )
-    d.attributes.update(
-        mode="TF", ngram_counts=[0, 3], ngram_indexes=d.random.permutation(5).tolist(), pool_int64s=pool
-    )
+    d.attributes.update(mode="TF", min_gram_length=least, max_gram_length=d.number(least, 2))
+    d.attributes.update(max_skip_count=d.number(0, 2), pool_int64s=pool)
+    d.attributes.update(ngram_counts=[0, 3], ngram_indexes=d.random.permutation(5).tolist())
     d.give(tokens)
     (counts,) = by_reference(d)
     if d.dtype.hasobject:

@@ -6,15 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxbind.conformance._suites.variants._core import (
-    Array,
-    Draw,
-    LeftOpen,
-    by_reference,
-    is_float,
-    recipe,
-    wide,
-)
+from onnxbind.conformance._suites.variants._core import Array, Draw, by_reference, recipe, wide
 from onnxbind.conformance._suites.variants._families._linear import quantised, requantised
 
 
@@ -74,8 +66,7 @@ def _windows(d: Draw, most_rank: int = 3) -> _Windows:
             (-(-size // step) - 1) * step + span - size
             for size, step, span in zip(sizes, strides, spans, strict=True)
         ]
-        if min(totals) < 0:
-            raise LeftOpen
+        d.discard_if(min(totals) < 0)
         before = [(total + (padding == "SAME_LOWER")) // 2 for total in totals]
         after = [total - low for total, low in zip(totals, before, strict=True)]
     elif padding == "NOTSET" and d.flag("pads", 0.7):
@@ -87,10 +78,8 @@ def _windows(d: Draw, most_rank: int = 3) -> _Windows:
         counts.append(rounded((size + low + high - span) / step) + 1)
         if (counts[-1] - 1) * step >= size + low:  # A window that would start in the padding is dropped.
             counts[-1] -= 1
-            if d.version < 22:
-                raise LeftOpen
-        if size + low + high < span:
-            raise LeftOpen
+            d.discard_if(d.version < 22)
+        d.discard_if(size + low + high < span)
     return _Windows(sizes, kernel, strides, dilations, before, after, counts)
 
 
@@ -136,26 +125,20 @@ def quantised_convolution(d: Draw) -> Any:
     x, weights = quantised(d, shape, d.dtype), quantised(d, filters, d.other_type("T2"))
     each = filters[:1] if d.op_type == "QLinearConv" and d.flag("perchannel") else []
     x_zero, w_zero = quantised(d, [], x.dtype), np.broadcast_to(quantised(d, [], weights.dtype), each).copy()
-    sums = _convolved(
-        windows, x.astype(float) - int(x_zero), weights.astype(float) - int(w_zero.flat[0]), groups
-    )
+    centred = weights.astype(float) - int(w_zero.flat[0])
+    sums = _convolved(windows, x.astype(float) - int(x_zero), centred, groups)
     if d.op_type == "ConvInteger":
         d.give(x, weights, x_zero, w_zero)
         return sums
-    x_scale, w_scale, scale = (
-        d.plain([], 0.05, 0.1, "f"),
-        d.plain(each, 0.05, 0.1, "f"),
-        d.plain([], 0.2, 0.4, "f"),
-    )
-    zero, bias = (
-        quantised(d, [], x.dtype),
-        d.plain(filters[:1], -99, 99, np.int32) if d.flag("bias") else None,
-    )
+    x_scale = d.plain([], 0.05, 0.1, "f")
+    w_scale = d.plain(each, 0.05, 0.1, "f")
+    scale = d.plain([], 0.2, 0.4, "f")
+    zero = quantised(d, [], x.dtype)
+    bias = d.plain(filters[:1], -99, 99, np.int32) if d.flag("bias") else None
     d.give(x, x_scale, x_zero, weights, w_scale, w_zero, scale, zero, bias)
     rank = len(windows.sizes)
-    return requantised(
-        (sums + _per_channel(bias, rank)) * _per_channel(w_scale, rank) * float(x_scale) / float(scale), zero
-    )
+    exact = (sums + _per_channel(bias, rank)) * _per_channel(w_scale, rank) * float(x_scale) / float(scale)
+    return requantised(d, exact, zero)
 
 
 @recipe("ConvTranspose", weight=6)
@@ -176,16 +159,13 @@ def transposed_convolution(d: Draw) -> Any:
         totals = whole - np.array(sizes) * strides
         pads = [*(totals + (not is_upper)) // 2, *(totals + is_upper) // 2]
     outputs = (whole - pads[:rank] - pads[rank:]).tolist()
-    if min(pads) < 0 or min(outputs) < 1:
-        raise LeftOpen
+    d.discard_if(min(pads) < 0 or min(outputs) < 1)
     x, weights = d.data([batch, groups * reads, *sizes]), d.data([groups * reads, writes, *kernel], -1, 1)
     bias = d.data([groups * writes]) if d.flag("bias") else None
     d.give(x, weights, bias)
     windows = _Windows(outputs, kernel, strides, dilations, pads[:rank], pads[rank:], sizes)
-    rows, filters = (
-        wide(x).reshape(batch, groups, reads, -1),
-        wide(weights).reshape(groups, reads, writes, *kernel),
-    )
+    rows = wide(x).reshape(batch, groups, reads, -1)
+    filters = wide(weights).reshape(groups, reads, writes, *kernel)
     parts = [np.einsum("ngcp,gcm->ngmp", rows, filters[_last(tap)]) for tap in np.ndindex(*kernel)]
     d.allow(8, 4 + 2 * weights[:reads, 0].size, terms=weights[:reads, 0].size)
     return _spread(windows, [part.reshape(batch, -1, *sizes) for part in parts]) + _per_channel(bias, rank)
@@ -202,11 +182,9 @@ def _spread(windows: _Windows, parts: Sequence[Array]) -> Array:
 
 @recipe("Col2Im", weight=2)
 def columns_to_image(d: Draw) -> Any:
-    if not is_float(d.dtype):
-        raise LeftOpen
+    d.discard_if(not d.is_float)
     windows, (batch, channels) = _windows(d), d.numbers(2, 1, 2)
-    if len(windows.sizes) < 2:
-        raise LeftOpen
+    d.discard_if(len(windows.sizes) < 2)
     taps = math.prod(windows.kernel)
     x = d.data([batch, channels * taps, math.prod(windows.counts)])
     d.give(x, np.array(windows.sizes, np.int64), np.array(windows.kernel, np.int64))
@@ -219,11 +197,10 @@ def _pooled(d: Draw, outside: float) -> tuple[_Windows, Array]:
     windows = _windows(d)
     d.put("kernel_shape", windows.kernel)
     d.give(x := d.data([2 if d.flag("batch") else 1, d.number(1, 3), *windows.sizes]))
-    if not np.any([windows.inside(places) for _, places in windows.taps()], axis=0).all():
-        raise LeftOpen  # Some window holds nothing but padding.
-    return windows, np.stack(
-        [windows.read(x.astype(np.float64), places, outside) for _, places in windows.taps()]
-    )
+    # Some window holds nothing but padding.
+    d.discard_if(not np.any([windows.inside(places) for _, places in windows.taps()], axis=0).all())
+    read = [windows.read(x.astype(np.float64), places, outside) for _, places in windows.taps()]
+    return windows, np.stack(read)
 
 
 @recipe("AveragePool", kinds=("plain", "plain", "nan", "inf"), weight=6)
@@ -231,8 +208,8 @@ def average_pool(d: Draw) -> Any:
     windows, read = _pooled(d, 0)
     padded = bool(d.option("count_include_pad", 1))
     counts = sum(windows.inside(places, padded=padded).astype(int) for _, places in windows.taps())
-    if padded and np.min(counts) < len(read):
-        raise LeftOpen  # Nothing says whether the taps count that ceil_mode puts past the padding.
+    # Nothing says whether the taps count that ceil_mode puts past the padding.
+    d.discard_if(padded and np.min(counts) < len(read))
     d.allow(8, 4, terms=len(read))
     return read.sum(0) / counts
 
@@ -291,18 +268,14 @@ def global_pool(d: Draw) -> Any:
 @recipe("DeformConv", weight=2)
 def deformable_convolution(d: Draw) -> Any:
     windows, (batch, groups, reads, writes) = _windows(d, 2), _channels(d)
-    if len(windows.sizes) != 2:
-        raise LeftOpen
+    d.discard_if(len(windows.sizes) != 2)
     taps = math.prod(windows.kernel)
-    x, weights = (
-        d.data([batch, groups * reads, *windows.sizes]),
-        d.data([groups * writes, reads, *windows.kernel], -1, 1),
-    )
+    x = d.data([batch, groups * reads, *windows.sizes])
+    weights = d.data([groups * writes, reads, *windows.kernel], -1, 1)
     offsets = (d.plain([batch, 2 * taps, *windows.counts], dtype=np.int8) / 8).astype(d.dtype)
     bias = d.data([groups * writes]) if d.flag("bias") else None
-    d.give(
-        x, weights, offsets, bias, d.plain([batch, taps, *windows.counts], 0, 1) if d.flag("mask") else None
-    )
+    mask = d.plain([batch, taps, *windows.counts], 0, 1) if d.flag("mask") else None
+    d.give(x, weights, offsets, bias, mask)
     d.allow(16, 2 * taps * reads, terms=taps * reads)
     return by_reference(d)
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cache, partial
 
 from onnx import (
     FunctionProto,
@@ -63,7 +64,7 @@ def raise_opset(model: ModelProto, at_least: int) -> ModelProto:
     model = from_oldest_opsets(model)
     result = copy.deepcopy(model)
     versions = combined_opsets(model, at_least)
-    inliner = _Inliner(model, versions[""], ValueTypes(model).get)
+    inliner = _Inliner(model, versions[""], value_types(model))
     nodes = inliner.expand(sorted_nodes(result.graph), default_opset(model) or versions[""])
     _set_nodes(result.graph, nodes)
     del result.functions[:]
@@ -111,9 +112,8 @@ def from_oldest_opsets(model: ModelProto) -> ModelProto:
     try:
         result = version_converter.convert_version(light, OLDEST)
     except (RuntimeError, version_converter.ConvertError, shape_inference.InferenceError) as error:
-        raise UnsupportedError(
-            printable(f"cannot convert this model from opset {version}: {error}")
-        ) from None
+        message = f"cannot convert this model from opset {version}: {error}"
+        raise UnsupportedError(printable(message)) from None
     graph = result.graph
     del graph.value_info[:]  # The converter declares the values that it adds without a type.
     kept = initializer_names(light.graph)
@@ -132,32 +132,24 @@ def set_opsets(model: ModelProto, versions: Mapping[str, int]) -> None:
     model.ir_version = max(model.ir_version, needed)
 
 
-class ValueTypes:
-    """The types of a model's values, inferred when the first is asked for."""
+def value_types(model: ModelProto) -> TypeOf:
+    """Gives the types of a model's values, which are inferred when the first is asked for."""
+    inferred = cache(partial(_inferred_types, model))
+    return lambda name: inferred().get(name)
 
-    def __init__(self, model: ModelProto) -> None:
-        self._model = model
-        self._types: dict[str, TypeProto] | None = None
 
-    def get(self, name: str) -> TypeProto | None:
-        if self._types is None:
-            self._types = self._infer()
-        return self._types.get(name)
-
-    def _infer(self) -> dict[str, TypeProto]:
-        light = without_weights(self._model, trust_defaults=True)
-        replace_all(light.graph.node, sorted_nodes(light.graph))
-        # On a fault the declared types still serve, and the runtime will name it better.
-        with suppress(shape_inference.InferenceError, checker.ValidationError):
-            light = shape_inference.infer_shapes(light, data_prop=True)
-        types: dict[str, TypeProto] = {}
-        for graph in nested_graphs(light.graph):
-            types |= {
-                item.name: helper.make_tensor_type_proto(item.data_type, item.dims)
-                for item in graph.initializer
-            }
-            types |= {item.name: item.type for item in [*graph.output, *graph.value_info, *graph.input]}
-        return types
+def _inferred_types(model: ModelProto) -> dict[str, TypeProto]:
+    light = without_weights(model, trust_defaults=True)
+    replace_all(light.graph.node, sorted_nodes(light.graph))
+    # On a fault the declared types still serve, and the runtime will name it better.
+    with suppress(shape_inference.InferenceError, checker.ValidationError):
+        light = shape_inference.infer_shapes(light, data_prop=True)
+    types = {}
+    for graph in nested_graphs(light.graph):
+        for tensor in graph.initializer:
+            types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+        types |= {item.name: item.type for item in [*graph.output, *graph.value_info, *graph.input]}
+    return types
 
 
 class _Inliner:
@@ -193,7 +185,7 @@ class _LoweringRound:
         self.changed = False
         self._versions = opset_versions(model)
         self._newer, self._older = newer, older
-        self._type_of = ValueTypes(model).get
+        self._type_of = value_types(model)
         self._inliner = _Inliner(model, newer, self._type_of)
 
     def _downgrade(self, node: NodeProto) -> NodeProto | None:

@@ -6,7 +6,7 @@ from functools import cache
 from onnx import FunctionProto, NodeProto, TensorProto, TypeProto, defs, helper, parser
 
 from onnxbind.graphs._inline import TypeOf, find_schema
-from onnxbind.graphs.opsets._upgrades import changes_between
+from onnxbind.graphs.opsets._upgrades import changes_between, tensor_type
 from onnxbind.typeinfo import attribute
 
 
@@ -72,12 +72,8 @@ def _type_text(proto: TypeProto | None) -> str | None:
     return None
 
 
-def _element_type(name: str, type_of: TypeOf) -> int:
-    return (type_of(name) or TypeProto()).tensor_type.elem_type
-
-
 def _is_general_gemm(node: NodeProto, type_of: TypeOf) -> bool:
-    is_matrix = len((type_of(node.input[0]) or TypeProto()).tensor_type.shape.dim) == 2
+    is_matrix = len(tensor_type(node.input[0], type_of).shape.dim) == 2
     return not is_matrix or (attribute(node, "beta") == 0 and any(node.input[2:]))
 
 
@@ -95,11 +91,11 @@ def _has_unlike_shapes(node: NodeProto, type_of: TypeOf) -> bool:
 
 
 def _has_several_scales(node: NodeProto, type_of: TypeOf) -> bool:
-    return bool((type_of(node.input[1]) or TypeProto()).tensor_type.shape.dim)
+    return bool(tensor_type(node.input[1], type_of).shape.dim)
 
 
 def _has_mixed_types(node: NodeProto, type_of: TypeOf) -> bool:
-    return _element_type(node.input[0], type_of) != _element_type(node.input[1], type_of)
+    return tensor_type(node.input[0], type_of).elem_type != tensor_type(node.input[1], type_of).elem_type
 
 
 def _has(name: str, *values: bytes) -> Callable[[NodeProto, TypeOf], bool]:
@@ -174,22 +170,19 @@ _SCATTER_ND = """<reduction> (data, indices, updates) => (output) {
 
 def earlier_spelling(node: NodeProto, type_of: TypeOf) -> FunctionProto | None:
     """A function of older operators for a node that ONNX itself defines no function for."""
-    element_type = _element_type(node.input[0], type_of) if node.input else 0
+    element_type = tensor_type(node.input[0], type_of).elem_type if node.input else 0
     if node.op_type in ("Log1p", "Expm1") and element_type:
         wide = TensorProto.DOUBLE if element_type == TensorProto.DOUBLE else TensorProto.FLOAT
         text = _LOG1P if node.op_type == "Log1p" else _EXPM1
-        return _parse(
-            text.replace("WIDE", str(wide)).replace("TYPE", TensorProto.DataType.Name(wide).lower())
-        )
+        name = TensorProto.DataType.Name(wide).lower()
+        return _parse(text.replace("WIDE", str(wide)).replace("TYPE", name))
     if node.op_type in ("ScatterElements", "ScatterND") and attribute(node, "reduction") == b"mean":
         if element_type not in (TensorProto.FLOAT, TensorProto.DOUBLE):  # Narrower sums could overflow.
             return None
         axis = "axis: int = @axis," if node.op_type == "ScatterElements" else ""
         return _parse(_SCATTER_MEAN.replace("OPERATOR", node.op_type).replace("AXIS", axis))
-    if (
-        node.op_type in ("GatherND", "ScatterND")
-        and _element_type(node.input[1], type_of) == TensorProto.INT32
-    ):
+    has_indices = node.op_type in ("GatherND", "ScatterND")
+    if has_indices and tensor_type(node.input[1], type_of).elem_type == TensorProto.INT32:
         return _parse(_GATHER_ND if node.op_type == "GatherND" else _SCATTER_ND)
     return None
 

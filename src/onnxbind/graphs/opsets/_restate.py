@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, TypeProto, helper
+from onnx import ModelProto, NodeProto, helper
 
 from onnxbind.graphs._edit import remove_named
 from onnxbind.graphs._inline import TypeOf, opset_versions, standard_domain
 from onnxbind.graphs._walk import nested_nodes
-from onnxbind.graphs.opsets._convert import ValueTypes
+from onnxbind.graphs.opsets._convert import value_types
 from onnxbind.graphs.opsets._downgrades import downgrade_node
-from onnxbind.graphs.opsets._upgrades import change_versions
+from onnxbind.graphs.opsets._upgrades import changes_between, tensor_type
 from onnxbind.typeinfo import attribute, operand
 
 ConstantOf = Callable[[str], NDArray[Any] | None]
@@ -33,7 +33,7 @@ def restated_at(model: ModelProto, opset: int, constant_of: ConstantOf) -> Model
         return result
     if model.functions:
         return None
-    type_of = ValueTypes(model).get
+    type_of = value_types(model)
     try:
         for node in list(nested_nodes(result.graph.node)):
             if not standard_domain(node.domain):
@@ -68,9 +68,9 @@ class _Node:
         del self.proto.input[index:]
         return None if value is None else value.tolist()
 
-    def rank(self) -> int | None:
-        tensor = (self.type_of(self.proto.input[0]) or TypeProto()).tensor_type
-        return len(tensor.shape.dim) if tensor.HasField("shape") else None
+    def rank(self) -> int:
+        """The rank of the first input; 0 if it is unknown."""
+        return len(tensor_type(self.proto.input[0], self.type_of).shape.dim)
 
 
 def _require(condition: object) -> None:
@@ -80,7 +80,7 @@ def _require(condition: object) -> None:
 
 def _restate(node: _Node, newer: int, older: int) -> None:
     op_type = node.proto.op_type
-    for version in reversed(change_versions(op_type, older, newer)):
+    for version in reversed(changes_between(op_type, older, newer)):
         undo = _UNDO.get((op_type, version)) or (_reduced_axes if op_type.startswith("Reduce") else None)
         _require(undo)
         undo(node)  # type: ignore[misc]
@@ -111,14 +111,14 @@ def _equal_parts(node: _Node) -> None:
     count, axis = node.take("num_outputs"), attribute(node.proto, "axis", 0)
     if count is not None:
         _require(node.rank())
-        size = (node.type_of(node.proto.input[0]) or TypeProto()).tensor_type.shape.dim[axis].dim_value
+        size = tensor_type(node.proto.input[0], node.type_of).shape.dim[axis].dim_value
         _require(size and size % count == 0)
 
 
 def _last_axis(node: _Node) -> None:
     axis, rank = node.take("axis", -1), node.rank()
-    _require(rank and axis in (-1, (rank or 0) - 1))
-    node.put("axis", (rank or 0) - 1)
+    _require(rank and axis in (-1, rank - 1))
+    node.put("axis", rank - 1)
 
 
 def _grid_sample(node: _Node) -> None:

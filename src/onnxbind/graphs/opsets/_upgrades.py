@@ -8,14 +8,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, TypeProto, helper, numpy_helper
 
 from onnxbind.errors import UnsupportedError
+from onnxbind.graphs._edit import remove_named
 from onnxbind.graphs._inline import TypeOf, describe_node, standard_domain
 from onnxbind.graphs._walk import fresh_name
+from onnxbind.typeinfo import attribute
 
 OLDEST = 7
 """The first opset with numpy's broadcasting, and the oldest that `upgrade_node` reads."""
+
+
+def tensor_type(name: str, type_of: TypeOf) -> TypeProto.Tensor:
+    """What is known of a tensor, which may be nothing."""
+    return (type_of(name) or TypeProto()).tensor_type
 
 
 class _Edit:
@@ -27,17 +34,14 @@ class _Edit:
         self.node.CopyFrom(node)
         self.before: list[NodeProto] = []
         self.after: list[NodeProto] = []
-        self.input_type = type_of(node.input[0]) if node.input else None
+        self.data = tensor_type(node.input[0], type_of) if node.input else TypeProto.Tensor()
         self._taken = taken
 
     def take(self, name: str, default: Any = None) -> Any:
         """Remove an attribute and give its value."""
-        for index, attribute in enumerate(self.node.attribute):
-            if attribute.name == name:
-                value = helper.get_attribute_value(attribute)
-                del self.node.attribute[index]
-                return value
-        return default
+        value = attribute(self.node, name, default)
+        remove_named(self.node.attribute, [name])
+        return value
 
     def put(self, **attributes: Any) -> None:
         self.node.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
@@ -56,16 +60,16 @@ class _Edit:
         self.node.input.extend([""] * (index + 1 - len(self.node.input)))
         self.node.input[index] = name
 
-    def move(self, attribute: str, index: int, dtype: type = np.int64, *, like_data: bool = False) -> None:
+    def move(self, name: str, index: int, dtype: type = np.int64, *, like_data: bool = False) -> None:
         """Turn an attribute, if the node has it, into input `index`."""
-        if (value := self.take(attribute)) is None:
+        if (value := self.take(name)) is None:
             return
-        name = self.constant(value, dtype)
-        if like_data and self.input_type is not None and self.input_type.tensor_type.elem_type:
-            name = self.prepend("Cast", [name], to=self.input_type.tensor_type.elem_type)
+        moved = self.constant(value, dtype)
+        if like_data and self.data.elem_type:
+            moved = self.prepend("Cast", [moved], to=self.data.elem_type)
         elif like_data:
-            name = self.prepend("CastLike", [name, self.node.input[0]])
-        self.set_input(index, name)
+            moved = self.prepend("CastLike", [moved, self.node.input[0]])
+        self.set_input(index, moved)
 
     def refuse(self, reason: str) -> UnsupportedError:
         node = self.node
@@ -137,9 +141,8 @@ def _resize_11(edit: _Edit) -> None:
     if mode == b"nearest":
         (data, roi, scales), one = edit.node.input, edit.constant(1, np.float32)
         inputs = [data, roi, edit.prepend("Min", [scales, one])]
-        shrunk = edit.prepend(
-            "Resize", inputs, coordinate_transformation_mode="asymmetric", nearest_mode="ceil"
-        )
+        grid = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "ceil"}
+        shrunk = edit.prepend("Resize", inputs, **grid)
         edit.node.input[:] = [shrunk, roi, edit.prepend("Max", [scales, one])]
 
 
@@ -161,8 +164,7 @@ def _softmax_13(edit: _Edit) -> None:
     """Before opset 13 these operators act on all axes from `axis` on, as if they were one."""
     axis = edit.take("axis", 1)
     edit.put(axis=-1)
-    known = edit.input_type is not None and edit.input_type.tensor_type.HasField("shape")
-    if axis == -1 or (edit.input_type and known and axis == len(edit.input_type.tensor_type.shape.dim) - 1):
+    if axis == -1 or (edit.data.HasField("shape") and axis == len(edit.data.shape.dim) - 1):
         return
     shape = edit.prepend("Shape", edit.node.input[:1])
     edit.node.input[0] = edit.prepend("Flatten", edit.node.input[:1], axis=axis)
@@ -200,16 +202,14 @@ def _group_normalization_21(edit: _Edit) -> None:
         edit.node.input[index] = edit.prepend("Reshape", [edit.prepend("Expand", [column, width]), channels])
 
 
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
-
-
-# By operator, in order: the opset that made a change, and the rewrite that keeps the node's meaning.
 def _hamming_window_29(edit: _Edit) -> None:
     """The coefficients became attributes, with other defaults."""
-    coefficients = {"alpha": 25 / 46, "beta": 21 / 46}
-    edit.node.attribute.extend(helper.make_attribute(*pair) for pair in coefficients.items())
+    edit.put(alpha=25 / 46, beta=21 / 46)
 
 
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+
+# By operator, in order: the opset that made a change, and the rewrite that keeps the node's meaning.
 _STEPS: dict[str, dict[int, Callable[[_Edit], None]]] = {
     "BatchNormalization": {9: _batch_normalization_9, 14: _batch_normalization_14},
     "Clip": {11: _clip_11},
@@ -234,24 +234,19 @@ _STEPS: dict[str, dict[int, Callable[[_Edit], None]]] = {
 }
 
 
-def changes_between(op_type: str, older: int, newer: int) -> list[Callable[[_Edit], None]]:
-    """The rewrites that take a node of the default domain from opset `older` to `newer`."""
-    return [step for version, step in _STEPS.get(op_type, {}).items() if older < version <= newer]
-
-
-def change_versions(op_type: str, older: int, newer: int) -> list[int]:
-    """The opsets that made those changes."""
-    return [version for version in _STEPS.get(op_type, {}) if older < version <= newer]
+def changes_between(op_type: str, older: int, newer: int) -> dict[int, Callable[[_Edit], None]]:
+    """The rewrites that take a node of the default domain from opset `older` to `newer`, by their opset."""
+    return {version: step for version, step in _STEPS.get(op_type, {}).items() if older < version <= newer}
 
 
 def upgrade_node(
     node: NodeProto, older: int, newer: int, type_of: TypeOf, taken: set[str]
 ) -> list[NodeProto]:
     """Nodes that mean at opset `newer` what `node` means at `older`. Its subgraphs are left as they are."""
-    steps = [] if standard_domain(node.domain) else changes_between(node.op_type, older, newer)
-    if not steps:
+    steps = changes_between(node.op_type, older, newer)
+    if not steps or standard_domain(node.domain):
         return [node]
     edit = _Edit(node, newer, type_of, taken)
-    for step in steps:
+    for step in steps.values():
         step(edit)
     return [*edit.before, edit.node, *edit.after]

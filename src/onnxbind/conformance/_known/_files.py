@@ -55,11 +55,10 @@ def is_jsonc(path: StrPath) -> bool:
     return os.fspath(path).lower().endswith((".jsonc", ".json"))
 
 
-def _line_at_fault(text: str, error: Exception) -> str:
-    """The line that a parser's message numbers, quoted so that an invisible character shows."""
-    lines = text.split("\n")
-    numbered = re.search(r"line ([0-9]+),? column [0-9]+[^']*$", str(error))
-    return f": {shortened(ascii(lines[int(numbered[1]) - 1]))}" if numbered else ""
+def _quoted_line(text: str, number: int) -> str:
+    """The end of a parser's message: the line at fault, quoted so that an invisible character shows."""
+    line = text.split("\n")[number - 1]
+    return f": {shortened(ascii(line))}"
 
 
 def _tolerance_value(key: str, value: object) -> float:
@@ -81,7 +80,10 @@ def parse_toml(text: str) -> Rules:
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"not valid TOML: {error}{_line_at_fault(text, error)}") from None
+        # Before Python 3.14, tomllib tells the line only in its message.
+        place = re.search(r"\(at line ([0-9]+), column [0-9]+\)$", str(error))
+        line = _quoted_line(text, int(place[1])) if place else ""
+        raise FormatError(f"not valid TOML: {error}{line}") from None
     version = document.get("format", FORMAT)
     if type(version) is not int:
         raise FormatError(f"'format' must be a whole number without quotes, not {_shown(version)}")
@@ -178,7 +180,7 @@ def _text_table(holder: Mapping[str, Any], key: str) -> dict[str, str]:
 
 def parse_jsonc(text: str, providers: Collection[str] = ()) -> Rules:
     """Filter lists become skips, and overrides become tolerances."""
-    document = _load(text)
+    document = _load_jsonc(text)
     if not isinstance(document, dict):
         raise FormatError("expected an object of filter lists or of tolerance overrides")
     targets = _targets(providers)
@@ -204,14 +206,15 @@ def parse_jsonc(text: str, providers: Collection[str] = ()) -> Rules:
     return rules
 
 
-def _load(text: str) -> object:
+def _load_jsonc(text: str) -> object:
     def blanked(match: re.Match[str]) -> str:  # Keeps the line and column of an error true.
         return match[0] if match.lastindex else re.sub(r"[^\n]", " ", match[0])
 
     try:
         return json.loads(_TRAILING_COMMA.sub(blanked, _COMMENT.sub(blanked, text)))
     except (ValueError, RecursionError) as error:
-        cause = f"{error}{_line_at_fault(text, error)}" if text.strip() else "it is empty"
+        line = _quoted_line(text, error.lineno) if isinstance(error, json.JSONDecodeError) else ""
+        cause = f"{error}{line}" if text.strip() else "it is empty"
         raise FormatError(f"not valid JSON with comments: {cause}") from None
 
 

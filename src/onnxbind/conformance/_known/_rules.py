@@ -73,6 +73,8 @@ class RuleIndex(Generic[R]):
 
     def matches(self, case: Entry | CaseResult) -> list[tuple[R, str]]:
         """Each rule that names the case, in file order, with the pattern that does."""
+        if not self.rules:
+            return []
         place = f"./{case.location}" if "/" not in case.location else case.location
         found = {(number, text) for text in (case.name, place) for number in self._exact.get(text, ())}
         found.update(
@@ -101,8 +103,7 @@ class KnownFailures:
     def count(self, entry: Entry) -> None:
         """Note that the case exists, whether or not it is run."""
         for index in (self.failures, self._skips, self._tolerances):
-            if index.rules:
-                self.listed.update(index.matches(entry))
+            self.listed.update(index.matches(entry))
 
     def stale(self, suites: Collection[str]) -> Iterator[str]:
         """The patterns that name no case that was counted, but for those of suites left out."""
@@ -112,21 +113,20 @@ class KnownFailures:
                 yield from (pattern for pattern in rule.patterns if not self.listed[rule, pattern])
 
     def skip_reason(self, entry: Entry) -> str | None:
-        if self._skips.rules and (named := self._skips.matches(entry)):
+        if named := self._skips.matches(entry):
             return named[0][0].reason or "on a skip list"
         return next((reason for test in self._filters if (reason := test(entry))), None)
 
     def tolerance(self, entry: Entry) -> tuple[float | None, float | None]:
         """The rtol and atol that override the case's own."""
-        named = self._tolerances.matches(entry) if self._tolerances.rules else []
-        rules = [*(rule for rule, _ in named), *self._default_tolerances]
+        rules = [rule for rule, _ in self._tolerances.matches(entry)] + self._default_tolerances
         return (
             next((rule.rtol for rule in rules if rule.rtol is not None), None),
             next((rule.atol for rule in rules if rule.atol is not None), None),
         )
 
     def expected(self, case: Entry | CaseResult) -> list[Failure]:
-        return [rule for rule, _ in self.failures.matches(case)] if self.failures.rules else []
+        return [rule for rule, _ in self.failures.matches(case)]
 
     def marked(self, result: CaseResult) -> CaseResult:
         """The result, with `known` set if a rule expects its outcome, or `surprise` if none of them does."""

@@ -20,15 +20,7 @@ from onnxbind.sessions import Session, engines_of, resolve
 from onnxbind.typeinfo import ElementType, TensorInfo
 from onnxbind.values import infer
 
-__all__ = [
-    "Backend",
-    "BackendRep",
-    "is_compatible",
-    "prepare",
-    "run_model",
-    "run_node",
-    "supports_device",
-]
+__all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 # ONNX's runner hands a case's tolerances to the backend along with its options.
 _RUNNER_KEYWORDS = ("rtol", "atol")
@@ -43,12 +35,9 @@ class BackendRep(base.BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Run on a list, a mapping or a lone array. The outputs can be indexed by position and by name."""
         outputs = self.session.run([inputs] if isinstance(inputs, np.ndarray) else inputs, **kwargs)
-        names = list(outputs) if kwargs.get("outputs") else self._places()
+        # The graph may list an output twice.
+        names = list(outputs) if kwargs.get("outputs") else engines_of(self.session).loaded()[0].output_places
         return base.namedtupledict("Outputs", names)(*(outputs[name] for name in names))
-
-    def _places(self) -> list[str]:
-        """The graph's outputs in order. One may be listed twice."""
-        return engines_of(self.session).loaded()[0].output_places
 
 
 class Backend(base.Backend):
@@ -102,9 +91,8 @@ class Backend(base.Backend):
         names = [name for name in node.input if name]
         if not isinstance(inputs, Mapping):
             if len(inputs) != len(names):
-                raise ValidationError(
-                    Problem("", f"{len(names)} inputs for {node.op_type}", str(len(inputs)))
-                )
+                expected = f"{len(names)} inputs for {node.op_type}"
+                raise ValidationError(Problem("", expected, str(len(inputs))))
             inputs = dict(zip(names, inputs, strict=True))
         declared = [helper.make_value_info(name, infer(value).to_proto()) for name, value in inputs.items()]
         outputs = [ValueInfoProto(name=name) for name in node.output if name]

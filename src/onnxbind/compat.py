@@ -82,9 +82,8 @@ def generate_artifacts(
         note = "the loss's other input is always named 'labels' or 'target'"
         raise ValidationError(Problem("loss_input_names", "a list of one name", repr(loss_input_names), note))
     model = load_model(model, external_data=True)
-    passed_on = (
-        [value.name for value in model.graph.output[1:]] if loss is None and not loss_input_names else []
-    )
+    has_own_loss = loss is None and not loss_input_names
+    passed_on = [value.name for value in model.graph.output[1:]] if has_own_loss else []
     made = build_artifacts(
         model,
         requires_grad=requires_grad,
@@ -245,9 +244,8 @@ class Module:
     def __call__(self, *user_inputs: Any) -> Any:
         """One step. Gives the only output, or a tuple; they are `OrtValue`s if all the inputs are."""
         step = self.session.train_step if self.training else self.session.eval_step
-        outputs = [
-            *step([value.numpy() if _is_ort_value(value) else value for value in user_inputs]).values()
-        ]
+        arrays = [value.numpy() if _is_ort_value(value) else value for value in user_inputs]
+        outputs = list(step(arrays).values())
         if user_inputs and all(map(_is_ort_value, user_inputs)):
             outputs = [*map(_ort_value, outputs)]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -85,9 +85,8 @@ def type_infos(
 
     elements = element_types() if elements is None else elements
     dims = st.integers(0, 3) | st.none() | st.sampled_from(_DIM_TEXTS)
-    kinds: list[SearchStrategy[TypeInfo]] = [
-        st.builds(TensorInfo, elements, st.lists(dims, max_size=3) | st.none())
-    ]
+    shapes = st.lists(dims, max_size=3) | st.none()
+    kinds: list[SearchStrategy[TypeInfo]] = [st.builds(TensorInfo, elements, shapes)]
     if max_depth > 0:
         inner = type_infos(elements=elements, max_depth=max_depth - 1, sparse=sparse)
         kinds += [
@@ -96,9 +95,8 @@ def type_infos(
             st.builds(OptionalInfo, inner),
         ]
     if sparse:
-        kinds.append(
-            st.builds(SparseTensorInfo, elements, st.lists(dims, min_size=1, max_size=3) | st.none())
-        )
+        shapes = st.lists(dims, min_size=1, max_size=3) | st.none()
+        kinds.append(st.builds(SparseTensorInfo, elements, shapes))
     return st.one_of(kinds)
 
 
@@ -133,9 +131,8 @@ def feeds(signature: Signature, *, dims: Mapping[str, int] | None = None) -> Sea
             sizes = choose_sizes(signature, dims or {}, lambda least: least + draw(st.integers(0, 3)))
         except FormatError:
             sizes = fallback
-        return NamedValues(
-            {name: _draw_value(draw, info, sizes, ranges.get(name)) for name, info in infos.items()}
-        )
+        drawn = {name: _draw_value(draw, info, sizes, ranges.get(name)) for name, info in infos.items()}
+        return NamedValues(drawn)
 
     return calls()
 
@@ -153,17 +150,13 @@ def _draw_value(
             dense = _draw_shape(draw, shape, sizes, least_rank=1)
             total = min(math.prod(dense), 1 << 62)
             indices = sorted(draw(st.sets(st.integers(0, total - 1), max_size=4))) if total else []
-            return SparseTensor(
-                _draw_array(draw, element_type, (len(indices),), limits), np.array(indices, np.int64), dense
-            )
+            stored = _draw_array(draw, element_type, (len(indices),), limits)
+            return SparseTensor(stored, np.array(indices, np.int64), dense)
         case SequenceInfo(element):
             return [_draw_value(draw, element, sizes, limits) for _ in range(draw(st.integers(0, 3)))]
         case MapInfo(key_type, value):
-            key = (
-                st.text(max_size=6)
-                if key_type is ElementType.STRING
-                else st.integers(*integer_range(key_type))
-            )
+            is_text = key_type is ElementType.STRING
+            key = st.text(max_size=6) if is_text else st.integers(*integer_range(key_type))
             keys = draw(st.lists(key, max_size=3, unique=True))
             return {each: _draw_value(draw, value, sizes, limits, in_map=True) for each in keys}
         case OptionalInfo(element):

@@ -33,9 +33,8 @@ def gradient(model: ModelSource, of: str, wrt: Sequence[str]) -> ModelProto:
     names = [f"{name}_grad" for name in wrt]
     taken = {value.name for value in reader.inputs}
     if clashes := [name for name in [f"{of}_grad", *names] if name in taken]:
-        raise ValidationError(
-            Problem(name, "a free name for a gradient", "the name of an input") for name in clashes
-        )
+        expected = "a free name for a gradient"
+        raise ValidationError(Problem(name, expected, "the name of an input") for name in clashes)
     seed = reader.op.input(f"{of}_grad", result.type)
     gradients = _differentiate(reader, result, seed, wrt)
     outputs = {
@@ -130,9 +129,8 @@ def _describe(value: Value) -> str:
 
 def _differentiate(reader: Reader, result: Value, seed: Value, wrt: Sequence[str]) -> list[Value | None]:
     op = reader.op
-    return backward(
-        op, list(op.main.nodes), [(result, op.widen(seed))], [reader.values[name] for name in wrt]
-    )
+    targets = [reader.values[name] for name in wrt]
+    return backward(op, list(op.main.nodes), [(result, op.widen(seed))], targets)
 
 
 def _as_output(variable: Value, found: Value | None) -> Value:

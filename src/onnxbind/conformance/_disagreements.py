@@ -33,8 +33,6 @@ def _holds_bfloat16(value: object) -> bool:
         return any(map(_holds_bfloat16, value.values()))
     if isinstance(value, list):
         return any(map(_holds_bfloat16, value))
-    return (
-        isinstance(value, np.ndarray)
-        and value.dtype.kind == "V"
-        and value.dtype == ElementType.BFLOAT16.dtype
-    )
+    if not isinstance(value, np.ndarray) or value.dtype.kind != "V":
+        return False
+    return bool(value.dtype == ElementType.BFLOAT16.dtype)

@@ -1,6 +1,6 @@
 """A listed case: enough to choose it and hand it to a worker, with nothing heavy imported or read."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
@@ -46,7 +46,7 @@ class Facts:
         values = [*model.graph.input, *model.graph.output]
         codes = {code for value in values for code in _element_codes(value.type)}
         opsets = [entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS]
-        facts = cls(tuple(sorted(operators)), _type_names(sorted(codes)), max(opsets, default=None))
+        facts = cls(tuple(sorted(operators)), type_names(sorted(codes)), max(opsets, default=None))
         node = subject_node(model)
         if node is None:
             return facts
@@ -96,7 +96,7 @@ def _tested_type(node: "NodeProto", model: "ModelProto") -> str:
     codes = {value.name: list(_element_codes(value.type)) for value in [*graph.input, *graph.output]}
     codes |= {tensor.name: [tensor.data_type] for tensor in graph.initializer}
     names = _open_values(node, model) or [*node.input, *node.output][:1]
-    types = _type_names([code for name in names for code in codes.get(name, ())])
+    types = type_names([code for name in names for code in codes.get(name, ())])
     return max(types, key=_rarity, default="")
 
 
@@ -119,7 +119,7 @@ def _rarity(element_type: str) -> int:
     return len(_COMMONEST_FIRST)
 
 
-def _type_names(codes: Sequence[int]) -> tuple[str, ...]:
+def type_names(codes: Iterable[int]) -> tuple[str, ...]:
     from onnx import TensorProto
 
     known = TensorProto.DataType.values()

@@ -1,14 +1,15 @@
 """Fitting a case to a runtime: an older opset or IR version, or constants in place of inputs."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
-from onnx import ModelProto, TensorProto, checker, helper, numpy_helper, shape_inference
+from onnx import ModelProto, checker, helper, numpy_helper, shape_inference
 
-from onnxbind.conformance._entry import Entry, Facts
+from onnxbind.conformance._entry import Entry, Facts, type_names
 from onnxbind.errors import OnnxBindError
 from onnxbind.graphs import (
     FIRST_IR_WITH_OVERRIDES,
@@ -16,7 +17,7 @@ from onnxbind.graphs import (
     attribute,
     is_op,
     model_nodes,
-    replace_all,
+    remove_named,
     stored_tensors,
 )
 from onnxbind.graphs.opsets import default_opset, restated_at
@@ -61,13 +62,10 @@ def fitted_entry(entry: Entry, fit: Fit) -> Entry | None:
 def _fitted(open_case: Callable[[], Case], fit: Fit) -> Case | None:
     case = open_case()
     metadata = case.signature.metadata
-    is_too_new = (
-        fit.max_opset is not None
-        and (metadata.opsets.get("") or metadata.opsets.get("ai.onnx", 0)) > fit.max_opset
-    )
-    if not (
-        is_too_new or fit.constant_inputs or metadata.ir_version > (fit.max_ir_version or metadata.ir_version)
-    ):
+    own_opset = metadata.opsets.get("") or metadata.opsets.get("ai.onnx", 0)
+    is_too_new = own_opset > (fit.max_opset or math.inf)
+    newest_ir = fit.max_ir_version or math.inf
+    if not is_too_new and not fit.constant_inputs and metadata.ir_version <= newest_ir:
         return case
     data_sets = list(case.data_sets)
     opset = fit.max_opset or default_opset(case.model) or 0
@@ -82,32 +80,26 @@ def _fitted(open_case: Callable[[], Case], fit: Fit) -> Case | None:
         gone |= constants
     least = _least_ir_version(model, case)
     if is_too_new:
-        model.ir_version = min(
-            model.ir_version, helper.find_min_ir_version_for(list(model.opset_import), True)
-        )
+        oldest = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+        model.ir_version = min(model.ir_version, oldest)
     model.ir_version = max(least, min(model.ir_version, fit.max_ir_version or model.ir_version))
-    if model.ir_version > (fit.max_ir_version or model.ir_version):
+    if model.ir_version > newest_ir:
         return None
     if not _is_valid(model) and (is_too_new or _is_valid(case.model)):
         return None
     kept = [attrs.evolve(each, inputs=_without(each.inputs, gone)) for each in data_sets]
-    return Case.in_memory(
-        case.name, model, kept, rtol=case.rtol if case.states_rtol else None, atol=case.atol
-    )
+    rtol = case.rtol if case.states_rtol else None
+    return Case.in_memory(case.name, model, kept, rtol=rtol, atol=case.atol)
 
 
 def _constant(model: ModelProto, data_sets: Sequence[DataSet], name: str) -> Any:
     """A value that is stored in the model, or is the same in every data set."""
     if any(name in each.inputs for each in data_sets):
-        return (
-            data_sets[0].inputs[name]
-            if all(_agree(each, data_sets[0], [name]) for each in data_sets)
-            else None
-        )
+        is_same = all(_agree(each, data_sets[0], [name]) for each in data_sets)
+        return data_sets[0].inputs[name] if is_same else None
     tensors = {tensor.name: tensor for tensor in model.graph.initializer}
-    tensors |= {
-        node.output[0]: attribute(node, "value") for node in model.graph.node if is_op(node, "Constant")
-    }
+    constants = [node for node in model.graph.node if is_op(node, "Constant")]
+    tensors |= {node.output[0]: attribute(node, "value") for node in constants}
     return None if tensors.get(name) is None else numpy_helper.to_array(tensors[name])
 
 
@@ -130,9 +122,8 @@ def _is_valid(model: ModelProto) -> bool:
 
 
 def _remove(model: ModelProto, names: Collection[str]) -> None:
-    graph = model.graph
-    replace_all(graph.input, [value for value in graph.input if value.name not in names])
-    replace_all(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in names])
+    remove_named(model.graph.input, names)
+    remove_named(model.graph.initializer, names)
 
 
 def _make_constants(model: ModelProto, case: Case, data_set: DataSet, gone: Collection[str]) -> set[str]:
@@ -140,12 +131,10 @@ def _make_constants(model: ModelProto, case: Case, data_set: DataSet, gone: Coll
     types = {name: info for name, info in later if isinstance(info, TensorInfo) and name not in gone}
     types = {name: info for name, info in types.items() if isinstance(data_set.inputs.get(name), np.ndarray)}
     if types and model.ir_version < FIRST_IR_WITH_OVERRIDES:  # There, a listed initializer is a constant.
-        stored = {tensor.name for tensor in model.graph.initializer}
-        replace_all(model.graph.input, [value for value in model.graph.input if value.name not in stored])
+        remove_named(model.graph.input, [tensor.name for tensor in model.graph.initializer])
     _remove(model, types)
-    model.graph.initializer.extend(
-        to_proto(data_set.inputs[name], info, name=name) for name, info in types.items()
-    )
+    for name, info in types.items():
+        model.graph.initializer.append(to_proto(data_set.inputs[name], info, name=name))
     return set(types)
 
 
@@ -155,20 +144,16 @@ def _without(inputs: NamedValues, names: Collection[str]) -> NamedValues:
 
 def _least_ir_version(model: ModelProto, case: Case) -> int:
     codes = {tensor.data_type for tensor in stored_tensors(model)}
-    codes |= {
-        each.i for node in model_nodes(model) for each in node.attribute if each.name in _TYPE_ATTRIBUTES
-    }
-    texts = [
-        TensorProto.DataType.Name(code).lower() for code in codes if code in TensorProto.DataType.values()
-    ]
-    texts += [
-        str(info).partition("[")[0] for info in (case.signature.inputs | case.signature.outputs).values()
-    ]
+    for node in model_nodes(model):
+        codes.update(each.i for each in node.attribute if each.name in _TYPE_ATTRIBUTES)
+    texts = list(type_names(codes))
+    boundary = case.signature.inputs | case.signature.outputs
+    texts += [str(info).partition("[")[0] for info in boundary.values()]
     versions = [version for word, version in _IR_VERSIONS.items() if any(word in text for text in texts)]
-    listed = {value.name for value in model.graph.input}
-    if model.graph.initializer and (
-        case.model.ir_version >= FIRST_IR_WITH_OVERRIDES
-        or any(t.name not in listed for t in model.graph.initializer)
-    ):
+    stored = {tensor.name for tensor in model.graph.initializer}
+    is_unlisted = not stored <= {value.name for value in model.graph.input}
+    if is_unlisted or (stored and case.model.ir_version >= FIRST_IR_WITH_OVERRIDES):
         versions.append(FIRST_IR_WITH_OVERRIDES)
-    return max([3, *versions, *[_IR_WITH_FUNCTIONS] * bool(model.functions)])
+    if model.functions:
+        versions.append(_IR_WITH_FUNCTIONS)
+    return max(versions, default=3)

@@ -78,10 +78,8 @@ class Builder:
             elif isinstance(value, AttributeProto):
                 node.attributes[name] = value
             elif value is not None:
-                empty = isinstance(value, list | tuple) and not value
-                node.attributes[name] = helper.make_attribute(
-                    name, value, attr_type=AttributeProto.INTS if empty else None
-                )
+                kind = AttributeProto.INTS if isinstance(value, list | tuple) and not value else None
+                node.attributes[name] = helper.make_attribute(name, value, attr_type=kind)
         return [value for value in self.add(node) if value is not None]
 
     def new_node(self, op_type: str, inputs: Sequence[Value | None], outputs: int) -> Node:
@@ -267,9 +265,8 @@ class Builder:
 
 def contradiction_error(node: Node, error: Exception) -> FormatError:
     """For a node whose attributes and inputs contradict one another, such as an axis past the rank."""
-    shapes = ", ".join(
-        "of unknown rank" if value.shape is None else f"of rank {value.rank}" for value in node.operands
-    )
+    ranks = ["of unknown rank" if value.shape is None else f"of rank {value.rank}" for value in node.operands]
+    shapes = ", ".join(ranks)
     return FormatError(printable(f"{node.label} does not fit its inputs, which are {shapes}: {error}"))
 
 
@@ -297,8 +294,7 @@ def _changes_nothing(node: Node, result: Type) -> bool:
         case "Transpose":
             return (order := node.attr("perm")) is not None and order == sorted(order)
         case "Mul" | "Div":
-            return node[1].number == 1 and result.shape is not None and result.shape == node[0].shape
+            may_keep = node[1].number == 1
         case _:
-            return (
-                node.op_type in _KEEP_CONTENTS and result.shape is not None and result.shape == node[0].shape
-            )
+            may_keep = node.op_type in _KEEP_CONTENTS
+    return may_keep and result.shape is not None and result.shape == node[0].shape

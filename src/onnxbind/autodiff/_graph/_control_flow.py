@@ -43,12 +43,9 @@ def scan(
 
 
 def repeat(op: Builder, count: Size, step: Build, states: Sequence[Value], stacked: int = 0) -> list[Value]:
-    """The states after `step(iteration, *states)` has run `count` times, then `stacked` more of its
-    outputs.
-    """
-    node = op.new_node(
-        "Loop", [op.ints([count]).squeeze(0), op.constant(True), *states], len(states) + stacked
-    )
+    """The last states, then `stacked` more outputs, of `step(iteration, *states)` run `count` times."""
+    inputs = [op.ints([count]).squeeze(0), op.constant(True), *states]
+    node = op.new_node("Loop", inputs, len(states) + stacked)
     return _present(_add_loop(op, node, lambda at, going, *values: [going, *step(at, *values)], ()))
 
 
@@ -107,28 +104,23 @@ def _add_scan(op: Builder, node: Node, build: Build) -> Sequence[Value | None]:
 
 def _add_loop(op: Builder, node: Node, build: Build, declared: Sequence[Type]) -> Sequence[Value | None]:
     counters = [Type(INT64, ()), Type(BOOL, ())]
-    counters[: len(declared[:2])] = [
-        kind if kind.shape else plain for kind, plain in zip(declared[:2], counters, strict=False)
-    ]
+    for index, stated in enumerate(declared[:2]):
+        if stated.shape:
+            counters[index] = stated
     states = [value.type for value in node.inputs[2:] if value is not None]
-    states = [
-        stated
-        if stated.container is not None and kind.container is None
-        else kind  # An optional, given its content.
-        for kind, stated in zip(states, [*declared[2:], *states], strict=False)
-    ]
+    for index, stated in enumerate(declared[2 : 2 + len(states)]):
+        if stated.container is not None and states[index].container is None:
+            states[index] = stated  # An optional, given its content.
     loosened: set[tuple[int, int]] = set()
     # A carried value may change its shape. Forget each size that one more iteration does not keep.
     while True:
         body = op.body(build, [*counters, *states], active=True)
         changed = False
-        for index, (before, after) in enumerate(
-            zip(states, (value.type for value in body.outputs[1:]), strict=False)
-        ):
+        for index, (before, output) in enumerate(zip(states, body.outputs[1:], strict=False)):
+            after = output.type
             if before.shape is not None and after.shape is not None and len(before.shape) == len(after.shape):
-                differing = {
-                    (index, axis) for axis, dim in enumerate(before.shape) if dim != after.shape[axis]
-                }
+                pairs = enumerate(zip(before.shape, after.shape, strict=True))
+                differing = {(index, axis) for axis, (old, new) in pairs if old != new}
                 if differing <= loosened:
                     continue
                 loosened |= differing
@@ -138,20 +130,13 @@ def _add_loop(op: Builder, node: Node, build: Build, declared: Sequence[Type]) -
         if not changed:
             break
     node.bodies["body"] = body
-    finals = [
-        Type(
-            kind.dtype,
-            tuple(
-                _dims.unknown() if (index, axis) in loosened else dim for axis, dim in enumerate(kind.shape)
-            ),
-        )
-        if kind.shape
-        else kind
-        for index, kind in enumerate(states)
-    ]
+    for index, kind in enumerate(states):
+        if kind.shape:
+            dims = [_dims.unknown() if (index, at) in loosened else dim for at, dim in enumerate(kind.shape)]
+            states[index] = Type(kind.dtype, tuple(dims))
     length = _dims.unknown()
     stacked = [_with_axis(value.type, 0, length) for value in body.outputs[1 + len(states) :]]
-    return op.add(node, [*finals, *stacked])
+    return op.add(node, [*states, *stacked])
 
 
 def record_scan(op: Builder, node: Node) -> list[Value]:
@@ -181,9 +166,8 @@ def record_loop(op: Builder, node: Node) -> dict[int, Value]:
 
     def recording(*inputs: Value) -> list[Value]:
         outputs = build(*inputs[:count])
-        saved = [
-            op.SequenceInsert(past, inputs[at]) for at, past in zip(varying, inputs[count:], strict=True)
-        ]
+        pasts = zip(varying, inputs[count:], strict=True)
+        saved = [op.SequenceInsert(past, inputs[at]) for at, past in pasts]
         rows = [inputs[at].reshape([-1]) for at in steady]
         return [*outputs[: count - 1], *saved, *outputs[count - 1 :], *rows]
 

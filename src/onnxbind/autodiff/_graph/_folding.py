@@ -32,9 +32,8 @@ def fold(node: Node, result: Type) -> Array | None:
     """The contents of the only output of `node`, as far as they are known."""
     if result.dtype not in _FOLDED_TYPES or result.shape is None:
         return None
-    if not all(isinstance(dim, int) for dim in result.shape) or _dims.product(result.shape) not in range(
-        SMALL + 1
-    ):
+    is_fixed = all(isinstance(dim, int) for dim in result.shape)
+    if not is_fixed or _dims.product(result.shape) not in range(SMALL + 1):
         return None
     if 0 in result.shape:  # Optimisers and kernels are at their least reliable on empty tensors.
         contents: Array | None = np.empty(cast("tuple[int, ...]", result.shape))

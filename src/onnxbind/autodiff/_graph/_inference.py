@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, numpy_helper, shape_inference
+from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, numpy_helper
+from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from onnxbind.autodiff._graph import _dims
 from onnxbind.autodiff._graph._dims import Dim, Symbol
@@ -13,6 +14,7 @@ from onnxbind.autodiff._graph._ir import Node, Type, Value, items
 from onnxbind.autodiff._graph._registry import OUTPUT_TYPES
 
 _Partial = Sequence[Dim | None] | None
+_REFUSALS = (InferenceError, checker.ValidationError, defs.SchemaError, RuntimeError, ValueError)
 _FAR = 2**31 - 1  # Exporters write this, or more, for "to the end".
 
 
@@ -22,9 +24,8 @@ def type_proto(kind: Type, name_of: Callable[[Symbol], str | None] = lambda _: N
         return kind.container or TypeProto()
     if kind.shape is None:
         return helper.make_tensor_type_proto(kind.dtype, None)
-    return helper.make_tensor_type_proto(
-        kind.dtype, [dim if isinstance(dim, int) else name_of(dim) for dim in kind.shape]
-    )
+    shape = [dim if isinstance(dim, int) else name_of(dim) for dim in kind.shape]
+    return helper.make_tensor_type_proto(kind.dtype, shape)
 
 
 def read_type(proto: TypeProto | None, symbol_of: Callable[[str], Dim | None] = lambda _: None) -> Type:
@@ -109,16 +110,10 @@ def _from_onnx(node: Node, versions: Sequence[Any]) -> list[Type]:
             if value.constant is not None
         }
         try:
-            inferred = shape_inference.infer_node_outputs(
+            inferred = infer_node_outputs(
                 node.schema, proto, types | {"": TypeProto()}, data, opset_imports=list(versions)
             )
-        except (
-            shape_inference.InferenceError,
-            checker.ValidationError,
-            defs.SchemaError,
-            RuntimeError,
-            ValueError,
-        ):
+        except _REFUSALS:
             inferred = {}  # onnx is stricter than runtimes, and gives up on an input of unknown type.
     symbols = {name: dim for dim, name in names.items()}
     return [read_type(inferred.get(name), symbols.get) for name in outputs]

@@ -67,10 +67,7 @@ def _gelu(value: Value) -> Node | None:
         for one, other in (terms, terms[::-1]) if terms else ():
             if one.number == 1 and (erf := other.made_by("Erf")):
                 scale, inner = _factors(erf[0], 1)
-                if (
-                    inner == [x]
-                    and math.isclose(scale, math.sqrt(0.5), rel_tol=1e-6)
-                    and x.type == value.type
-                ):
+                is_scaled = inner == [x] and math.isclose(scale, math.sqrt(0.5), rel_tol=1e-6)
+                if is_scaled and x.type == value.type:
                     return Node("Gelu", [x], name=erf.name)
     return None

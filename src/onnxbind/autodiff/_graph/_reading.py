@@ -147,9 +147,7 @@ class Reader:
         op = self.op
         if graphs := {item.name: item.g for item in proto.attribute if item.type == AttributeProto.GRAPH}:
             builds = {name: self._subgraph(graph, names, version) for name, graph in graphs.items()}
-            declared = {
-                name: [read_type(item.type) for item in graph.input] for name, graph in graphs.items()
-            }
+            declared = {name: [read_type(item.type) for item in each.input] for name, each in graphs.items()}
             return add_control_flow(op, node, builds, declared)
         if node.key == ("", "Constant"):
             return [self._constant(node)]

@@ -37,9 +37,8 @@ def write_model(
     graph.output.extend(declare(name, value) for name, value in outputs.items())
     writer = _GraphWriter(graph, inputs, outputs)
     writer.write(graph, reader.op.main, list(outputs.items()))
-    set_opsets(
-        model, {domain: version for domain, version in reader.op.versions.items() if domain in writer.domains}
-    )
+    used = {domain: version for domain, version in reader.op.versions.items() if domain in writer.domains}
+    set_opsets(model, used)
     return model
 
 
@@ -104,9 +103,8 @@ class _GraphWriter:
 
     def _subgraph(self, name: str, body: Subgraph) -> GraphProto:
         graph = GraphProto(name=name)
-        graph.input.extend(
-            helper.make_value_info(self._name(value), type_proto(value.type)) for value in body.inputs
-        )
+        for value in body.inputs:
+            graph.input.append(helper.make_value_info(self._name(value), type_proto(value.type)))
         outputs = [(self._value_names.claim(value.name), value) for value in body.outputs]
         graph.output.extend(helper.make_value_info(name, type_proto(value.type)) for name, value in outputs)
         self.write(graph, body.scope, outputs)

@@ -125,9 +125,8 @@ class _Places:
         filled = op.Less(sources, op.ints([every.size(2)]))
         if node.get(16) is not None:
             filled = op.Less(places, self.total)
-        spread = op.Expand(
-            sources.masked(filled).unsqueeze(1, 3), [every.size(0), every.size(1), room, every.size(3)]
-        )
+        rows = sources.masked(filled).unsqueeze(1, 3)
+        spread = op.Expand(rows, [every.size(0), every.size(1), room, every.size(3)])
         return op.GatherElements(every, spread, axis=2).masked(filled.unsqueeze(1, 3))
 
 

@@ -62,9 +62,8 @@ def _require_known(reader: Reader, node: NodeProto) -> None:
     domain = standard_domain(node.domain)
     if (domain, node.op_type) not in LOWERINGS and reader.op.schema(node.op_type, domain) is None:
         label = describe_node(node.op_type, node.domain, node.name, node.output)
-        raise UnsupportedError(
-            f"{label} is not one of the onnxruntime-training operators that onnxbind lowers"
-        )
+        known = "the onnxruntime-training operators that onnxbind lowers"
+        raise UnsupportedError(f"{label} is not one of {known}")
 
 
 def _shape_gradients(reader: Reader, node: NodeProto) -> None:
@@ -75,10 +74,8 @@ def _shape_gradients(reader: Reader, node: NodeProto) -> None:
             gradient, value = values[name], values[match[1]]
             # 1.19 takes any two symbolic sizes for equal, and so misses the sum over the batch that BERT's
             # position embeddings need. It passes such a gradient on through one of these nodes.
-            if (
-                node.op_type in ("Identity", "Neg")
-                and len(gradient.shape or ()) == len(value.shape or ()) > 0
-            ):
+            has_same_rank = len(gradient.shape or ()) == len(value.shape or ()) > 0
+            if node.op_type in ("Identity", "Neg") and has_same_rank:
                 gradient = unbroadcast(gradient, value)
             values[name] = typed_like(reader.op, gradient, value)
 

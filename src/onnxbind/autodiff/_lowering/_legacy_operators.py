@@ -73,12 +73,8 @@ def _input_gradient(op: Builder, node: Node, dy: Value, x: Value, *others: Value
 # Forward operators.
 
 
-LOWERINGS.update(
-    {
-        key: EXPANSIONS[key]
-        for key in [("", "SimplifiedLayerNormalization"), *((CONTRIB, name) for name in _FUSED)]
-    }
-)
+for _key in [("", "SimplifiedLayerNormalization"), *((CONTRIB, name) for name in _FUSED)]:
+    LOWERINGS[_key] = EXPANSIONS[_key]
 
 
 @lowering("BatchNormInternal")

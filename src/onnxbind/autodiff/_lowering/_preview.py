@@ -43,9 +43,8 @@ def _gradient(reader: Reader, node: Node) -> list[Value]:
 
     one = reader.op.widen(evaluate(*variables)).full_like(1)
     found = pull_back(reader.op, evaluate, variables, one)
-    return [
-        value.cast_like(x) if value else x.full_like(0) for value, x in zip(found, variables, strict=True)
-    ]
+    pairs = zip(found, variables, strict=True)
+    return [value.cast_like(x) if value else x.full_like(0) for value, x in pairs]
 
 
 def _optimizer(update: _Update, width: int, op: Builder, node: Node) -> Sequence[Value]:

@@ -95,9 +95,8 @@ def shrink(op: Builder, node: Node, dy: Value) -> Gradients:
 @rule("Elu", "Selu")
 def elu(op: Builder, node: Node, dy: Value) -> Gradients:
     x = node[0]
-    return leaky_relu_gradient(dy, x, op.Exp(op.Min(x, 0)) * node.attr("alpha")) * float(
-        node.attr("gamma", 1)
-    )
+    slope = op.Exp(op.Min(x, 0)) * node.attr("alpha")
+    return leaky_relu_gradient(dy, x, slope) * float(node.attr("gamma", 1))
 
 
 @rule("Celu")

@@ -27,9 +27,8 @@ def unbroadcast(gradient: Value, like: Value) -> Value:
     if not doubtful:
         return gradient
     op = like.op
-    axes = op.Compress(
-        op.ints(doubtful), op.Equal(op.ints([like.size(axis) for axis in doubtful]), 1), axis=0
-    )
+    sizes = op.ints([like.size(axis) for axis in doubtful])
+    axes = op.Compress(op.ints(doubtful), op.Equal(sizes, 1), axis=0)
     return op.ReduceSum(gradient, axes, noop_with_empty_axes=1)
 
 

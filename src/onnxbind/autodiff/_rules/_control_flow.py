@@ -36,17 +36,10 @@ class _Replay:
         if random := next((inner for inner in node.nested() if inner.is_random), None):
             raise UnsupportedError(f"its subgraph has {random.label}, which would not repeat its draw")
         self._op, self._captures = op, node.captures()
-        wanted = [
-            value
-            for value, wants in zip(self._captures, node.wanted[len(node.inputs) :], strict=True)
-            if wants
-        ]
-        used = set().union(
-            *(
-                reaching(body.scope.nodes, [*wanted, *body.inputs], body.outputs)
-                for body in node.bodies.values()
-            )
-        )
+        wanted = [value for at, value in enumerate(self._captures, len(node.inputs)) if node.wants(at)]
+        used: set[Value] = set()
+        for body in node.bodies.values():
+            used |= reaching(body.scope.nodes, [*wanted, *body.inputs], body.outputs)
         axes = {value: _row_axis(value, node.bodies.get("body")) for value in wanted if value in used}
         self.outer = [value for value, axis in axes.items() if axis is None]
         self.tables = {value: axis for value, axis in axes.items() if axis is not None}
@@ -88,9 +81,8 @@ class _Replay:
     ) -> Gradients:
         """`stacked` has each table's indices and rows, from all the steps."""
         by_value = dict(zip(self.outer, of_outer, strict=True))
-        for (table, axis), indices, rows in zip(
-            self.tables.items(), stacked[::2], stacked[1::2], strict=True
-        ):
+        gathered = zip(self.tables.items(), stacked[::2], stacked[1::2], strict=True)
+        for (table, axis), indices, rows in gathered:
             indices, sizes = indices.reshape([-1]), table.sizes()
             flat = self._op.Flatten(rows, axis=0)  # After no step, runtimes make up the other sizes.
             rows = flat.reshape([indices.size(0), *sizes[:axis], *sizes[axis + 1 :]])
@@ -106,16 +98,12 @@ def _row_axis(value: Value, body: Subgraph | None) -> int | None:
     """The axis along which a loop's body reads `value`, if it reads nothing of it but single rows."""
     if body is None or not value.shape or value in body.outputs:
         return None
-    readers = [
-        node
-        for node in body.scope.nodes
-        if value in node.dependencies() and node.op_type not in ("Shape", "Size")
-    ]
-    if not all(
-        _gathers_from(value, node) and node[1].shape == () and node[1].scope is body.scope for node in readers
-    ):
-        return None
-    axes = {node.attr("axis") % value.rank for node in readers}
+    axes = set()
+    for node in body.scope.nodes:
+        if value in node.dependencies() and node.op_type not in ("Shape", "Size"):
+            if not _gathers_from(value, node) or node[1].shape != () or node[1].scope is not body.scope:
+                return None
+            axes.add(node.attr("axis") % value.rank)
     return axes.pop() if len(axes) == 1 else None
 
 
@@ -144,9 +132,8 @@ def conditional(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     def through(name: str) -> Callable[[], list[Value]]:
         return lambda: replay.gradients(node.bodies[name].build, (), dys, ())
 
-    return replay.arranged(
-        [None], branch(op, node[0], through("then_branch"), through("else_branch"), len(replay.outer))
-    )
+    found = branch(op, node[0], through("then_branch"), through("else_branch"), len(replay.outer))
+    return replay.arranged([None], found)
 
 
 @attrs.frozen
@@ -181,11 +168,9 @@ def scan_(op: Builder, node: Node, *dys: Value | None) -> Gradients:
     start = [*_final_cotangents(replay, node, dys, carried), *replay.zeros(replay.outer)]
 
     def step(*values: Value) -> list[Value]:
-        d_states, sums, slices = (
-            values[: len(carried)],
-            values[len(carried) : len(start)],
-            values[len(start) :],
-        )
+        d_states = values[: len(carried)]
+        sums = values[len(carried) : len(start)]
+        slices = values[len(start) :]
         cotangents = _placed([*d_states, *slices[total:]], [*carried, *given], outputs)
         found = replay.gradients(build, slices[:total], cotangents, [*carried, *scanned])
         own = len(carried) + len(scanned)

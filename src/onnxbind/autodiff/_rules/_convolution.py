@@ -34,9 +34,8 @@ class Window:
         count, mode = len(kernel), node.attr("auto_pad", "NOTSET")
         pads = (mode == "NOTSET" and node.attr("pads")) or [0] * 2 * count
         ones = [1] * count
-        window = cls(
-            kernel, node.attr("strides") or ones, node.attr("dilations") or ones, pads[:count], pads[count:]
-        )
+        strides = node.attr("strides") or ones
+        window = cls(kernel, strides, node.attr("dilations") or ones, pads[:count], pads[count:])
         if not mode.startswith("SAME"):
             return window
         totals = [
@@ -49,9 +48,9 @@ class Window:
         """With each total split between the two ends."""
         small = [total // 2 for total in totals]
         large = [total - half for total, half in zip(totals, small, strict=True)]
-        return attrs.evolve(
-            self, before=large if extra_first else small, after=small if extra_first else large
-        )
+        if extra_first:
+            return attrs.evolve(self, before=large, after=small)
+        return attrs.evolve(self, before=small, after=large)
 
     @property
     def axes(self) -> range:
@@ -90,6 +89,9 @@ class Window:
     def pad(self, x: Value) -> Value:
         return x.pad(self.axes, self.before, self.after)
 
+    def unpad(self, padded: Value) -> Value:
+        return padded.pad(self.axes, [-pad for pad in self.before], [-pad for pad in self.after])
+
     def convolve(self, x: Value, weights: Value, group: int = 1) -> Value:
         pads = self.fixed_pads
         return x.op.Conv(x if pads else self.pad(x), weights, group=group, pads=pads, **self.steps)
@@ -102,36 +104,26 @@ class Window:
         if all(isinstance(pad, int) for pad in [*before, *after]):
             # Input past the last window has no gradient; output_padding adds those zeros.
             unread = [max(0, -pad) for pad in after if isinstance(pad, int)]
-            pads = attrs.evolve(
-                exact, after=[pad + extra for pad, extra in zip(after, unread, strict=True)]
-            ).fixed_pads
+            after_unread = [pad + extra for pad, extra in zip(after, unread, strict=True)]
+            pads = attrs.evolve(exact, after=after_unread).fixed_pads
             if pads and all(extra < stride for extra, stride in zip(unread, self.strides, strict=True)):
                 return op.ConvTranspose(
                     dy, weights, group=group, pads=pads, output_padding=unread, **self.steps
                 )
         elif self.fixed_pads and set(self.strides) == {1}:
             return op.ConvTranspose(dy, weights, group=group, pads=self.fixed_pads, **self.steps)
-        full = op.ConvTranspose(dy, weights, group=group, **self.steps)
-        return full.pad(self.axes, [-pad for pad in before], [-pad for pad in after])
+        return exact.unpad(op.ConvTranspose(dy, weights, group=group, **self.steps))
 
     def taps(self, padded: Value, y: Value, *, channels_last: bool = False) -> list[Value]:
         """For each position in the kernel, what it reads of the `padded` input, with the sizes of `y`."""
-        lengths = [
-            (y.size(axis) - 1) * stride + 1 for axis, stride in zip(self.axes, self.strides, strict=True)
-        ]
-        offsets = [
-            range(0, span, dilation) for span, dilation in zip(self.spans, self.dilations, strict=True)
-        ]
-        return [
-            y.op.Slice(
-                padded,
-                starts,
-                [length + start for length, start in zip(lengths, starts, strict=True)],
-                [axis - channels_last for axis in self.axes],
-                self.strides,
-            )
-            for starts in itertools.product(*offsets)
-        ]
+        lengths = [(y.size(axis) - 1) * step + 1 for axis, step in zip(self.axes, self.strides, strict=True)]
+        offsets = [range(0, span, gap) for span, gap in zip(self.spans, self.dilations, strict=True)]
+        axes = [axis - 1 if channels_last else axis for axis in self.axes]
+        slices = []
+        for starts in itertools.product(*offsets):
+            ends = [length + start for length, start in zip(lengths, starts, strict=True)]
+            slices.append(y.op.Slice(padded, starts, ends, axes, self.strides))
+        return slices
 
 
 def _same_padding(x: Value, axis: int, stride: int, span: int) -> Size:
@@ -145,11 +137,8 @@ def _same_padding(x: Value, axis: int, stride: int, span: int) -> Size:
 def conv_gradients(node: Node, dy: Value, x: Value, weights: Value) -> tuple[Value, Value, Value]:
     """Of the input, the weights and the bias of a Conv with the attributes of `node`."""
     window, group = Window.of(node, x, weights), node.attr("group", 1)
-    return (
-        _by_mirrored_kernel(window, dy, weights, group) or window.spread(dy, weights, x, group),
-        weight_gradient(window, dy, x, weights, group),
-        bias_gradient(dy),
-    )
+    dx = _by_mirrored_kernel(window, dy, weights, group) or window.spread(dy, weights, x, group)
+    return dx, _weight_gradient(window, dy, x, weights, group), _bias_gradient(dy)
 
 
 def _is_depthwise(weights: Value, group: int) -> bool:
@@ -183,18 +172,15 @@ def conv_transpose_gradients(node: Node, dy: Value, x: Value, weights: Value) ->
     elif any(node.attr("output_padding") or ()):
         after = [pad - extra for pad, extra in zip(window.after, node.attr("output_padding"), strict=True)]
         window = attrs.evolve(window, after=after)
-    return (
-        window.convolve(dy, weights, group),
-        weight_gradient(window, x, dy, weights, group),
-        bias_gradient(dy),
-    )
+    dx = window.convolve(dy, weights, group)
+    return dx, _weight_gradient(window, x, dy, weights, group), _bias_gradient(dy)
 
 
-def bias_gradient(dy: Value) -> Value:
+def _bias_gradient(dy: Value) -> Value:
     return dy.sum([0, *range(2, dy.rank)])
 
 
-def weight_gradient(window: Window, dy: Value, x: Value, weights: Value, group: int) -> Value:
+def _weight_gradient(window: Window, dy: Value, x: Value, weights: Value, group: int) -> Value:
     """Each weight's gradient is the sum of `dy` times the input that the weight met."""
     taps = math.prod(window.kernel)
     if taps > _MOST_SLICES:
@@ -234,9 +220,8 @@ def _depthwise(window: Window, dy: Value, x: Value, weights: Value) -> Value:
         return columns.reshape([1, high, wide, batch * channels])
 
     padded, cotangent = by_position(x).pad([1, 2], window.before, window.after), by_position(dy)
-    sums = [
-        (tap * cotangent).as_rows().sum([0], keep=True) for tap in window.taps(padded, dy, channels_last=True)
-    ]
+    taps = window.taps(padded, dy, channels_last=True)
+    sums = [(tap * cotangent).as_rows().sum([0], keep=True) for tap in taps]
     by_tap = op.Concat(*sums, axis=0).reshape([len(sums), dy.size(0), channels]).sum([1])
     return by_tap.swap().reshape_like(weights)
 
@@ -261,9 +246,8 @@ def _by_tap(window: Window, dy: Value, x: Value, weights: Value) -> Value:
 def _correlated(window: Window, dy: Value, x: Value, weights: Value, group: int) -> Value:
     """The weight gradient as a Conv that has `dy` for its kernel and the samples for its channels."""
     batch, channels, *sizes = x.size(0), weights.size(1), *x.sizes()[2:]
-    by_channel = (
-        x.reshape([batch, group, channels, *sizes]).swap(0, 2).reshape([channels, group * batch, *sizes])
-    )
+    grouped = x.reshape([batch, group, channels, *sizes])
+    by_channel = grouped.swap(0, 2).reshape([channels, group * batch, *sizes])
     padded = window.fitted(x, dy).pad(by_channel)
     found = x.op.Conv(padded, dy.swap(0, 1), group=group, strides=window.dilations, dilations=window.strides)
     return found.swap(0, 1)
@@ -290,11 +274,9 @@ def col2im(op: Builder, node: Node, dy: Value) -> Gradients:
     patches = dy.pad(range(2, 2 + count), pads[:count], pads[count:])
     for at in reversed(range(count)):  # Each axis becomes two: the place in the block, and the block.
         taps = node[2].slice(0, at, at + 1)
-        blocks = (dy.size(2 + at) + pads[at] + pads[count + at] - 1 - (taps - 1) * dilations[at]) // strides[
-            at
-        ] + 1
+        last_start = dy.size(2 + at) + pads[at] + pads[count + at] - 1 - (taps - 1) * dilations[at]
+        blocks = last_start // strides[at] + 1
         places = (op.arange(taps) * dilations[at]).unsqueeze(1) + op.arange(blocks) * strides[at]
         patches = op.Gather(patches, places, axis=2 + at)
-    return patches.transpose(0, 1, *range(2, 2 + 2 * count, 2), *range(3, 3 + 2 * count, 2)).reshape_like(
-        node[0]
-    )
+    order = [0, 1, *range(2, 2 + 2 * count, 2), *range(3, 3 + 2 * count, 2)]
+    return patches.transpose(*order).reshape_like(node[0])

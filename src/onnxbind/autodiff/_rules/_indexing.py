@@ -22,9 +22,8 @@ def scatter_flat(dy: Value, positions: Value, like: Value) -> Value:
     """Zeros shaped as `like`, plus each element of `dy` at its row-major position."""
     op = dy.op
     zeros = op.full(op.ReduceProd(like.shape_tensor()), 0, dy)
-    return op.ScatterElements(zeros, positions.reshape([-1]), dy.reshape([-1]), reduction="add").reshape_like(
-        like
-    )
+    flat = op.ScatterElements(zeros, positions.reshape([-1]), dy.reshape([-1]), reduction="add")
+    return flat.reshape_like(like)
 
 
 def gather_gradient(dy: Value, indices: Value, like: Value, axis: int) -> Value:
@@ -52,7 +51,7 @@ def slice_gradient(
     listed = list(range(count)) if axes is None else axes.integers
     strides = [1] * count if steps is None else steps.integers
     if like.shape is None or not listed or strides is None:
-        return by_position(dy, like, lambda positions: op.Slice(positions, starts, ends, axes, steps))
+        return _by_position(dy, like, lambda positions: op.Slice(positions, starts, ends, axes, steps))
     starts, ends = starts.cast(INT64), ends.cast(INT64)
     padded, before = [], []
     for at, (axis, step) in enumerate(zip(listed, strides, strict=True)):
@@ -78,12 +77,12 @@ def _clamped_start(start: Value, size: Size) -> Size:
     return op.Min(op.Max(start + op.Less(start, 0).cast(INT64) * size, 0), op.ints([size]))
 
 
-def by_position(dy: Value, x: Value, pick: Callable[[Value], Value]) -> Value:
+def _by_position(dy: Value, x: Value, pick: Callable[[Value], Value]) -> Value:
     """The gradient of any `pick` that only copies elements of `x`: it is shown their positions."""
-    return scatter_flat(dy, pick(positions_of(x)), x)
+    return scatter_flat(dy, pick(_positions_of(x)), x)
 
 
-def positions_of(x: Value) -> Value:
+def _positions_of(x: Value) -> Value:
     return x.op.arange(x.op.ReduceProd(x.shape_tensor())).reshape_like(x)
 
 
@@ -91,7 +90,7 @@ def positions_of(x: Value) -> Value:
 def gather(op: Builder, node: Node, dy: Value) -> Gradients:
     x, indices = node.operands
     if x.shape is None:
-        return by_position(dy, x, lambda positions: op.Gather(positions, indices, **node.attributes))
+        return _by_position(dy, x, lambda positions: op.Gather(positions, indices, **node.attributes))
     return gather_gradient(dy, indices, x, node.attr("axis"))
 
 
@@ -102,9 +101,8 @@ def gather_elements(op: Builder, node: Node, dy: Value) -> Gradients:
 
 @rule("GatherND", "Compress")
 def picked(op: Builder, node: Node, dy: Value) -> Gradients:
-    return by_position(
-        dy, node[0], lambda positions: getattr(op, node.op_type)(positions, node[1], **node.attributes)
-    )
+    pick = getattr(op, node.op_type)
+    return _by_position(dy, node[0], lambda positions: pick(positions, node[1], **node.attributes))
 
 
 @rule("Slice")
@@ -121,7 +119,7 @@ def top_k(op: Builder, node: Node, dy: Value) -> Gradients:
 def pad(op: Builder, node: Node, dy: Value) -> Gradients:
     x, pads, value, axes = node[0], node[1], node.get(2), node.get(3)
     if node.attr("mode") != "constant":
-        return by_position(dy, x, lambda positions: op.Pad(positions, pads, None, axes, **node.attributes))
+        return _by_position(dy, x, lambda positions: op.Pad(positions, pads, None, axes, **node.attributes))
     border = op.Pad(x.full_like(0), pads, op.scalar(1, x), axes)
     return op.Pad(dy, -pads, None, axes), None, value and unbroadcast(dy * border, value)
 
@@ -139,7 +137,7 @@ def scatter(op: Builder, node: Node, dy: Value) -> Gradients:
         if reduction is None:
             return op.call(node.op_type, value, indices, new, axis=axis)[0]
         # Through ScatterElements, as onnxruntime's ScatterND loses updates to a repeated index.
-        flat = [item.reshape([-1]) for item in (value, read(positions_of(data)), new)]
+        flat = [item.reshape([-1]) for item in (value, read(_positions_of(data)), new)]
         return op.ScatterElements(*flat, reduction=reduction).reshape_like(data)
 
     def is_equal(left: Value, right: Value | float) -> Value:
@@ -170,7 +168,7 @@ def scatter(op: Builder, node: Node, dy: Value) -> Gradients:
 @rule("TensorScatter")
 def tensor_scatter(op: Builder, node: Node, dy: Value) -> Gradients:
     cache, update = node[0], node[1]
-    positions = positions_of(update)
+    positions = _positions_of(update)
     untouched = op.full(cache.shape_tensor(), -1, positions)
     sources = op.TensorScatter(untouched, positions, node.get(2), **node.attributes)
     kept = op.Less(sources, 0)

@@ -28,11 +28,11 @@ class _Samples:
             weights = op.Gather(class_weights, labels) * (counted or 1)
         divisor = None
         if node.attr("reduction", "mean") == "mean":
-            divisor = (
-                op.Size(labels).cast_like(like) if weights is None else op.ReduceSum(weights, keepdims=0)
-            )
-            if weights is not None:  # A batch whose labels are all ignored teaches nothing, rather than NaN.
-                divisor = divisor + op.Equal(divisor, 0).cast_like(like)
+            if weights is None:
+                divisor = op.Size(labels).cast_like(like)
+            else:  # A batch whose labels are all ignored teaches nothing, rather than NaN.
+                total = op.ReduceSum(weights, keepdims=0)
+                divisor = total + op.Equal(total, 0).cast_like(like)
         return cls(labels, counted, weights, divisor)
 
     def cotangent(self, d_loss: Value) -> Value:
@@ -73,11 +73,8 @@ def softmax_cross_entropy(
         return [through_log]
     d_scores = cross_entropy_gradient(node, d_loss, log_probabilities, labels, weights) + (through_log or 0)
     samples = _Samples.of(node, labels, weights, d_loss)
-    return (
-        d_scores,
-        None,
-        weights and samples.class_weights_gradient(d_loss, node.result, log_probabilities, weights),
-    )
+    d_weights = weights and samples.class_weights_gradient(d_loss, node.result, log_probabilities, weights)
+    return d_scores, None, d_weights
 
 
 @rule("NegativeLogLikelihoodLoss")

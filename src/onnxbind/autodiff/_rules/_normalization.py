@@ -110,9 +110,8 @@ def _batch_normalization(
         found = [*batch_norm_gradients(dy, x, scale, batch_mean, inverse), None, None]
         if d_running:
             given = [value and value.cast_like(x) for value in d_running]
-            dx, found[3], found[4] = pull_back(
-                op, partial(_running, node.attr("momentum")), [x, mean, variance], *given
-            )
+            running = partial(_running, node.attr("momentum"))
+            dx, found[3], found[4] = pull_back(op, running, [x, mean, variance], *given)
             found[0] = found[0] and found[0] + (dx or 0)
     else:
         inverse = 1 / op.Sqrt(variance + epsilon)

@@ -40,9 +40,8 @@ def _by_halving(window: Window, dy: Value, x: Value) -> Value:
             pairs = best.reshape([-1, 2 * run])
             # Split and Concat are slow on single elements, and Transpose is not.
             side = 0 if run == 1 else 1
-            first, second = op.call(
-                "Split", pairs if side else pairs.swap(), outputs=2, axis=side, num_outputs=2
-            )
+            halves = pairs if side else pairs.swap()
+            first, second = op.call("Split", halves, outputs=2, axis=side, num_outputs=2)
             rounds.append((op.Greater(second, first), run, side))
             best = op.Max(first, second)
     for second_won, run, side in reversed(rounds):
@@ -85,17 +84,10 @@ def _spread(window: Window, dy: Value, x: Value, weight: float) -> Value:
     """Add each element of `dy`, times `weight`, to all of its window."""
     op = dy.op
     if list(window.kernel) == list(window.strides) == window.spans:  # The windows tile the input.
-        tiled = op.Resize(
-            (dy * weight).cast(FLOAT),
-            None,
-            np.array([1, 1, *window.kernel], np.float32),
-            coordinate_transformation_mode="asymmetric",
-            nearest_mode="floor",
-        )
-        exact = window.fitted(x, dy)
-        return tiled.cast_like(dy).pad(
-            window.axes, [-pad for pad in exact.before], [-pad for pad in exact.after]
-        )
+        scales = np.array([1, 1, *window.kernel], np.float32)
+        grid = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        tiled = op.Resize((dy * weight).cast(FLOAT), None, scales, **grid)
+        return window.fitted(x, dy).unpad(tiled.cast_like(dy))
     planes = dy.reshape([dy.size(0) * dy.size(1), 1, *dy.sizes()[2:]])
     return window.spread(planes, op.full([1, 1, *window.kernel], weight, dy), x).reshape_like(x)
 

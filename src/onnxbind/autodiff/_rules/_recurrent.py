@@ -44,9 +44,8 @@ class _Direction:
             value = node.get(index)
             return value and op.Gather(op.widen(value), np.int64(direction))
 
-        self._weights, self._recurrence = (
-            op.Gather(op.widen(node[at]), np.int64(direction)) for at in (1, 2)
-        )
+        self._weights = op.Gather(op.widen(node[1]), np.int64(direction))
+        self._recurrence = op.Gather(op.widen(node[2]), np.int64(direction))
         self.hidden: Size = node.attr("hidden_size") or self._recurrence.size(1)
         bias, peepholes = own(3), own(7)
         self._peepholes = peepholes and self._split(peepholes, 3)
@@ -82,9 +81,8 @@ class _Direction:
 
     def _gru(self, projected: Value, h: Value) -> Value:
         op = self._op
-        for_gates, for_candidate = op.call(
-            "Split", projected, [2 * self.hidden, self.hidden], axis=1, outputs=2
-        )
+        widths = [2 * self.hidden, self.hidden]
+        for_gates, for_candidate = op.call("Split", projected, widths, axis=1, outputs=2)
         update, reset = self._split(self._activate(0, op.Gemm(h, self._recurrence, for_gates, transB=1)), 2)
         if self._node.attr("linear_before_reset"):
             recalled = reset * op.Gemm(h, self._candidate, self._candidate_bias, transB=1)

@@ -90,15 +90,8 @@ def _through_band(node: Node, at: int, axis: int, dy: Value) -> Value:
     op, size = dy.op, node[0].size(axis)
     places, colours = op.arange(size), op.arange(_BAND).unsqueeze(1)
     weights = _probe(node, at, axis, op.Equal(op.Mod(places, _BAND), colours)).cast_like(dy)
-    nearest = _probe(
-        node,
-        at,
-        axis,
-        places.unsqueeze(0),
-        mode="nearest",
-        nearest_mode="round_prefer_floor",
-        exclude_outside=None,
-    )
+    changes = {"mode": "nearest", "nearest_mode": "round_prefer_floor", "exclude_outside": None}
+    nearest = _probe(node, at, axis, places.unsqueeze(0), **changes)
     first = nearest.cast(INT64) - _BAND // 2
     sources = op.Min(op.Max(first + op.Mod(colours - first, _BAND), 0), op.ints([size - 1]))
     rows = dy.move(axis, -1)
@@ -124,9 +117,8 @@ def _probe(node: Node, at: int, axis: int, rows: Value, **changes: Any) -> Value
         sizes = [1, rows.size(0), y.size(axis), width]
     else:  # The scale is that of one axis, which the probe gets as its width.
         before = op.Gather(x.shape_tensor(), _axes(node))
-        deciding = op.call(
-            "ArgMin" if policy == "not_larger" else "ArgMax", node[3].cast(FLOAT) / before.cast(FLOAT)
-        )[0]
+        ratios = node[3].cast(FLOAT) / before.cast(FLOAT)
+        deciding = op.ArgMin(ratios) if policy == "not_larger" else op.ArgMax(ratios)
         image = op.Expand(image, op.Gather(before, deciding))
         sizes = [node[3].slice(0, at, at + 1), op.Gather(node[3], deciding)]
         attributes["axes"] = [2, 3]
@@ -185,12 +177,9 @@ def _neighbours(node: Node, coordinate: Value, size: Size) -> list[tuple[Value, 
             index = op.Mod(index, period)
             index = op.Min(index, period - index - (0 if aligned else 1))
         inside = op.Min(op.Max(index, 0), last)
-        result.append(
-            (
-                inside,
-                weight.masked(op.Equal(inside, index)) if node.attr("padding_mode") == "zeros" else weight,
-            )
-        )
+        if node.attr("padding_mode") == "zeros":
+            weight = weight.masked(op.Equal(inside, index))
+        result.append((inside, weight))
     return result
 
 

@@ -11,9 +11,9 @@ def _members(sequence: Value) -> list[Value] | None:
         return node.operands
     if node := sequence.made_by("SplitToSequence"):
         count = _piece_count(node)
-        return (
-            [_piece(node, node[0].op.ints([at])) for at in range(count)] if isinstance(count, int) else None
-        )
+        if not isinstance(count, int):
+            return None
+        return [_piece(node, node[0].op.ints([at])) for at in range(count)]
     node = sequence.made_by("SequenceInsert", "SequenceErase")
     if node is None or (members := _members(node[0])) is None:
         return None
@@ -46,9 +46,9 @@ def _piece(split: Node, at: Value) -> Value:
     if lengths.rank:
         end = op.Gather(op.CumSum(lengths, np.int64(0)), at)
         return x.slice(axis, end - op.Gather(lengths, at), end)
-    start = (
-        op.Mod(at, op.ints([_piece_count(split)])) if at.number is None or at.number < 0 else at
-    ) * lengths
+    if at.number is None or at.number < 0:
+        at = op.Mod(at, op.ints([_piece_count(split)]))
+    start = at * lengths
     return x.slice(axis, start, start + lengths)
 
 
@@ -82,9 +82,9 @@ def concat_from_sequence(op: Builder, node: Node) -> Value | None:
     members, axis = _members(node[0]), node.attr("axis")
     if not members:
         return None
-    return op.Concat(
-        *(value.unsqueeze(axis) if node.attr("new_axis") else value for value in members), axis=axis
-    )
+    if node.attr("new_axis"):
+        members = [value.unsqueeze(axis) for value in members]
+    return op.Concat(*members, axis=axis)
 
 
 @expansion("OptionalGetElement")

@@ -11,7 +11,7 @@ from onnxbind.autodiff import DOMAIN, lower_training_operators
 from onnxbind.conformance._disagreements import disagreements
 from onnxbind.conformance._gradients import _models as models
 from onnxbind.conformance._gradients._differences import Array, Differences, GradientVerdict, Point
-from onnxbind.conformance._gradients._models import BackendUnderTest, Oracle, find_oracle, flattened
+from onnxbind.conformance._gradients._models import BackendUnderTest, Oracle
 from onnxbind.conformance._reports import Outcome
 from onnxbind.errors import ExecutionError, OnnxBindError, UnsupportedError
 from onnxbind.graphs import load_model, model_nodes
@@ -22,6 +22,8 @@ from onnxbind.training import Artifacts, TrainingSession, build_artifacts
 from onnxbind.typeinfo import TensorInfo
 from onnxbind.values import NamedValues
 
+_NO_PATH = "nothing to differentiate: no floating input leads to an element of output"
+_UNSETTLED = "finite differences settle nothing: the model is random, empty or ill-conditioned"
 GRADIENTS_AGREE = "the gradients agree with finite differences"
 WRONG_GRADIENT = "the gradient of"
 
@@ -69,9 +71,8 @@ class _Check:
     ) -> None:
         self._case, self._model, self._data_set, self._runtime = case, model, data_set, runtime
         self._tolerances, inputs = tolerances, data_set.inputs
-        self._parameters = {
-            name: inputs[name] for name in models.trainable_names(model.graph.input) if name in inputs
-        }
+        trainable = models.trainable_names(model.graph.input)
+        self._parameters = {name: inputs[name] for name in trainable if name in inputs}
         outputs = models.trainable_names(model.graph.output)
         self._summed = [name for name in outputs if name in data_set.outputs and data_set.outputs[name].size]
         self._weight_names: dict[str, str] = {}
@@ -80,10 +81,7 @@ class _Check:
     def run(self) -> tuple[Outcome, str]:
         artifacts = self._artifacts()
         if artifacts is None:
-            return (
-                Outcome.SKIPPED,
-                "nothing to differentiate: no floating input leads to an element of output",
-            )
+            return Outcome.SKIPPED, _NO_PATH
         runtime, expected = self._runtime, self._data_set.outputs
         try:
             with TrainingSession(
@@ -94,9 +92,8 @@ class _Check:
                 threads=runtime.threads,
                 dims="ignore",
             ) as session:
-                outputs = self._step(
-                    session, self._parameters, [np.ones([1] * expected[name].ndim) for name in self._summed]
-                )
+                ones = [np.ones([1] * expected[name].ndim) for name in self._summed]
+                outputs = self._step(session, self._parameters, ones)
                 faults = self._disagreements(outputs)
                 verdict = self._judge(session, {name: outputs[name] for name in self._summed})
         except (BackendDied, MalformedOutputs):
@@ -104,22 +101,16 @@ class _Check:
         except OnnxBindError as error:
             # If the backend fails on the model as given too, that is its outcome; else the fault is ours.
             with runtime.open(self._model) as plain:
-                faults, verdict = (
-                    self._disagreements(plain.run(self._data_set.inputs)),
-                    GradientVerdict(False),
-                )
+                faults = self._disagreements(plain.run(self._data_set.inputs))
             if not faults:
-                raise ExecutionError(
-                    f"the backend runs the model, but not its training graph: {error}"
-                ) from error
+                message = f"the backend runs the model, but not its training graph: {error}"
+                raise ExecutionError(message) from error
+            verdict = GradientVerdict(False)
         if faults or verdict.fault:
             lines = [*faults, verdict.fault or (GRADIENTS_AGREE if verdict.settled else "")]
             return Outcome.WRONG, "\n".join(f"{self._data_set.name}: {line}" for line in lines if line)
         if not verdict.settled:
-            return (
-                Outcome.SKIPPED,
-                "finite differences settle nothing: the model is random, empty or ill-conditioned",
-            )
+            return Outcome.SKIPPED, _UNSETTLED
         return Outcome.PASSED, ""
 
     def _artifacts(self) -> Artifacts | None:
@@ -136,9 +127,8 @@ class _Check:
                 settings = models.settings(model)
                 if settings.isdisjoint(self._parameters):
                     raise
-                self._parameters = {
-                    name: array for name, array in self._parameters.items() if name not in settings
-                }
+                for name in settings:
+                    self._parameters.pop(name, None)
         return None
 
     def _disagreements(self, outputs: NamedValues) -> list[str]:
@@ -156,7 +146,7 @@ class _Check:
         return session.train_step(feeds)
 
     def _judge(self, session: TrainingSession, answers: Mapping[str, Array]) -> GradientVerdict:
-        oracle = find_oracle(self._model, self._data_set.inputs, answers, self._runtime)
+        oracle = models.find_oracle(self._model, self._data_set.inputs, answers, self._runtime)
         unsettled = {name for name, array in self._parameters.items() if array.size}
         if oracle is None or not unsettled:
             return GradientVerdict(False)
@@ -200,27 +190,19 @@ class _Check:
 
         yield True, "at the case's inputs", given
         yield True, "near the case's inputs", {name: nudged(x).astype(x.dtype) for name, x in given.items()}
-        moderate = {
-            name: np.asarray(random.uniform(0.25, 0.75, x.shape)).astype(x.dtype) for name, x in given.items()
-        }
-        yield False, "at random inputs", moderate
+        drawn = {name: np.asarray(random.uniform(0.25, 0.75, x.shape), x.dtype) for name, x in given.items()}
+        yield False, "at random inputs", drawn
 
     def _differentiate(
         self, session: TrainingSession, oracle: Oracle, point: Point, answers: Mapping[str, Array]
     ) -> tuple[Differences, list[Array]]:
         """Take a train step at `point`, with random weights for the outputs that are finite there."""
         centre = oracle.arrays(point)
-        weights = [
-            np.where(
-                np.isfinite(array.astype(answer.dtype)),
-                self._random.standard_normal(array.shape, np.float32),
-                0,
-            )
-            for array, answer in zip(centre, answers.values(), strict=True)
-        ]
+        weights = []
+        for array, answer in zip(centre, answers.values(), strict=True):
+            drawn = self._random.standard_normal(array.shape, np.float32)
+            weights.append(np.where(np.isfinite(array.astype(answer.dtype)), drawn, 0))
         self._step(session, point, weights)
         precision = max(_PRECISION, 8 * models.coarsest_epsilon(self._model))
-        differences = Differences(
-            oracle, oracle.dtype, point, flattened(centre), flattened(weights), precision
-        )
-        return differences, weights
+        flat = models.flattened(centre), models.flattened(weights)
+        return Differences(oracle, oracle.dtype, point, *flat, precision), weights

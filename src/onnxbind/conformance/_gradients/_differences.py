@@ -108,9 +108,8 @@ class Differences:
         if abs(claimed - best.value) <= _MARGIN * best.uncertainty + self.precision * size + floor:
             return GradientVerdict(True)
         found = f"{best.value:.6g} +- {best.uncertainty:.1g}"
-        return GradientVerdict(
-            True, f"gives the slope {claimed:.6g} along a direction where finite differences give {found}"
-        )
+        fault = f"gives the slope {claimed:.6g} along a direction where finite differences give {found}"
+        return GradientVerdict(True, fault)
 
     def _slope(self, name: str, direction: Array, step: float) -> _Slope:
         x = self.point[name].astype(np.float64)
@@ -124,11 +123,8 @@ class Differences:
         coarse, fine = (far_right - far_left) / 2, right - left
         # Curvature cancels here, and a kink does not. Norms keep the kinks of two outputs from cancelling.
         kink = (far_right + far_left) - 4 * (right + left)
-        rounding = (
-            np.finfo(self.dtype).eps
-            / step
-            * _norm(np.where(self.weights == 0, 0, self.centre * self.weights))
-        )
+        size = _norm(np.where(self.weights == 0, 0, self.centre * self.weights))
+        rounding = np.finfo(self.dtype).eps / step * size
         uncertainty = _norm(coarse - fine) + _norm(kink) + float(rounding)
         value = float((4 * fine - coarse).sum() / 3)
         return _Slope(value, uncertainty) if np.isfinite(value + uncertainty) else _Slope(0, np.inf)

@@ -9,7 +9,6 @@ from typing import Any
 
 import attrs
 import numpy as np
-from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, ValueInfoProto, defs, helper, numpy_helper
 
 from onnxbind.conformance._gradients._differences import Array, Point
@@ -21,7 +20,7 @@ from onnxbind.graphs import (
     model_nodes,
     nested_graphs,
     opset_versions,
-    replace_all,
+    remove_named,
     standard_domain,
     stored_tensors,
 )
@@ -29,7 +28,7 @@ from onnxbind.graphs.opsets import lower_opset
 from onnxbind.sessions import Session, checked_settings, open_for_judging, resolve
 from onnxbind.typeinfo import TensorInfo
 
-TRAINABLE = frozenset({TensorProto.BFLOAT16, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE})
+_TRAINABLE = frozenset({TensorProto.BFLOAT16, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE})
 """Narrower floats are too coarse to hold a gradient."""
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "stash_type", "softmax_precision")
@@ -39,9 +38,8 @@ _SAME_FUNCTION = 1e-3
 
 
 def trainable_names(values: Sequence[ValueInfoProto]) -> list[str]:
-    return list(
-        dict.fromkeys(value.name for value in values if value.type.tensor_type.elem_type in TRAINABLE)
-    )
+    names = [value.name for value in values if value.type.tensor_type.elem_type in _TRAINABLE]
+    return list(dict.fromkeys(names))
 
 
 def settings(model: ModelProto) -> set[str]:
@@ -56,7 +54,7 @@ def settings(model: ModelProto) -> set[str]:
 
 
 def with_loss(
-    model: ModelProto, parameters: Mapping[str, NDArray[Any]], ranks: Mapping[str, int]
+    model: ModelProto, parameters: Mapping[str, Array], ranks: Mapping[str, int]
 ) -> tuple[ModelProto, dict[str, str]]:
     """A copy whose `parameters` are initializers, and whose first output is a weighted sum of others.
 
@@ -64,15 +62,14 @@ def with_loss(
     """
     result = _copy(model)
     graph, taken = result.graph, every_name(model.graph)
-    replace_all(graph.input, [item for item in graph.input if item.name not in parameters])
-    replace_all(graph.initializer, [item for item in graph.initializer if item.name not in parameters])
+    remove_named(graph.input, parameters)
+    remove_named(graph.initializer, parameters)
     graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in parameters.items())
 
     def add(op_type: str, *inputs: str, **attributes: Any) -> str:
-        graph.node.append(
-            helper.make_node(op_type, inputs, [fresh_name(f"check/{op_type}", taken)], **attributes)
-        )
-        return graph.node[-1].output[0]
+        output = fresh_name(f"check/{op_type}", taken)
+        graph.node.append(helper.make_node(op_type, inputs, [output], **attributes))
+        return output
 
     weights, terms = {name: fresh_name(f"{name}_weights", taken) for name in ranks}, []
     code = TensorProto.DOUBLE if TensorProto.DOUBLE in _types(graph.output) else TensorProto.FLOAT
@@ -90,7 +87,7 @@ def _types(values: Sequence[ValueInfoProto]) -> set[int]:
 def widened(model: ModelProto, code: int) -> ModelProto:
     """A copy that computes in the floating type `code` wherever it did in a narrower one."""
     result = _copy(model)
-    narrower = TRAINABLE - {TensorProto.DOUBLE, code}
+    narrower = _TRAINABLE - {TensorProto.DOUBLE, code}
     for graph in nested_graphs(result.graph):
         del graph.value_info[:]
         for value in [*graph.input, *graph.output]:
@@ -110,14 +107,11 @@ def widened(model: ModelProto, code: int) -> ModelProto:
 def coarsest_epsilon(model: ModelProto) -> float:
     """The spacing at 1 of the coarsest floating type that the model's signature or casts name."""
     codes = _types([*model.graph.input, *model.graph.output])
-    codes |= {
-        item.i for node in model_nodes(model) for item in node.attribute if item.name in _TYPE_ATTRIBUTES
-    }
-    return (
-        2.0**-7
-        if TensorProto.BFLOAT16 in codes
-        else float(np.finfo(np.float16 if TensorProto.FLOAT16 in codes else np.float32).eps)
-    )
+    for node in model_nodes(model):
+        codes.update(item.i for item in node.attribute if item.name in _TYPE_ATTRIBUTES)
+    if TensorProto.BFLOAT16 in codes:
+        return 2.0**-7
+    return float(np.finfo(np.float16 if TensorProto.FLOAT16 in codes else np.float32).eps)
 
 
 def _copy(model: ModelProto) -> ModelProto:
@@ -134,18 +128,13 @@ class BackendUnderTest:
     providers: Sequence[Any] | None = None
     threads: int | None = None
 
-    @property
-    def name(self) -> str:
-        return resolve(self.backend).name
-
     def open(self, model: ModelProto) -> Session:
         """An inference session, at the opset that a training session would use."""
         newest = resolve(self.backend).engine.newest_opset()
         if newest is not None:
             model = lower_opset(model, newest)
-        return open_for_judging(
-            model, self.backend, checked_settings(providers=self.providers, threads=self.threads)
-        )
+        options = checked_settings(providers=self.providers, threads=self.threads)
+        return open_for_judging(model, self.backend, options)
 
 
 @attrs.frozen
@@ -204,7 +193,7 @@ def find_oracle(
 def _candidates(
     model: ModelProto, runtime: BackendUnderTest, size: int
 ) -> Iterator[tuple[ModelProto, BackendUnderTest]]:
-    name = runtime.name
+    name = resolve(runtime.backend).name
     double = widened(model, TensorProto.DOUBLE)
     if name == "reference" and size > _MOST_FOR_REFERENCE:
         yield double, BackendUnderTest("onnxruntime", threads=1)

@@ -25,22 +25,8 @@ from onnxbind.errors import Problem, ValidationError
 from onnxbind.testdata_loader import natural_order
 
 _COLUMNS = ("Element type", "Opset")
-_COMMON_TYPES = (
-    "float",
-    "double",
-    "float16",
-    "bfloat16",
-    "int64",
-    "int32",
-    "int16",
-    "int8",
-    "uint64",
-    "uint32",
-    "uint16",
-    "uint8",
-    "bool",
-    "string",
-)
+_INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
+_COMMON_TYPES = ("float", "double", "float16", "bfloat16", *_INTEGERS, "bool", "string")
 _LEGEND = {
     "passed": "all pass",
     "partly": "some pass, the rest unsupported",
@@ -199,9 +185,8 @@ def _matrix(reports: Sequence[Report], labels: Sequence[str]) -> Iterator[str]:
     if not any(_subject_of(case) for report in reports for case in report.cases):
         return
     yield '<section id="matrix"><div class="heading"><h2>Support matrix</h2><div class="tabs scripted">'
-    yield "".join(
-        f'<button type="button" data-columns="{facet}">By {facet.lower()}</button>' for facet in _COLUMNS
-    )
+    tabs = [f'<button type="button" data-columns="{each}">By {each.lower()}</button>' for each in _COLUMNS]
+    yield "".join(tabs)
     yield '</div></div><ul class="tally">'
     yield "".join(f'<li class="{state}">{meaning}</li>' for state, meaning in _LEGEND.items())
     yield '</ul><p class="fact">A cell has the share of cases that pass, and the worst error in ULPs.</p>'
@@ -216,10 +201,10 @@ def _matrix(reports: Sequence[Report], labels: Sequence[str]) -> Iterator[str]:
 def _table(report: Report, label: str, facet: str) -> Iterator[str]:
     cells: dict[str, dict[str, list[CaseResult]]] = {}
     for case in report.cases:
-        for column in (
-            _FACETS[facet](case) if _subject_of(case) and case.outcome is not Outcome.SKIPPED else ()
-        ):
-            cells.setdefault(_subject_of(case), {}).setdefault(column, []).append(case)
+        operator = _subject_of(case)
+        if operator and case.outcome is not Outcome.SKIPPED:
+            for column in _FACETS[facet](case):
+                cells.setdefault(operator, {}).setdefault(column, []).append(case)
     columns = sorted({column for row in cells.values() for column in row}, key=_column_order)
     titles = "".join(f'<th scope="col">{text(column)}</th>' for column in columns)
     yield f'<table><thead><tr><th scope="col">{label}</th>{titles}</tr></thead><tbody>'
@@ -246,13 +231,9 @@ def _cell(cases: Sequence[CaseResult]) -> str:
     else:
         state = "passed" if passed == len(cases) else "partly" if passed else "unsupported"
     worst = max((case.ulps for case in cases if case.ulps is not None), default=None)
-    ulps = (
-        ""
-        if worst is None
-        else f"<small>{worst:.0f}</small>"
-        if worst < 1e4
-        else f"<small>{worst:.0e}</small>"
-    )
+    ulps = ""
+    if worst is not None:
+        ulps = f"<small>{worst:.0f}</small>" if worst < 1e4 else f"<small>{worst:.0e}</small>"
     title = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
     share = f"{passed * 100 // len(cases)}%"
     return f'<td class="{state}"><button type="button" title="{title}">{share}{ulps}</button></td>'
@@ -299,8 +280,8 @@ def _tags(row: CaseRow, compare: bool) -> list[str]:
     """The filters that show this row."""
     cases = [case for case in (row[1:] if compare else row) if case]
     tags = [case.outcome.value for case in cases]
-    tags += ["unexpected"] * any(case.is_finding for case in cases)
-    tags += ["surprise"] * any(case.surprise is not None for case in cases)
+    tags += ["unexpected" for case in cases if case.is_finding]
+    tags += ["surprise" for case in cases if case.surprise is not None]
     if compare:
         tags.append(change(*row))
     elif len({case and case.outcome for case in row}) > 1:
@@ -338,13 +319,12 @@ def _case(row: CaseRow, labels: list[str], compare: bool, *, namesake: bool) -> 
     title = f"<code>{text(first.name)}</code>" + (f" <small>{text(place)}</small>" if namesake else "")
     if compare and (changed := change(*row)):
         title += f' <em class="{changed}">{changed}</em>'
-    elif len(row) == 1:
-        title += f' <small class="gist">{text(first.detail.partition(chr(10))[0][:200])}</small>' * bool(
-            first.detail
-        )
+    elif len(row) == 1 and first.detail:
+        gist = first.detail.partition("\n")[0][:200]
+        title += f' <small class="gist">{text(gist)}</small>'
     outcomes = ",".join(case.outcome if case else "" for case in row)
     operators = list(dict.fromkeys(name for case in row if case for name in case.operators))
-    facts = [f"<dt>Folder</dt><dd>{text(first.location)}</dd>" * bool(first.location)]
+    facts = [f"<dt>Folder</dt><dd>{text(first.location)}</dd>"] if first.location else []
     for facet in _FACETS:
         if values := _facet_values(row, facet):
             items = " ".join(f"<i>{text(value)}</i>" for value in values)
@@ -377,4 +357,5 @@ def _detail(case: CaseResult, label: str) -> str:
         parts.append(f"<p>Listed as a known failure: {text(case.surprise)}</p>")
     if case.repeat:
         parts.append(f'<pre class="repeat" title="Runs this case again">{text(case.repeat)}</pre>')
-    return f"<h3>{label}</h3>" * bool(parts and label) + "".join(parts)
+    heading = f"<h3>{label}</h3>" if parts and label else ""
+    return heading + "".join(parts)

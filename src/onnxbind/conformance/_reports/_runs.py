@@ -125,12 +125,10 @@ def _setup(report: Report) -> tuple[object, ...]:
 
 def _unlike_settings(one: Report, other: Report) -> list[str]:
     """Each setting that both reports record, with other values."""
-    shared = [name for name in one.settings if name in other.settings]
-    pairs = [(name, one.settings[name], other.settings[name]) for name in shared]
     return [
-        f"{name} is {first} in one and {second} in the other"
-        for name, first, second in pairs
-        if first != second
+        f"{name} is {value} in one and {other.settings[name]} in the other"
+        for name, value in one.settings.items()
+        if name in other.settings and other.settings[name] != value
     ]
 
 
@@ -138,9 +136,8 @@ def settings_text(report: Report) -> str:
     """The settings that are not at their defaults."""
     usual = recorded_settings(Settings())
     chosen = {name: value for name, value in report.settings.items() if value != usual.get(name, False)}
-    return ", ".join(
-        f"{name} {value}" for name, value in chosen.items() if value is not None or name in usual
-    )
+    told = [f"{name} {value}" for name, value in chosen.items() if value is not None or name in usual]
+    return ", ".join(told)
 
 
 def _belongs(source: str, report: Report, group: dict[str, Report]) -> bool:

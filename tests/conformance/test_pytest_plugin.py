@@ -92,7 +92,7 @@ import sys
 
 def test_modules():
     assert {name for name in sys.modules if name.startswith(("onnx", "numpy", "click"))} == {
-        "onnxbind", "onnxbind._moved", "onnxbind.conformance", "onnxbind.conformance._pytest_plugin"
+        "onnxbind", "onnxbind.conformance", "onnxbind.conformance._pytest_plugin"
     }
 """)
     done = run_pytest(tmp_path)

@@ -24,6 +24,7 @@ from ._trainer import TrainingStep as TrainingStep
 # isort: split
 # Not public: for the other packages of onnxbind.
 from ._artifacts import LOSSES as LOSSES
+from ._artifacts import Artifacts as Artifacts
 from ._artifacts import build_artifacts as build_artifacts
 from ._checkpoint import Array as Array
 from ._checkpoint import Property as Property

@@ -165,15 +165,16 @@ def test_an_adapter_is_named_after_its_layers_weight_or_else_after_its_node(para
     assert checkpoint.trainable == (f"{module}.lora_A.weight", f"{module}.lora_B.weight")
 
 
-def test_a_weight_without_notes_is_named_after_its_module():
+@pytest.mark.parametrize(("module", "names"), [("block.fc", ("block.fc.weight",)), ("", ())])
+def test_a_weight_without_notes_is_named_after_its_module(module, names):
     model = dynamo(
         "y = MatMul(x, val_1)",
         {"val_1": normal(4, 4)},
         parameters=["other.weight"],
         calls={"y": ["linear", "other.weight"]},
-        modules={"y": "block.fc"},
+        modules={"y": module},
     )
-    assert aliases(model) == {"val_1": ("block.fc.weight",)}
+    assert aliases(model) == {"val_1": names}
 
 
 def test_the_bias_that_a_folded_batch_norm_gave_a_convolution_is_its_bias():
@@ -201,7 +202,7 @@ def two_norms(second_call, stored="a.weight", second="LayerNormalization"):
     return dynamo(
         f'h = LayerNormalization(x, "{stored}") y = {second}(h, "{stored}")',
         {stored: ONES},
-        parameters=["a.weight", "b.weight", "b.bias"],
+        parameters=["a.weight", "b.weight", "b.gamma", "b.bias"],
         buffers=["b.running_mean"],
         calls={"h": ["layer_norm", "a.weight"], "y": second_call} if second_call else {},
         modules={"h": "a", "y": "b"},
@@ -213,6 +214,13 @@ def test_each_use_of_a_merged_tensor_is_the_parameter_that_its_call_read(stored)
     model = two_norms(["batch_norm", "b.bias", "b.running_mean", "b.weight"], stored)
     assert roles(model) == {stored: "weight", "b.weight": "weight"}
     assert described(model)["b.weight"].reason.startswith("the exporter lists it as a parameter")
+
+
+def test_a_scale_need_not_be_called_weight():
+    assert roles(two_norms(["layer_norm", "b.bias", "b.gamma"])) == {
+        "a.weight": "weight",
+        "b.gamma": "weight",
+    }
 
 
 def test_a_parameter_that_two_calls_read_stays_one():

@@ -99,8 +99,6 @@ def _looks_learned(array: Array) -> bool:
 
 def _are_equal(a: Array, b: Array) -> bool:
     """Compares a block at a time, so that no more of a mapped file is resident."""
-    if a.shape != b.shape:
-        return False
     a, b = np.atleast_1d(a, b)
     rows = max(1, _BLOCK // a[0].size)
     for start in range(0, len(a), rows):

@@ -1,3 +1,4 @@
+from . import auditing as auditing
 from . import autodiff as autodiff
 from . import backend as backend
 from . import bindings as bindings
@@ -8,6 +9,7 @@ from . import errors as errors
 from . import federated as federated
 from . import limits as limits
 from . import sessions as sessions
+from . import tables as tables
 from . import testdata_loader as testdata_loader
 from . import testing as testing
 from . import training as training

@@ -14,17 +14,8 @@ from onnxbind._util import write_atomically
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 MODULES = (
     *("errors", "limits", "typeinfo", "values", "values.open_inference", "tables", "sessions"),
-    *(
-        "testdata_loader",
-        "auditing",
-        "editing",
-        "bindings",
-        "conformance",
-        "autodiff",
-        "training",
-        "federated",
-    ),
-    *("backend", "compat", "testing"),
+    *("testdata_loader", "auditing", "editing", "bindings", "conformance", "autodiff", "training"),
+    *("federated", "backend", "compat", "testing"),
 )
 
 # Classes that only onnxbind constructs. They are listed by name, without a call form.
@@ -36,7 +27,7 @@ HANDED_OUT = {
 RESULTS = {
     *("BatchRequest", "Body", "Cause", "Change", "Comparison", "EngineSettings", "Evaluation", "Layer"),
     *("Mismatch", "OutputDifference", "ParameterInfo", "ReportChanges", "TensorState", "TrainingData"),
-    *("TrainingResult", "TrainingStep"),
+    *("Audit", "TrainingResult", "TrainingStep", "Untruth"),
 }
 # For a class that also has methods which only onnxbind calls: the others.
 MEMBERS_FOR_USERS = {

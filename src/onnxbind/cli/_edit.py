@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from onnxbind._util import printable
-from onnxbind.cli._shared_options import encoding_option, named_texts
+from onnxbind.cli._shared_options import encoding_option, named_texts, printing_warnings
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,18})")
@@ -72,13 +72,14 @@ def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> No
         raise click.UsageError("Give at least one change.", ctx)
     source = checked_source(model)
     try:
-        edited = edited_model(
-            source,
-            changes,
-            inputs=options["inputs"],
-            encoding=options["encoding"],
-            verify=not options["no_verify"],
-        )
+        with printing_warnings():
+            edited = edited_model(
+                source,
+                changes,
+                inputs=options["inputs"],
+                encoding=options["encoding"],
+                verify=not options["no_verify"],
+            )
     except EditFails as error:
         click.echo(f"{error}\nNothing was written.", err=True)
         ctx.exit(1)

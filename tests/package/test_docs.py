@@ -178,6 +178,15 @@ def test_pages_that_the_code_names_exist():
             assert (ROOT / name).exists(), file
 
 
+def test_files_that_the_architecture_page_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text("utf-8")
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", text)
+    assert "typeinfo/_elements.py" in paths
+    for path in paths:
+        if "NAME" not in path:
+            assert (ROOT / path).exists() or (ROOT / "src/onnxbind" / path).exists(), path
+
+
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text("utf-8")
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []

@@ -9,10 +9,8 @@ from ._write import save_case as save_case
 # Not public: for the other packages of onnxbind.
 from ._case import DEFAULT_ATOL as DEFAULT_ATOL
 from ._layout import MODEL_FILE as MODEL_FILE
-from ._layout import Listing as Listing
 from ._layout import natural_order as natural_order
 from ._read import read_call as read_call
-from ._read import read_inputs as read_inputs
 from ._read import read_npz as read_npz
 from ._settings import CaseSettings as CaseSettings
 from ._write import check_recordable as check_recordable

@@ -1,4 +1,4 @@
-"""Reading a case from its folder, in each form that data sets are stored in."""
+"""Reading values from files: a case's data sets, in each form that they are stored in, and a call's inputs."""
 
 import lazy_loader
 

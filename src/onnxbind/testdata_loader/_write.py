@@ -1,31 +1,44 @@
-"""Putting a case into a folder, whole or not at all, and without harm to what else is there."""
+"""Putting a case, or one more call of it, into a folder: whole or not at all, and beside other writers.
 
-from __future__ import annotations
+The files are first written to a hidden folder, and then moved into place without harm to what else is there.
+"""
 
 import errno
 import filecmp
+import itertools
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+from onnx import ModelProto
+
+from onnxbind import values
 from onnxbind._util import StrPath, locked, read_json
-from onnxbind.errors import FormatError
-from onnxbind.testdata_loader._case import GivenDataSet
+from onnxbind.errors import FormatError, OnnxBindError, ValidationError
+from onnxbind.graphs import (
+    ModelSource,
+    external_files,
+    load_model,
+    save_model,
+)
+from onnxbind.testdata_loader._case import GivenDataSet, named_data_set
 from onnxbind.testdata_loader._layout import (
     DIRECTIONS,
     MODEL_FILE,
     UNFINISHED_MARK,
+    Direction,
     Listing,
     value_files,
 )
-from onnxbind.testdata_loader._settings import DATA_JSON, MAPPING_FILE, CaseSettings
-
-if TYPE_CHECKING:
-    from onnxbind.graphs import ModelSource
+from onnxbind.testdata_loader._read import Slots
+from onnxbind.testdata_loader._settings import DATA_JSON, MAPPING_FILE, CaseSettings, mapping_text
+from onnxbind.typeinfo import Signature
+from onnxbind.values import coercer
 
 _OUR_SET = re.compile(r"test_data_set_[0-9]+")
 _TEMPORARY = re.compile(r"[0-9a-f]{12}\.tmp")
@@ -49,8 +62,6 @@ def save_case(
     way, `FileExistsError` is raised and nothing changes. A save that fails leaves the folder as it was.
     Of several saves at once, the last one's case stays, whole.
     """
-    from onnxbind.testdata_loader._write._files import write_case
-
     settings = CaseSettings(rtol=rtol, atol=atol)
     target = Path(directory)
     with staged(target) as staging:
@@ -143,8 +154,6 @@ def _same_content(existing: Path, staged: Path) -> bool:
 
 def _files_of_case(listing: Listing) -> set[Path]:
     """The files of the case in this folder, which a new one replaces. Without a data set there is none."""
-    from onnxbind.graphs import external_files
-
     folder = listing.path
     sets = [Listing.of(folder / name) for name in listing.folders]
     sets = [each for each in sets if each.holds_values]
@@ -195,3 +204,99 @@ def _remove_empty_folders(target: Path, files: Iterable[Path]) -> None:
     for folder in sorted({folder for name in files for folder in name.parents[:-1]}, reverse=True):
         with suppress(OSError):
             (target / folder).rmdir()
+
+
+def record_call(folder: Path, model: Path, call: GivenDataSet) -> None:
+    """Add `call` to the case of `model` in `folder`, as a new data set. The first call makes the case."""
+    with staged(folder) as staging:
+        is_first = not (folder / MODEL_FILE).exists()
+        if is_first:
+            write_case(staging, model, [call], CaseSettings())
+        else:
+            DataSetWriter(load_model(model, external_data=False)).write(staging / _set_name(0), call)
+        if is_first and became_folder(staging, folder):
+            return
+        with locked(folder):
+            check_recordable(folder, model)
+            if is_first and not (folder / MODEL_FILE).exists():
+                replace_case(folder, staging)
+                return
+            places = (folder / _set_name(number) for number in itertools.count())
+            (staging / _set_name(0)).rename(next(place for place in places if not place.exists()))
+
+
+def check_recordable(folder: Path, model: Path) -> None:
+    """Raise if a recording would spoil what `folder` holds."""
+    if not (folder / MODEL_FILE).exists():
+        return
+    for name, source in {MODEL_FILE: model, **external_files(model)}.items():
+        if not ((folder / name).is_file() and filecmp.cmp(folder / name, source, shallow=False)):
+            raise OnnxBindError(f"{folder} holds another model; record to a new folder")
+    if Listing.of(folder).holds_values:  # They count only as long as the case has no other data set.
+        raise OnnxBindError(f"{folder} has a data set beside its model; move that into a subfolder first")
+
+
+def _set_name(number: int) -> str:
+    return f"test_data_set_{number}"
+
+
+def write_case(
+    folder: Path, model: ModelSource, data_sets: Iterable[GivenDataSet], settings: CaseSettings
+) -> None:
+    """Write the case into `folder`, which nobody else reads yet."""
+    writer = DataSetWriter(_write_model(folder, model))
+    for index, given in enumerate(data_sets):
+        writer.write(folder / f"test_data_set_{index}", given)
+    if settings.rtol is not None or settings.atol is not None:
+        stated = {"rtol": settings.rtol, "atol": settings.atol}
+        text = json.dumps({key: value for key, value in stated.items() if value is not None})
+        (folder / DATA_JSON).write_text(text + "\n", encoding="ascii")
+
+
+def _write_model(folder: Path, source: ModelSource) -> ModelProto:
+    if not isinstance(source, str | os.PathLike):
+        model = load_model(source, external_data=True)
+        save_model(model, folder / MODEL_FILE)
+        return model
+    model = load_model(source, external_data=False)
+    for location, path in external_files(source).items():
+        if location in (MODEL_FILE, DATA_JSON):
+            raise FormatError(f"{source}: its external data is called {location!r}, a name that a case needs")
+        (folder / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / location)
+    shutil.copyfile(source, folder / MODEL_FILE)
+    return model
+
+
+class DataSetWriter:
+    """Writes the data sets of one model."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self._signature = Signature.from_model(model)
+        self._output_places = [output.name for output in model.graph.output]  # One may be listed twice.
+
+    def write(self, folder: Path, given: GivenDataSet) -> None:
+        """Write one data set into `folder`, which is new."""
+        signature = self._signature
+        data_set = named_data_set(given, 0, signature)
+        folder.mkdir()
+        inputs, outputs = data_set.inputs, data_set.outputs
+        _write_values(folder, "input", inputs.items(), signature.inputs | signature.overridable)
+        names = self._output_places if len(outputs) == len(signature.outputs) else list(outputs)
+        _write_values(folder, "output", [(name, outputs[name]) for name in names], signature.outputs)
+        if 0 < len(outputs) < len(signature.outputs):  # Else the others would be taken for lost files.
+            mapping = {f"output_{number}.pb": name for number, name in enumerate(outputs)}
+            (folder / MAPPING_FILE).write_text(mapping_text(mapping), encoding="ascii")
+
+
+def _write_values(
+    folder: Path, direction: Direction, given: Iterable[tuple[str, Any]], declared: Slots
+) -> None:
+    for number, (name, value) in enumerate(given):
+        try:
+            if values.is_ort_value(value):
+                value = values.from_ort(value)
+            info = declared[name] or values.infer(value)
+            values.save(folder / f"{direction}_{number}.pb", coercer(info)(value), info, name=name)
+        except ValidationError as error:
+            raise error.under(f"{folder.name}, {direction} {name!r}") from None

@@ -1,5 +1,4 @@
 from ._child import Child as Child
-from ._data_files import DataFolder as DataFolder
 from ._data_files import FileVersion as FileVersion
 from ._data_files import data_folder as data_folder
 from ._data_files import file_version as file_version
@@ -8,6 +7,7 @@ from ._data_files import read_whole as read_whole
 from ._files import StrPath as StrPath
 from ._files import atomic_directory as atomic_directory
 from ._files import atomic_write as atomic_write
+from ._files import blamed_on as blamed_on
 from ._files import locked as locked
 from ._files import naming as naming
 from ._files import refuse_overwriting as refuse_overwriting
@@ -17,6 +17,7 @@ from ._public import public as public
 from ._public import warn as warn
 from ._text import MOST_SUGGESTIONS as MOST_SUGGESTIONS
 from ._text import and_more as and_more
+from ._text import as_text as as_text
 from ._text import capped as capped
 from ._text import is_unicode as is_unicode
 from ._text import listed as listed

@@ -20,12 +20,13 @@ def _sibling(path: Path) -> Path:
 
 
 @contextmanager
-def _blamed_on(path: StrPath, temporary: Path) -> Iterator[None]:
-    """Make an OSError name the file that the caller asked for."""
+def blamed_on(path: StrPath, temporary: Path) -> Iterator[None]:
+    """Make an OSError that names `temporary`, something in it, or no file, name the caller's `path`."""
     try:
         yield
     except OSError as error:
-        if error.errno is None or error.filename not in (None, str(temporary)):
+        is_ours = error.filename is None or temporary.name in f"{error.filename} {error.filename2}"
+        if error.errno is None or not is_ours:
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
@@ -47,7 +48,7 @@ def atomic_write(path: StrPath, *, durable: bool = False) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
     temporary = _sibling(target)
     try:
-        with _blamed_on(path, temporary):
+        with blamed_on(path, temporary):
             with open(temporary, "xb") as file:
                 if mode is not None:
                     os.chmod(temporary, stat.S_IMODE(mode))
@@ -78,7 +79,7 @@ def atomic_directory(path: StrPath) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = _sibling(target)
     try:
-        with _blamed_on(path, temporary):
+        with blamed_on(path, temporary):
             temporary.mkdir()
             yield temporary
             temporary.rename(target)

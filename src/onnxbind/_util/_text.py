@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
+from typing import Any
 
 from onnxbind.errors import printable as printable
 
@@ -19,6 +20,14 @@ def is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def as_text(item: Any) -> Any:
+    """Bytes as `str` where they are UTF-8; anything else as it is."""
+    try:
+        return item.decode() if isinstance(item, bytes) else item
+    except UnicodeDecodeError:
+        return item
 
 
 def and_more(count: int, form: str = " {}") -> str:

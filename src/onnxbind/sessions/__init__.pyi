@@ -10,17 +10,14 @@ from ._stream import Stream as Stream
 
 # isort: split
 # Not public: for the other packages of onnxbind.
-from ._backends import backend_identity as backend_identity
 from ._backends import resolve as resolve
 from ._engine import BackendDied as BackendDied
 from ._engine import InvalidModel as InvalidModel
 from ._engine import MalformedOutputs as MalformedOutputs
-from ._engine import ResolvedBackend as ResolvedBackend
 from ._engines import require_switches as require_switches
 from ._repeated import RepeatedRun as RepeatedRun
 from ._repeated import open_repeated as open_repeated
 from ._repeated import runs_on_onnxruntime_cpu as runs_on_onnxruntime_cpu
 from ._session import engines_of as engines_of
 from ._session import open_for_judging as open_for_judging
-from ._settings import OPTIMIZATION_LEVELS as OPTIMIZATION_LEVELS
 from ._settings import checked_settings as checked_settings

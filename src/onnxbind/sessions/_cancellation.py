@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from onnxbind._util import public
 from onnxbind.errors import Cancelled, Problem, ValidationError
@@ -78,12 +78,6 @@ class Stop:
             watcher.remove(self, previous)
 
 
-def wait_for(event: threading.Event, stop: Stop) -> None:
-    """Wait until `event` is set, or until the call has to end."""
-    while not event.wait(stop.patience()) and not stop.is_due():
-        pass
-
-
 @contextmanager
 def holding(lock: threading.Lock, stop: Stop | None) -> Iterator[None]:
     """Hold `lock` for the block; waiting for it counts towards the timeout."""
@@ -112,10 +106,6 @@ async def in_thread(call: Callable[[threading.Event], _T]) -> _T:
         raise
 
 
-class _Call(Protocol):
-    def is_due(self) -> bool: ...
-
-
 class Watcher:
     """Adding a call costs a dictionary entry, and takes no lock while calls keep coming.
 
@@ -129,8 +119,8 @@ class Watcher:
             os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._calls: dict[_Call, Callable[[], object]] = {}
-        self._main_call: _Call | None = None
+        self._calls: dict[Stop, Callable[[], object]] = {}
+        self._main_call: Stop | None = None
         self._main_thread = threading.get_ident() if hasattr(self, "_lock") else threading.main_thread().ident
         self._lock = threading.Lock()
         self._wake = threading.Event()
@@ -140,7 +130,7 @@ class Watcher:
         self._is_awake = False
         self._was_used = False
 
-    def add(self, call: _Call, interrupt: Callable[[], object]) -> int | None:
+    def add(self, call: Stop, interrupt: Callable[[], object]) -> int | None:
         """Watch `call`. Gives the wake-up socket that it has displaced, which goes back to `remove`."""
         self._calls[call] = interrupt
         self._was_used = True
@@ -155,7 +145,7 @@ class Watcher:
         self._main_call = call
         return previous
 
-    def remove(self, call: _Call, previous: int | None) -> None:
+    def remove(self, call: Stop, previous: int | None) -> None:
         if previous is not None:
             signal.set_wakeup_fd(previous)
             self._main_call = None

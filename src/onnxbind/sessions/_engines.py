@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from onnx import ModelProto, checker, shape_inference
 
 from onnxbind.errors import ExecutionError, FormatError, UnsupportedError
-from onnxbind.graphs import ModelSource, dependencies, prune
+from onnxbind.graphs import ModelSource, dependencies, model_nodes, prune, remove_named
 from onnxbind.sessions._backends import resolve
 from onnxbind.sessions._engine import BackendDied, Engine, InvalidModel, ResolvedBackend
 from onnxbind.sessions._model import StoredModel
@@ -65,7 +65,7 @@ class Engines:
         self.backend, self.settings, self.signature = backend, settings, model.signature
         self.dims, self.strict = dims, strict
         self.reported: set[tuple[str, str]] = set()
-        self._loaded: tuple[StoredModel, Engine] | None = (model, load_engine(backend, model, settings))
+        self._loaded: tuple[StoredModel, Engine] | None = (model, _load_engine(backend, model, settings))
         self._variants: weakref.WeakValueDictionary[object, Engine] = weakref.WeakValueDictionary()
         self._needs: dict[frozenset[str], Needs] = {}
         self._users: weakref.WeakSet[_User] = weakref.WeakSet()
@@ -134,13 +134,13 @@ class Engines:
             if engine is None:
                 variant = prune(model.parse(), kept)
                 _remove_initializers(variant, overridden)
-                engine = load_engine(self.backend, model.derive(variant), self.settings)
+                engine = _load_engine(self.backend, model.derive(variant), self.settings)
                 self._variants[kept, overridden] = engine
             return engine
 
     def output_types(self, model: ModelProto) -> dict[str, TypeInfo | None]:
         """The types that the runtime gives the outputs of `model`, which was made from this one."""
-        engine = load_engine(self.backend, self.loaded()[0].derive(model), self.settings)
+        engine = _load_engine(self.backend, self.loaded()[0].derive(model), self.settings)
         try:
             return {name: engine.output_type(name) for name in engine.signature.outputs}
         finally:
@@ -157,9 +157,7 @@ class Engines:
 def _remove_initializers(model: ModelProto, names: Collection[str]) -> None:
     """Make plain inputs of overridable ones, for a backend that would keep their stored values."""
     graph = model.graph
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name in names:
-            del graph.initializer[index]
+    remove_named(graph.initializer, names)
     for index in reversed(range(len(graph.sparse_initializer))):
         if graph.sparse_initializer[index].values.name in names:
             del graph.sparse_initializer[index]
@@ -171,13 +169,13 @@ def require_switches(backend: ResolvedBackend, settings: EngineSettings) -> None
             raise UnsupportedError(f"{backend.name} has no setting for {name}; onnxruntime has")
 
 
-def load_engine(backend: ResolvedBackend, model: StoredModel, settings: EngineSettings) -> Engine:
+def _load_engine(backend: ResolvedBackend, model: StoredModel, settings: EngineSettings) -> Engine:
     """Load `model`, and give a failure its true cause."""
     require_switches(backend, settings)
     try:
         return backend.load(model, settings)
     except UnsupportedError as error:
-        if "Gradient" in str(error) and _TRAINING_DOMAIN in model.signature.metadata.opsets:
+        if _has_gradient_node(model):
             remedy = "onnxbind.autodiff.gradient gives the same gradients in standard operators"
             raise UnsupportedError(f"{error}; {remedy}") from error
         raise
@@ -194,6 +192,12 @@ def load_engine(backend: ResolvedBackend, model: StoredModel, settings: EngineSe
         if not model.is_ort_format:
             model.parse()  # Damage among the nodes is told in the reader's words, not in the runtime's.
         raise
+
+
+def _has_gradient_node(model: StoredModel) -> bool:
+    if model.is_ort_format or _TRAINING_DOMAIN not in model.signature.metadata.opsets:
+        return False
+    return any(node.op_type == "Gradient" for node in model_nodes(model.parse()))
 
 
 def _is_invalid(model: StoredModel) -> bool:

@@ -104,8 +104,8 @@ class _MemberWriter:
         """Count a member and check its name. Gives its place in the folder, or None if it is ignored."""
         self._members += 1
         self._bytes += size
-        check_members(self._members)
-        check_expansion(self._bytes, self._packed_size)
+        _check_members(self._members)
+        _check_expansion(self._bytes, self._packed_size)
         path = PureWindowsPath(name)  # PowerShell has written zip files with backslashes.
         if path.anchor or ".." in path.parts or "\0" in name:
             resolve_inside(self._folder, name)  # Raises, and says which it is.
@@ -193,7 +193,7 @@ def _unpack_zip(path: Path, writer: _MemberWriter) -> None:
 
 
 def _unpack_tar(path: Path, writer: _MemberWriter) -> None:
-    with open_tar(path) as archive:
+    with _open_tar(path) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header.
             place = writer.admit(member.name, max(member.size, 0))
@@ -205,7 +205,7 @@ def _unpack_tar(path: Path, writer: _MemberWriter) -> None:
                 writer.write(place, source)
 
 
-def check_expansion(expanded: int, packed: int) -> None:
+def _check_expansion(expanded: int, packed: int) -> None:
     """Raise `FormatError` if an archive of `packed` bytes may not expand to `expanded`."""
     limits.check("archive_bytes", expanded, "the size that the archive expands to")
     if expanded > _RATIO_FREE_BYTES:
@@ -213,7 +213,7 @@ def check_expansion(expanded: int, packed: int) -> None:
         limits.check("archive_ratio", expanded // max(packed, 1), what)
 
 
-def check_members(count: int) -> None:
+def _check_members(count: int) -> None:
     """Raise `FormatError` if an archive may not have `count` members."""
     limits.check("archive_members", count, "the number of members in the archive")
 
@@ -224,7 +224,7 @@ def open_zip(path: StrPath) -> Iterator[zipfile.ZipFile]:
     with open(path, "rb") as file:
         Source(file).refuse_lfs_pointer()
         size = file.seek(0, os.SEEK_END)
-        check_members(_claimed_members(file, size))
+        _check_members(_claimed_members(file, size))
         try:
             with zipfile.ZipFile(file) as archive:
                 _check_zip(archive.infolist(), size)
@@ -249,8 +249,8 @@ def _claimed_members(file: BinaryIO, size: int) -> int:
 
 
 def _check_zip(members: list[zipfile.ZipInfo], size: int) -> None:
-    check_members(len(members))
-    check_expansion(sum(member.file_size for member in members), size)
+    _check_members(len(members))
+    _check_expansion(sum(member.file_size for member in members), size)
     for member in members:
         if member.flag_bits & 1:
             raise FormatError(f"{member.filename!r} is encrypted")
@@ -262,7 +262,7 @@ def _check_zip(members: list[zipfile.ZipInfo], size: int) -> None:
 
 
 @contextmanager
-def open_tar(path: Path) -> Iterator[tarfile.TarFile]:
+def _open_tar(path: Path) -> Iterator[tarfile.TarFile]:
     """Open a tar file, to be read once to its end. Damage met in the block becomes a `FormatError`."""
     with open(path, "rb") as file:
         _preview(_Stream(file))
@@ -316,7 +316,7 @@ class _Stream:
             raise FormatError(f"the archive is cut short or damaged ({error})") from None
         self._position += len(data)
         # Against what has been read so far, so that a bomb is stopped early however long it is.
-        check_expansion(self._position, self.file.tell())
+        _check_expansion(self._position, self.file.tell())
         self.last_block = data[-_BLOCK:]
         return data
 
@@ -342,5 +342,5 @@ def _preview(stream: _Stream) -> None:
             members += header[_TYPE_FIELD] not in _EXTENDED_HEADERS
             offset += _BLOCK + -(-int(size, 8) // _BLOCK) * _BLOCK
         offset -= len(chunk)
-        check_members(members)
-        check_expansion(stream.tell() + offset, stream.packed_size)
+        _check_members(members)
+        _check_expansion(stream.tell() + offset, stream.packed_size)

@@ -18,14 +18,9 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxbind import values
-from onnxbind._util import StrPath, locked, read_json
+from onnxbind._util import StrPath, blamed_on, locked, read_json
 from onnxbind.errors import FormatError, OnnxBindError, ValidationError
-from onnxbind.graphs import (
-    ModelSource,
-    external_files,
-    load_model,
-    save_model,
-)
+from onnxbind.graphs import ModelSource, external_files, load_model, save_model
 from onnxbind.testdata_loader._case import GivenDataSet, named_data_set
 from onnxbind.testdata_loader._layout import (
     DIRECTIONS,
@@ -41,7 +36,6 @@ from onnxbind.typeinfo import Signature
 from onnxbind.values import coercer
 
 _OUR_SET = re.compile(r"test_data_set_[0-9]+")
-_TEMPORARY = re.compile(r"[0-9a-f]{12}\.tmp")
 
 
 def save_case(
@@ -64,15 +58,15 @@ def save_case(
     """
     settings = CaseSettings(rtol=rtol, atol=atol)
     target = Path(directory)
-    with staged(target) as staging:
-        write_case(staging, model, data_sets, settings)
-        if not became_folder(staging, target):
+    with _staged(target) as staging:
+        _write_case(staging, model, data_sets, settings)
+        if not _became_folder(staging, target):
             with locked(target):
-                replace_case(target, staging)
+                _replace_case(target, staging)
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
+def _staged(target: Path) -> Iterator[Path]:
     """A hidden, empty folder for files that are to move into `target`. It is removed afterwards."""
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, "a case needs a folder, and this is a file", str(target))
@@ -80,14 +74,14 @@ def staged(target: Path) -> Iterator[Path]:
     parent = target if target.exists() else Path(os.path.realpath(target)).parent
     staging = parent / f".onnxbind-{os.urandom(6).hex()}.tmp"
     try:
-        with _blamed_on(target):
+        with blamed_on(target, staging):
             staging.mkdir(parents=True)
             yield staging
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def became_folder(staging: Path, target: Path) -> bool:
+def _became_folder(staging: Path, target: Path) -> bool:
     """Rename `staging` to `target`, unless there is such a folder by now."""
     if target.exists():
         return False
@@ -100,19 +94,7 @@ def became_folder(staging: Path, target: Path) -> bool:
     return True
 
 
-@contextmanager
-def _blamed_on(target: Path) -> Iterator[None]:
-    """Make an OSError that names a temporary file, or none, name `target`."""
-    try:
-        yield
-    except OSError as error:
-        temporary = error.filename is None or _TEMPORARY.search(f"{error.filename} {error.filename2}")
-        if error.errno is None or not temporary:
-            raise
-        raise OSError(error.errno, error.strerror, str(target)) from None
-
-
-def replace_case(target: Path, staging: Path) -> None:
+def _replace_case(target: Path, staging: Path) -> None:
     """Move the case in `staging` into `target`, in place of the one that is there."""
     new = [path.relative_to(staging) for path in sorted(staging.rglob("*")) if path.is_file()]
     old = _files_of_case(Listing.of(target))
@@ -208,18 +190,18 @@ def _remove_empty_folders(target: Path, files: Iterable[Path]) -> None:
 
 def record_call(folder: Path, model: Path, call: GivenDataSet) -> None:
     """Add `call` to the case of `model` in `folder`, as a new data set. The first call makes the case."""
-    with staged(folder) as staging:
+    with _staged(folder) as staging:
         is_first = not (folder / MODEL_FILE).exists()
         if is_first:
-            write_case(staging, model, [call], CaseSettings())
+            _write_case(staging, model, [call], CaseSettings())
         else:
             DataSetWriter(load_model(model, external_data=False)).write(staging / _set_name(0), call)
-        if is_first and became_folder(staging, folder):
+        if is_first and _became_folder(staging, folder):
             return
         with locked(folder):
             check_recordable(folder, model)
             if is_first and not (folder / MODEL_FILE).exists():
-                replace_case(folder, staging)
+                _replace_case(folder, staging)
                 return
             places = (folder / _set_name(number) for number in itertools.count())
             (staging / _set_name(0)).rename(next(place for place in places if not place.exists()))
@@ -230,7 +212,7 @@ def check_recordable(folder: Path, model: Path) -> None:
     if not (folder / MODEL_FILE).exists():
         return
     for name, source in {MODEL_FILE: model, **external_files(model)}.items():
-        if not ((folder / name).is_file() and filecmp.cmp(folder / name, source, shallow=False)):
+        if not _same_content(folder / name, source):
             raise OnnxBindError(f"{folder} holds another model; record to a new folder")
     if Listing.of(folder).holds_values:  # They count only as long as the case has no other data set.
         raise OnnxBindError(f"{folder} has a data set beside its model; move that into a subfolder first")
@@ -240,13 +222,13 @@ def _set_name(number: int) -> str:
     return f"test_data_set_{number}"
 
 
-def write_case(
+def _write_case(
     folder: Path, model: ModelSource, data_sets: Iterable[GivenDataSet], settings: CaseSettings
 ) -> None:
     """Write the case into `folder`, which nobody else reads yet."""
     writer = DataSetWriter(_write_model(folder, model))
     for index, given in enumerate(data_sets):
-        writer.write(folder / f"test_data_set_{index}", given)
+        writer.write(folder / _set_name(index), given)
     if settings.rtol is not None or settings.atol is not None:
         stated = {"rtol": settings.rtol, "atol": settings.atol}
         text = json.dumps({key: value for key, value in stated.items() if value is not None})

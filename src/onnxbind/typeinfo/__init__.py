@@ -36,7 +36,6 @@ from onnxbind.typeinfo._nodes import operand as operand
 from onnxbind.typeinfo._outline import parse_model as parse_model
 from onnxbind.typeinfo._outline import read_outline as read_outline
 from onnxbind.typeinfo._signature import signature_for_calls as signature_for_calls
-from onnxbind.typeinfo._signature import stated_constraints as stated_constraints
 from onnxbind.typeinfo._types import Dim as Dim
 from onnxbind.typeinfo._types import Shape as Shape
 from onnxbind.typeinfo._types import checked_key_type as checked_key_type

@@ -112,7 +112,7 @@ def diff(
     comparison.compare_inputs(old, new)
     comparison.compare_outputs(old.outputs, new.outputs)
     comparison.compare_sizes()
-    for rule, name, message in constraint_changes(old_constraints, new_constraints, comparison.successors):
+    for rule, name, message in _constraint_changes(old_constraints, new_constraints, comparison.successors):
         comparison.changes.append(Change(rule, name, RULES[rule], message))
     return sorted(dict.fromkeys(comparison.changes), key=lambda change: not change.breaking)
 
@@ -311,7 +311,7 @@ def _dim_text(dim: Dim) -> str:
     return "free" if is_anonymous(dim) else repr(dim)
 
 
-def constraint_changes(
+def _constraint_changes(
     old: Constraints, new: Constraints, successors: Mapping[str, str | None]
 ) -> Iterator[tuple[str, str, str]]:
     """The rule, the name and the message of each change. `successors` gives old names their new ones."""

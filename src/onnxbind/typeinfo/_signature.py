@@ -102,7 +102,7 @@ class Signature:
         """What changed from this signature to `new`, and whether each change breaks a caller."""
         old_constraints, new_constraints = self.constraints, new.constraints
         if old_constraints.derived != new_constraints.derived:  # One side was never asked what it proves.
-            old_constraints, new_constraints = stated_constraints(self), stated_constraints(new)
+            old_constraints, new_constraints = _stated_constraints(self), _stated_constraints(new)
         return diff(self, new, old_constraints, new_constraints)
 
     def to_json(self) -> dict[str, Any]:
@@ -132,7 +132,7 @@ class Signature:
         return cls(inputs, outputs, overridable, metadata, constraints=constraints)
 
 
-def stated_constraints(signature: Signature) -> Constraints:
+def _stated_constraints(signature: Signature) -> Constraints:
     """The constraints without those that were derived."""
     if signature.constraints.derived:
         return stated_in(signature.metadata.properties)
@@ -234,7 +234,7 @@ def signature_for_calls(path: StrPath) -> Signature:
     """As `read_signature`, but a derived range allows the negative indices that ONNX counts from the end."""
     signature = read_signature(path)
     ranges = dict(signature.constraints.ranges)
-    derived = ranges.keys() - stated_constraints(signature).ranges.keys()
+    derived = ranges.keys() - _stated_constraints(signature).ranges.keys()
     for name in derived & signature.inputs.keys():
         _, high = ranges[name]
         low = None if high is None else -high - 1

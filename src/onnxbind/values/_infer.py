@@ -61,6 +61,11 @@ def describe(obj: Any) -> str:
             return type(obj).__name__
 
 
+def unfit(info: TypeInfo, obj: object, note: str = "") -> ValidationError:
+    """The error for an `obj` that is no value of the type `info`."""
+    return ValidationError(Problem("", str(info), describe(obj), note))
+
+
 def type_text(value: Any) -> str:
     """The inferred type of `value` where it has one, else its description."""
     try:

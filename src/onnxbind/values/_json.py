@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxbind import limits
-from onnxbind._util import RoundedNumber
+from onnxbind._util import RoundedNumber, as_text
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.typeinfo import (
     ElementType,
@@ -31,8 +31,8 @@ from onnxbind.typeinfo import (
 )
 from onnxbind.values._coerce import coercer
 from onnxbind.values._containers import NamedValues, SparseTensor
-from onnxbind.values._infer import SCALAR_TYPES, describe, infer
-from onnxbind.values._proto import checked_array, checked_keys, encoded_strings, refuse, text_or_bytes
+from onnxbind.values._infer import SCALAR_TYPES, describe, infer, unfit
+from onnxbind.values._proto import checked_array, checked_keys, encoded_strings
 from onnxbind.values._shapes import key_path
 from onnxbind.values._validate import CheckedFeeds, FeedChecker
 
@@ -157,7 +157,7 @@ def _write(value: Any, info: TypeInfo) -> Any:
             return to_items(array, element_type)
         case SparseTensorInfo(element_type):
             if not isinstance(value, SparseTensor):
-                refuse(info, value)
+                raise unfit(info, value)
             return {
                 "shape": list(value.shape),
                 "indices": _write(value.indices, TensorInfo(ElementType.INT64)),
@@ -165,7 +165,7 @@ def _write(value: Any, info: TypeInfo) -> Any:
             }
         case SequenceInfo(element):
             if not isinstance(value, list | tuple):
-                refuse(info, value)
+                raise unfit(info, value)
             plain = _plain_maps(value, element) if isinstance(element, MapInfo) else None
             return plain or _each(_numbered(value), lambda item: _write(item, element))
         case MapInfo():
@@ -203,7 +203,7 @@ def _plain_maps(maps: Sequence[Any], info: MapInfo) -> list[dict[str, Any]] | No
 
 
 def _write_map(value: Any, info: MapInfo) -> Any:
-    keys = [text_item(key) if isinstance(key, bytes) else str(key) for key in checked_keys(info, value)]
+    keys = [_text_item(key) if isinstance(key, bytes) else str(key) for key in checked_keys(info, value)]
     items = _each(
         ((key_path(key), item) for key, item in value.items()),
         lambda item: _write(item, info.value),
@@ -242,7 +242,7 @@ def _read(data: Any, info: TypeInfo) -> Any:
 
 def _read_sparse(data: Any, info: SparseTensorInfo) -> SparseTensor:
     if not (isinstance(data, dict) and data.keys() == {"shape", "indices", "values"}):
-        refuse(info, data, "write it as an object with 'shape', 'indices' and 'values'")
+        raise unfit(info, data, "write it as an object with 'shape', 'indices' and 'values'")
     values = from_json(data["values"], TensorInfo(info.element_type))
     return SparseTensor(
         values, from_json(data["indices"], TensorInfo(ElementType.INT64)), read_shape(data["shape"])
@@ -301,7 +301,7 @@ def _plain_tensor_type(data: Any) -> TensorInfo:
 def to_items(array: NDArray[Any], element_type: ElementType, *, quote_long_integers: bool = True) -> Any:
     """Nested lists of JSON items, or one item for rank 0."""
     if element_type is ElementType.STRING:
-        items = [text_item(item) for item in encoded_strings(array.ravel().tolist())]
+        items = [_text_item(item) for item in encoded_strings(array.ravel().tolist())]
     elif element_type.is_complex:
         items = [{"re": _float_item(z.real), "im": _float_item(z.imag)} for z in array.ravel().tolist()]
     elif element_type.is_floating:
@@ -317,8 +317,8 @@ def to_items(array: NDArray[Any], element_type: ElementType, *, quote_long_integ
     return np.fromiter(items, object, len(items)).reshape(array.shape).tolist()
 
 
-def text_item(encoded: bytes) -> Any:
-    text = text_or_bytes(encoded)
+def _text_item(encoded: bytes) -> Any:
+    text = as_text(encoded)
     return text if isinstance(text, str) else {"base64": base64.b64encode(text).decode()}
 
 

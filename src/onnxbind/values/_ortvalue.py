@@ -64,7 +64,7 @@ def to_ort(value: object, info: TypeInfo | None = None) -> Any:
     canonical = coercer(info)(value)
     present = info.element if isinstance(info, OptionalInfo) and canonical is not None else info
     if isinstance(present, TensorInfo) and present.element_type is not ElementType.STRING:
-        return wrap_shared(canonical, present.element_type)
+        return _wrap_shared(canonical, present.element_type)
     return wrap_value(canonical, info)
 
 
@@ -99,17 +99,17 @@ def wrap_value(value: Any, info: TypeInfo | None) -> Any:
     """The `OrtValue` for a canonical value."""
     match info:
         case TensorInfo(element_type=ElementType.STRING):
-            return wrap_strings(value)
+            return _wrap_strings(value)
         case TensorInfo():
             return wrap(value, info.element_type)
         case SparseTensorInfo():
-            return wrap_sparse(value, info.element_type)
+            return _wrap_sparse(value, info.element_type)
         case SequenceInfo(element=TensorInfo() as item):
-            return wrap_tensors(value, item.element_type)
+            return _wrap_tensors(value, item.element_type)
         case SequenceInfo(element=MapInfo() as item):
-            return wrap_maps(value, item)
+            return _wrap_maps(value, item)
         case OptionalInfo():
-            return wrap_absent(info) if value is None else wrap_value(value, info.element)
+            return _wrap_absent(info) if value is None else wrap_value(value, info.element)
     raise UnsupportedError(f"onnxruntime has no way to make an OrtValue of {info}")
 
 
@@ -118,11 +118,11 @@ def unwrap_value(value: Any, info: TypeInfo) -> Any:
     match info:
         case TensorInfo():
             # An untrue declaration must not decide how the bytes are read.
-            return unwrap(value, ElementType(value.element_type()))
+            return _unwrap(value, ElementType(value.element_type()))
         case SparseTensorInfo():
             return unwrap_sparse(value.as_sparse_tensor(), info.element_type)
         case SequenceInfo() | MapInfo():
-            return unwrap_container(value, info)
+            return _unwrap_container(value, info)
         case OptionalInfo():
             return unwrap_value(value, info.element) if value.has_value() else None
     raise UnsupportedError(f"onnxruntime has no way to read {info} from an OrtValue")
@@ -168,7 +168,7 @@ def wrap(array: NDArray[Any], element_type: ElementType) -> Any:
     return value
 
 
-def wrap_shared(array: NDArray[Any], element_type: ElementType) -> Any:
+def _wrap_shared(array: NDArray[Any], element_type: ElementType) -> Any:
     """As `wrap`, for a caller who may keep what `numpy()` gives and drop the `OrtValue`.
 
     There only the Python object holds the array. Through DLPack, the runtime's own tensor does.
@@ -208,7 +208,7 @@ def read(address: int, shape: Any, element_type: ElementType, owner: object) -> 
     return unpack(view(address, size, np.dtype(np.uint8), owner), element_type, tuple(shape))
 
 
-def unwrap(value: Any, element_type: ElementType) -> NDArray[Any]:
+def _unwrap(value: Any, element_type: ElementType) -> NDArray[Any]:
     """The array in a tensor `OrtValue`: a view where the memory is the CPU's and the layout numpy's."""
     if element_type is not ElementType.STRING and value.device_name().lower() == "cpu":
         return read(value.data_ptr(), value.shape(), element_type, value)
@@ -227,7 +227,7 @@ def _require_sparse_type(element_type: ElementType) -> None:
         raise UnsupportedError(f"onnxruntime has no way to carry a sparse {element_type} tensor")
 
 
-def wrap_sparse(tensor: SparseTensor, element_type: ElementType) -> Any:
+def _wrap_sparse(tensor: SparseTensor, element_type: ElementType) -> Any:
     """A sparse `OrtValue` in the coordinate format."""
     _require_sparse_type(element_type)
     ort = onnxruntime()
@@ -262,7 +262,7 @@ def unwrap_sparse(sparse: Any, element_type: ElementType) -> SparseTensor:
     return SparseTensor(values, indices.reshape(layout), shape)
 
 
-def wrap_strings(array: NDArray[Any]) -> Any:
+def _wrap_strings(array: NDArray[Any]) -> Any:
     """A string tensor."""
     constant = helper.make_tensor("", ElementType.STRING.code, [0], [])
     constant.dims[:] = array.shape
@@ -271,25 +271,25 @@ def wrap_strings(array: NDArray[Any]) -> Any:
     return _run(_carrier([node], {}, TensorInfo(ElementType.STRING, None)), {})
 
 
-def wrap_absent(info: OptionalInfo) -> Any:
+def _wrap_absent(info: OptionalInfo) -> Any:
     """An optional without a value."""
     node = helper.make_node("Optional", [], [_RESULT], type=info.element.to_proto())
     return _run(_carrier([node], {}, info), {})
 
 
-def wrap_tensors(items: Sequence[NDArray[Any]], element_type: ElementType) -> Any:
+def _wrap_tensors(items: Sequence[NDArray[Any]], element_type: ElementType) -> Any:
     """A sequence of copies of `items`."""
     if not items:
         return _wrap_empty(SequenceInfo(TensorInfo(element_type, None)))
     carrier = _sequence_maker(element_type, len(items))
     wrapped = (
-        wrap_strings(item) if element_type is ElementType.STRING else wrap(item, element_type)
+        _wrap_strings(item) if element_type is ElementType.STRING else wrap(item, element_type)
         for item in items
     )
     return _run(carrier, {str(index): item for index, item in enumerate(wrapped)})
 
 
-def wrap_maps(items: Sequence[dict[Any, Any]], info: MapInfo) -> Any:
+def _wrap_maps(items: Sequence[dict[Any, Any]], info: MapInfo) -> Any:
     """A sequence of maps that ZipMap can make: the same keys in each, and a float for each key."""
     if not items:
         return _wrap_empty(SequenceInfo(info))
@@ -329,7 +329,7 @@ def is_float_map(value: dict[Any, Any], info: MapInfo) -> bool:
     )
 
 
-def unwrap_container(value: Any, info: SequenceInfo | MapInfo) -> Any:
+def _unwrap_container(value: Any, info: SequenceInfo | MapInfo) -> Any:
     """The list or dict in an `OrtValue`."""
     element = info.element if isinstance(info, SequenceInfo) else None
     if isinstance(element, TensorInfo) and is_exotic(element.element_type):

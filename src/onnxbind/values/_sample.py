@@ -58,7 +58,7 @@ def sample(info: TypeInfo | Signature, *, seed: int = 0, dims: Mapping[str, int]
         values[name] = sampler.value(declared(each, name), 0)
     if not isinstance(info, Signature):
         return values[""]
-    make_plausible(values, ranges)
+    _make_plausible(values, ranges)
     return values
 
 
@@ -195,7 +195,7 @@ class _Sampler:
         if element_type is ElementType.STRING:
             items = np.array(_WORDS, object)[rng.integers(len(_WORDS), size=count, dtype=np.uint8)]
         elif self.limits is not None and not element_type.is_complex:
-            items = self._within(count, element_type, *drawn_range(self.limits, element_type))
+            items = self._within(count, element_type, *_drawn_range(self.limits, element_type))
         elif element_type is ElementType.FLOAT8E8M0:  # It has neither zero nor a sign.
             items = np.exp2(rng.integers(-4, 1, count, np.int8))
         elif element_type.is_complex:
@@ -233,7 +233,7 @@ def held_range(limits: Range, element_type: ElementType) -> tuple[Any, Any]:
     return low, high
 
 
-def drawn_range(limits: Range, element_type: ElementType) -> tuple[Any, Any]:
+def _drawn_range(limits: Range, element_type: ElementType) -> tuple[Any, Any]:
     """As `held_range`, with an open end close to the other."""
     low, high = held_range(limits, element_type)
     if limits[1] is None:
@@ -243,7 +243,7 @@ def drawn_range(limits: Range, element_type: ElementType) -> tuple[Any, Any]:
     return low, high
 
 
-def make_plausible(values: dict[str, Any], ranges: Mapping[str, Range]) -> None:
+def _make_plausible(values: dict[str, Any], ranges: Mapping[str, Range]) -> None:
     """Replace the arrays whose names say that random numbers would make no sense."""
     arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     shortest = min((min(array.shape[:2]) for array in arrays.values() if array.ndim > 1), default=1)

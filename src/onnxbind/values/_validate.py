@@ -68,7 +68,7 @@ class FeedChecker:
             sizes = self.quick_sizes(feeds)
             if sizes is not None:
                 return CheckedFeeds({name: feeds[name] for name in self._signature.inputs}, sizes, [])
-        return self._check_fully(feeds)
+        return self.check_table(*self._by_name(feeds))
 
     def _quick_sizes(
         self, values: Any, known: Mapping[str, int] = NO_SIZES, also: Any = None
@@ -85,9 +85,6 @@ class FeedChecker:
         if titles is not None and columns is not None:
             return matrix_by_name(columns, titles, self._infos[name], self._strict)
         return self._coercers[name](value)
-
-    def _check_fully(self, feeds: object) -> CheckedFeeds:
-        return self.check_table(*self._by_name(feeds))
 
     def check_table(self, given: Mapping[str, Any], table_problems: list[Problem]) -> CheckedFeeds:
         """Check the feeds that a table gave. `table_problems` account for the inputs that it did not give."""

@@ -18,14 +18,7 @@ import numpy as np
 
 from onnxbind._util import decode_text, listed, parse_json, suggestion
 from onnxbind.errors import ExecutionError, FormatError, Problem, UnsupportedError, ValidationError
-from onnxbind.typeinfo import (
-    ElementType,
-    Signature,
-    TensorInfo,
-    TypeInfo,
-    fixed_size,
-    without_optional,
-)
+from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo, fixed_size, without_optional
 from onnxbind.values._coerce import Array, coercer
 from onnxbind.values._containers import NamedValues
 from onnxbind.values._infer import describe, infer
@@ -251,7 +244,7 @@ def _tensors(values: Mapping[str, Any], types: Types, binary: Collection[str]) -
             raise error.under(name) from None
         entry = {"name": name, "shape": list(array.shape), "datatype": _DATATYPES[tensor.element_type]}
         if name in binary:
-            entries.append(entry | {"payload": tensor_bytes(array, tensor.element_type)})
+            entries.append(entry | {"payload": _tensor_bytes(array, tensor.element_type)})
             continue
         data = to_items(array.ravel(), tensor.element_type, quote_long_integers=False)
         if tensor.element_type is ElementType.STRING and not all(isinstance(item, str) for item in data):
@@ -284,7 +277,7 @@ def _unpacked(content: bytes, headers: Mapping[str, str], key: str) -> Any:
         raise FormatError("the body has no JSON")
     body = parse_json(decode_text(content[: int(text)], "utf-8", "send the JSON as UTF-8"))
     if not (isinstance(body, dict) and body.get("error")):
-        attach_payloads(list(_entries(body, key).values()), memoryview(content)[int(text) :])
+        _attach_payloads(list(_entries(body, key).values()), memoryview(content)[int(text) :])
     return body
 
 
@@ -312,18 +305,18 @@ def _read_tensor(entry: dict[str, Any], declared: TypeInfo | None) -> Any:
     if not isinstance(datatype, str) or datatype not in _ELEMENT_TYPES:
         raise ValidationError(Problem("", f"a datatype ({', '.join(_ELEMENT_TYPES)})", describe(datatype)))
     if isinstance(entry["data"], memoryview):
-        return tensor_from_bytes(entry["data"], _ELEMENT_TYPES[datatype], read_shape(entry["shape"]))
+        return _tensor_from_bytes(entry["data"], _ELEMENT_TYPES[datatype], read_shape(entry["shape"]))
     return shaped(entry["data"], entry["shape"], TensorInfo(_ELEMENT_TYPES[datatype]))
 
 
-def tensor_bytes(array: Array, element_type: ElementType) -> bytes | memoryview:
+def _tensor_bytes(array: Array, element_type: ElementType) -> bytes | memoryview:
     if element_type is not ElementType.STRING:
         return raw_data(array, element_type).data
     items = (item.encode() if isinstance(item, str) else item for item in array.flat)
     return b"".join(_LENGTH.pack(len(item)) + item for item in items)
 
 
-def tensor_from_bytes(data: memoryview, element_type: ElementType, shape: tuple[int, ...]) -> Array:
+def _tensor_from_bytes(data: memoryview, element_type: ElementType, shape: tuple[int, ...]) -> Array:
     """A new array. The shape is only a claim, so nothing is allocated from it."""
     count = math.prod(shape)
     try:
@@ -333,9 +326,9 @@ def tensor_from_bytes(data: memoryview, element_type: ElementType, shape: tuple[
             return string_array(items).reshape(shape)
         _require(len(data), payload_size(element_type, count), f"bytes for the shape {list(shape)}")
         return array_from_bytes(np.frombuffer(data, np.uint8).copy(), element_type, shape)
-    except (FormatError, ValueError) as error:
-        if isinstance(error, ValidationError):
-            raise
+    except ValidationError:
+        raise
+    except ValueError as error:
         raise ValidationError(Problem("", f"{element_type} data", "other bytes", str(error))) from None
 
 
@@ -355,12 +348,11 @@ def _strings(data: memoryview) -> list[bytes]:
     return items
 
 
-def attach_payloads(entries: list[Any], data: memoryview) -> None:
+def _attach_payloads(entries: list[Any], data: memoryview) -> None:
     """Give each entry that states a `binary_data_size` its share of `data`, under the key `data`."""
     start = 0
     for entry in entries:
-        parameters = entry.get("parameters")
-        size = parameters.get("binary_data_size") if isinstance(parameters, dict) else None
+        size = _parameter(entry, "binary_data_size", None)
         if size is None:
             continue
         if type(size) is not int or not 0 <= size <= len(data) - start:

@@ -10,7 +10,7 @@ import pytest
 
 from onnxbind import ExecutionError, UnsupportedError
 from onnxbind.sessions._backends import _registry
-from onnxbind.sessions._backends._registry import backend_identity
+from onnxbind.sessions._backends._registry import resolve
 from onnxbind.sessions._engine import MalformedOutputs
 from tests.sessions.models import (
     AFFINE,
@@ -74,7 +74,8 @@ def plugin(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("spec", ["doubler", "doubling_runtime", "doubling_runtime:Doubler"])
 def test_a_backend_is_a_registered_name_a_module_or_an_attribute(plugin, spec):
-    assert backend_identity(spec) == (spec, "3.1")
+    assert resolve(spec).name == spec
+    assert resolve(spec).version == "3.1"
     assert_same(session(AFFINE, spec).run([[[1, 2, 3]]])["y"], floats([2, 4, 6]))
 
 
@@ -91,7 +92,7 @@ def test_a_backend_is_a_registered_name_a_module_or_an_attribute(plugin, spec):
 )
 def test_an_unusable_backend_is_refused_with_the_reason(plugin, spec, message):
     with pytest.raises(UnsupportedError, match=message):
-        backend_identity(spec)
+        resolve(spec)
 
 
 @needs_onnxruntime
@@ -222,7 +223,7 @@ def test_an_adapter_runs_whole_models_and_parts(backend):
     adapted.run([0, 2 * x])
     assert_same(list(first.values()), [floats([1, 4, 9], [4, 10, 18]), np.array([2, 3])])
     assert_same(adapted.run({"x": x}, outputs=["shape"])["shape"], np.array([2, 3]))
-    assert backend_identity(backend)[1][0].isdigit()
+    assert resolve(backend).version[0].isdigit()
 
 
 @on_adapters

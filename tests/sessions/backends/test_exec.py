@@ -10,7 +10,7 @@ import pytest
 
 from onnxbind import Cancelled, ExecutionError, UnsupportedError, ValidationError
 from onnxbind.sessions._backends import _exec
-from onnxbind.sessions._backends._registry import backend_identity
+from onnxbind.sessions._backends._registry import resolve
 from onnxbind.sessions._engine import BackendDied, MalformedOutputs
 from tests.paths import ROOT
 from tests.sessions.models import AFFINE, assert_same, floats, passing_through, session, strings
@@ -40,7 +40,8 @@ def request_seen():
 @pytest.mark.parametrize("act", [None, "chatter"])
 def test_a_program_runs_a_model_whatever_it_logs(act):
     assert_same(negate(act), floats(-1, 2))
-    assert backend_identity(PROGRAM) == ("negator", "1.2")
+    assert resolve(PROGRAM).name == "negator"
+    assert resolve(PROGRAM).version == "1.2"
 
 
 def test_one_process_serves_many_sessions_and_their_files_are_removed():
@@ -91,7 +92,7 @@ def test_a_program_that_hangs_is_replaced():
 )
 def test_an_unusable_command_is_refused_at_once(spec, error, message):
     with pytest.raises(error, match=message):
-        backend_identity(spec)
+        resolve(spec)
 
 
 def test_options_must_be_json():
@@ -105,7 +106,7 @@ def test_options_must_be_json():
 )
 def test_the_javascript_example():
     backend = command("node", EXAMPLE / "backend.mjs")
-    assert backend_identity(backend)[0] == "onnxruntime-web"
+    assert resolve(backend).name == "onnxruntime-web"
     assert_same(session(AFFINE, backend).run([[[1, 1, 1]]])["y"], floats([2, 3, 4]))
     values = {"text": strings("é", ""), "big": np.array(2**63 - 1), "none": floats()}
     through = session(passing_through(text="string[2]", big="int64", none="float[0]"), backend)

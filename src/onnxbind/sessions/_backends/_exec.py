@@ -13,21 +13,21 @@ import tempfile
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO, Any
 
-from onnxbind._util import Child, printable, shortened
+from onnxbind._util import Child, data_folder, printable, shortened
 from onnxbind.errors import Cancelled, ExecutionError, FormatError, Problem, UnsupportedError, ValidationError
 from onnxbind.sessions._cancellation import Stop, holding
 from onnxbind.sessions._engine import BackendDied, Engine, MalformedOutputs, ResolvedBackend, Route
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings, device_of, keywords_of
 from onnxbind.typeinfo import TensorInfo, TypeInfo
-from onnxbind.values import load, save
+from onnxbind.values import loads, save
 
 PROTOCOL = 1
 _HELLO_SECONDS = 60
@@ -217,19 +217,13 @@ class ExecEngine(Engine):
     def route(self, inputs: Sequence[str], outputs: Sequence[str]) -> Route:
         def run(feeds: dict[str, Any], stop: Stop | None) -> list[Any]:
             with tempfile.TemporaryDirectory(prefix="onnxbind-", ignore_cleanup_errors=True) as folder:
-                given, wanted = (
-                    {name: Path(folder, f"{role}_{index}.pb") for index, name in enumerate(types)}
-                    for role, types in (("input", self.signature.inputs), ("output", self.signature.outputs))
-                )
+                given = _files(folder, "input", self.signature.inputs)
+                wanted = _files(folder, "output", self.signature.outputs)
                 for name, path in given.items():
                     save(path, feeds.get(name), self.signature.inputs[name], name=name)
                 files = {
-                    "inputs": [
-                        _entry(name, self.signature.inputs[name], path) for name, path in given.items()
-                    ],
-                    "outputs": [
-                        _entry(name, self.signature.outputs[name], path) for name, path in wanted.items()
-                    ],
+                    "inputs": _entries(given, self.signature.inputs),
+                    "outputs": _entries(wanted, self.signature.outputs),
                 }
                 self._program.ask(self._request | files, stop)
                 return [self._read(name, wanted[name]) for name in outputs]
@@ -239,11 +233,12 @@ class ExecEngine(Engine):
     def _read(self, name: str, path: Path) -> Any:
         info = self.signature.outputs[name]
         try:
-            value = load(path, info)
+            read = partial(loads, path.read_bytes(), base_dir=data_folder(path))
+            value = read(info)
             # Reading takes stored uint16 for bfloat16, as old test data needs; here that is a wrong type.
-            return load(path) if isinstance(info, TensorInfo) and not info.element_type.is_native else value
+            return read() if isinstance(info, TensorInfo) and not info.element_type.is_native else value
         except FormatError as error:
-            reason = str(error).removeprefix(f"{path}: ")
+            reason = str(error)
         except FileNotFoundError:
             reason = "it wrote no file"
         raise MalformedOutputs(f"{self._program.label}: output {name!r}: {reason}")
@@ -252,5 +247,12 @@ class ExecEngine(Engine):
         self._release()
 
 
-def _entry(name: str, info: TypeInfo | None, path: Path) -> dict[str, Any]:
-    return {"name": name, "type": None if info is None else str(info), "file": str(path)}
+def _files(folder: str, role: str, names: Iterable[str]) -> dict[str, Path]:
+    return {name: Path(folder, f"{role}_{index}.pb") for index, name in enumerate(names)}
+
+
+def _entries(files: dict[str, Path], types: dict[str, TypeInfo | None]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "type": None if info is None else str(info), "file": str(files[name])}
+        for name, info in types.items()
+    ]

@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import SparseTensorProto, TensorProto
 
-from onnxbind._util import printable
+from onnxbind._util import as_text, printable
 from onnxbind.errors import Cancelled, ExecutionError, FormatError, Problem, UnsupportedError, ValidationError
 from onnxbind.sessions._backends._onnxruntime_errors import translated
-from onnxbind.sessions._cancellation import Stop, holding, wait_for
+from onnxbind.sessions._cancellation import Stop, holding
 from onnxbind.sessions._engine import Engine, InvalidModel, MalformedOutputs, Route
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings
@@ -73,7 +73,7 @@ class ErrorDialect:
             raise ExecutionError(f"{self.backend}: {type(error).__name__}: {reason}") from error
 
 
-def abandonable(work: Callable[[], T], stop: Stop | None) -> T:
+def _abandonable(work: Callable[[], T], stop: Stop | None) -> T:
     """Do `work`, which cannot be interrupted; if the call has to end first, leave it to a daemon thread."""
     if stop is None:
         return work()
@@ -89,7 +89,8 @@ def abandonable(work: Callable[[], T], stop: Stop | None) -> T:
         finished.set()
 
     threading.Thread(target=attempt, name="onnxbind-call", daemon=True).start()
-    wait_for(finished, stop)
+    while not finished.wait(stop.patience()):
+        stop.check()
     stop.check()
     if errors:
         raise errors[0]
@@ -169,16 +170,6 @@ def _tensor(array: NDArray[Any]) -> NDArray[Any]:
     return strings.reshape(array.shape)
 
 
-def as_text(item: object) -> object:
-    """Bytes as `str` where they are UTF-8; anything else as it is."""
-    if isinstance(item, bytes):
-        try:
-            return item.decode()
-        except UnicodeDecodeError:
-            pass
-    return item
-
-
 def _kind(value: object) -> str:
     return "None" if value is None else f"a value of type {type(value).__name__}"
 
@@ -233,9 +224,9 @@ class SerialEngine(Engine):
         return run
 
     def _answer(self, feeds: dict[str, Any], stop: Stop | None) -> object:
-        prepared = self._prepared = self._prepared or abandonable(self.prepare, stop)
+        prepared = self._prepared = self._prepared or _abandonable(self.prepare, stop)
         try:
-            return abandonable(partial(prepared, feeds), stop)
+            return _abandonable(partial(prepared, feeds), stop)
         except (Cancelled, KeyboardInterrupt):
             self._prepared = None
             raise

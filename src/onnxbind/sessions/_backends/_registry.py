@@ -20,16 +20,8 @@ _BUILT_IN = {
 }
 
 
-def backend_identity(spec: object = None) -> tuple[str, str]:
-    """The name and version of a backend; raises if it cannot be used."""
-    backend = resolve(spec)
-    return backend.name, backend.version
-
-
 def resolve(spec: object) -> ResolvedBackend:
-    """The backend for a name, `module[:attribute]`, `exec:COMMAND`, an engine, a Backend API object or
-    None.
-    """
+    """The backend for a name, `module[:attribute]`, `exec:COMMAND`, an engine or a Backend API object."""
     if spec is None:
         has_onnxruntime = sys.modules.get("onnxruntime") or importlib.util.find_spec("onnxruntime")
         spec = "onnxruntime" if has_onnxruntime else "reference"

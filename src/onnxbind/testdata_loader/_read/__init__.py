@@ -1,4 +1,4 @@
-"""Reading values from files: a case's data sets, in each form that they are stored in, and a call's inputs."""
+"""Reading values from files: a case's data sets, in each of their forms, and the inputs of a call."""
 
 import lazy_loader
 

@@ -14,8 +14,8 @@ from onnxbind.errors import FormatError
 from onnxbind.testdata_loader._layout import Direction
 from onnxbind.testdata_loader._read._stored_values import StoredValue
 from onnxbind.testdata_loader._settings import MAPPING_FILE, FileMapping
-from onnxbind.typeinfo import OptionalInfo, Signature, TensorInfo, TypeInfo, without_optional
-from onnxbind.values import NamedValues
+from onnxbind.typeinfo import OptionalInfo, Signature, TypeInfo
+from onnxbind.values import Bindings, NamedValues
 
 Slots: TypeAlias = Mapping[str, TypeInfo | None]
 Assignment: TypeAlias = dict[str, StoredValue]
@@ -207,8 +207,13 @@ class _FileMatcher:
         return unreadable, sum(not self._fits(item, name) for name, item in pairs)
 
     def _fits(self, item: StoredValue, name: str) -> bool:
+        """Whether `item` reads as the type of `name`, and a tensor also has its rank and fixed sizes."""
         outcome = self._attempt(item, name)
-        return not isinstance(outcome, FormatError) and has_declared_shape(outcome, self.declared[name])
+        if not isinstance(outcome, np.ndarray):
+            return not isinstance(outcome, FormatError)
+        bindings = Bindings(names=False)
+        bindings.check(self.declared[name], outcome)
+        return not bindings.problems
 
     def _attempt(self, item: StoredValue, name: str) -> Any:
         """The value of `item` as the type of `name`, or the FormatError that it gives."""
@@ -222,17 +227,6 @@ class _FileMatcher:
 
     def _fault(self, message: str) -> FormatError:
         return FormatError(f"{self.where}: {message}")
-
-
-def has_declared_shape(value: Any, info: TypeInfo | None) -> bool:
-    """Whether a tensor has the rank and the fixed sizes of `info`. Any other value does."""
-    info = without_optional(info)
-    if not isinstance(info, TensorInfo) or info.shape is None or not isinstance(value, np.ndarray):
-        return True
-    return value.ndim == len(info.shape) and all(
-        not isinstance(dim, int) or dim < 0 or dim == size
-        for dim, size in zip(info.shape, value.shape, strict=True)
-    )
 
 
 def _labels(stored: Iterable[StoredValue]) -> str:

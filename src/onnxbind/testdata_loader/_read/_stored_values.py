@@ -14,10 +14,11 @@ import attrs
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
+from google.protobuf.proto import parse_length_prefixed
 from onnx import TensorProto
 
 from onnxbind import values
-from onnxbind._util import Source, data_folder, naming
+from onnxbind._util import Source, as_text, data_folder, naming
 from onnxbind.errors import FormatError, ValidationError
 from onnxbind.typeinfo import TensorInfo, TypeInfo
 from onnxbind.values import coercer, stored_name
@@ -104,27 +105,15 @@ def read_bundle(path: Path) -> list[StoredValue]:
         while stream.tell() < len(data):
             index = len(members)
             try:
-                name, content = _decode(_item_class().FromString(_next_message(stream, len(data))))
-            except DecodeError:
+                name, content = _decode(parse_length_prefixed(_item_class(), stream))
+            except FormatError:
+                raise
+            except (DecodeError, ValueError, OverflowError):
                 raise FormatError(
                     f"item {index} is cut short, damaged or not in onnxruntime's all-in-one format"
                 ) from None
             members.append(Member(f"{path.name}[{index}]", index, path, name, content))
     return members
-
-
-def _next_message(stream: io.BytesIO, end: int) -> bytes:
-    length = 0
-    for shift in range(0, 35, 7):
-        byte = stream.read(1)
-        if not byte:
-            break
-        length |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            if stream.tell() + length > end:
-                break
-            return stream.read(length)
-    raise DecodeError
 
 
 def _decode(item: Any) -> tuple[str, Any]:
@@ -137,22 +126,15 @@ def _decode(item: Any) -> tuple[str, Any]:
         tensor = TensorProto.FromString(content)
         return name or (tensor.name if isinstance(tensor.name, str) else ""), tensor
     if number in _VECTORS:
-        return name, [_scalar(each) for each in content.items]
+        return name, [as_text(each) for each in content.items]
     return name, _dict(content) if number in _MAPS else [_dict(each) for each in content.items]
 
 
 def _dict(message: Any) -> dict[Any, Any]:
-    result = {_scalar(entry.key): _scalar(entry.value) for entry in message.items}
+    result = {as_text(entry.key): as_text(entry.value) for entry in message.items}
     if len(result) != len(message.items):
         raise FormatError("a map in it has a key twice")
     return result
-
-
-def _scalar(value: Any) -> Any:
-    try:
-        return value.decode() if isinstance(value, bytes) else value
-    except UnicodeDecodeError:
-        return value
 
 
 @cache

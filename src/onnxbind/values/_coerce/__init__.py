@@ -1,29 +1,15 @@
 """Turning whatever a caller has into the value of a declared type."""
 
-from onnxbind.values._coerce._foreign import column_items, table_columns
-from onnxbind.values._coerce._kinds import coerce, coercer, matrix_of, records_of
-from onnxbind.values._coerce._numbers import (
-    Array,
-    Refusal,
-    cast,
-    cast_exact_numbers,
-    integer_range,
-    overflow_threshold,
-)
-from onnxbind.values._coerce._tensor import to_text
-
-__all__ = [
-    "Array",
-    "Refusal",
-    "cast",
-    "cast_exact_numbers",
-    "coerce",
-    "coercer",
-    "column_items",
-    "integer_range",
-    "matrix_of",
-    "overflow_threshold",
-    "records_of",
-    "table_columns",
-    "to_text",
-]
+from onnxbind.values._coerce._foreign import column_items as column_items
+from onnxbind.values._coerce._foreign import table_columns as table_columns
+from onnxbind.values._coerce._kinds import coerce as coerce
+from onnxbind.values._coerce._kinds import coercer as coercer
+from onnxbind.values._coerce._kinds import matrix_of as matrix_of
+from onnxbind.values._coerce._kinds import records_of as records_of
+from onnxbind.values._coerce._numbers import Array as Array
+from onnxbind.values._coerce._numbers import Refusal as Refusal
+from onnxbind.values._coerce._numbers import cast as cast
+from onnxbind.values._coerce._numbers import cast_exact_numbers as cast_exact_numbers
+from onnxbind.values._coerce._numbers import integer_range as integer_range
+from onnxbind.values._coerce._numbers import overflow_threshold as overflow_threshold
+from onnxbind.values._coerce._tensor import to_text as to_text

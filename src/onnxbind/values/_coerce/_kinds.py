@@ -25,7 +25,7 @@ from onnxbind.values._coerce._foreign import column_items, is_missing, map_entri
 from onnxbind.values._coerce._numbers import Array, Refusal, integer_range
 from onnxbind.values._coerce._tensor import is_list_type, to_tensor, to_text
 from onnxbind.values._containers import SparseTensor
-from onnxbind.values._infer import describe, shown
+from onnxbind.values._infer import describe, shown, unfit
 from onnxbind.values._shapes import Bindings, key_path
 
 Coercer: TypeAlias = Callable[[Any], Any]
@@ -72,10 +72,6 @@ def coercer(info: TypeInfo | None, *, strict: bool = False) -> Coercer:
             assert_never(known)
 
 
-def _refused(info: TypeInfo, obj: object, note: str = "") -> ValidationError:
-    return ValidationError(Problem("", str(info), describe(obj), note))
-
-
 def _tensor_coercer(info: TensorInfo, strict: bool) -> Coercer:
     target = info.element_type
     dtype = None if target is ElementType.STRING else target.dtype
@@ -89,7 +85,7 @@ def _tensor_coercer(info: TensorInfo, strict: bool) -> Coercer:
                 return matrix_of(columns, len(obj), target, strict)
             array = to_tensor(obj, target, strict)
         except Refusal as refusal:
-            raise _refused(info, obj, refusal.note) from None
+            raise unfit(info, obj, refusal.note) from None
         if not array.size and info.shape and is_list_type(type(obj)) and not array.shape[-1]:
             # An empty list cannot spell the sizes inside it.
             inner = [size for dim in info.shape[array.ndim :] if (size := fixed_size(dim)) is not None]
@@ -121,11 +117,11 @@ def matrix_of(columns: list[tuple[str, Any]], rows: int, target: ElementType, st
 def _sparse_coercer(info: SparseTensorInfo, strict: bool) -> Coercer:
     def coerce_sparse(obj: Any) -> SparseTensor:
         if (sparse := to_sparse(obj)) is None:
-            raise _refused(info, obj, "give a SparseTensor, or a sparse value of scipy or torch")
+            raise unfit(info, obj, "give a SparseTensor, or a sparse value of scipy or torch")
         try:
             values = to_tensor(sparse.values, info.element_type, strict)
         except Refusal as refusal:
-            raise _refused(info, obj, f"in its stored values: {refusal.note}") from None
+            raise unfit(info, obj, f"in its stored values: {refusal.note}") from None
         return sparse if values is sparse.values else SparseTensor(values, sparse.indices, sparse.shape)
 
     return coerce_sparse
@@ -137,7 +133,7 @@ def _sequence_coercer(info: SequenceInfo, strict: bool) -> Coercer:
     def coerce_sequence(obj: Any) -> list[Any]:
         if (items := obj if is_list_type(type(obj)) else _rows(obj, info)) is None:
             hint = "list(array) makes a sequence of its rows" if isinstance(obj, np.ndarray) else ""
-            raise _refused(info, obj, hint)
+            raise unfit(info, obj, hint)
         values, problems = [], []
         for index, item in enumerate(items):
             try:
@@ -159,7 +155,7 @@ def _rows(obj: Any, info: SequenceInfo) -> list[Any] | None:
     try:
         return records_of(columns, len(obj))
     except Refusal as refusal:
-        raise _refused(info, obj, refusal.note) from None
+        raise unfit(info, obj, refusal.note) from None
 
 
 def records_of(columns: list[tuple[str, Any]], rows: int) -> list[dict[str, Any]]:
@@ -177,7 +173,7 @@ def _map_coercer(info: MapInfo, strict: bool) -> Coercer:
 
     def coerce_map(obj: Any) -> dict[Any, Any]:
         if (entries := map_entries(obj)) is None:
-            raise _refused(info, obj)
+            raise unfit(info, obj)
         ready = scalars([item for _, item in entries])
         result, problems = {}, []
         for index, (given, item) in enumerate(entries):

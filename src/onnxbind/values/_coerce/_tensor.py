@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxbind import limits
-from onnxbind._util import is_unicode
+from onnxbind._util import as_text, is_unicode
 from onnxbind.typeinfo import ElementType, element_type_of
 from onnxbind.values._coerce._foreign import is_missing, to_numpy
 from onnxbind.values._coerce._numbers import EXACT_NUMBERS, Array, Refusal, cast, cast_exact_numbers
@@ -147,10 +147,7 @@ def to_text(item: object) -> str | bytes:
             raise Refusal(f"{shown(item)} has a lone surrogate, which UTF-8 cannot hold")
         return str.__str__(item)  # A subclass, such as an enum, may print as something else.
     if isinstance(item, bytes | bytearray):
-        try:
-            return item.decode()
-        except UnicodeDecodeError:
-            return bytes(item)
+        return as_text(bytes(item))  # type: ignore[no-any-return]
     if is_missing(item) or (isinstance(item, float) and math.isnan(item)):
         raise Refusal(f"{item} is a missing value, not text")
     raise Refusal(

@@ -10,7 +10,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import MapProto, OptionalProto, SequenceProto, SparseTensorProto, TensorProto
 
 from onnxbind import limits
-from onnxbind._util import StrPath
+from onnxbind._util import StrPath, as_text
 from onnxbind.errors import FormatError, UnsupportedError, ValidationError
 from onnxbind.typeinfo import (
     ElementType,
@@ -27,7 +27,7 @@ from onnxbind.typeinfo import (
 )
 from onnxbind.values._containers import SparseTensor
 from onnxbind.values._proto._payloads import Payloads
-from onnxbind.values._proto._tensor_reader import checked_shape, read_tensor, text_or_bytes
+from onnxbind.values._proto._tensor_reader import checked_shape, read_tensor
 
 Decoder: TypeAlias = Callable[[Any, Payloads], Any]
 
@@ -191,7 +191,7 @@ def _read_keys(message: MapProto, key_type: ElementType) -> Sequence[Any]:
     if message.keys if is_string else message.string_keys:
         raise FormatError(f"a map with {key_type} keys has {'integer' if is_string else 'string'} keys")
     if is_string:
-        return [text_or_bytes(key) for key in message.string_keys]
+        return [as_text(key) for key in message.string_keys]
     if key_type is ElementType.UINT64:  # The field is signed, so the upper half is stored wrapped.
         return [key % 2**64 for key in message.keys]
     keys, bounds = message.keys[:], np.iinfo(key_type.dtype)

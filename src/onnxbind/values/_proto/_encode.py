@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
-from typing import Any, NoReturn, TypeAlias, assert_never
+from typing import Any, TypeAlias, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,7 @@ from onnxbind.typeinfo import (
 )
 from onnxbind.values._coerce import coercer, integer_range
 from onnxbind.values._containers import SparseTensor
-from onnxbind.values._infer import SCALAR_TYPES, describe, is_integer_key
+from onnxbind.values._infer import SCALAR_TYPES, describe, is_integer_key, unfit
 from onnxbind.values._proto._decode import kind_of
 from onnxbind.values._proto._packing import is_packed, pack, payload_size
 from onnxbind.values._proto._tensor_reader import PLAIN_DTYPES
@@ -71,10 +71,6 @@ def size_of(chunks: Chunks) -> int:
     return sum(map(len, chunks))
 
 
-def refuse(info: TypeInfo, value: Any, note: str = "") -> NoReturn:
-    raise ValidationError(Problem("", str(info), describe(value), note))
-
-
 def checked_array(info: TensorInfo | SparseTensorInfo, value: Any) -> NDArray[Any]:
     """`value` as a plain array of the declared element type, in any layout.
 
@@ -86,9 +82,9 @@ def checked_array(info: TensorInfo | SparseTensorInfo, value: Any) -> NDArray[An
         not isinstance(value, np.ndarray | np.generic)
         or element_type_of(value.dtype) is not info.element_type
     ):
-        refuse(info, value, _COERCE)
+        raise unfit(info, value, _COERCE)
     if type(value) is not np.ndarray and np.ma.is_masked(value):
-        refuse(info, value, "it has masked items")
+        raise unfit(info, value, "it has masked items")
     return np.asarray(value)
 
 
@@ -102,7 +98,7 @@ def encoded_strings(items: list[Any], first_index: int = 0) -> list[bytes]:
 def checked_keys(info: MapInfo, value: Any) -> list[Any]:
     """The keys of a map: bytes for strings, else Python integers."""
     if not isinstance(value, dict):
-        refuse(info, value, _COERCE)
+        raise unfit(info, value, _COERCE)
     if info.key_type is ElementType.STRING:
         fits = [isinstance(key, str | bytes) for key in value]
     else:
@@ -187,7 +183,7 @@ def _nested(number: int, chunks: Chunks) -> Chunks:
 
 def _write_sparse(info: SparseTensorInfo, value: Any, name: str, spill: Spill | None) -> Chunks:
     if not isinstance(value, SparseTensor):
-        refuse(info, value, _COERCE)
+        raise unfit(info, value, _COERCE)
     indices = _write_tensor(TensorInfo(ElementType.INT64), value.indices, "", spill)
     return [
         *_nested(SparseTensorProto.VALUES_FIELD_NUMBER, _write_tensor(info, value.values, name, spill)),
@@ -214,7 +210,7 @@ def _write_sequence(
     info: SequenceInfo, encode: Encoder, value: Any, name: str, spill: Spill | None
 ) -> Chunks:
     if not isinstance(value, list | tuple):
-        refuse(info, value, _COERCE)
+        raise unfit(info, value, _COERCE)
     return _write_items(info.element, encode, enumerate(value), name, spill)
 
 

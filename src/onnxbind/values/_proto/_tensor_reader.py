@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from onnxbind import limits
+from onnxbind._util import as_text
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo import BY_CODE, ElementType, element_type_from_code
 from onnxbind.values._proto._packing import is_packed, payload_size, unpack
@@ -183,15 +184,8 @@ def _item_range(element_type: ElementType) -> tuple[int, int]:
     return 0, 2 ** (element_type.bits or 0) - 1  # Narrow floats are stored as their bits.
 
 
-def text_or_bytes(item: bytes) -> str | bytes:
-    try:
-        return item.decode()
-    except UnicodeDecodeError:
-        return item
-
-
 def string_array(items: Sequence[bytes]) -> NDArray[np.object_]:
     try:
         return np.fromiter(map(bytes.decode, items), object, len(items))
     except UnicodeDecodeError:
-        return np.fromiter(map(text_or_bytes, items), object, len(items))
+        return np.fromiter(map(as_text, items), object, len(items))

@@ -1,4 +1,3 @@
-from ._engine import OrtEngine as OrtEngine
 from ._engine import backend as backend
 from ._repeated import BoundRun as BoundRun
 from ._repeated import as_constants as as_constants

@@ -133,14 +133,12 @@ def _passed_through(value: Any, info: TypeInfo, feeds: Mapping[str, Any]) -> Any
     return value
 
 
-def bind_arrays(session: Any, inputs: Arrays, outputs: Arrays) -> Any:
-    """A binding to the memory of these arrays, which the caller keeps alive."""
-    binding = session.io_binding()
+def bind_arrays(binding: Any, inputs: Arrays, outputs: Arrays) -> None:
+    """Bind the memory of these arrays, which the caller keeps alive."""
     for name, array in inputs.items():
         binding.bind_input(name, *place_of(array))
     for name, array in outputs.items():
         binding.bind_output(name, *place_of(array))
-    return binding
 
 
 def place_of(array: Any) -> tuple[Any, ...]:

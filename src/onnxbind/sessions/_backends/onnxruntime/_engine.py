@@ -241,7 +241,8 @@ class OrtEngine(Engine):
         )
         if self.providers != (CPU,) or self._inner is None or not is_plain or inputs.keys() & outputs.keys():
             return None
-        binding = bind_arrays(self.session, inputs, outputs)
+        binding = self.session.io_binding()
+        bind_arrays(binding, inputs, outputs)
         binding.arrays = arrays
         call, options, controlled = self._inner.run_with_iobinding, self._options, self._call
 

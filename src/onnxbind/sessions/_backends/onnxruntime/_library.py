@@ -18,9 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, helper
 
+from onnxbind._util import as_text
 from onnxbind.errors import ExecutionError, UnsupportedError
 from onnxbind.graphs import without_graph
-from onnxbind.sessions._backends._foreign import as_text
 from onnxbind.sessions._backends.onnxruntime._library_api import Handle, api, array_of
 from onnxbind.sessions._backends.onnxruntime._routes import of_scalars
 from onnxbind.sessions._backends.onnxruntime._session import (
@@ -66,7 +66,7 @@ class LibraryEngine(Engine):
         if not is_cpu_only(settings):
             raise UnsupportedError("it runs on the CPU only")
         self._types = {**self.signature.inputs, **self.signature.overridable, **output_types}
-        self._model = with_supplied_weights(model, settings).standalone()
+        self._model = _with_supplied_weights(model, settings).standalone()
         self._session = _load(self._model.for_runtime(), settings)
 
     def route(self, inputs: Sequence[str], outputs: Sequence[str]) -> Route:
@@ -85,7 +85,7 @@ def _load(model: str | bytes, settings: EngineSettings) -> Handle:
     with session_options(attrs.evolve(settings, profile=False, custom_ops=()), {}, is_part=True) as given:
         library.call("SetIntraOpNumThreads", options, given.intra_op_num_threads)
         library.call("SetSessionGraphOptimizationLevel", options, int(given.graph_optimization_level))
-    for key, value in config_entries(settings).items():
+    for key, value in _config_entries(settings).items():
         library.call("AddSessionConfigEntry", options, key.encode(), value.encode())
     for path in settings.custom_ops:
         library.call("RegisterCustomOpsLibrary_V2", options, _path(path))
@@ -204,14 +204,14 @@ def _read_tensor(tensor: Handle, element_type: ElementType) -> NDArray[Any]:
     return np.array([as_text(data[a:b]) for a, b in pairwise([*starts, size])], object).reshape(shape)
 
 
-def config_entries(settings: EngineSettings) -> dict[str, str]:
+def _config_entries(settings: EngineSettings) -> dict[str, str]:
     """The caller's configuration entries, for a library that cannot be given their `SessionOptions`."""
     keys = _ENTRIES if is_callers_object(settings) else [key for key in settings.options or () if "." in key]
     entries = {key: config_entry(settings, key) for key in keys if key != DATA_FOLDER}
     return {key: value for key, value in entries.items() if value is not None}
 
 
-def with_supplied_weights(model: StoredModel, settings: EngineSettings) -> StoredModel:
+def _with_supplied_weights(model: StoredModel, settings: EngineSettings) -> StoredModel:
     """`model` with the weights that are in force, since the options may have replaced any of them."""
     if not is_callers_object(settings):
         return model

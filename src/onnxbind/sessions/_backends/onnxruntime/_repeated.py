@@ -9,7 +9,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from onnxbind.graphs import every_name, fresh_name, replace_all
 from onnxbind.sessions._backends._onnxruntime_errors import translated
-from onnxbind.sessions._backends.onnxruntime._binding import place_of
+from onnxbind.sessions._backends.onnxruntime._binding import bind_arrays, place_of
 from onnxbind.sessions._backends.onnxruntime._session import create_session
 from onnxbind.sessions._engine import Arrays
 from onnxbind.sessions._settings import EngineSettings
@@ -50,10 +50,7 @@ class BoundRun:
         for binding, written in zip(self._bindings, targets, strict=True):
             for name in results:  # First, since outputs are read back by position.
                 binding.bind_output(name)
-            for name, array in given.items():
-                binding.bind_input(name, *place_of(array))
-            for name, array in written.items():
-                binding.bind_output(name, *place_of(array))
+            bind_arrays(binding, given, written)
 
     def run(self, feeds: Mapping[str, Any], target: int) -> dict[str, Any]:
         binding, scalars = self._bindings[target], self._scalars

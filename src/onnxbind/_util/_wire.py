@@ -19,6 +19,7 @@ _MessageT = TypeVar("_MessageT", bound=Message)
 MESSAGE_LIMIT = 2**31 - 1
 VARINT, FIXED64, DELIMITED, GROUP_START, GROUP_END, FIXED32 = range(6)
 
+_FIXED_LENGTHS = {FIXED64: 8, FIXED32: 4}
 _LONGEST_HEAD = 20  # A tag and a length, each padded to ten bytes.
 _GROUP_DEPTH = 100  # As in protobuf.
 _FIRST_WINDOW, _LARGEST_WINDOW = 512, 1 << 18
@@ -201,7 +202,7 @@ class Source:
         elif wire_type == VARINT:
             length = _read_varint(window, after)[1] - after
         else:
-            length = 8 if wire_type == FIXED64 else 4 if wire_type == FIXED32 else 0
+            length = _FIXED_LENGTHS.get(wire_type, 0)
         if wire_type > FIXED32 or not 8 <= tag < 2**32:
             raise FormatError(f"damaged, or not a protobuf message: no field starts at byte {position}")
         payload = position + after - offset

@@ -339,7 +339,8 @@ def _preview(stream: _Stream) -> None:
             size = header[_SIZE_FIELD].strip(b" \0")
             if not size or size.strip(b"01234567"):  # The end, or something for tarfile to judge.
                 return
-            members += header[_TYPE_FIELD] not in _EXTENDED_HEADERS
+            if header[_TYPE_FIELD] not in _EXTENDED_HEADERS:
+                members += 1
             offset += _BLOCK + -(-int(size, 8) // _BLOCK) * _BLOCK
         offset -= len(chunk)
         _check_members(members)

@@ -49,6 +49,12 @@ def _quoted(name: str, bare: str = IDENTIFIER) -> str:
     return '"' + name.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
+def _dim_text(dim: Dim) -> str:
+    if isinstance(dim, str):
+        return _quoted(dim)
+    return "?" if dim is None else str(dim)
+
+
 @public
 @attrs.frozen
 class TypeInfo(ABC):
@@ -98,10 +104,7 @@ class _ShapedInfo(TypeInfo):
     def _text(self) -> str:
         if self.shape == ():
             return str(self.element_type)
-        dims = (
-            "?" if dim is None else _quoted(dim) if isinstance(dim, str) else str(dim)
-            for dim in self.shape or ()
-        )
+        dims = map(_dim_text, self.shape or ())
         return f"{self.element_type}[{','.join(dims)}]"
 
 

@@ -340,7 +340,9 @@ def _has_long_integers(array: NDArray[Any]) -> bool:
 def _float_item(number: float) -> Any:
     if math.isfinite(number):
         return number
-    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+    if math.isnan(number):
+        return "NaN"
+    return "Infinity" if number > 0 else "-Infinity"
 
 
 def _mapped(data: Any, convert: Callable[[Any], Any], depth: int, plain: set[type]) -> Any:

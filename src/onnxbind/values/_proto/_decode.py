@@ -140,7 +140,9 @@ def _contents(message: Any, what: str, element: TypeInfo | None, depth: int) -> 
 
 
 def _tag_name(tag: int) -> str:
-    return _KIND_BY_TAG[tag].name if tag in _KIND_BY_TAG else "UNDEFINED" if tag == 0 else str(tag)
+    if tag in _KIND_BY_TAG:
+        return _KIND_BY_TAG[tag].name
+    return "UNDEFINED" if tag == 0 else str(tag)
 
 
 def _read_sequence(element: TypeInfo | None, depth: int, message: Any, payloads: Payloads) -> list[Any]:

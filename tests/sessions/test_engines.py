@@ -7,7 +7,7 @@ import pytest
 
 from onnxbind import Cancelled, UnsupportedError, ValidationError
 from onnxbind.sessions import Engine
-from tests.sessions.models import floats, session
+from tests.sessions.models import floats, model, session
 
 NEGATE = "g(float[n] x) => (float[n] y) { y = Neg(x) }"
 
@@ -67,3 +67,20 @@ def test_a_timeout_interrupts_the_runtime():
 
     with pytest.raises(Cancelled, match="timeout"):
         session(NEGATE, Blocking).run([[1]], timeout=0.05)
+
+
+class Refusing(Engine):
+    def __init__(self, model, settings):
+        raise UnsupportedError("no such operator")
+
+    def route(self, inputs, outputs):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(("operator", "is_pointed_to_autodiff"), [("Gradient", True), ("Momentum", False)])
+def test_a_refused_model_is_pointed_to_autodiff_if_it_has_a_gradient_node(operator, is_pointed_to_autodiff):
+    preview = model(f"g(float x) => (float y) {{ y = ai.onnx.preview.training.{operator}(x) }}")
+    preview.opset_import.add(domain="ai.onnx.preview.training", version=1)
+    with pytest.raises(UnsupportedError, match="no such operator") as caught:
+        session(preview, Refusing)
+    assert ("onnxbind.autodiff.gradient" in str(caught.value)) == is_pointed_to_autodiff

@@ -61,7 +61,7 @@ def test_one_process_serves_many_sessions_and_their_files_are_removed():
         ("error", ExecutionError, r"it said \\x1b\[31mno"),
         ("baffled", ExecutionError, "the status 'baffled' is not known"),
         ("forget", MalformedOutputs, "output 'y': it wrote no file"),
-        ("garble", MalformedOutputs, "output 'y'"),
+        ("garble", MalformedOutputs, "output 'y': not a valid TensorProto"),
         ("retype", MalformedOutputs, "output 'y': .*int32"),
         ("die", BackendDied, "(?s)exited with status 1 before it answered\n.*last words"),
     ],

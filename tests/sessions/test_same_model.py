@@ -125,6 +125,7 @@ def test_ctrl_c_ends_a_call_that_has_a_timeout(backend):
             counter.run([FOREVER], timeout=3600)
     finally:
         signal.signal(signal.SIGINT, before)
+    assert signal.set_wakeup_fd(-1) == -1  # Ours would keep a later Ctrl-C, and end some other call.
     assert counter.run([3])["total"] == 3
 
 

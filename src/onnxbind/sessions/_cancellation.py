@@ -75,7 +75,11 @@ class Stop:
                 raise Cancelled(self._reason) from None
             raise
         finally:
-            watcher.remove(self, previous)
+            try:
+                watcher.remove(self, previous)
+            except KeyboardInterrupt:  # Python raises a pending one as it enters the next function.
+                watcher.remove(self, previous)
+                raise
 
 
 @contextmanager

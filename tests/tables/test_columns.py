@@ -51,6 +51,9 @@ def test_columns_go_by_name_in_any_order_and_from_any_library():
         ({"id": [1], "X": [[3, 4]]}, MATRIX, {"X": [[3, 4]]}),
         ({"vector": [[3, 4]]}, MATRIX, {"X": [[3, 4]]}),
         ({"a_b": [1], "a b": [2], "2nd": [3]}, "a_b: int8[?]; _2nd: int8", {"a_b": [1], "_2nd": 3}),
+        ({"2a": [1], "2 a": [2]}, "_2a: int8[?]; _2_a: int8[]", {"_2a": [1], "_2_a": [2]}),
+        ({"x": [1], "y": [2]}, "X: optional(float[?,2])", {"X": [[1, 2]]}),
+        ({"m": [1], "b": [2]}, "m: map(string, float)", {"m": {"m": 1, "b": 2}}),
         ({"a": [1], "A": [2]}, "A: int8[?]; a: int8[?]", {"A": [2], "a": [1]}),
         ({"a": [1], "b": [2]}, "m: map(string, float)", {"m": {"a": 1, "b": 2}}),
         ({"a": [1, 2]}, "m: seq(map(string, float))", {"m": [{"a": 1}, {"a": 2}]}),
@@ -67,6 +70,7 @@ def test_layouts(columns, text, expected):
         (["c", "c", "d"], "c: int8[?]; d: int8[?]", "ambiguous"),
         (["a b", "c", "d"], "AB: int8[?]; Ab: int8[?]", "ambiguous among inputs 'AB', 'Ab'"),
         (["X", "Y", "Z"], "X: float[?,?]", "it could take the column 'X', or all of them"),
+        (["a"], MATRIX, r"got 1 column \('a'\); it takes 2 columns"),
         (["a", "b", "c"], MATRIX, "got 3 columns .* it takes 2 columns"),
         (["a", "wieght", "c"], "a: int8[?]; weight: int8[?]", "column is missing; did you mean 'wieght'"),
         (["a", "a", "c"], "m: seq(map(string, float))", "two columns have the same name"),
@@ -74,7 +78,7 @@ def test_layouts(columns, text, expected):
 )
 def test_a_table_that_does_not_settle_the_match_is_refused(titles, text, message):
     with pytest.raises(ValidationError, match=message):
-        from_table(pd.DataFrame([[1, 2, 3]], columns=titles), text)
+        from_table(pd.DataFrame([[1] * len(titles)], columns=titles), text)
 
 
 def test_all_faults_of_a_table_come_in_one_error():

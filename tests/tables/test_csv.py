@@ -174,6 +174,8 @@ def test_the_header_of_one_column_of_text(read, saved, text, header, expected, i
     [
         ("Reviews\nid,text\n1,a\n2,b", TEXT, {"text": ["a", "b"]}),
         ("Words\nleft,right\na,b\nc,d", "X: string[?,2]", {"X": [["a", "b"], ["c", "d"]]}),
+        (",Sizes,\na,b,c\n1,2,3", "X: int64[?,3]", {"X": [[1, 2, 3]]}),
+        ("Sizes\na,b\n", MATRIX, {"X": []}),
         ("Sizes\nx\n1\n2", "x: int64[?]", {"x": [1, 2]}),
     ],
 )
@@ -328,6 +330,7 @@ def test_blank_rows_can_be_kept(read, saved):
         ("1,2,x\n1,1e39,x", ValidationError, "in line 3, .* outside the range of float"),
         ('1,2,"x\ny"\nz,2,x', ValidationError, "in line 4, 'z' is not a number"),
         ("1,2,5,x", FormatError, "t.csv: line 2 has 4 cells under a header of 3"),
+        ("1", FormatError, "line 2 ends after cell 1 of 3"),
         ("1,2", FormatError, "line 2 ends after cell 2 of 3"),
         ('1,2,"x\n3,4,y', FormatError, "line 2 is not valid CSV"),
         ('1,2,x\n1,2,"x"y\n', FormatError, "line 3 is not valid CSV"),
@@ -377,6 +380,23 @@ def test_bytes_that_are_no_text_are_refused(read, saved):
 def test_a_type_that_csv_cannot_hold_is_refused(read, saved):
     with pytest.raises(ValidationError, match="CSV cannot hold it; use JSON"):
         read(saved("s,x\n1,2"), "s: seq(float[?]); x: float[?]")
+
+
+def test_csv_holds_no_complex_numbers(saved):
+    with pytest.raises(ValidationError, match="CSV cannot hold it; use JSON"):
+        whole(saved("z\n1"), "z: complex64[?]")
+
+
+@both_ways
+def test_a_value_after_the_last_title_is_refused(read, saved):
+    with pytest.raises(FormatError, match="line 2 has 3 cells under a header of 2"):
+        read(saved("a,b,\n1,2,3"), "a: float[?]; b: float[?]")
+
+
+@both_ways
+def test_a_column_with_no_title_is_named_by_its_number(read, saved):
+    with pytest.raises(ValidationError, match="'column 2'; in line 2, 'x' is not a number"):
+        read(saved("1,2\n3,x"), MATRIX)
 
 
 def test_rows_become_maps(saved):

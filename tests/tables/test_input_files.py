@@ -94,8 +94,21 @@ def test_a_csv_file_may_start_with_a_bracket(saved):
 def test_a_list_is_the_value_of_the_only_input(saved):
     assert whole(saved("[[1, 2], [3, 4]]", "t.json"), "X: float[?,2]") == {"X": [[1, 2], [3, 4]]}
     assert whole(saved("[]", "t.json"), "x: float[?]") == {"x": []}
-    with pytest.raises(ValidationError):
+    with pytest.raises(ValidationError, match="got list"):
         whole(saved("[1, 2]", "t.json"), TYPES)
+
+
+def test_records_are_the_rows_of_a_lone_matrix(saved):
+    assert whole(saved('[{"a": 1, "b": 2}]', "t.json"), "X: float[?,2]") == {"X": [[1, 2]]}
+
+
+def test_one_json_line_is_a_map(saved):
+    assert read_feeds(saved('{"a": 1}', "t.jsonl"), signature("m: map(string, float)"))["m"] == {"a": 1}
+
+
+def test_the_maps_of_a_long_table_are_one_sequence(saved):
+    path = saved(('{"a": 1}' + " " * 10_000 + "\n") * 300, "t.jsonl")
+    assert read_feeds(path, signature("m: seq(map(string, float))"))["m"] == [{"a": 1}] * 300
 
 
 def test_records_keep_their_own_keys_for_a_sequence_of_maps(saved):

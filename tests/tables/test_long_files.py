@@ -7,11 +7,12 @@ import sys
 import tracemalloc
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pytest
 
 from onnxbind import FormatError, ValidationError
-from tests.tables.reading import both_ways, echo, in_batches, whole, with_notes
+from tests.tables.reading import both_ways, echo, in_batches, with_notes
 
 TYPES = "n: int64[?]; x: float[?]; s: string[?]"
 NOTE = "p" * 60
@@ -82,6 +83,12 @@ def test_a_late_value_under_no_title_is_refused(saved):
     text = among_plain_rows("7,lost,3,b,", "n,,x,s,note", f"1,,2.5,a,{NOTE}\n")
     with pytest.raises(FormatError, match=f"line {LINE} has a value in column 2, which has no title"):
         in_batches(saved(text), TYPES)
+
+
+def test_a_kind_of_oddity_is_warned_of_once(saved):
+    text = among_plain_rows("n,x,s,note") + "n,x,s,note\n"
+    _, notes = with_notes(in_batches, saved(text), TYPES)
+    assert len(notes) == 1
 
 
 def test_a_late_header_above_text_alone_is_left_out(saved):
@@ -202,7 +209,7 @@ def test_every_row_of_a_long_file_arrives(read, saved, name):
     assert read(path, "n: int64[?]") == {"n": [1] * (line - 2) + [7]}
 
 
-@pytest.mark.parametrize("read", [whole, in_batches])
+@both_ways
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])
 def test_a_bad_cell_at_the_end_of_a_long_file_is_named(read, saved, name):
     path, line = long_file(saved, name, "1.5")
@@ -244,6 +251,7 @@ def python_calls(table, declared, **choices):
         ("n;x;s;note", "1;2,5;a;{}", TYPES, {}),
         ("n,x,s,note", "1,,,{}", TYPES, {}),
         ("n,x,s,note", ",,,{}", TYPES, {"fill": {"n": 1, "x": 2, "s": "a"}}),
+        ("n, x, s, note", "1, 2, a, {}", TYPES, {}),
         ("n,x,s  ,note", "1,2,a  ,{}", TYPES, {}),
         (",a,{}", ",a,{}", "X: string[?,2]", {"header": False}),
     ],
@@ -256,15 +264,10 @@ def test_an_ordinary_row_costs_no_work_in_python(saved, header, row, declared, c
     assert many - few < 3300
 
 
-def test_gaps_in_a_column_of_floats_cost_no_work_in_python():
-    few, many = (
-        python_calls(
-            pa.table({"x": [None, 1.5] * rows, "n": [1, 2] * rows}),
-            "x: float[?]; n: int64[?]",
-            fill={"x": 0, "n": 0},
-        )
-        for rows in (10, 1000)
-    )
+@pytest.mark.parametrize("frame", [pa.table, pl.DataFrame])
+def test_a_row_of_a_frame_costs_no_work_in_python(frame):
+    tables = [frame({"x": [None, 1.5] * rows, "n": [1, 2] * rows}) for rows in (10, 1000)]
+    few, many = (python_calls(table, "x: float[?]; n: int64[?]", fill={"x": 0, "n": 0}) for table in tables)
     assert many - few < 1000
 
 

@@ -134,6 +134,11 @@ def test_in_csv_no_text_is_a_formula(tmp_path, text_type):
     assert cells == ["'=title", *(f"'{text}" for text in formulas), *harmless]
 
 
+def test_in_csv_an_encoded_column_has_its_values(tmp_path):
+    write_table(pa.table({"n": pa.array([7, 7]).dictionary_encode()}).to_reader(), tmp_path / "out.csv")
+    assert csv_rows(tmp_path / "out.csv") == [["n"], ["7"], ["7"]]
+
+
 def test_in_csv_a_number_has_no_quotes_or_apostrophe(tmp_path):
     write_table(pa.table({"x": [-1.5, -math.inf]}).to_reader(), tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_text().split()[1:] == ["-1.5", "-inf"]

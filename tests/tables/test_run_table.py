@@ -32,7 +32,7 @@ COLUMN_TYPES = {
     "uint64": (pa.uint64(), st.integers(0, 2**64 - 1)),
     "int8": (pa.int8(), st.integers(-128, 127)),
     "bool": (pa.bool_(), st.booleans()),
-    "string": (pa.string(), st.text(',;"\n\t |0.aé\U0001f600', max_size=5).map("<{}".format)),
+    "string": (pa.string(), st.text(',;"\n\t |0.aé\U0001f600', max_size=5).map("<{}>".format)),
 }
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -52,7 +52,6 @@ def copying(types, first_axis, rest):
     return session(f"g({inputs}) => ({outputs}) {{ {nodes} }}")
 
 
-@pytest.mark.filterwarnings("ignore:.*outer spaces")
 @settings(max_examples=150)
 @given(
     data=st.data(),
@@ -148,7 +147,7 @@ def test_a_missing_column_is_refused_before_any_batch_is_read(source, tmp_path):
 @every_source
 def test_stated_columns_are_found_by_name(source, tmp_path):
     scorer = constrained(NEGATE, columns={"X": ["width", "height"]})
-    table = source(pa.table({"Height": [2], "id": ["x"], "width": [1]}), tmp_path)
+    table = source(pa.table({"Height": [2], "id": ["x"], "width": [1], "X": ["no number"]}), tmp_path)
     assert scorer.run_table(table, keep=["id"]).read_all().to_pydict() == {"id": ["x"], "y": [[-1, -2]]}
 
 
@@ -246,6 +245,16 @@ def test_a_fill_reaches_a_column_of_a_matrix_and_a_categorical():
     assert in_batches(table, MATRIX, fill={"p": 3, "q": 2}) == {"X": [[1, 2], [3, 4]]}
 
 
+def test_a_fill_replaces_nan_in_an_encoded_column():
+    table = pa.table({"x": pa.array([1, math.nan]).dictionary_encode()})
+    assert in_batches(table, "x: float[?]", fill={"x": 2}) == {"x": [1, 2]}
+
+
+def test_a_fill_stays_exact_among_integers_that_are_held_as_floats():
+    table = pd.DataFrame({"n": [1, None]})
+    assert in_batches(table, "n: int64[?]", fill={"n": 2**53 + 1}) == {"n": [1, 2**53 + 1]}
+
+
 def test_a_fill_reaches_a_column_that_records_leave_out(saved):
     expected = {"a": [1], "b": [7], "s": ["x"]}
     assert in_batches([{"a": 1, "s": "x"}], TYPES, fill={"b": 7}) == expected
@@ -253,7 +262,7 @@ def test_a_fill_reaches_a_column_that_records_leave_out(saved):
 
 
 def test_a_fill_is_no_stand_in_for_a_whole_list():
-    with pytest.raises(ValidationError, match="row 2"):
+    with pytest.raises(ValidationError, match="^row 2, "):
         in_batches({"X": [[1], None]}, "X: float[?,1]", fill={"X": 0})
 
 
@@ -377,6 +386,12 @@ def test_a_model_that_fixes_its_rows_gets_that_many(graph, table, expected):
     assert session(graph).run_table(pa.table(table)).read_all()["y"].to_pylist() == expected
 
 
+def test_a_sequence_is_not_padded_beside_a_tensor_that_is():
+    scorer = session(passing_through(x="int64[2]", s="seq(int64)"), "reference")
+    table = {"x": [1, 2, 3], "s": [4, 5, 6]}
+    assert scorer.run_table(table).read_all().to_pydict() == table
+
+
 def test_a_fill_reaches_the_items_of_a_sequence():
     scorer = session(passing_through(s="seq(int64)"), "reference")
     assert scorer.run_table({"s": [1, None]}, fill={"s": 2}).read_all().to_pydict() == {"s": [1, 2]}
@@ -389,6 +404,12 @@ def test_no_rows_give_the_columns_of_the_results(name, tmp_path):
     assert reader.schema.names == ["id", "a", "b", "s"]
     assert reader.schema.types[1:] == [pa.float32(), pa.int64(), pa.string()]
     assert list(reader) == []
+
+
+@pytest.mark.parametrize("declared", ["float[?,?]", "float[]", "seq(float)"])
+def test_no_rows_give_a_column_also_where_its_shape_is_open(declared):
+    found = session(passing_through(x=declared), "reference").run_table({"x": []}).read_all()
+    assert found.to_pydict() == {"x": []}
 
 
 def test_a_reader_is_read_only_as_far_as_the_results_are():
@@ -406,3 +427,9 @@ def test_progress_counts_the_rows_and_their_share(name, tmp_path):
     table = SOURCES[name](pa.table({"x": range(6)}), tmp_path)
     in_batches(table, "x: float[?]", batch_size=3, progress=lambda rows, share: reports.append((rows, share)))
     assert reports == [(3, 0.5), (6, 1)]
+
+
+def test_progress_counts_the_batches_of_one_block(saved):
+    counts = []
+    in_batches(saved("x\n1\n2\n3"), "x: float[?]", batch_size=2, progress=lambda rows, _: counts.append(rows))
+    assert counts == [2, 3]

@@ -217,7 +217,7 @@ def _as_arrow(column: Any) -> Any:
     """An Arrow array, or a list for a column of mixed Python objects, whose cells are then judged alone."""
     if hasattr(column, "to_arrow"):
         column = column.to_arrow()
-    if isinstance(column, list | tuple) or getattr(column, "ndim", 1) > 1:
+    if isinstance(column, list | tuple):
         return list(column)
     if not isinstance(column, pa.Array | pa.ChunkedArray):
         is_plain = getattr(getattr(column, "dtype", None), "kind", "O") in "biuf"

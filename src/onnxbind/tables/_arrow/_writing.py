@@ -80,7 +80,7 @@ def _flattened(title: str, column: Any) -> Iterator[tuple[str, Any]]:
             f"the column {title!r} holds {column.type}, which CSV cannot; write .parquet or .jsonl"
         )
     else:
-        yield title, column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+        yield title, column
 
 
 def _inert(column: Any) -> Any:

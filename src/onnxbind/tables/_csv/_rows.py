@@ -101,7 +101,7 @@ def find_grid(text: str, signature: Signature, has_header: bool | None, most_row
     position = _header_position(opening, signature, has_header, notes)
     if position is None:
         skipped = 0
-        if has_header is None and not _takes_text(signature):
+        if has_header is None:
             skipped = _first_numeric(opening) or 0
         rows = rows[skipped:]
         titles = [""] * max(len(row.cells) for row in rows)

@@ -22,7 +22,7 @@ class InProcessPool:
         pass
 
     def close(self):
-        pass
+        _session._loaded.clear()  # A worker's session ends with it, and the pools of one job close together.
 
     def wait_until_started(self):
         if self._greeting is None:
@@ -46,7 +46,6 @@ def _copied(item):
 def workers_in_process():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_session, "Pool", InProcessPool)
-        patch.setattr(_session, "_loaded", {})  # The sessions, which would have ended with their workers.
         yield
 
 

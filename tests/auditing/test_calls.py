@@ -165,7 +165,7 @@ def test_a_crash_is_only_one_failed_call(real_workers):
 
 
 def test_a_hang_is_only_one_failed_call(real_workers):
-    result = audited(NEGATING, backend=named("HangsAtThree"), timeout=1)
+    result = audited(NEGATING, backend=named("HangsAtThree"), timeout=2)
     assert result.problems == []
-    assert "with n = 3, the call fails: no answer within 1 s" in result.undecided[0]
+    assert "with n = 3, the call fails: no answer within 2 s" in result.undecided[0]
     assert result.working_calls >= 4

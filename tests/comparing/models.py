@@ -11,6 +11,7 @@ from onnxbind.values import infer
 from tests.sessions.models import model
 
 EPSILON = 2.0**-23
+ON_REFERENCE = {"backend": "reference", "against": "reference"}
 
 
 class Optional(NamedTuple):

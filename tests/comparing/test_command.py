@@ -7,6 +7,7 @@ import pytest
 
 from tests.comparing.backends import named
 from tests.comparing.models import compared
+from tests.conformance.tiny_cases import judged
 from tests.sessions.models import AFFINE, model
 
 CHAIN = "g(float[n] x) => (float[n] y) { size = Abs(x) negative = Neg(size) y = Add(negative, x) }"
@@ -72,8 +73,8 @@ def test_a_saved_case_fails_on_the_faulty_backend_alone(cli, folder, real_worker
     result = cli("compare", "chain.onnx", "--backend", faulty, "--save", "case")
     assert result.exit_code == 1
     assert "It shows in 2 nodes: 'size', 'negative'" in result.stdout
-    assert cli("test", "case", "--backend", faulty).exit_code == 1
-    assert cli("test", "case").exit_code == 0
+    assert judged(folder / "case", backend=faulty)[0] == "wrong"
+    assert judged(folder / "case")[0] == "passed"
 
 
 def test_a_crash_is_a_finding(real_workers):

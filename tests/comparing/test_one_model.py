@@ -184,6 +184,11 @@ def test_a_part_that_the_backend_declines_is_not_taken_for_the_failure():
     assert fault(located(CHAIN, "RaisesAtNegAndDeclinesTheRest")) == ("fails", ("minus",))
 
 
+def test_a_part_that_the_trusted_side_declines_shows_nothing():
+    result = located(CHAIN, "FusesAbsAndNeg", against=named("DeclinesAllButNeg"))
+    assert fault(result) == ("fused", ("size", "minus"))
+
+
 def test_a_failure_of_the_trusted_side_is_located_there():
     result = located(CHAIN, "Honest", against=named("RaisesAtNeg"))
     assert fault(result) == ("fails", ("minus",))
@@ -237,6 +242,13 @@ def test_a_sequence_is_saved_with_the_node_that_makes_it(tmp_path):
         grown = Exp(x) both = SequenceConstruct(grown, x) item = SequenceAt(both, first) y = Abs(item) }"""
     assert fault(located(graph, "WrongSequenceAt", save=tmp_path)) == ("wrong", ("both", "item"))
     assert list(saved_call(tmp_path)[1]) == ["item"]
+
+
+def test_an_absent_optional_keeps_its_type_in_the_parts():
+    graph = """g(float[n] x, optional(float[n]) extra) => (float[n] y) {
+        has = OptionalHasElement(extra) negative = Neg(x) y = Where(has, x, negative) }"""
+    result = compared(graph, backend=named("WrongNeg"), inputs={"x": X, "extra": None}, locate=True)
+    assert fault(result) == ("wrong", ("negative",))
 
 
 def test_weights_and_sizes_are_saved_as_constants(tmp_path):

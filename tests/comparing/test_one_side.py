@@ -17,7 +17,7 @@ def cause(nodes, output="float[?]"):
 @pytest.mark.parametrize(
     ("nodes", "value", "detail"),
     [
-        ("root = Sqrt(x) y = Abs(root)", "root", "it gives the first NaN"),
+        ("root = Sqrt(x) size = Abs(root) y = Neg(size)", "root", "it gives the first NaN"),
         ("inverse = Reciprocal(x) y = Mul(inverse, zero)", "inverse", "it gives the first infinity"),
         ("masked = Add(x, mask) root = Sqrt(x) y = Add(masked, root)", "root", "it gives the first NaN"),
         ("low = Log(zero) masked = Add(x, low) root = Sqrt(x) y = Add(masked, root)", "root", "first NaN"),
@@ -39,6 +39,10 @@ def test_the_first_nan_or_infinity_that_reaches_an_output(nodes, value, detail):
     found = cause(nodes)
     assert (found.kind, found.value) == ("non_finite", value)
     assert detail in found.detail
+
+
+def test_a_finite_weight_is_not_called_the_source():
+    assert cause("y = Div(x, zero)").detail == "it gives the first NaN"
 
 
 def test_a_nan_that_reaches_no_output_is_no_cause():

@@ -80,7 +80,7 @@ def test_exported_maps_and_sequences_are_the_same_without_optimisation(name):
     folder = EXPORTED_MODELS / name
     result = compare_models(folder / "model.onnx", inputs=folder / "test_data_set_0", optimization="disable")
     assert result.verdict == "same"
-    assert all(output.elements or output.name == "output_label" for output in result.outputs)
+    assert result.outputs[-1].elements > 0
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxbind import ValidationError
-from tests.comparing.models import EPSILON, compared, difference
+from tests.comparing.models import EPSILON, ON_REFERENCE, compared, difference
 
 ONES = np.ones(4, np.float32)
 
@@ -78,9 +78,15 @@ def test_a_value_that_went_through_half_precision_has_a_wider_tolerance(code, ep
 def test_half_precision_counts_on_either_side():
     exact = "g(float[4] x) => (float[4] y) { y = Identity(x) }"
     halved = "g(float[4] x) => (float[4] y) { half = Cast<to=10>(x) y = Cast<to=1>(half) }"
-    options = {"inputs": {"x": ONES * 1.0004}, "backend": "reference", "against": "reference"}
+    options = {"inputs": {"x": ONES * 1.0004}, **ON_REFERENCE}
     assert compared(halved, exact, **options).verdict == "rounding"
     assert compared(exact, halved, **options).verdict == "rounding"
+
+
+def test_half_precision_counts_though_the_nodes_are_out_of_order():
+    graph = """g(float[4] x) => (float[4] y) <float e = {{{}}}> {{
+        y = Add(h, e) h = Cast<to=1>(half) half = Cast<to=10>(x) }}"""
+    assert compared(graph.format(2e-3), graph.format(0), inputs={"x": ONES}).verdict == "rounding"
 
 
 def test_half_precision_counts_inside_a_subgraph():
@@ -110,8 +116,8 @@ def test_quantisation_is_not_rounding():
 def test_a_saturating_function_is_accurate_relative_to_one():
     def tail(function, error):
         def graph(x):
-            head = f"g() => (float[1] y) <float[1] x = {{{x:.9e}}}>"
-            return f"{head} {{ h = {function}(x) y = Flatten<axis=0>(h) }}".replace("[1] y", "[1,1] y")
+            head = f"g() => (float[1,1] y) <float[1] x = {{{x:.9e}}}>"
+            return f"{head} {{ h = {function}(x) y = Flatten<axis=0>(h) }}"
 
         return compared(graph(1e-6 + error), graph(1e-6), inputs={}).verdict
 
@@ -120,17 +126,19 @@ def test_a_saturating_function_is_accurate_relative_to_one():
     assert tail("Abs", 5e-7) == "different"
 
 
-def test_a_classical_model_computes_in_float32_whatever_its_types():
-    def verdict_of(node):
-        graph = "g(double[1,1] x) => (double[1,1] y) {{ y = " + node + " }}"
-        tested = graph.format("1.00001")
-        return compared(tested, graph.format("1.0"), inputs={"x": [[1.0]]}, **on_reference).verdict
+@pytest.mark.parametrize(
+    ("node", "expected"),
+    [
+        ("ai.onnx.ml.Imputer<imputed_value_floats=[{}], replaced_value_float=1.0>(x)", "rounding"),
+        ("Constant<value = double[1,1] {{{}}}>()", "different"),
+    ],
+)
+def test_a_classical_model_computes_in_float32_whatever_its_types(node, expected):
+    def graph(number):
+        return f"g(double[1,1] x) => (double[1,1] y) {{ y = {node.format(number)} }}"
 
-    on_reference = {"backend": "reference", "against": "reference"}
-    assert (
-        verdict_of("ai.onnx.ml.Imputer<imputed_value_floats=[{}], replaced_value_float=1.0>(x)") == "rounding"
-    )
-    assert verdict_of("Constant<value = double[1,1] {{{}}}>()") == "different"
+    result = compared(graph(1.00001), graph(1.0), inputs={"x": [[1.0]]}, **ON_REFERENCE)
+    assert result.verdict == expected
 
 
 def test_a_classical_model_is_accurate_relative_to_one():
@@ -162,7 +170,7 @@ def test_a_quantiser_at_the_edge_of_a_step_does_not_widen_the_tolerance():
 def test_half_precision_at_the_edge_of_a_step_does_not_widen_the_tolerance():
     on_the_edge = np.full(64, 1 + 2.0**-11, np.float32)
     nodes = "half = Cast<to=10>(x) h = Cast<to=1>(half)"
-    assert verdict(0.02, nodes, on_the_edge, backend="reference", against="reference") == "different"
+    assert verdict(0.02, nodes, on_the_edge, **ON_REFERENCE) == "different"
 
 
 @pytest.mark.parametrize(

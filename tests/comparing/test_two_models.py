@@ -71,6 +71,25 @@ def test_the_error_beside_zeros_is_relative_to_the_tested_value():
     assert layer.error == 1
 
 
+def test_equal_zeros_have_no_error():
+    (layer,) = located(graph("y = Sub(x, x)"), graph("h = Neg(x) y = Add(x, h)")).layers
+    assert layer.error == 0
+
+
+def test_a_changed_sequence_is_located():
+    head = "g(float[n] x) => (seq(float[n]) y) "
+    result = located(head + "{ y = SequenceConstruct(x) }", head + "{ y = SequenceConstruct(x, x) }")
+    assert (result.cause.kind, result.cause.value) == ("changed", "y")
+
+
+def test_a_model_that_cannot_take_the_other_ones_values_is_a_note():
+    ours = graph("whole = Cast<to=7>(x) i = Sub(whole, whole) y = Gather(x, i)")
+    theirs = graph("whole = Cast<to=7>(x) i = Add(whole, whole) y = Cast<to=1>(i)")
+    result = located(ours, theirs)
+    assert result.cause is None
+    assert "A does not run on B's inner values" in result.notes[0]
+
+
 def test_an_output_of_another_shape_has_no_figures():
     result = located(graph("y = Concat<axis=0>(x, x)"), graph("y = Abs(x)"))
     (layer,) = result.layers
@@ -164,7 +183,7 @@ def test_a_changed_step_comes_before_a_fault_of_the_backend():
 
 
 def test_a_step_of_several_nodes_is_saved_whole_with_one_output(tmp_path):
-    ours = graph("size = Abs(x) grown = Mul(size, ten) shifted = Add(grown, two) y = Add(shifted, grown)")
+    ours = graph("size = Abs(x) grown = Mul(size, ten) shifted = Add(grown, two) y = Exp(shifted)")
     result = located(ours, graph("size = Abs(x) y = Neg(size)"), save=tmp_path)
     assert result.cause.nodes == ("grown", "shifted", "y")
     inputs, outputs = saved_call(tmp_path)
@@ -287,6 +306,18 @@ def test_the_search_tells_its_progress():
             id="not another shape",
         ),
         pytest.param(
+            "a = Abs(x) y = Neg(a)",
+            "a = SequenceConstruct(x) y = ConcatFromSequence<axis=0>(a)",
+            {},
+            id="not a tensor with a sequence",
+        ),
+        pytest.param(
+            "a = Sub(x, x) y = Exp(a)",
+            "zero = Constant<value_float=0.0>() a = Mul(x, zero) y = Exp(a)",
+            {"a": "a"},
+            id="zeros of one name",
+        ),
+        pytest.param(
             "a = Abs(x) b = Abs(x) y = Add(a, b)",
             "p = Abs(x) y = Add(p, p)",
             {"a": "p"},
@@ -320,6 +351,19 @@ def test_the_search_tells_its_progress():
 )
 def test_which_values_match(ours, theirs, expected):
     assert matches(ours, theirs) == expected
+
+
+def test_an_output_matches_the_output_though_an_inner_value_equals_it():
+    (layer,) = located(graph("y = Abs(x)"), graph("size = Abs(x) y = Neg(size)")).layers
+    assert layer.matches == "y"
+
+
+def test_a_step_in_half_precision_does_not_stand_in_front_of_a_changed_one():
+    ours = graph(
+        "half = Cast<to=10>(x) back = Cast<to=1>(half) square = Mul(back, back) y = Mul(square, two)"
+    )
+    theirs = graph("square = Mul(x, x) y = Mul(square, ten)")
+    assert located(ours, theirs, X + 2.0**-11.1, backend="reference", against="reference").cause.value == "y"
 
 
 def test_large_values_match_by_content_too():

@@ -5,12 +5,11 @@ import pytest
 
 from onnxbind.conformance import compare_models
 from tests.comparing.backends import named
-from tests.comparing.models import EPSILON, Optional, compared, difference, giving, texts
+from tests.comparing.models import EPSILON, ON_REFERENCE, Optional, compared, difference, giving, texts
 
 ONES = np.ones(2, np.float32)
 SIX = np.arange(6, dtype=np.float32)
 PETS = {"cat": 0.25, "dog": 0.75}
-ON_REFERENCE = {"backend": "reference", "against": "reference"}
 
 
 def test_equal_values_of_every_kind_are_the_same():

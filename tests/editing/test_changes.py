@@ -127,9 +127,11 @@ def test_outputs_come_in_the_given_order_and_once_each(outputs, names):
     assert [value.name for value in edited(AFFINE, outputs=outputs).graph.output] == names
 
 
-def test_an_output_that_is_both_a_value_and_a_new_name_means_the_value():
+def test_outputs_whose_names_are_swapped_are_both_kept():
     result = edited(AFFINE, outputs=["scaled", "y"], rename={"y": "scaled", "scaled": "y"})
-    assert [value.name for value in result.graph.output] == ["y", "scaled"]
+    outputs = bare(result, {"x": X})
+    assert outputs["y"].tolist() == [[1, 2, 6]]
+    assert outputs["scaled"].tolist() == [[2, 3, 7]]
 
 
 def test_an_anonymous_axis_that_stays_anonymous_changes_nothing():

@@ -8,8 +8,7 @@ import pytest
 
 from onnxbind import FormatError
 from onnxbind.training import Evaluation, MetricsLog, TrainingStep
-from onnxbind.training._metrics._log import read_metrics
-from onnxbind.training._metrics._plot import loss_plot
+from onnxbind.training._metrics import loss_plot, read_metrics
 from tests.paths import DATA
 
 SVG = "{http://www.w3.org/2000/svg}"

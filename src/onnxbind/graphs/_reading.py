@@ -10,11 +10,13 @@ names the model's file, if there is one, and is worded alike however the model i
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
 from onnx import GraphProto, ModelProto, TensorProto
 
 from onnxbind._util import (
@@ -31,7 +33,6 @@ from onnxbind._util import (
 from onnxbind.errors import FormatError
 from onnxbind.graphs._extract import without_graph
 from onnxbind.graphs._stubs import Bytes, Weights, byte_size, has_size, is_large, is_stub, put_data
-from onnxbind.graphs._text_fields import escape_bad_text, has_bad_text
 from onnxbind.graphs._walk import stored_tensors
 from onnxbind.typeinfo import parse_model
 from onnxbind.values import MissingExternalData, Payloads, from_proto, to_proto
@@ -40,6 +41,8 @@ ModelSource: TypeAlias = StrPath | bytes | bytearray | memoryview | ModelProto
 
 _EXTERNAL_KEY = b"location"  # Every external tensor has this key, so most models need no parsing.
 _CHUNK = 16 << 20
+
+_MessageT = TypeVar("_MessageT", bound=Message)
 
 
 def load_model(source: ModelSource, *, external_data: bool) -> ModelProto:
@@ -117,7 +120,7 @@ def _folder_of(source: ModelSource) -> StrPath | None:
 
 def _parsed(source: ModelSource) -> ModelProto:
     if isinstance(source, ModelProto):
-        if source.HasField("graph") and not has_bad_text(source):
+        if source.HasField("graph") and not _has_bad_text(source):
             return source
         content = source.SerializeToString()
     elif isinstance(source, str | os.PathLike):
@@ -271,3 +274,53 @@ def _may_have_external_data(source: StrPath | bytes) -> bool:
                 return True
             file.seek(1 - len(_EXTERNAL_KEY), os.SEEK_CUR)
     return False
+
+
+def _has_bad_text(model: ModelProto) -> bool:
+    """Whether any name or other text in `model` is not UTF-8."""
+    return next(_bad_fields(model), None) is not None
+
+
+def escape_bad_text(whole: _MessageT) -> _MessageT:
+    r"""Spell each byte that is not UTF-8 as `\xNN`, in place. A name is spelt alike wherever it stands."""
+    for message, name in list(_bad_fields(whole)):
+        value = getattr(message, name)
+        if isinstance(value, bytes):
+            setattr(message, name, _escaped(value))
+        else:
+            value[:] = [_escaped(item) for item in value]
+    return whole
+
+
+def _escaped(text: str | bytes) -> str:
+    return text.decode(errors="backslashreplace") if isinstance(text, bytes) else text
+
+
+def _bad_fields(whole: Message) -> Iterator[tuple[Message, str]]:
+    # `ListFields` would copy every tensor's bytes.
+    pending = [whole]
+    while pending:
+        message = pending.pop()
+        texts, text_lists, children, child_lists = _fields(message.DESCRIPTOR)
+        for name in texts:
+            if type(getattr(message, name)) is bytes:
+                yield message, name
+        for name in text_lists:
+            if bytes in map(type, getattr(message, name)[:]):
+                yield message, name
+        for name in children:
+            if message.HasField(name):
+                pending.append(getattr(message, name))
+        for name in child_lists:
+            pending += getattr(message, name)[:]
+
+
+@cache
+def _fields(descriptor: Any) -> tuple[list[str], ...]:
+    """The names of a message's single and repeated strings, then of its single and repeated messages."""
+    fields = descriptor.fields
+    return tuple(
+        [field.name for field in fields if field.type == kind and field.has_presence == is_single]
+        for kind in (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_MESSAGE)
+        for is_single in (True, False)
+    )

@@ -8,11 +8,10 @@ import attrs
 
 from onnxbind._util import listed
 from onnxbind.comparing._boundary import Boundary
-from onnxbind.comparing._locate._finding import Finding, Progress
+from onnxbind.comparing._locate._finding import Finding, Progress, first_non_finite, first_random
 from onnxbind.comparing._locate._network import Network, NotRecorded
 from onnxbind.comparing._locate._one_model import OneModel
 from onnxbind.comparing._locate._two_models import TwoModels
-from onnxbind.comparing._locate._within_one_side import first_non_finite, first_random
 from onnxbind.comparing._measure import Tolerance, has_non_finite
 from onnxbind.comparing._results import Layer, Verdict
 from onnxbind.comparing._sides import Side

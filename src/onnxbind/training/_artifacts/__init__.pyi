@@ -1,10 +1,10 @@
-from ._base import as_inputs as as_inputs
 from ._build import build_artifacts as build_artifacts
+from ._build import generate_artifacts as generate_artifacts
 from ._choices import Choices as Choices
 from ._export import inference_model as inference_model
 from ._files import Artifacts as Artifacts
+from ._files import as_inputs as as_inputs
 from ._forward import describe_parameters as describe_parameters
-from ._generate import generate_artifacts as generate_artifacts
 from ._legacy import convert_eval as convert_eval
 from ._legacy import convert_training as convert_training
 from ._legacy import is_legacy as is_legacy

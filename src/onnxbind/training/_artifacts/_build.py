@@ -1,26 +1,32 @@
 """Making the training, eval and optimizer models, and the first checkpoint, from a forward model."""
 
 import copy
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from onnxbind.errors import Problem, ValidationError
+from onnxbind._util import StrPath, listed, refuse_overwriting, warn
+from onnxbind.errors import Problem, SignatureWarning, ValidationError
 from onnxbind.graphs import (
     ModelSource,
     Weights,
     byte_size,
     declarations,
+    extract,
     inferred_declarations,
     is_stub,
+    nested_nodes,
+    remove_named,
     replace_all,
     require_values,
 )
-from onnxbind.training._artifacts._base import digest_of
+from onnxbind.training import _convention
 from onnxbind.training._artifacts._choices import Choices
-from onnxbind.training._artifacts._files import Artifacts
+from onnxbind.training._artifacts._files import Artifacts, digest_of
 from onnxbind.training._artifacts._forward import Forward, prepare_forward
 from onnxbind.training._artifacts._losses import (
     Objective,
@@ -29,14 +35,87 @@ from onnxbind.training._artifacts._losses import (
     free_label_names,
 )
 from onnxbind.training._artifacts._parameters import lift_initializers
-from onnxbind.training._artifacts._training_graph import training_graph
 from onnxbind.training._artifacts._view import GraphView
-from onnxbind.training._artifacts.passes import correct_declarations
+from onnxbind.training._artifacts.passes import (
+    correct_declarations,
+    derive_masks,
+    fuse,
+    recompute_activations,
+    set_training_batch_norm,
+    set_training_dropout,
+)
 from onnxbind.training._checkpoint import Checkpoint, state_of
 from onnxbind.training._convention import GraphRoles, write_stamp
+from onnxbind.training._lora import LoRA
 from onnxbind.training._optim import Optimizer, optimizer_model, resolve_optimizer
 
 _SMALLEST_BASE = 1 << 19  # Bytes. Below this, each graph simply has its own copy.
+
+
+def generate_artifacts(
+    model: ModelSource,
+    directory: StrPath,
+    *,
+    requires_grad: Iterable[str] | None = None,
+    frozen: Iterable[str] = (),
+    loss: str | Mapping[str, str] | None = "cross_entropy",
+    optimizer: str | Optimizer | None = "adamw",
+    max_grad_norm: float | None = None,
+    outputs: Iterable[str] | None = None,
+    loss_input: str | None = None,
+    ignore_index: int | None = None,
+    freeze_batch_norm: bool = False,
+    loss_weights: Mapping[str, float] | None = None,
+    class_axis: int | None = None,
+    label_smoothing: float = 0.0,
+    new_head: int | None = None,
+    lora: LoRA | None = None,
+    recompute: bool = False,
+) -> None:
+    """Write `training_model.onnx`, `eval_model.onnx`, `optimizer_model.onnx` and `checkpoint` for a model.
+
+    Args:
+        model: A forward model, as a path, bytes or a `ModelProto`.
+        directory: The folder to write to.
+        requires_grad: What to train: initializers' names, PyTorch's names, or globs of either. By default,
+            every weight that the loss depends on; with `lora`, only the adapters.
+        frozen: What not to train, but to keep in the checkpoint. Other weights stay in the graphs.
+        loss: "cross_entropy" or "causal_lm", which add the input `labels`; "mse", "l1", "bce_with_logits" or
+            "soft_cross_entropy", which add `target`; "contrastive"; a mapping of outputs to those; or None,
+            if the first output is the loss.
+        optimizer: "adamw", "sgd" or an `Optimizer`.
+        max_grad_norm: Clips the gradients' joint norm.
+        outputs: Further values for each step to return after the loss.
+        loss_input: The value to take the loss of. By default it is the first output, or its logits.
+        ignore_index: A label that does not count. For "causal_lm" it is -100.
+        freeze_batch_norm: Normalise with the running statistics, and leave them alone.
+        loss_weights: A factor for the loss of each output in `loss`.
+        class_axis: Where the classes lie, if the model's shapes do not tell.
+        label_smoothing: The share of each label that is spread over all classes.
+        new_head: Replace the last layer by one for so many classes, or add one to a backbone.
+        lora: Add these adapters, and train them.
+        recompute: Keep only each block's input, and compute the rest again in the backward pass.
+    """
+    if isinstance(model, str | os.PathLike):
+        refuse_overwriting([Path(directory, name) for name in _convention.FILES], [model])
+    build_artifacts(
+        model,
+        requires_grad=requires_grad,
+        frozen=frozen,
+        loss=loss,
+        optimizer=optimizer,
+        max_grad_norm=max_grad_norm,
+        outputs=outputs,
+        loss_input=loss_input,
+        ignore_index=ignore_index,
+        freeze_batch_norm=freeze_batch_norm,
+        loss_weights=loss_weights,
+        class_axis=class_axis,
+        label_smoothing=label_smoothing,
+        new_head=new_head,
+        lora=lora,
+        recompute=recompute,
+    ).save(directory)
 
 
 def build_artifacts(
@@ -168,3 +247,61 @@ def _set_outputs(model: ModelProto, outputs: Sequence[ValueInfoProto]) -> None:
 
 def _has_shape(value: ValueInfoProto) -> bool:
     return value.type.tensor_type.HasField("shape")
+
+
+def training_graph(
+    forward: ModelProto,
+    roles: GraphRoles,
+    trainable: Collection[str],
+    objective: Objective,
+    choices: Choices,
+    *,
+    keep_modes: bool,
+) -> ModelProto:
+    """`forward` has the loss as its first output. `roles` is what is known of the result before this."""
+    from onnxbind.autodiff import append_gradients
+
+    unused = set(objective.counts.values()) - set(roles.counts.values())
+    model = extract(forward, [v for v in forward.graph.output if v.name not in unused], forward.graph.input)
+    statistics: dict[str, str] = {}
+    random_key = None
+    if not keep_modes:
+        fuse(model)
+        _keep_activations_real(model)
+        set_training_dropout(model)
+        random_key = derive_masks(model)
+        if not choices.freeze_batch_norm:
+            statistics = set_training_batch_norm(model, roles.parameters)
+    declared = declarations(model.graph)
+    model.graph.output.extend(
+        ValueInfoProto(name=new, type=declared[old].type) for old, new in statistics.items()
+    )
+    wrt = [name for name in roles.parameters if name in trainable]
+    inputs = [copy.deepcopy(value) for value in model.graph.input]
+    _forget_dimension_names(model, objective.label_names)
+    model, gradients, unreached = append_gradients(model, model.graph.output[0].name, wrt)
+    replace_all(model.graph.input, inputs)
+    if unreached and not keep_modes:
+        message = f"the loss does not depend smoothly on {listed(unreached)}, so the gradient is always zero"
+        warn(SignatureWarning(message))
+    if choices.recompute:
+        recompute_activations(model, wrt, gradients.values())
+    updates = set(statistics.values())
+    replace_all(model.graph.output, sorted(model.graph.output, key=lambda value: value.name in updates))
+    attrs.evolve(roles, gradients=dict(gradients), statistics=statistics, random_key=random_key).stamp(model)
+    return model
+
+
+def _forget_dimension_names(model: ModelProto, labels: Sequence[str]) -> None:
+    """Autodiff trusts equal names, and would drop the node that holds a label to the output's size."""
+    for value in model.graph.input:
+        if value.name in labels:
+            for dim in value.type.tensor_type.shape.dim:
+                dim.ClearField("dim_param")
+
+
+def _keep_activations_real(model: ModelProto) -> None:
+    """At a lower accuracy level, MatMulNBits rounds its input too, and no gradient would be exact."""
+    for node in nested_nodes(model.graph.node):
+        if node.op_type == "MatMulNBits":
+            remove_named(node.attribute, ["accuracy_level"])

@@ -11,7 +11,7 @@ from onnxbind._util import StrPath, naming
 from onnxbind.errors import FormatError
 from onnxbind.graphs import ModelSource, Weights, is_stub, load_model, map_model
 from onnxbind.training._artifacts import _legacy
-from onnxbind.training._artifacts._base import share_base
+from onnxbind.training._artifacts._files import share_base
 from onnxbind.training._checkpoint import Checkpoint
 from onnxbind.training._convention import GraphRoles, read_stamp
 from onnxbind.training._flat import Specs

@@ -4,8 +4,7 @@ from onnxbind.training._optim._adamw import AdamW
 from onnxbind.training._optim._graph import UpdateGraph, describe_settings, optimizer_model, read_settings
 from onnxbind.training._optim._optimizer import Optimizer, TensorState
 from onnxbind.training._optim._registry import OPTIMIZERS, resolve_optimizer
-from onnxbind.training._optim._schedules import Schedule
-from onnxbind.training._optim._settings import ParameterGroup, not_negative
+from onnxbind.training._optim._settings import ParameterGroup, Schedule, not_negative
 from onnxbind.training._optim._sgd import SGD
 from onnxbind.training._optim._updater import Updater
 

@@ -20,8 +20,7 @@ from onnxbind.training._session import TrainingSession, core_of, peak_bytes
 from onnxbind.training._trainer._batches import Batches, BatchSource, Feeds
 from onnxbind.training._trainer._evaluation import Evaluation, OnError, evaluate
 from onnxbind.training._trainer._parameters import TrainingParameters
-from onnxbind.training._trainer._place import Best, Place
-from onnxbind.training._trainer._start import open_session, saved_checkpoint
+from onnxbind.training._trainer._start import Best, Place, open_session, saved_checkpoint
 
 __all__ = ["Diverged", "Evaluation", "Trainer", "TrainingResult", "TrainingStep"]
 

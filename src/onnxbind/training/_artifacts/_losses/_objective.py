@@ -1,4 +1,4 @@
-"""The sum of a model's losses, and the inputs that take its labels."""
+"""The sum of a model's losses, the inputs that take its labels, and those that a step may leave out."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,9 +14,12 @@ from onnxbind.training._artifacts._losses import _formulas as formulas
 from onnxbind.training._artifacts._losses._formulas import ClassScores
 from onnxbind.training._artifacts._losses._terms import Term, class_axis
 from onnxbind.training._artifacts._view import GraphView
-from onnxbind.typeinfo import TensorInfo, from_proto
+from onnxbind.training._convention import Fill
+from onnxbind.typeinfo import TensorInfo, fixed_size, from_proto
 
 _ELEMENTWISE = {"mse": formulas.mse, "l1": formulas.l1, "bce_with_logits": formulas.bce_with_logits}
+
+_BY_TOKEN = {"mask": "ones", "positions": "positions", "segments": "zeros"}
 
 
 @attrs.frozen
@@ -183,3 +186,36 @@ class _Maker:
             padded = op("Add", shape, op("Abs", op("Sub", shape, op("Shape", value))))
             value = op("Reshape", value, padded, allowzero=1, name=f"{demand} on each axis")
         return op("Reshape", value, shape, allowzero=1, name=demand)
+
+
+def fills_of(view: GraphView) -> dict[str, Fill]:
+    fills = {name: _fill(view, name) for name in view.roles.inputs}
+    return {name: fill for name, fill in fills.items() if fill is not None}
+
+
+def _fill(view: GraphView, name: str) -> Fill | None:
+    purpose = view.roles.purpose(name)
+    rank = len(view.roles.shape(name))
+    if purpose is None:
+        return None
+    if purpose.value in _BY_TOKEN and rank == 2:
+        return Fill(_BY_TOKEN[purpose.value], ("batch", "sequence"))
+    if purpose.value == "cache switch":
+        return Fill("zeros", [1] * rank)
+    if purpose.value == "cache" and rank >= 4:
+        return _empty_cache(view, name)
+    return None
+
+
+def _empty_cache(view: GraphView, name: str) -> Fill | None:
+    def measure(value: str, axis: int) -> int | None:
+        shape = view.shape(value)
+        return shape[axis] if shape else None
+
+    dims = view.roles.shape(name)
+    *stacked, _, heads, length, head_size = map(fixed_size, dims)
+    if head_size is None:  # onnxruntime-genai leaves it free.
+        head_size = view.roles.state_size(name, len(dims) - 1, measure)
+    if length or not head_size:
+        return None
+    return Fill("zeros", [*(size or 0 for size in stacked), "batch", heads or 0, 0, head_size])

@@ -1,8 +1,7 @@
 """Rewrites of a graph, one to a file."""
 
-from onnxbind.training._artifacts.passes._cpu_rewrites import rewrite_for_cpu
 from onnxbind.training._artifacts.passes._declared_shapes import correct_declarations
-from onnxbind.training._artifacts.passes._fusion import fuse
+from onnxbind.training._artifacts.passes._faster import fuse, rewrite_for_cpu
 from onnxbind.training._artifacts.passes._modes import (
     set_inference_mode,
     set_training_batch_norm,

@@ -6,15 +6,14 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from onnxbind._util import open_source
 from onnxbind.conformance._disagreements import disagreements
 from onnxbind.conformance._entry import model_without_weights
 from onnxbind.conformance._judge._conduct import is_stale
 from onnxbind.conformance._settings import Settings, thread_count
 from onnxbind.errors import FormatError, OnnxBindError, ValidationError
-from onnxbind.sessions import InvalidModel, StoredModel, checked_settings, open_for_judging
+from onnxbind.sessions import InvalidModel, checked_settings, open_for_judging
 from onnxbind.testdata_loader import DEFAULT_ATOL, Case, DataSet
-from onnxbind.typeinfo import Signature, read_outline
+from onnxbind.typeinfo import Signature
 from onnxbind.values import NamedValues, clone, dimension_names, sample
 
 if TYPE_CHECKING:
@@ -110,9 +109,5 @@ class Standard:
 def _judge_of(case: Case) -> "Judge":
     from onnxbind.comparing import Judge  # Most runs never need it, and each worker would import it.
 
-    if case.model_path is not None and StoredModel(case.model_path).is_ort_format:
-        with open_source(case.model_path) as source:
-            model = read_outline(source)  # Its nodes cannot be read, so the outputs' types alone count.
-    else:
-        model = model_without_weights(case)
+    model = model_without_weights(case)
     return Judge(model, model, {name: name for name in case.signature.outputs})

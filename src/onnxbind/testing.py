@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any, assert_never
+from typing import TYPE_CHECKING, Any, Literal, assert_never
 
 import numpy as np
 
@@ -56,6 +56,7 @@ if TYPE_CHECKING:
 __all__ = ["assert_close", "element_types", "feeds", "signatures", "type_infos", "values"]
 
 _DIM_TEXTS = ("batch", "seq", "batch + seq", "2*seq", "a name")
+_FLOAT_WIDTHS: Mapping[int, Literal[16, 32, 64]] = {2: 16, 4: 32, 8: 64}
 _SHOWN_MISMATCHES = 20
 _DRAWN_ITEMS = 32  # A larger tensor repeats them, so that Hypothesis's budget holds for any shape.
 
@@ -197,7 +198,7 @@ def _items(element_type: ElementType, count: int, limits: Range | None) -> Searc
     elif limits is not None:
         item = st.floats(*map(float, held_range(limits, element_type)))
     elif element_type.is_native:
-        item = st.floats(width=16 if dtype.itemsize == 2 else 32 if dtype.itemsize == 4 else 64)
+        item = st.floats(width=_FLOAT_WIDTHS[dtype.itemsize])
     else:  # Any bit pattern. Passing through a float makes each NaN the usual one.
         codes = st.integers(0, (1 << (element_type.bits or 0)) - 1)
         item = codes.map(lambda code: float(np.array(code, f"u{dtype.itemsize}").view(dtype)))

@@ -85,6 +85,16 @@ def test_a_random_model_can_be_edited():
     assert checked_types(result)["y"] == "float[9]"
 
 
+def test_random_whole_numbers_need_not_agree():
+    # The original draws one number and the result four, so they differ even under one seed.
+    graph = misdeclared(
+        "int64[1]",
+        "draws = Expand(drift, count) r = RandomNormalLike<scale=1e6>(draws) "
+        "total = ReduceSum(r) y = Cast<to=7>(total)",
+    )
+    assert types(edited(graph, dims={"n": 4}))["y"] == "int64[1]"
+
+
 @pytest.mark.parametrize(
     "changes",
     [{"rename": {"x": "z"}}, {"types": {"x": "double"}}, {"dims": {"n": 1}}, {"outputs": ["y"]}],

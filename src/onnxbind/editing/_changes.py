@@ -155,8 +155,9 @@ class ModelEditor:
                 note = "it has an initializer, or is both an input and an output"
                 raise ValidationError(Problem(name, "a value that can be cast", "one that cannot", note))
             cast_at_boundary(self.model, name, info.element_type.code)
-        for axis, dim in enumerate(info.shape or ()):
-            self._set_axis(name, axis, dim, rank=len(info.shape or ()))
+        shape = info.shape or ()
+        for axis, dim in enumerate(shape):
+            self._set_axis(name, axis, dim, rank=len(shape))
 
     def _set_dimension(self, name: str, dim: Dim) -> None:
         is_size = type(dim) is int and dim >= 0

@@ -72,10 +72,13 @@ def _newly_strided(axis: Axis, inputs: Sequence[Axis]) -> bool:
     start, following = (new.evaluate({new.names[0]: count}) for count in (0, 1))
     if start is None or following is None or start == following:
         return False
-    size = fixed_size(axis.old)
-    sizes = [
-        old.evaluate(dict.fromkeys(old.names, n)) if old else n if size is None else size for n in (1, 2, 3)
-    ]
+    fixed = fixed_size(axis.old)
+    if old:
+        sizes = [old.evaluate(dict.fromkeys(old.names, count)) for count in (1, 2, 3)]
+    elif fixed is not None:
+        sizes = [fixed]
+    else:
+        sizes = [1, 2, 3]
     return any(size is not None and (size - start) % (following - start) for size in sizes)
 
 

@@ -84,7 +84,8 @@ class _Worker:
             self.take(self.jobs.pop())
 
     def finish(self, answer: Arrival) -> tuple[Any, Ending]:
-        job, seconds = self.jobs.popleft(), answer.arrived - self.since
+        job = self.jobs.popleft()
+        seconds = answer.arrived - self.since
         self.since = max(answer.arrived, self.jobs[0].sent if self.jobs else 0.0)
         self.previous = job.key
         self.quick = seconds < _QUICK_SECONDS
@@ -111,7 +112,9 @@ class Pool(Generic[S]):
         environment: Mapping[str, str] = {},
         capture: bool = True,
     ) -> None:
-        self._setup, self._size, self._capture = setup, size, capture
+        self._setup = setup
+        self._size = size
+        self._capture = capture
         # A worker that is killed cannot remove its temporary files, so they all go where we can.
         self._scratch = tempfile.mkdtemp(prefix="onnxbind-")
         self._environment = {
@@ -218,7 +221,8 @@ class Pool(Generic[S]):
 
     def _lose(self, worker: _Worker, fault: str, *, timed_out: bool = False) -> tuple[Any, Ending] | None:
         self._workers.remove(worker)
-        seconds, output = time.monotonic() - worker.since, worker.process.end()
+        seconds = time.monotonic() - worker.since
+        output = worker.process.end()
         if not self._greeting:
             last_line = output.rpartition("\n")[2]
             raise ExecutionError(f"a worker could not start: {fault}{last_line and ': '}{last_line}")

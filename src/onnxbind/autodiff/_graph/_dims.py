@@ -63,7 +63,9 @@ class Symbol:
 def _by_name(part: Hashable) -> Hashable:
     if isinstance(part, tuple | frozenset):
         return type(part)(map(_by_name, part))
-    return part.by_name if isinstance(part, Symbol) else part.name if isinstance(part, Declared) else part
+    if isinstance(part, Symbol):
+        return part.by_name
+    return part.name if isinstance(part, Declared) else part
 
 
 Dim: TypeAlias = int | Symbol

@@ -107,11 +107,22 @@ def _equal(a: Dim, b: Dim) -> bool | None:
     return False if any(isinstance(dim, int) and dim < 0 for dim in (a, b)) else None
 
 
+def _difference(a: Dim, b: Dim) -> Dim | None:
+    if b == 0:
+        return a
+    return 0 if a == b else None
+
+
+def _chosen(test: bool | None, a: Dim, b: Dim) -> Dim | None:
+    if test is None:
+        return None
+    return a if test else b
+
+
 def _where(node: Node, shape: Any, condition: Array, a: Array, b: Array) -> Any:
     if condition.dtype != object:
         return np.where(condition, a, b)
-    pick = np.frompyfunc(lambda test, a, b: None if test is None else a if test else b, 3, 1)
-    return np.asarray(pick(condition, a, b), object)
+    return np.asarray(np.frompyfunc(_chosen, 3, 1)(condition, a, b), object)
 
 
 def _cast(node: Node, shape: Any, array: Array) -> Array:
@@ -195,7 +206,7 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "ReduceProd": _reduce_product,
     "Slice": _slice,
     "Sqrt": _elementwise(np.sqrt),
-    "Sub": _elementwise(np.subtract, lambda a, b: a if b == 0 else 0 if a == b else None),
+    "Sub": _elementwise(np.subtract, _difference),
     "Transpose": _transpose,
     "Where": _where,
     **dict.fromkeys(Moving.RESHAPES, _reshaped),

@@ -147,14 +147,13 @@ def _sizes(value: Value | None) -> list[Dim | None] | None:
 
 
 def _reshape(node: Node) -> _Partial:
-    before, sizes = node[0].shape, _sizes(node[1])
+    before = node[0].shape
+    sizes = _sizes(node[1])
     if sizes is None:
         return None
     if not node.attr("allowzero"):
-        sizes = [
-            size if size != 0 else before[at] if before and at < len(before) else None
-            for at, size in enumerate(sizes)
-        ]
+        copied = dict(enumerate(before or ()))
+        sizes = [copied.get(at) if size == 0 else size for at, size in enumerate(sizes)]
     if before is not None and sizes.count(None) == 1:
         others = _dims.product(size for size in sizes if size is not None)
         sizes[sizes.index(None)] = _dims.quotient(_dims.product(before), others)

@@ -90,4 +90,6 @@ def concat_from_sequence(op: Builder, node: Node) -> Value | None:
 @expansion("OptionalGetElement")
 def optional_get_element(op: Builder, node: Node) -> Value | None:
     wrapped = node[0].made_by("Optional")
-    return wrapped.get(0) if wrapped else node[0] if node[0].dtype else None
+    if wrapped:
+        return wrapped.get(0)
+    return node[0] if node[0].dtype else None

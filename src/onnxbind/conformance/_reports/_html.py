@@ -228,8 +228,10 @@ def _cell(cases: Sequence[CaseResult]) -> str:
         state = "wrong"
     elif any(outcome.is_failure for outcome in counts):
         state = "error"
+    elif passed == len(cases):
+        state = "passed"
     else:
-        state = "passed" if passed == len(cases) else "partly" if passed else "unsupported"
+        state = "partly" if passed else "unsupported"
     worst = max((case.ulps for case in cases if case.ulps is not None), default=None)
     ulps = ""
     if worst is not None:

@@ -118,6 +118,13 @@ def test_a_field_is_annotated_with_what_it_takes_or_gives(text, given, returned)
     assert f"    y: {returned}\n" in source
 
 
+@pytest.mark.parametrize(("text", "deepest"), [("float[]", 4), ("float[1,1,1,1,1]", 5)])
+def test_lists_nest_as_deep_as_the_rank_or_else_four_levels(text, deepest):
+    source = generate(Signature({"x": parse(text)}, {}))
+    assert "Sequence[" * deepest + "SupportsFloat]" in source
+    assert "Sequence[" * (deepest + 1) not in source
+
+
 def test_awkward_names_each_reach_their_own_input(cli, tmp_path):
     path = adder(tmp_path / "model.onnx", AWKWARD)
     module = bound(cli, path, tmp_path / "bound.py")

@@ -123,6 +123,11 @@ def _misread_metadata(model):
         _scaling("Neg", 2)(model)
 
 
+def _spoil_neg_beside_abs(model):
+    if _nodes(model.graph, "Abs"):
+        _scaling("Neg", 1.05)(model)
+
+
 def _fail_at_metadata(model):
     if model.metadata_props:
         raise RuntimeError("no luck")
@@ -177,6 +182,7 @@ WrongGroupQueryAttention = _backend(_scaling("GroupQueryAttention", 1.05))
 WrongConv = _backend(_scaling("Conv", 1.05))
 FusesDivAndErf = _backend(_scaling("Erf", 1.05, after="Div"))
 FusesAbsAndNeg = _backend(_fused_neg)
+WrongNegBesideAbs = _backend(_spoil_neg_beside_abs)
 FusesAbsAndAdd = _backend(_scaling("Add", 1.05, after="Abs"))
 
 FlipsOneStep = _backend(_adding("QuantizeLinear", _steps(1)))

@@ -111,6 +111,13 @@ def test_only_rows_of_scores_have_a_top_class(name, form, share):
     assert difference(form(ONE_ROW_FLIPPED), form(ROWS), name).top_class == share
 
 
+def test_complex_rows_have_no_top_class():
+    rows = ROWS.astype(np.complex64)
+    output = difference(rows * 1j, rows, backend="reference", against="reference")
+    assert output.verdict == "different"
+    assert output.top_class is None
+
+
 def test_the_figures_cover_every_call():
     negating = "g(float[n,3] x) => (float[n,3] y) { y = Neg(x) }"
     (output,) = compared(negating, samples=5, dims={"n": 7}).outputs

@@ -127,6 +127,13 @@ def test_a_fused_case_leaves_out_a_neighbour_that_plays_no_part():
     assert fault(located(graph, "FusesAbsAndAdd")) == ("fused", ("size", "y"))
 
 
+def test_a_fault_may_need_a_node_that_does_not_feed_it(tmp_path):
+    graph = "g(float[n] x) => (float[n] y) { size = Abs(x) minus = Neg(x) y = Mul(size, minus) }"
+    result = located(graph, "WrongNegBesideAbs", save=tmp_path)
+    assert result.cause.node == "minus"
+    assert saved_nodes(tmp_path) == ["Abs", "Neg"]
+
+
 def test_the_number_of_loads_is_logarithmic():
     op_types = ["Relu"] * 128
     op_types[90:92] = ["Abs", "Neg"]

@@ -30,6 +30,12 @@ def test_each_size_is_called_once_and_counted(calls):
     assert {1, 2, 3} < set(sizes(calls))
 
 
+@pytest.mark.parametrize("timeout", [0, -1, float("nan")])
+def test_a_timeout_that_no_call_could_meet_is_refused(timeout):
+    with pytest.raises(ValidationError, match="timeout: expected a positive number or None"):
+        audited(NEGATING, timeout=timeout)
+
+
 def test_a_given_size_is_where_the_calls_start(calls):
     audited(NEGATING, backend=named("Recording"), dims={"n": 100})
     assert sizes(calls)[0] == 100

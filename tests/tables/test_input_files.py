@@ -147,9 +147,9 @@ def test_a_table_with_no_rows_is_no_map(saved):
 def test_sizes_that_disagree_are_an_error_a_warning_or_nothing(saved):
     path = saved('{"a": [1], "b": [1, 2]}', "t.json")
     with pytest.raises(ValidationError, match="n is 1, set by input 'a'"):
-        whole(path, TYPES)
+        whole(path, TYPES, dims="error")
     with pytest.warns(SignatureWarning, match="n is 1, set by input 'a'"):
-        whole(path, TYPES, dims="warn")
+        whole(path, TYPES)
     assert whole(path, TYPES, dims="ignore") == {"a": [1], "b": [1, 2]}
 
 

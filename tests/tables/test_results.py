@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from onnxbind import ExecutionError, FormatError, Session, UnsupportedError
+from onnxbind import ExecutionError, FormatError, OnnxBindError, Session, UnsupportedError, ValidationError
 from onnxbind.tables import write_table
 from tests.paths import EXPORTED_MODELS
 from tests.sessions.models import passing_through, session
@@ -147,6 +147,22 @@ def test_in_csv_a_number_has_no_quotes_or_apostrophe(tmp_path):
 def test_json_lines_spell_the_numbers_that_json_lacks(tmp_path):
     write_table(pa.table({"x": [[math.nan, -math.inf, 1.5]], "s": ["a"]}).to_reader(), tmp_path / "out.jsonl")
     assert json.loads((tmp_path / "out.jsonl").read_text()) == {"x": ["NaN", "-Infinity", 1.5], "s": "a"}
+
+
+def test_the_file_that_is_scored_is_not_written_over(saved, tmp_path):
+    source = saved("a,b\n0.5,1\n")
+    (tmp_path / "link.csv").symlink_to(source)
+    for target in (source, tmp_path / "link.csv"):
+        with pytest.raises(OnnxBindError, match="would overwrite the input"):
+            write_table(session(ECHO).run_table(source), target)
+    assert source.read_text() == "a,b\n0.5,1\n"
+
+
+def test_a_whole_table_is_written_and_anything_else_is_named(tmp_path):
+    assert write_table(pa.table({"x": [1, 2]}), tmp_path / "out.csv") == 2
+    with pytest.raises(ValidationError, match="results: expected a pyarrow RecordBatchReader or Table"):
+        write_table({"x": [3]}, tmp_path / "out.csv")
+    assert csv_rows(tmp_path / "out.csv") == [["x"], ["1"], ["2"]]
 
 
 def test_another_suffix_is_refused(tmp_path):

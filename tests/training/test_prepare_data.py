@@ -1,5 +1,6 @@
 """Files of data as what a trainer takes."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -306,6 +307,15 @@ def test_the_command_prints_a_warning_as_one_line(cli):
     warning, error = result.stderr.splitlines()
     assert warning.startswith("warning: d.jsonl: 1 of the texts have nothing to learn")
     assert error == "Error: d.jsonl: it holds no text to train on"
+
+
+def test_gzipped_texts_are_read_whole_or_not_at_all():
+    packed = gzip.compress(Path(texts({"text": "zwölf"})).read_bytes())
+    Path("d.jsonl.gz").write_bytes(packed)
+    assert tokens_of(prepare_data(linear(), "d.jsonl.gz", tokenizer=tokenizer()).training) == [([3, 5], 0)]
+    Path("d.jsonl.gz").write_bytes(packed[:-9])
+    with pytest.raises(FormatError, match=r"d\.jsonl\.gz: it is compressed with gzip, but cut short"):
+        prepare_data(linear(), "d.jsonl.gz", tokenizer=tokenizer())
 
 
 def test_texts_are_read_in_their_encoding():

@@ -1,12 +1,16 @@
 """Text and JSON files, as editors, shells and spreadsheets save them."""
 
 import codecs
+import gzip
 import json
 import math
 import re
+import zlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from decimal import Decimal
+from io import BufferedReader
 from itertools import chain
 from typing import Any
 
@@ -44,6 +48,15 @@ def read_json(path: StrPath) -> Any:
     text = read_text(path)
     with naming(path):
         return parse_json(text)
+
+
+@contextmanager
+def unzipped(file: BufferedReader) -> Iterator[BufferedReader | gzip.GzipFile]:
+    """The file itself, or what it holds if it is compressed with gzip."""
+    try:
+        yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise FormatError(f"it is compressed with gzip, but cut short or damaged ({error})") from None
 
 
 def decode_settings(data: bytes) -> str:

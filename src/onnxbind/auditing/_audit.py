@@ -38,7 +38,7 @@ def audit(
         model: A path, bytes or a `ModelProto`.
         backend: The backend that runs it, by name. The default is onnxruntime.
         dims: Sizes of named dimensions that work, for the search to start from.
-        timeout: The seconds that one call may take.
+        timeout: The seconds that one call may take, or None for no limit.
     """
     stored = StoredModel(model)
     graph = GraphProto() if stored.is_ort_format else stored.parse().graph

@@ -67,8 +67,6 @@ def compare_models(
     stated = _stated_tolerance(rtol, atol)
     _require_at_least("samples", samples, 1)
     _require_at_least("seed", seed, 0)
-    if timeout is not None and not timeout > 0:
-        raise ValidationError(Problem("timeout", "a positive number or None", repr(timeout)))
     if save is not None:
         files = [each for each in (a, b) if isinstance(each, str | os.PathLike)]
         refuse_overwriting([Path(save, MODEL_FILE)], files)

@@ -55,7 +55,8 @@ class TableRun:
     ) -> None:
         if type(batch_size) is not int or batch_size < 1:
             raise ValidationError(Problem("batch_size", "a positive whole number", repr(batch_size)))
-        self._prefix = f"{os.fspath(table)}: " if isinstance(table, str | os.PathLike) else ""
+        self._file = table if isinstance(table, str | os.PathLike) else None
+        self._prefix = "" if self._file is None else f"{os.fspath(self._file)}: "
         self._keep = distinct_names(keep, "keep")
         self._outputs = outputs
         self._batch_size = batch_size
@@ -75,7 +76,7 @@ class TableRun:
         self._source = TableSource(table, request, choices, batch_size, self._warn)
 
     def reader(self, progress: Callable[[int, float], object] | None) -> Any:
-        return as_reader(self._batches(progress), self._prefix)
+        return as_reader(self._batches(progress), self._file)
 
     def _warn(self, note: str) -> None:
         warn(UserWarning(self._prefix + note))

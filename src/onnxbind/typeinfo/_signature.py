@@ -221,7 +221,7 @@ def read_signature(path: StrPath) -> Signature:
 
     A model's signature has the constraints that its nodes prove, beside the stated ones.
     """
-    with open(path, "rb") as file, naming(path):
+    with Path(path).open("rb") as file, naming(path):  # `open` would take a model's bytes for a path.
         head = file.read(256)
         if Path(path).suffix.lower() == ".json" or _JSON_OBJECT.match(head):
             return Signature.from_json(parse_json(decode_settings(head + file.read())))

@@ -13,7 +13,14 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from onnx import parser
 
 from onnxbind._util import StrPath, shortened
-from onnxbind.errors import ExecutionError, FormatError, OnnxBindError, UnsupportedError, ValidationError
+from onnxbind.errors import (
+    ExecutionError,
+    FormatError,
+    OnnxBindError,
+    Problem,
+    UnsupportedError,
+    ValidationError,
+)
 from onnxbind.graphs import ModelSource, node_title
 from onnxbind.sessions import (
     EngineSettings,
@@ -70,6 +77,8 @@ class WorkerSession:
     def __init__(
         self, backend: str | None = None, settings: EngineSettings | None = None, *, timeout: float | None
     ) -> None:
+        if timeout is not None and not timeout > 0:
+            raise ValidationError(Problem("timeout", "a positive number or None", repr(timeout)))
         self.backend = backend
         self.settings = settings or EngineSettings()
         self.timeout = timeout

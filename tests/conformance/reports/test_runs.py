@@ -2,8 +2,8 @@
 
 import pytest
 
-from onnxbind import FormatError, ValidationError
-from onnxbind.conformance import compare_reports, merge_reports, write_html
+from onnxbind import FormatError, OnnxBindError, ValidationError
+from onnxbind.conformance import compare_reports, merge_reports, write_html, write_junit
 from tests.conformance.reports.runs import case, report, varied
 
 
@@ -97,6 +97,24 @@ def test_the_verdict_is_that_of_the_command(cli, tmp_path, after, ok):
     after.save(tmp_path / "after.json")
     result = cli("report", tmp_path / "after.json", "--baseline", tmp_path / "before.json")
     assert result.exit_code == (0 if ok else 1)
+
+
+@pytest.mark.parametrize("write", [write_html, write_junit])
+def test_a_report_is_written_from_its_file_but_not_over_it(tmp_path, write):
+    stored = tmp_path / "run.json"
+    varied().save(stored)
+    before = stored.read_bytes()
+    write(varied(), tmp_path / "from-object")
+    write(str(stored), tmp_path / "from-file")
+    assert (tmp_path / "from-file").read_bytes() == (tmp_path / "from-object").read_bytes()
+    with pytest.raises(OnnxBindError, match="would overwrite the input"):
+        write(stored, stored)
+    assert stored.read_bytes() == before
+
+
+def test_a_page_needs_a_report(tmp_path):
+    with pytest.raises(ValidationError, match="one or more, got none"):
+        write_html([], tmp_path / "page.html")
 
 
 def test_a_page_shows_one_report_and_compares_only_two(tmp_path):

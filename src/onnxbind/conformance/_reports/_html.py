@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import html
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.resources import files
@@ -17,6 +18,7 @@ from onnxbind.conformance._reports._runs import (
     change,
     is_rerun,
     line_up,
+    loaded_reports,
     pass_rate,
     run_labels,
     settings_text,
@@ -38,17 +40,23 @@ _LEGEND = {
 _BUILT_AT_ONCE = 500
 
 
-def write_html(reports: Report | Sequence[Report], path: StrPath, *, compare: bool = False) -> None:
+def write_html(
+    reports: Report | StrPath | Sequence[Report | StrPath], path: StrPath, *, compare: bool = False
+) -> None:
     """Write a report as one HTML page that needs no other file, or several runs side by side.
 
-    With `compare`, two reports are shown as before and after. Two runs of one backend always are.
+    Each is a `Report` or its file. With `compare`, two reports are shown as before and after. Two runs of one
+    backend always are.
     """
-    if isinstance(reports, Report):
+    if isinstance(reports, Report | str | os.PathLike):
         reports = [reports]
-    if compare and len(reports) != 2:
-        raise ValidationError(Problem("reports", "two, to compare", str(len(reports))))
+    runs = loaded_reports(reports, path)
+    if not runs:
+        raise ValidationError(Problem("reports", "one or more", "none"))
+    if compare and len(runs) != 2:
+        raise ValidationError(Problem("reports", "two, to compare", str(len(runs))))
     with atomic_write(path) as file:
-        file.writelines(f"{part}\n".encode() for part in _page(reports, compare or is_rerun(reports)))
+        file.writelines(f"{part}\n".encode() for part in _page(runs, compare or is_rerun(runs)))
 
 
 def _asset(name: str) -> tuple[str, str]:

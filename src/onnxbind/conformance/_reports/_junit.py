@@ -5,13 +5,15 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from onnxbind._util import StrPath, atomic_write, printable, shortened
 from onnxbind.conformance._reports._report import CaseResult, Outcome, Report
+from onnxbind.conformance._reports._runs import loaded_reports
 
 
-def write_junit(report: Report, path: StrPath) -> None:
-    """Write a report as JUnit XML, with one `testsuite` for each suite.
+def write_junit(report: Report | StrPath, path: StrPath) -> None:
+    """Write a report, or the one in a file, as JUnit XML, with one `testsuite` for each suite.
 
     A known failure is `skipped`, so that it fails no job.
     """
+    [report] = loaded_reports([report], path)
     suites: dict[str, list[CaseResult]] = {}
     for case in report.cases:
         suites.setdefault(case.suite or "cases", []).append(case)

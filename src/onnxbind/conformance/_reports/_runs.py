@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import attrs
 
-from onnxbind._util import StrPath, public
+from onnxbind._util import StrPath, public, refuse_overwriting
 from onnxbind.conformance._reports._report import CaseResult, Outcome, Report
 from onnxbind.conformance._settings import Settings, recorded_settings
 from onnxbind.errors import FormatError, Problem, ValidationError
@@ -99,6 +99,13 @@ def compare_reports(before: Report | StrPath, after: Report | StrPath) -> Report
     )
 
 
+def loaded_reports(reports: Iterable[Report | StrPath], target: StrPath) -> list[Report]:
+    """Each report, read from its file where it is one. None of those files may be `target`."""
+    reports = list(reports)
+    refuse_overwriting([target], [each for each in reports if not isinstance(each, Report)])
+    return [each if isinstance(each, Report) else Report.load(each) for each in reports]
+
+
 def group_by_run(reports: Iterable[Report | StrPath]) -> list[ReportedRun]:
     """Join the reports that share backend and versions but no case."""
     groups: list[dict[str, Report]] = []
@@ -179,7 +186,8 @@ def _missing_shards(shards: list[tuple[int, int]]) -> tuple[str, ...]:
     if not shards:
         return ()
     seen = Counter(index for index, _ in shards)
-    due, count = max(seen.values()), shards[0][1]
+    due = max(seen.values())
+    _, count = shards[0]
     candidates = range(1, min(count, len(shards) + 10) + 1)
     return tuple(f"{index}/{count}" for index in candidates if seen[index] < due)[:10]
 

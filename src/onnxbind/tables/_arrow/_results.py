@@ -1,18 +1,24 @@
 """A model's outputs as Arrow columns, batches and a reader of those."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 
+from onnxbind._util import StrPath
 from onnxbind.errors import Problem, UnsupportedError
 from onnxbind.tables._uses import RequestError
 from onnxbind.typeinfo import ElementType, MapInfo, SequenceInfo, TensorInfo, TypeInfo
 from onnxbind.values import Array, describe
+
+# The file behind each reader, which `write_table` must not replace. pyarrow's readers take no attributes.
+SOURCE_FILES: WeakKeyDictionary[Any, StrPath] = WeakKeyDictionary()
 
 
 def result_columns(
@@ -68,13 +74,16 @@ def joined(batches: list[Any]) -> Any:
     return pa.Table.from_batches(batches).combine_chunks().to_batches()
 
 
-def as_reader(batches: Iterator[Any], prefix: str) -> Any:
-    """The first batch is made at once, as it gives the schema. `prefix` starts an error's message."""
+def as_reader(batches: Iterator[Any], source: StrPath | None) -> Any:
+    """The results for the file `source`, if any. The first batch is made at once, as it gives the schema."""
+    prefix = "" if source is None else f"{os.fspath(source)}: "
     first = next(batches)
     filled = (batch for batch in chain([first], batches) if batch.num_rows)
-    return pa.RecordBatchReader.from_batches(
-        first.schema, (_cast(batch, first.schema, prefix) for batch in filled)
-    )
+    alike = (_cast(batch, first.schema, prefix) for batch in filled)
+    reader = pa.RecordBatchReader.from_batches(first.schema, alike)
+    if source is not None:
+        SOURCE_FILES[reader] = source
+    return reader
 
 
 def _cast(batch: Any, schema: Any, prefix: str) -> Any:

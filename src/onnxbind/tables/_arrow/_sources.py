@@ -1,9 +1,7 @@
 """A file or a table in memory, as blocks of rows."""
 
-import gzip
 import math
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -12,7 +10,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from onnxbind._util import naming, parse_json, text_pieces
+from onnxbind._util import naming, parse_json, text_pieces, unzipped
 from onnxbind.errors import FormatError, Problem, ValidationError
 from onnxbind.tables._arrow._block import Block
 from onnxbind.tables._arrow._csv_blocks import csv_blocks
@@ -50,14 +48,10 @@ class TableSource:
         if not isinstance(self._table, str | os.PathLike):
             yield from self._blocks_of(self._in_memory(self._table))
             return
-        with open(self._table, "rb") as file, naming(self._table):
-            try:
-                yield from self._file_blocks(Path(self._table), file)
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                raise FormatError(f"it is compressed with gzip, but cut short or damaged ({error})") from None
+        with open(self._table, "rb") as file, naming(self._table), unzipped(file) as stream:
+            yield from self._file_blocks(Path(self._table), stream, file)
 
-    def _file_blocks(self, path: Path, file: Any) -> Iterator[Block]:
-        stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    def _file_blocks(self, path: Path, stream: Any, file: IO[bytes]) -> Iterator[Block]:
         head = stream.peek(8)[:8]
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if head.startswith(b"PAR1") or suffix == ".parquet":

@@ -11,19 +11,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from onnxbind._util import StrPath, atomic_write
-from onnxbind.errors import FormatError, UnsupportedError
+from onnxbind._util import StrPath, atomic_write, refuse_overwriting
+from onnxbind.errors import FormatError, Problem, UnsupportedError, ValidationError
+from onnxbind.tables._arrow._results import SOURCE_FILES
+from onnxbind.values import describe
 
 _FORMULA = r"^[=+\-@\t\r]"  # A spreadsheet would run a cell that starts so.
 _NUMBER = r"^[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?$"
 
 
-def write_table(results: "pa.RecordBatchReader", path: StrPath) -> int:
+def write_table(results: "pa.RecordBatchReader | pa.Table", path: StrPath) -> int:
     """Write the results of `Session.run_table` as `onnxbind run --to` does, and give the number of rows.
 
     The suffix of `path` chooses the format: `.parquet`, `.csv` or `.jsonl`. The file appears only when it is
-    whole. In CSV, a list is spread over columns, and text that a spreadsheet would run gets an apostrophe.
+    whole, and never replaces the file that is being scored. In CSV, a list is spread over columns, and text
+    that a spreadsheet would run gets an apostrophe.
     """
+    if isinstance(results, pa.Table):
+        results = results.to_reader()
+    if not isinstance(results, pa.RecordBatchReader):
+        raise ValidationError(Problem("results", "a pyarrow RecordBatchReader or Table", describe(results)))
+    refuse_overwriting([path], [SOURCE_FILES.get(results)])
     writers = {".parquet": _write_parquet, ".csv": _write_csv, ".jsonl": _write_json_lines}
     write = writers.get(Path(path).suffix.lower())
     if write is None:

@@ -40,10 +40,10 @@ def read_feeds(
     decimal: Literal[".", ","] | None = None,
     header: bool | None = None,
     blank_rows: Literal["keep", "skip"] | None = None,
-    dims: DimsMode = "error",
+    dims: DimsMode = "warn",
     strict: bool = False,
 ) -> NamedValues:
-    """Read and check an input file as `onnxbind run` and `onnxbind check` do, for `Session.run`.
+    """Read and check an input file as `onnxbind run` does, for `Session.run`.
 
     What does not fit is a `ValidationError`, and what cannot be read a `FormatError`. Each assumption about
     a table, such as a title above its header, is a warning.
@@ -54,7 +54,7 @@ def read_feeds(
         signature: A `Signature`, or the path of a model or of its signature as JSON.
         encoding: The encoding of a text file that is not UTF-8, UTF-16 or UTF-32.
         decimal, header, blank_rows: Settle what a CSV file leaves open.
-        dims, strict: As for `validate`.
+        dims, strict: As for a `Session`. `onnxbind check` has `dims="error"`.
     """
 
     def note(text: str) -> None:

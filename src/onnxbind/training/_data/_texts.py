@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxbind._util import decode_text, naming, parse_json, read_json, shortened, warn
+from onnxbind._util import decode_text, naming, parse_json, read_json, shortened, unzipped, warn
 from onnxbind.errors import FormatError, Problem, UnsupportedError, ValidationError
 from onnxbind.training._trainer import TokenRows
 
@@ -47,8 +47,8 @@ class TextReader:
         return TokenRows(rows)
 
     def _pairs(self, path: Path) -> Iterator[tuple[str, str]]:
-        with naming(path):
-            text = decode_text(path.read_bytes(), self._encoding)
+        with open(path, "rb") as file, naming(path), unzipped(file) as stream:
+            text = decode_text(stream.read(), self._encoding)
             if text.lstrip().startswith("["):
                 yield from (_pair(record, f"item {at}") for at, record in enumerate(parse_json(text), 1))
                 return

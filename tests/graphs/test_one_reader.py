@@ -11,6 +11,7 @@ import pytest
 from google.protobuf import text_format
 
 from onnxbind import FormatError, Session
+from onnxbind.auditing import audit
 from onnxbind.conformance import compare_models
 from onnxbind.editing import edit
 from onnxbind.training import Checkpoint, generate_artifacts
@@ -119,6 +120,19 @@ def test_a_sound_model_is_read_from_a_pipe_and_under_a_name_that_is_not_utf8(job
     with piped(CONTENT) as path:
         job(path)
     job(written(CONTENT, os.fsdecode(b"mod\xe8le.onnx")))
+
+
+@on_linux
+def test_the_audit_reads_a_pipe():
+    with piped(CONTENT) as path:
+        assert audit(path).working_calls > 0
+
+
+@pytest.mark.parametrize("job", [opens_a_session, edits, compares])
+def test_a_model_that_only_the_runtime_refuses_is_named(job):
+    model = linear()
+    model.graph.node[0].input[0] = "nonesuch"
+    assert refusal(job, written(model.SerializeToString())).startswith("m.onnx")
 
 
 @on_linux

@@ -40,9 +40,25 @@ def test_another_encoding_is_refused_until_it_is_named(read, saved, name, city, 
 
 
 @both_ways
-def test_a_mark_is_dropped_also_where_the_encoding_is_named(read, saved):
-    path = saved('\ufeff{"city": "Oslo"}', "t.jsonl")
-    assert read(path, TEXT, encoding="utf-8") == {"city": ["Oslo"]}
+@pytest.mark.parametrize("named", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_mark_decides_also_where_an_encoding_is_named(read, saved, encoding, named):
+    path = saved("\ufeffid,city\n1,Zürich".encode(encoding))
+    assert read(path, TEXT, encoding=named) == {"city": ["Zürich"]}
+
+
+@both_ways
+def test_a_few_nuls_in_a_short_file_are_text(read, saved):
+    with pytest.warns(UserWarning, match="invisible characters"):
+        assert read(saved("city\na\0b\nc\0d\n"), TEXT) == {"city": ["a\0b", "c\0d"]}
+
+
+@both_ways
+def test_utf_16_that_has_no_mark_and_starts_past_latin_is_refused_until_it_is_named(read, saved):
+    path = saved("город,city\nОмск,Omsk\n".encode("utf-16-le"))
+    with pytest.raises(FormatError, match="--encoding"):
+        read(path, TEXT)
+    assert read(path, TEXT, encoding="utf-16-le") == {"city": ["Omsk"]}
 
 
 @both_ways

@@ -158,6 +158,14 @@ def test_the_file_that_is_scored_is_not_written_over(saved, tmp_path):
     assert source.read_text() == "a,b\n0.5,1\n"
 
 
+def test_results_that_have_been_read_do_not_replace_a_file(saved, tmp_path):
+    results = session(ECHO).run_table(saved("a,b\n0.5,1\n"))
+    assert write_table(results, tmp_path / "out.csv") == 1
+    with pytest.raises(ValidationError, match="one that has been read"):
+        write_table(results, tmp_path / "out.csv")
+    assert csv_rows(tmp_path / "out.csv") == [["x", "y"], ["0.5", "1"]]
+
+
 def test_a_whole_table_is_written_and_anything_else_is_named(tmp_path):
     assert write_table(pa.table({"x": [1, 2]}), tmp_path / "out.csv") == 2
     with pytest.raises(ValidationError, match="results: expected a pyarrow RecordBatchReader or Table"):

@@ -23,6 +23,7 @@ _LARGEST = 16 << 20
 _NAME_THE_ENCODING = (
     "name the file's encoding with --encoding (encoding= in Python); Excel on Windows writes cp1252"
 )
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _END_MARKS = "\x1a\0"  # Ctrl-Z is the end-of-file mark that Windows' `copy` appends.
 _EXACT_FLOATS = 2.0**53
 # What stands where the parser stopped, and what that says about the file.
@@ -75,7 +76,8 @@ def text_pieces(
     """As `decode_text`, for a file of any length. A chunk may end inside a character."""
     head = next(chunks, b"")
     Source(head).refuse_lfs_pointer()
-    encoding = encoding or json.detect_encoding(head)
+    if not encoding or head.startswith(_MARKS):  # A file that states its encoding knows best.
+        encoding = json.detect_encoding(head)
     line = 1
     held = ""
     try:

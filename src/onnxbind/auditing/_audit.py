@@ -14,7 +14,7 @@ from onnxbind.auditing._formulas import formula, observed_type, size_of
 from onnxbind.auditing._results import Audit, Untruth
 from onnxbind.auditing._variables import SizeVerdict, verdicts
 from onnxbind.errors import Problem, UnsupportedError
-from onnxbind.graphs import ModelSource, dependencies, node_title
+from onnxbind.graphs import ModelSource, dependencies, node_title, rereadable
 from onnxbind.sessions import StoredModel
 from onnxbind.typeinfo import Dim, OptionalInfo, Signature, TypeInfo, parse_expression
 from onnxbind.values import FeedChecker, dimension_names
@@ -40,6 +40,7 @@ def audit(
         dims: Sizes of named dimensions that work, for the search to start from.
         timeout: The seconds that one call may take, or None for no limit.
     """
+    model = rereadable(model)
     stored = StoredModel(model)
     graph = GraphProto() if stored.is_ort_format else stored.parse().graph
     signature = Signature.from_model(model, derive=True)

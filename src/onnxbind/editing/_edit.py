@@ -9,7 +9,15 @@ from onnx import ModelProto
 from onnxbind.editing._changes import Changes, ModelEditor
 from onnxbind.editing._verify import EditedModel, verify_edit
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import ModelSource, checked_source, data_folder, has_type, load_model, read_external_data
+from onnxbind.graphs import (
+    ModelSource,
+    checked_source,
+    data_folder,
+    has_type,
+    load_model,
+    naming_file,
+    read_external_data,
+)
 from onnxbind.testdata_loader import read_feeds
 from onnxbind.typeinfo import Signature, TypeInfo
 
@@ -63,7 +71,8 @@ def edited_model(
         if isinstance(inputs, str | os.PathLike):
             inputs = read_feeds(inputs, Signature.from_model(model), encoding=encoding, dims="ignore")
         old_names = {new: old for old, new in changes.rename.items()}
-        observed = verify_edit(EditedModel(folder, editor.original, model, old_names), inputs)
+        with naming_file(source):
+            observed = verify_edit(EditedModel(folder, editor.original, model, old_names), inputs)
         for value in model.graph.output:
             editor.declare_output(value, observed[value.name])
     untyped = [value.name for value in model.graph.output if not has_type(value)]

@@ -48,6 +48,7 @@ from onnxbind.graphs._reading import external_tensors as external_tensors
 from onnxbind.graphs._reading import files_of as files_of
 from onnxbind.graphs._reading import load_model as load_model
 from onnxbind.graphs._reading import map_model as map_model
+from onnxbind.graphs._reading import naming_file as naming_file
 from onnxbind.graphs._reading import read_external_data as read_external_data
 from onnxbind.graphs._reading import rereadable as rereadable
 from onnxbind.graphs._roles import InputRoles as InputRoles

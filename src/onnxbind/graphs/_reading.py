@@ -52,7 +52,7 @@ def load_model(source: ModelSource, *, external_data: bool) -> ModelProto:
     """
 
     def read() -> ModelProto:
-        with _naming_file(source):
+        with naming_file(source):
             model = _parsed(source)
             if external_data:
                 read_external_data(model, _folder_of(source))
@@ -72,10 +72,10 @@ def map_model(source: ModelSource, weights: Weights) -> ModelProto:
     files = ExternalData(_folder_of(source))
 
     def data_of(tensor: TensorProto) -> Bytes:
-        with _naming_file(source):
+        with naming_file(source):
             return files.view(tensor) if is_external(tensor) else _inline_data(tensor)
 
-    with _naming_file(source):
+    with naming_file(source):
         parsed = _parsed_with_stubs(source, weights)
     model = without_graph(parsed)
     model.functions.extend(parsed.functions)
@@ -110,7 +110,7 @@ def checked_source(source: ModelSource) -> ModelSource:
     return source
 
 
-def _naming_file(source: ModelSource) -> AbstractContextManager[None]:
+def naming_file(source: ModelSource) -> AbstractContextManager[None]:
     return naming(source) if isinstance(source, str | os.PathLike) else nullcontext()
 
 
@@ -236,11 +236,11 @@ def external_files(
     folder = folder or _folder_of(source)
     files = ExternalData(folder)
     found = {}
-    with _naming_file(name or source):
+    with naming_file(name or source):
         model = _parsed(source)
     for tensor in external_tensors(model):
         try:
-            with _naming_file(name or source):
+            with naming_file(name or source):
                 files.view(tensor)
         except FormatError as error:
             if on_missing is None or not (folder is None or isinstance(error, MissingExternalData)):

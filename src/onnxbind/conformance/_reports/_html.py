@@ -46,7 +46,7 @@ def write_html(
     """Write a report as one HTML page that needs no other file, or several runs side by side.
 
     Each is a `Report` or its file. With `compare`, two reports are shown as before and after. Two runs of one
-    backend always are.
+    backend always are. Join shards with `merge_reports` first.
     """
     if isinstance(reports, Report | str | os.PathLike):
         reports = [reports]

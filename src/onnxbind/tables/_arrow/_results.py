@@ -1,24 +1,31 @@
 """A model's outputs as Arrow columns, batches and a reader of those."""
 
+import inspect
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 
-from onnxbind._util import StrPath
-from onnxbind.errors import Problem, UnsupportedError
+from onnxbind._util import StrPath, refuse_overwriting
+from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.tables._uses import RequestError
 from onnxbind.typeinfo import ElementType, MapInfo, SequenceInfo, TensorInfo, TypeInfo
 from onnxbind.values import Array, describe
 
-# The file behind each reader, which `write_table` must not replace. pyarrow's readers take no attributes.
-SOURCE_FILES: WeakKeyDictionary[Any, StrPath] = WeakKeyDictionary()
+
+class _Origin(NamedTuple):
+    source: StrPath | None
+    batches: Generator[Any, None, None]
+
+
+# Of each reader that `as_reader` gave. pyarrow's readers take no attributes.
+_ORIGINS: WeakKeyDictionary[Any, _Origin] = WeakKeyDictionary()
 
 
 def result_columns(
@@ -81,9 +88,19 @@ def as_reader(batches: Iterator[Any], source: StrPath | None) -> Any:
     filled = (batch for batch in chain([first], batches) if batch.num_rows)
     alike = (_cast(batch, first.schema, prefix) for batch in filled)
     reader = pa.RecordBatchReader.from_batches(first.schema, alike)
-    if source is not None:
-        SOURCE_FILES[reader] = source
+    _ORIGINS[reader] = _Origin(source, alike)
     return reader
+
+
+def refuse_losing_rows(reader: Any, target: StrPath) -> None:
+    """Raise if `target` is the file that is being scored, or if some of the results are gone."""
+    origin = _ORIGINS.get(reader)
+    if origin is None:
+        return
+    refuse_overwriting([target], [origin.source])
+    if inspect.getgeneratorstate(origin.batches) != inspect.GEN_CREATED:
+        note = "to use them twice, keep the table that `read_all` gives"
+        raise ValidationError(Problem("results", "a reader that is unread", "one that has been read", note))
 
 
 def _cast(batch: Any, schema: Any, prefix: str) -> Any:

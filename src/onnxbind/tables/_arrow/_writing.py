@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from onnxbind._util import StrPath, atomic_write, refuse_overwriting
+from onnxbind._util import StrPath, atomic_write
 from onnxbind.errors import FormatError, Problem, UnsupportedError, ValidationError
-from onnxbind.tables._arrow._results import SOURCE_FILES
+from onnxbind.tables._arrow._results import refuse_losing_rows
 from onnxbind.values import describe
 
 _FORMULA = r"^[=+\-@\t\r]"  # A spreadsheet would run a cell that starts so.
@@ -31,7 +31,7 @@ def write_table(results: "pa.RecordBatchReader | pa.Table", path: StrPath) -> in
         results = results.to_reader()
     if not isinstance(results, pa.RecordBatchReader):
         raise ValidationError(Problem("results", "a pyarrow RecordBatchReader or Table", describe(results)))
-    refuse_overwriting([path], [SOURCE_FILES.get(results)])
+    refuse_losing_rows(results, path)
     writers = {".parquet": _write_parquet, ".csv": _write_csv, ".jsonl": _write_json_lines}
     write = writers.get(Path(path).suffix.lower())
     if write is None:

@@ -14,6 +14,7 @@ from onnxbind.typeinfo import ElementType, Signature, TensorInfo, without_option
 from onnxbind.values import column_names, lone_input, match_columns, matrix_width
 
 _DELIMITERS = ",;\t|"
+_MOST_CONTROLS = 80  # Among the first 4,096 characters. In UTF-16 that is misread, every other one is.
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
 _OPENING_ROWS = 50  # The delimiter and the header are looked for in these.
 
@@ -86,7 +87,7 @@ def find_grid(text: str, signature: Signature, has_header: bool | None, most_row
     With `most_rows`, only that many are looked at, and `text` may be just the start of a file.
     """
     head = text[:4096]
-    if len(re.findall("[\0-\b]", head)) > len(head) // 50 + 1:
+    if len(re.findall("[\0-\b]", head)) > min(len(head) // 4, _MOST_CONTROLS):
         raise FormatError("it is not text, or it is in an encoding that --encoding must name")
     hint = _EXCEL_HINT.match(text)
     if hint:

@@ -2,11 +2,13 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from onnxbind.conformance import Outcome
-from onnxbind.testdata_loader import save_case
+from onnxbind.conformance import Outcome, Settings
+from onnxbind.conformance._judge import judge
+from onnxbind.testdata_loader import Case, save_case
 from tests.conformance.tiny_cases import BACKENDS, X, judged, model, save_negation
 from tests.paths import EXPORTED_MODELS
 
@@ -192,6 +194,44 @@ def test_against_is_no_pass_when_the_other_backend_has_no_answer(negation):
     outcome, detail = judged(negation, backend="reference", against=f"{BACKENDS}:Raises")
     assert outcome is Outcome.SKIPPED
     assert "the kernel failed" in detail
+
+
+def test_against_takes_a_refusal_of_the_model_for_one_runtimes_opinion(tmp_path):
+    save_case(tmp_path, model("g (float[2,3] x) => (float[2,3] y) { y = Neg(nonesuch) }"), [([X], [X])])
+    outcome, detail = judged(tmp_path, backend="reference", against="onnxruntime")
+    assert outcome is Outcome.SKIPPED
+    assert "onnxruntime gives nothing to compare with" in detail
+
+
+def test_against_blames_the_case_for_its_missing_data(tmp_path):
+    subject = model("g (float[2,3] x) => (float[2,3] y) { y = Add(x, w) }")
+    subject.graph.initializer.append(onnx.numpy_helper.from_array(X, "w"))
+    onnx.save(subject, tmp_path / "m.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    (tmp_path / "data").unlink()
+    outcome, detail = judged(tmp_path / "m.onnx", against="reference")
+    assert outcome is Outcome.INVALID
+    assert "external data" in detail
+
+
+def test_against_is_no_pass_for_a_model_with_no_output(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(model("g (float[2] x) => () { y = Neg(x) }").SerializeToString())
+    outcome, detail = judged(tmp_path / "m.onnx", backend="reference", against="reference")
+    assert outcome is Outcome.INVALID
+    assert "no output" in detail
+
+
+def test_against_leaves_word_of_the_backend_at_work_in_case_of_a_crash(negation, capsys):
+    judged(negation, against="reference")
+    lines = capsys.readouterr().err.splitlines()
+    assert lines == ["running reference for the expected values", "running the backend under test"]
+
+
+def test_against_runs_a_case_that_has_no_file():
+    subject = model("g (float[2,3] x) => (float[2,3] y) { y = Neg(x) }")
+    case = Case.in_memory("bare", subject, [])
+    for backend, expected in (("Honest", Outcome.PASSED), ("Drifts", Outcome.WRONG)):
+        outcome, *_ = judge(lambda: case, Settings(backend=f"{BACKENDS}:{backend}", against="reference"))
+        assert outcome is expected
 
 
 def test_the_settings_of_onnxruntime_reach_its_session(negation, monkeypatch):

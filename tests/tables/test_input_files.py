@@ -169,7 +169,7 @@ def test_a_choice_that_does_not_exist_is_refused(read, saved, choice):
     ("name", "content", "message"),
     [
         ("t.json", '{"a": [1], "a": [2]}', "the key 'a' is given twice"),
-        ("t.json", CSV, "not valid JSON at line 1, column 1"),
+        ("t.json", CSV, "not valid JSON at line 1, column 1: expecting value"),
         ("t.npy", "1,2", "it is not text"),
         ("t.bin", b"\1\2\3\4" * 10, "it is not text"),
         ("t.xlsx", b"PK\3\4", "a workbook or an archive"),

@@ -1,6 +1,8 @@
 """Workers that die or hang. No onnx is imported in them here, so each starts in a moment."""
 
+import atexit
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -79,6 +81,20 @@ def test_only_its_own_time_counts_against_a_call():
 
     with Pool(partial(time.sleep, 1.1)) as pool:
         assert [ending.fault for _, ending in pool.map(slowly_listed(), timeout=1)] == [""] * 3
+
+
+@posix_only
+def test_a_worker_that_dies_while_idle_costs_no_call():
+    with Pool(os.getpid, size=2) as pool:
+        both = dict(pool.map(enumerate([os.getpid] * 2), None))
+        os.kill(both[1].value, signal.SIGKILL)
+        assert pool.call(partial(time.sleep, 0.3), None).fault == ""
+
+
+def test_an_idle_worker_may_clean_up_before_it_goes(tmp_path):
+    with Pool(os.getpid) as pool:
+        pool.call(partial(atexit.register, os.mkdir, str(tmp_path / "farewell")), None)
+    assert (tmp_path / "farewell").exists()
 
 
 def test_workers_have_the_limits_of_their_parent():

@@ -76,7 +76,7 @@ class TableRun:
         self._source = TableSource(table, request, choices, batch_size, self._warn)
 
     def reader(self, progress: Callable[[int, float], object] | None) -> Any:
-        return as_reader(self._batches(progress), self._file)
+        return as_reader(self._batches(progress), self._file, self._prefix)
 
     def _warn(self, note: str) -> None:
         warn(UserWarning(self._prefix + note))

@@ -1,7 +1,6 @@
 """A model's outputs as Arrow columns, batches and a reader of those."""
 
 import inspect
-import os
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
@@ -81,9 +80,11 @@ def joined(batches: list[Any]) -> Any:
     return pa.Table.from_batches(batches).combine_chunks().to_batches()
 
 
-def as_reader(batches: Iterator[Any], source: StrPath | None) -> Any:
-    """The results for the file `source`, if any. The first batch is made at once, as it gives the schema."""
-    prefix = "" if source is None else f"{os.fspath(source)}: "
+def as_reader(batches: Iterator[Any], source: StrPath | None, prefix: str) -> Any:
+    """The results for the file `source`, if any. `prefix` starts an error's message.
+
+    The first batch is made at once, as it gives the schema.
+    """
     first = next(batches)
     filled = (batch for batch in chain([first], batches) if batch.num_rows)
     alike = (_cast(batch, first.schema, prefix) for batch in filled)

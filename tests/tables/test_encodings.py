@@ -40,6 +40,12 @@ def test_another_encoding_is_refused_until_it_is_named(read, saved, name, city, 
 
 
 @both_ways
+def test_a_mark_is_dropped_also_where_the_encoding_is_named(read, saved):
+    path = saved('\ufeff{"city": "Oslo"}', "t.jsonl")
+    assert read(path, TEXT, encoding="utf-8") == {"city": ["Oslo"]}
+
+
+@both_ways
 @pytest.mark.parametrize("named", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_a_mark_decides_also_where_an_encoding_is_named(read, saved, encoding, named):

@@ -8,14 +8,17 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from onnxbind._util import naming, parse_json, public, shortened
+from onnxbind._util import listed, naming, parse_json, public, shortened
 from onnxbind.errors import FormatError, Problem, ValidationError
 
 METADATA_KEY = "onnxbind.constraints"
-_FORMAT = 1
-_SECTIONS = ("ranges", "columns", "labels")
+_FORMATS = (1, 2)
+_FIRST_SECTIONS = ("ranges", "columns", "labels")
+_LATER_SECTIONS = ("categories", "keys", "multiples", "lenient")  # Since format 2.
+SECTIONS = (*_FIRST_SECTIONS, *_LATER_SECTIONS)
 
 Range: TypeAlias = tuple[int | float | None, int | float | None]
+Choices: TypeAlias = tuple[str | int, ...]
 
 
 def _refused(path: str, expected: str, value: object) -> ValidationError:
@@ -73,13 +76,43 @@ def _columns(given: Mapping[str, Iterable[str]]) -> dict[str, tuple[str, ...]]:
     return columns
 
 
-def _labels(given: Mapping[str, Iterable[str | int]]) -> dict[str, tuple[str | int, ...]]:
-    labels: dict[str, tuple[str | int, ...]] = {}
-    for name, classes, path in _entries("labels", given):
-        if not classes or not all(isinstance(each, str | numbers.Integral) for each in classes):
-            raise _refused(path, "one or more texts or whole numbers", classes)
-        labels[name] = tuple(str(each) if isinstance(each, str) else int(each) for each in classes)
-    return labels
+def _choices(section: str, given: Mapping[str, Iterable[str | int]]) -> dict[str, Choices]:
+    found: dict[str, Choices] = {}
+    for name, items, path in _entries(section, given):
+        if not items or not all(isinstance(each, str | numbers.Integral) for each in items):
+            raise _refused(path, "one or more texts or whole numbers", items)
+        found[name] = tuple(str(each) if isinstance(each, str) else int(each) for each in items)
+    return found
+
+
+def _labels(given: Mapping[str, Iterable[str | int]]) -> dict[str, Choices]:
+    return _choices("labels", given)
+
+
+def _categories(given: Mapping[str, Iterable[str | int]]) -> dict[str, Choices]:
+    return {name: tuple(dict.fromkeys(items)) for name, items in _choices("categories", given).items()}
+
+
+def _keys(given: Mapping[str, Iterable[str | int]]) -> dict[str, Choices]:
+    return {name: tuple(dict.fromkeys(items)) for name, items in _choices("keys", given).items()}
+
+
+def _multiples(given: Mapping[str, int]) -> dict[str, int]:
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise _refused("multiples", "a mapping by name", given)
+    for name, step in given.items():
+        if isinstance(step, bool) or not isinstance(step, numbers.Integral) or not 0 < step < 2**63:
+            raise _refused(f"multiples[{name!r}]", "a whole number from 1 to 2**63 - 1", step)
+    return {name: int(step) for name, step in given.items()}
+
+
+def _lenient(given: Iterable[str]) -> frozenset[str]:
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        raise _refused("lenient", "a list of names", given)
+    names = list(given)
+    if not all(isinstance(name, str) for name in names):
+        raise _refused("lenient", "a list of names", names)
+    return frozenset(names)
 
 
 @public
@@ -92,22 +125,43 @@ class Constraints:
             allowed, and `None` leaves one open.
         columns: The names of a matrix input's columns, in order.
         labels: The classes of an output, in order.
-        derived: Whether those that the graph proves were looked for. Equality ignores it.
+        categories: The values that an input's elements take.
+        keys: The keys that a map input knows. The model ignores any other key, so that is no error.
+        multiples: The number that the size of a named dimension must be a multiple of.
+        lenient: The inputs whose model ignores a value outside their categories, so that is no error.
+        derived: Whether the ranges and labels that the graph proves were looked for. Equality ignores it.
+        derived_categories: The same, for categories and keys.
     """
 
     ranges: dict[str, Range] = attrs.field(factory=dict, converter=_ranges, hash=False)
     columns: dict[str, tuple[str, ...]] = attrs.field(factory=dict, converter=_columns, hash=False)
     labels: dict[str, tuple[str | int, ...]] = attrs.field(factory=dict, converter=_labels, hash=False)
+    categories: dict[str, tuple[str | int, ...]] = attrs.field(
+        factory=dict, converter=_categories, hash=False
+    )
+    keys: dict[str, tuple[str | int, ...]] = attrs.field(factory=dict, converter=_keys, hash=False)
+    multiples: dict[str, int] = attrs.field(factory=dict, converter=_multiples, hash=False)
+    lenient: frozenset[str] = attrs.field(factory=frozenset, converter=_lenient)
     derived: bool = attrs.field(default=False, eq=False, repr=False)
+    derived_categories: bool = attrs.field(default=False, eq=False, repr=False)
 
     def __bool__(self) -> bool:
-        return bool(self.ranges or self.columns or self.labels)
+        return any(getattr(self, section) for section in SECTIONS)
 
     def to_json(self) -> dict[str, Any]:
-        """Plain JSON data, as a model states it under the metadata key `onnxbind.constraints`."""
-        data: dict[str, Any] = {"format": _FORMAT}
-        for section in _SECTIONS:
-            data[section] = {name: list(items) for name, items in getattr(self, section).items()}
+        """Plain JSON data, as a model states it under the metadata key `onnxbind.constraints`.
+
+        It has the oldest format that can hold these constraints, so that more releases read it.
+        """
+        data: dict[str, Any] = {"format": 1}
+        for section in _FIRST_SECTIONS:
+            data[section] = _as_lists(getattr(self, section))
+        if any(getattr(self, section) for section in _LATER_SECTIONS):
+            data["format"] = 2
+            data["categories"] = _as_lists(self.categories)
+            data["keys"] = _as_lists(self.keys)
+            data["multiples"] = dict(self.multiples)
+            data["lenient"] = sorted(self.lenient)
         if self.derived:
             data["derived"] = True
         return data
@@ -117,18 +171,20 @@ class Constraints:
         """The inverse of `to_json`; every key may be left out. Raises `FormatError`."""
         if not isinstance(data, dict):
             raise FormatError("the constraints must be a JSON object")
-        if data.get("format", _FORMAT) != _FORMAT:
-            raise FormatError(
-                f"the constraints have format {data['format']!r}; this onnxbind reads {_FORMAT}"
-            )
-        for key in data.keys() - {"format", "derived", *_SECTIONS}:
-            raise FormatError(f"{shortened(repr(key))} is none of 'ranges', 'columns' and 'labels'")
+        if data.get("format", 1) not in _FORMATS:
+            raise FormatError(f"the constraints have format {data['format']!r}; this onnxbind reads 1 and 2")
+        for key in data.keys() - {"format", "derived", *SECTIONS}:
+            raise FormatError(f"{shortened(repr(key))} is none of {listed(SECTIONS)}")
         try:
             return cls(
-                **{key: data[key] for key in _SECTIONS if key in data}, derived=data.get("derived") is True
+                **{key: data[key] for key in SECTIONS if key in data}, derived=data.get("derived") is True
             )
         except ValidationError as error:
             raise FormatError(str(error)) from None
+
+
+def _as_lists(section: Mapping[str, Iterable[object]]) -> dict[str, list[object]]:
+    return {name: list(items) for name, items in section.items()}
 
 
 def stated_in(properties: Mapping[str, str]) -> Constraints:

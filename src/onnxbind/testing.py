@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, assert_never
 
 import numpy as np
@@ -39,15 +39,19 @@ from onnxbind.values import (
     Array,
     NamedValues,
     SparseTensor,
+    ValueRule,
+    as_elements,
     check_room,
     choose_sizes,
     compare,
     declared,
+    held_choices,
     held_range,
     integer_range,
     no_value,
     size_of,
     to_text,
+    value_rule,
 )
 
 if TYPE_CHECKING:
@@ -118,12 +122,13 @@ def values(info: TypeInfo, *, dims: Mapping[str, int] | None = None) -> SearchSt
 def feeds(signature: Signature, *, dims: Mapping[str, int] | None = None) -> SearchStrategy[NamedValues]:
     """Calls that pass `validate`, and so stay inside the signature's constraints.
 
-    `dims` sets the sizes of dimension names; the others vary from 0 up.
+    `dims` sets the sizes of dimension names; the others vary from 0 up. Where the model ignores unknown
+    categories or keys, both known and unknown ones are drawn.
     """
     from hypothesis import strategies as st
 
     infos = {name: declared(info, name) for name, info in signature.inputs.items()}
-    ranges = signature.constraints.ranges
+    rules = {name: value_rule(name, signature.constraints) for name in infos}
     fallback = choose_sizes(signature, dims or {}, lambda least: least + 2)
 
     @st.composite
@@ -132,36 +137,41 @@ def feeds(signature: Signature, *, dims: Mapping[str, int] | None = None) -> Sea
             sizes = choose_sizes(signature, dims or {}, lambda least: least + draw(st.integers(0, 3)))
         except FormatError:
             sizes = fallback
-        drawn = {name: _draw_value(draw, info, sizes, ranges.get(name)) for name, info in infos.items()}
+        drawn = {name: _draw_value(draw, info, sizes, rules[name]) for name, info in infos.items()}
         return NamedValues(drawn)
 
     return calls()
 
 
 def _draw_value(
-    draw: DrawFn, info: TypeInfo, sizes: Mapping[str, int], limits: Range | None, in_map: bool = False
+    draw: DrawFn, info: TypeInfo, sizes: Mapping[str, int], rule: ValueRule, in_map: bool = False
 ) -> Any:
     from hypothesis import strategies as st
 
     match known := concrete(info):
         case TensorInfo(element_type, shape):
-            array = _draw_array(draw, element_type, _draw_shape(draw, shape, sizes, least_rank=0), limits)
+            array = _draw_array(draw, element_type, _draw_shape(draw, shape, sizes, least_rank=0), rule)
             return array.item() if in_map and not array.ndim else array
         case SparseTensorInfo(element_type, shape):
             dense = _draw_shape(draw, shape, sizes, least_rank=1)
             total = min(math.prod(dense), 1 << 62)
             indices = sorted(draw(st.sets(st.integers(0, total - 1), max_size=4))) if total else []
-            stored = _draw_array(draw, element_type, (len(indices),), limits)
+            stored = _draw_array(draw, element_type, (len(indices),), rule)
             return SparseTensor(stored, np.array(indices, np.int64), dense)
         case SequenceInfo(element):
-            return [_draw_value(draw, element, sizes, limits) for _ in range(draw(st.integers(0, 3)))]
+            return [_draw_value(draw, element, sizes, rule) for _ in range(draw(st.integers(0, 3)))]
         case MapInfo(key_type, value):
             is_text = key_type is ElementType.STRING
-            key = st.text(max_size=6) if is_text else st.integers(*integer_range(key_type))
+            key: SearchStrategy[str | int] = (
+                st.text(max_size=6) if is_text else st.integers(*integer_range(key_type))
+            )
+            known_keys = held_choices(rule.keys, key_type)
+            if known_keys:
+                key = st.sampled_from(known_keys) | key
             keys = draw(st.lists(key, max_size=3, unique=True))
-            return {each: _draw_value(draw, value, sizes, limits, in_map=True) for each in keys}
+            return {each: _draw_value(draw, value, sizes, rule, in_map=True) for each in keys}
         case OptionalInfo(element):
-            return _draw_value(draw, element, sizes, limits, in_map) if draw(st.booleans()) else None
+            return _draw_value(draw, element, sizes, rule, in_map) if draw(st.booleans()) else None
         case OpaqueInfo():
             raise no_value(known)
         case _:
@@ -175,16 +185,27 @@ def _draw_shape(draw: DrawFn, shape: Shape, sizes: Mapping[str, int], least_rank
     return tuple(draw(st.integers(0, 3)) if (size := size_of(dim, sizes)) is None else size for dim in dims)
 
 
-def _draw_array(
-    draw: DrawFn, element_type: ElementType, shape: tuple[int, ...], limits: Range | None
-) -> Array:
+def _draw_array(draw: DrawFn, element_type: ElementType, shape: tuple[int, ...], rule: ValueRule) -> Array:
+    from hypothesis import strategies as st
+
     check_room(shape, element_type)
-    items = draw(_items(element_type, min(math.prod(shape), _DRAWN_ITEMS), limits))
+    count = min(math.prod(shape), _DRAWN_ITEMS)
+    items = draw(st.lists(_elements(element_type, rule), min_size=count, max_size=count))
     return np.resize(np.array(items, element_type.dtype), shape).reshape(shape)
 
 
-@cache
-def _items(element_type: ElementType, count: int, limits: Range | None) -> SearchStrategy[list[Any]]:
+@lru_cache(maxsize=256)
+def _elements(element_type: ElementType, rule: ValueRule) -> SearchStrategy[Any]:
+    from hypothesis import strategies as st
+
+    known = rule.known_values(element_type)
+    if not known:
+        return _any_elements(element_type, rule.limits)
+    categories = st.sampled_from(as_elements(known, element_type).tolist())
+    return categories if rule.is_strict else categories | _any_elements(element_type, rule.limits)
+
+
+def _any_elements(element_type: ElementType, limits: Range | None) -> SearchStrategy[Any]:
     from hypothesis import strategies as st
 
     dtype = element_type.dtype
@@ -202,4 +223,4 @@ def _items(element_type: ElementType, count: int, limits: Range | None) -> Searc
     else:  # Any bit pattern. Passing through a float makes each NaN the usual one.
         codes = st.integers(0, (1 << (element_type.bits or 0)) - 1)
         item = codes.map(lambda code: float(np.array(code, f"u{dtype.itemsize}").view(dtype)))
-    return st.lists(item, min_size=count, max_size=count)
+    return item

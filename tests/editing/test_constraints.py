@@ -1,11 +1,12 @@
-"""Stating ranges, columns and labels, and carrying them through an edit."""
+"""Stating constraints, and carrying them through an edit."""
 
+import onnx
 import pytest
 
 from onnxbind import Session, Signature, ValidationError
 from onnxbind.editing import edit
 from tests.editing.models import edited
-from tests.sessions.models import AFFINE
+from tests.sessions.models import AFFINE, model
 
 
 def echo(declared):
@@ -99,3 +100,118 @@ def test_a_constraint_that_does_not_fit_is_refused(declared, changes, cause):
 def test_a_constraint_that_fits_is_stated(declared, section, name, stated):
     result = edited(echo(declared), **{section: {name: stated}})
     assert getattr(constraints(result), section) == {name: stated}
+
+
+@pytest.mark.parametrize(
+    ("declared", "given", "stored"),
+    [
+        ("string[n]", "1,02", ("1", "02")),
+        ("string[n]", '"a,b", c,', ("a,b", "c", "")),
+        ("int64[n]", "1, -2,1", (1, -2)),
+        ("float[n]", "1,02", (1, 2)),
+        ("seq(uint64[n])", "18446744073709551615", (2**64 - 1,)),
+    ],
+)
+def test_the_type_decides_what_a_category_is(cli, tmp_path, declared, given, stored):
+    onnx.save(model(echo(declared)), tmp_path / "a.onnx")
+    out = tmp_path / "b.onnx"
+    result = cli("edit", tmp_path / "a.onnx", "-o", out, "--categories", f"x={given}", "--multiple", "n=32")
+    assert constraints(out).categories == {"x": stored}
+    assert constraints(out).multiples == {"n": 32}
+    assert result.stdout.endswith("\n2 breaking\n")
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--multiple=n=2.5", "not a whole number"),
+        ("--multiple=n=0", "from 1"),
+        ("--range=x=0:1e400", "large"),
+    ],
+)
+def test_the_command_refuses_a_bad_number(cli, tmp_path, option, cause):
+    onnx.save(model(AFFINE), tmp_path / "a.onnx")
+    result = cli("edit", tmp_path / "a.onnx", "-o", tmp_path / "b.onnx", option)
+    assert result.exit_code == 2
+    assert cause in result.stderr
+
+
+def test_the_command_keeps_every_digit_of_a_bound(cli, tmp_path):
+    onnx.save(model(echo("uint64[n]")), tmp_path / "a.onnx")
+    cli("edit", tmp_path / "a.onnx", "-o", tmp_path / "b.onnx", f"--range=x=-inf:{2**64 - 2}")
+    assert constraints(tmp_path / "b.onnx").ranges == {"x": (None, 2**64 - 2)}
+
+
+@pytest.fixture(scope="module")
+def coded():
+    ranges = {"h": (0, 64), "w": (16, 256)}
+    return edited(echo("int64[h,w]"), categories={"x": [1, 300]}, multiples={"h": 4, "w": 6}, ranges=ranges)
+
+
+def test_categories_follow_a_rename_and_a_cast(coded):
+    result = edit(coded, rename={"x": "code"}, types={"x": "string"}, verify=False)
+    assert constraints(result).categories == {"code": ("1", "300")}
+    assert constraints(edit(result, types={"code": "int32"}, verify=False)).categories == {"code": (1, 300)}
+
+
+@pytest.mark.parametrize(
+    ("dims", "multiples", "ranges"),
+    [
+        ({"h": "rows", "w": 12}, {"rows": 4}, {"rows": (0, 64)}),
+        ({"x[0]": "rows", "w": None}, {"rows": 4}, {"rows": (0, 64)}),
+        ({"x[0]": "w", "x[1]": "h"}, {"w": 4, "h": 6}, {"w": (0, 64), "h": (16, 256)}),
+        ({"h": "w"}, {"w": 12}, {"w": (16, 64)}),
+        ({"h": "x"}, {"x": 4, "w": 6}, {"w": (16, 256)}),
+    ],
+)
+def test_multiples_and_ranges_follow_their_axes(coded, dims, multiples, ranges):
+    result = constraints(edit(coded, dims=dims, verify=False))
+    assert result.multiples == multiples
+    assert result.ranges == ranges
+
+
+def test_a_multiple_follows_a_name_inside_arithmetic():
+    doubled = edited(echo("float[n]"), dims={"n": "2*k"}, multiples={"k": 4}, verify=False)
+    assert constraints(edit(doubled, dims={"k": "half"}, verify=False)).multiples == {"half": 4}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"categories": {"X": [1]}}, "did you mean 'x'"),
+        ({"categories": {"x": [1, "two"]}}, "that int64 holds, got 'two'"),
+        ({"types": {"x": "uint8"}}, "that uint8 holds, got 300"),
+        ({"types": {"x": "bfloat16"}, "categories": {"x": [256, 257]}}, "that bfloat16 holds, got 257"),
+        ({"ranges": {"x": (2, 299)}}, "a category within its range"),
+        ({"multiples": {"x": 2}}, "one of 'h', 'w', got 'x'"),
+        ({"multiples": {"w": 512}}, "no size is 16 to 256 and a multiple of 512"),
+        ({"dims": {"h": 10}}, "a multiple of 4, got 10"),
+    ],
+)
+def test_categories_and_multiples_that_do_not_fit_are_refused(coded, changes, cause):
+    with pytest.raises(ValidationError, match=cause):
+        edit(coded, verify=False, **changes)
+
+
+def test_dimensions_without_a_common_size_cannot_become_one(coded):
+    with pytest.raises(ValidationError, match="ranges overlap"):
+        edit(edit(coded, ranges={"h": (0, 8)}), dims={"h": "w"}, verify=False)
+
+
+def test_an_input_stays_lenient_until_its_categories_are_stated_anew():
+    source = model("g(string[n] x, map(string, float) m) => (string[n] y) { y = Identity(x) }")
+    stored = '{"categories": {"x": ["a"]}, "lenient": ["x"], "keys": {"m": ["age"]}}'
+    onnx.helper.set_model_props(source, {"onnxbind.constraints": stored})
+    renamed = constraints(edit(source, rename={"x": "z", "m": "row"}, verify=False))
+    assert renamed.lenient == {"z"}
+    assert renamed.keys == {"row": ("age",)}
+    assert not constraints(edit(source, rename={"x": "z"}, categories={"x": ["b"]}, verify=False)).lenient
+
+
+def test_an_output_that_is_declared_anew_keeps_its_denotations():
+    source = model(echo("float[1,3]"))
+    source.graph.output[0].type.denotation = "IMAGE"
+    source.graph.output[0].type.tensor_type.shape.dim[1].denotation = "DATA_CHANNEL"
+    declared = edit(source, dims={"x[0]": "n"}).graph.output[0].type
+    assert declared.denotation == "IMAGE"
+    assert [dim.denotation for dim in declared.tensor_type.shape.dim] == ["", "DATA_CHANNEL"]

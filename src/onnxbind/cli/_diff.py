@@ -22,7 +22,7 @@ def command(ctx: click.Context, old: Path, new: Path, ignore: tuple[str, ...], a
     """Report how the signature of NEW differs from that of OLD. Exits with 1 if a caller would break.
 
     Each is a model, or a signature that `onnxbind inspect --json` wrote. Inputs may only widen, and outputs
-    only narrow. Each change ends with the id of its rule.
+    only narrow. Constraints, opsets and metadata are compared too. Each change ends with the id of its rule.
 
     \b
     Example:

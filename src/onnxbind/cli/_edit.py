@@ -1,14 +1,16 @@
 """`onnxbind edit`."""
 
 import csv
+import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from onnxbind._util import printable
+from onnxbind._util import printable, shortened
 from onnxbind.cli._shared_options import encoding_option, named_texts, printing_warnings
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -32,6 +34,8 @@ def _pairs(flag: str, name: str, metavar: str, help: str) -> Callable[[_Command]
 @_pairs("--range", "ranges", "NAME=LOW:HIGH", "The values of an input, or the sizes of a dimension.")
 @_pairs("--columns", "columns", "NAME=A,B,C", "The names of a matrix input's columns.")
 @_pairs("--labels", "labels", "NAME=A,B", "The classes of an output.")
+@_pairs("--categories", "categories", "NAME=A,B", "The only values that an input takes.")
+@_pairs("--multiple", "multiples", "DIM=32", "The number that a dimension's size must be a multiple of.")
 @click.option(
     "--inputs",
     type=click.Path(path_type=Path),
@@ -67,6 +71,8 @@ def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> No
         ranges={name: _range(text) for name, text in options["ranges"].items()},
         columns={name: _items(text) for name, text in options["columns"].items()},
         labels={name: _labels(text) for name, text in options["labels"].items()},
+        categories={name: _items(text) for name, text in options["categories"].items()},
+        multiples={name: _multiple(text) for name, text in options["multiples"].items()},
     )
     if not any(changes):
         raise click.UsageError("Give at least one change.", ctx)
@@ -97,7 +103,19 @@ def _dim(text: str) -> int | str | None:
 def _bound(text: str) -> int | float | None:
     if not text:
         return None
-    return int(text) if _WHOLE.fullmatch(text) else float(text)
+    with suppress(ValueError):
+        return int(text)
+    number = float(text)
+    if math.isinf(number) and "inf" not in text.lower():  # It would open that end.
+        raise click.BadParameter(f"{shortened(text)} is too large for a double.", param_hint="--range")
+    return number
+
+
+def _multiple(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a whole number.", param_hint="--multiple") from None
 
 
 def _range(text: str) -> list[int | float | None]:

@@ -1,13 +1,14 @@
-"""Applying the changes that a user asked for to a copy of a model, and stating its constraints."""
+"""Applying the changes that a user asked for to a copy of a model."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnx import ModelProto, ValueInfoProto
 
 from onnxbind._util import listed, suggestion
-from onnxbind.errors import FormatError, Problem, ValidationError
+from onnxbind.editing._constraints import restated
+from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import (
     cast_at_boundary,
     declared_dims,
@@ -25,15 +26,14 @@ from onnxbind.graphs import (
 from onnxbind.typeinfo import (
     Constraints,
     Dim,
-    ElementType,
     Signature,
     TensorInfo,
     TypeInfo,
-    fixed_size,
+    denotations_to_json,
     parse,
-    without_optional,
+    with_denotations,
 )
-from onnxbind.values import dimension_names, held_range
+from onnxbind.values import dimension_names
 
 _AXIS = re.compile(r"(.+?)(?:\[(-?[0-9]+)\]|[:.](-?[0-9]+))", re.DOTALL)
 
@@ -49,6 +49,8 @@ class Changes(NamedTuple):
     ranges: Mapping[str, Any]
     columns: Mapping[str, Iterable[str]]
     labels: Mapping[str, Iterable[str | int]]
+    categories: Mapping[str, Iterable[str | int]]
+    multiples: Mapping[str, int]
 
     def touch_the_graph(self) -> bool:
         return bool(self.rename or self.types or self.dims or self.outputs or self.no_zipmap)
@@ -81,9 +83,17 @@ class ModelEditor:
             self._set_dimension(name, dim)
         if self._is_resized:
             forget_inner_sizes(self.model.graph)
-        asked = Constraints(ranges=changes.ranges, columns=changes.columns, labels={**keys, **changes.labels})
+        asked = Constraints(
+            ranges=changes.ranges,
+            columns=changes.columns,
+            labels={**keys, **changes.labels},
+            categories=changes.categories,
+            multiples=changes.multiples,
+        )
         new_dims = {name: dim for name, dim in changes.dims.items() if isinstance(dim, str)}
-        _restate(self.model, before.constraints, asked, {**new_dims, **changes.rename})
+        after = Signature.from_model(self.model)
+        self._declared_outputs = after.outputs
+        state_constraints(self.model, restated(before, after, asked, changes.rename, new_dims))
 
     def declare_output(self, value: ValueInfoProto, observed: TypeInfo | None) -> None:
         """Declare an output as calls have shown it, if the edit has left its type open."""
@@ -93,7 +103,8 @@ class ModelEditor:
         for (name, axis), dim in self._asked.items():
             if name == value.name and dim is not None and shape[axis : axis + 1] != (dim,):
                 raise ValidationError(Problem(name, f"{dim} on axis {axis}", str(observed), "calls show so"))
-        value.type.CopyFrom(observed.to_proto())
+        denotations = denotations_to_json(self._declared_outputs[value.name])
+        value.type.CopyFrom(with_denotations(observed, denotations).to_proto())
 
     def _new_name(self, name: str) -> str:
         return name if name in self._old_names else self._changes.rename.get(name, name)
@@ -191,62 +202,3 @@ class ModelEditor:
                 self._is_resized = True
             set_dim(old, new)
             self._asked[name, axis % len(dims)] = new
-
-
-def _restate(model: ModelProto, old: Constraints, asked: Constraints, new_names: Mapping[str, str]) -> None:
-    """State `asked`, and those of `old` whose subjects are still there."""
-    signature = Signature.from_model(model)
-    inputs = signature.inputs | signature.overridable
-    subjects: dict[str, Collection[str]] = {
-        "ranges": [*inputs, *dimension_names(inputs.values())],
-        "columns": inputs,
-        "labels": signature.outputs,
-    }
-    sections: dict[str, Any] = {}
-    problems = []
-    for section, known in subjects.items():
-        kept = {new_names.get(name, name): item for name, item in getattr(old, section).items()}
-        sections[section] = {name: item for name, item in kept.items() if name in known}
-        for name, item in getattr(asked, section).items():
-            name = name if name in known else new_names.get(name, name)
-            sections[section][name] = item
-            if name not in known:
-                problems.append(
-                    Problem(section, f"one of {listed(known)}", repr(name), suggestion(name, known))
-                )
-    constraints = Constraints(**sections)
-    problems = problems or list(_misfits(constraints, signature))
-    if problems:
-        raise ValidationError(problems)
-    state_constraints(model, constraints)
-
-
-def _misfits(constraints: Constraints, signature: Signature) -> Iterator[Problem]:
-    inputs = signature.inputs | signature.overridable
-    for name, limits in constraints.ranges.items():
-        info = without_optional(inputs[name]) if name in inputs else TensorInfo(ElementType.UINT64)
-        if isinstance(info, TensorInfo):
-            if info.element_type is ElementType.STRING or info.element_type.is_complex:
-                yield Problem(name, "real numbers, to have a range", str(info))
-                continue
-            try:
-                held_range(limits, info.element_type)
-            except FormatError as error:
-                yield Problem(name, "a range that holds some value", "none", str(error))
-    for name, titles in constraints.columns.items():
-        info = without_optional(inputs[name])
-        shape: Any = getattr(info, "shape", ())
-        if shape is not None and (len(shape) != 2 or fixed_size(shape[1]) not in (None, len(titles))):
-            yield Problem(name, f"a matrix of {len(titles)} columns", str(info))
-    for name, classes in constraints.labels.items():
-        info = without_optional(signature.outputs[name])
-        if isinstance(info, TensorInfo) and not _can_score(info, len(classes)):
-            yield Problem(name, f"scores for {len(classes)} classes", str(info))
-
-
-def _can_score(info: TensorInfo, classes: int) -> bool:
-    if not info.element_type.is_floating or not info.shape:
-        return True  # It holds the labels themselves.
-    sizes = set(map(fixed_size, info.shape[1:] or info.shape))
-    is_one_score_of_two = sizes == {1} and classes == 2
-    return None in sizes or classes in sizes or is_one_score_of_two

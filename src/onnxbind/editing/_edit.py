@@ -33,6 +33,8 @@ def edit(
     ranges: Mapping[str, tuple[float | None, float | None]] | None = None,
     columns: Mapping[str, Iterable[str]] | None = None,
     labels: Mapping[str, Iterable[str | int]] | None = None,
+    categories: Mapping[str, Iterable[str | int]] | None = None,
+    multiples: Mapping[str, int] | None = None,
     inputs: Any = None,
     encoding: str | None = None,
     verify: bool = True,
@@ -46,13 +48,23 @@ def edit(
         dims: A size or a name for a named dimension, or for one axis such as `"x[0]"`. None frees it.
         outputs: The outputs or inner values to return. What they do not need is removed.
         no_zipmap: Give a classifier's probabilities as a matrix, with its classes as labels.
-        ranges, columns, labels: Constraints to state, as in `Constraints`.
+        ranges, columns, labels, multiples: Constraints to state, as in `Constraints`.
+        categories: The only values that an input takes. Its type decides whether they are texts or numbers.
         inputs: A call of the edited model, or a file that holds one, for where made-up values fail.
         encoding: The encoding of that file, if it is text that is not UTF-8, UTF-16 or UTF-32.
         verify: Run the result beside the original, and at new sizes of each freed dimension.
     """
     changes = Changes(
-        rename or {}, types or {}, dims or {}, outputs, no_zipmap, ranges or {}, columns or {}, labels or {}
+        rename=rename or {},
+        types=types or {},
+        dims=dims or {},
+        outputs=outputs,
+        no_zipmap=no_zipmap,
+        ranges=ranges or {},
+        columns=columns or {},
+        labels=labels or {},
+        categories=categories or {},
+        multiples=multiples or {},
     )
     model = checked_source(model)
     result = edited_model(model, changes, inputs=inputs, encoding=encoding, verify=verify)

@@ -16,7 +16,14 @@ from onnxbind.sessions._engine import Arrays, BoundRoute, Engine, Resident, Rout
 from onnxbind.sessions._engines import Engines
 from onnxbind.sessions._out_buffers import KnownBuffers, apart_from, check_buffers, fill_buffers
 from onnxbind.typeinfo import ElementType, TensorInfo, TypeInfo
-from onnxbind.values import CheckedFeeds, CompiledShapes, FeedChecker, from_ort, is_ort_value
+from onnxbind.values import (
+    CheckedFeeds,
+    CompiledShapes,
+    FeedChecker,
+    from_ort,
+    is_ort_value,
+    names_with_checked_values,
+)
 
 _ndarray = np.ndarray
 
@@ -44,6 +51,7 @@ class Call:
         self._output_types = {name: whole.outputs[name] for name in outputs}
         signature = attrs.evolve(whole, inputs=self._input_types, outputs=self._output_types, overridable={})
         self._checker = FeedChecker(signature, dims=engines.dims, strict=engines.strict)
+        self._read_inputs = names_with_checked_values(whole.constraints)
         self._quick_sizes = self._checker.quick_sizes
         self._compile_output_checks()
         self._known_buffers: KnownBuffers | None = None
@@ -129,12 +137,11 @@ class Call:
     def _adopted(self, feeds: dict[str, Any], engine: Engine) -> dict[str, Any]:
         """`feeds`, with a `Resident` for each tensor that the runtime can take where it is."""
         adopted = dict(feeds)
-        ranges = self.engines.signature.constraints.ranges
         for name, value in feeds.items():
             if type(value) is _ndarray or type(value) is Resident:
                 continue
             resident = engine.adopt(value)
-            if resident is not None and not (name in ranges and is_ort_value(resident.handle)):
+            if resident is not None and not (name in self._read_inputs and is_ort_value(resident.handle)):
                 adopted[name] = resident
             elif resident is not None or is_ort_value(value):
                 adopted[name] = from_ort(value if resident is None else resident.handle)

@@ -4,6 +4,7 @@ The table is read in blocks, and each block is cut into batches of results. A ba
 where the model fixes the number of its rows; a call that is short of rows is then padded.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -30,12 +31,13 @@ from onnxbind.typeinfo import (
     MapInfo,
     OptionalInfo,
     SequenceInfo,
+    Signature,
     TensorInfo,
     TypeInfo,
     fixed_size,
     without_optional,
 )
-from onnxbind.values import FeedChecker
+from onnxbind.values import FeedChecker, size_rule
 
 
 class TableRun:
@@ -66,6 +68,7 @@ class TableRun:
         inputs = {name: info for name, info in engines.signature.inputs.items() if name in needed}
         self._signature = attrs.evolve(engines.signature, inputs=inputs, overridable={})
         self._fixed_rows = _rows_for_each_call(inputs)
+        self._row_step = self._fixed_rows or _multiple_of_rows(self._signature)
         # The number of rows is checked by the call, after a short batch has been padded.
         free = attrs.evolve(
             self._signature, inputs={name: _with_any_rows(info) for name, info in inputs.items()}
@@ -101,16 +104,16 @@ class TableRun:
 
     def _run(self, block: Block, start: int, stop: int) -> Any:
         rows = stop - start
-        is_short = rows < self._fixed_rows
+        missing = -rows % self._row_step
         feeds = block.feeds(start, stop, self._signature, self._engines.strict, self._check).values
-        if is_short:
-            feeds = {name: _padded(value, self._fixed_rows) for name, value in feeds.items()}
+        if missing:
+            feeds = {name: _padded(value, rows + missing) for name, value in feeds.items()}
         try:
             results = self._call.run_with(feeds, None, self._timeout, None)
         except ExecutionError as error:
             where = f"{self._prefix}{block.place(start)} to {block.place(stop - 1)}"
             raise type(error)(f"{where}: {error}") from error
-        if is_short:
+        if missing:
             results = [result[:rows] for result in results]
         return self._as_batch([column.slice(start, rows) for column in block.kept], results, rows)
 
@@ -119,6 +122,11 @@ class TableRun:
         for name, value in zip(self._outputs, results, strict=True):
             columns += result_columns(name, value, rows, self._signature.outputs[name], self._keys.get(name))
         return record_batch(columns)
+
+
+def _multiple_of_rows(signature: Signature) -> int:
+    shapes = [info.shape for info in signature.inputs.values() if isinstance(info, TensorInfo) and info.shape]
+    return math.lcm(*(size_rule(shape[0], signature.constraints, {}).step for shape in shapes))
 
 
 def _spans(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:

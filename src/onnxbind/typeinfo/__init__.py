@@ -3,7 +3,8 @@
 from onnxbind.typeinfo._constraints import Constraints
 from onnxbind.typeinfo._diff import Change
 from onnxbind.typeinfo._elements import ElementType
-from onnxbind.typeinfo._signature import ModelMetadata, Signature, read_signature
+from onnxbind.typeinfo._metadata import ModelMetadata
+from onnxbind.typeinfo._signature import Signature, read_signature
 from onnxbind.typeinfo._syntax import parse
 from onnxbind.typeinfo._types import (
     MapInfo,
@@ -19,7 +20,11 @@ from onnxbind.typeinfo._types import (
 # isort: split
 # Not public: for the other packages of onnxbind.
 from onnxbind.typeinfo._constraints import METADATA_KEY as METADATA_KEY
+from onnxbind.typeinfo._constraints import Choices as Choices
 from onnxbind.typeinfo._constraints import Range as Range
+from onnxbind.typeinfo._denotations import denotations_of as denotations_of
+from onnxbind.typeinfo._denotations import denotations_to_json as denotations_to_json
+from onnxbind.typeinfo._denotations import with_denotations as with_denotations
 from onnxbind.typeinfo._diff import RULES as RULES
 from onnxbind.typeinfo._dims import Expression as Expression
 from onnxbind.typeinfo._dims import fixed_size as fixed_size
@@ -41,6 +46,7 @@ from onnxbind.typeinfo._types import Shape as Shape
 from onnxbind.typeinfo._types import checked_key_type as checked_key_type
 from onnxbind.typeinfo._types import concrete as concrete
 from onnxbind.typeinfo._types import element_type_from_code as element_type_from_code
+from onnxbind.typeinfo._types import levels as levels
 from onnxbind.typeinfo._types import without_optional as without_optional
 from onnxbind.typeinfo._vocabulary import NameHint as NameHint
 from onnxbind.typeinfo._vocabulary import sounds_like_state as sounds_like_state

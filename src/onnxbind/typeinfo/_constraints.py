@@ -15,14 +15,25 @@ METADATA_KEY = "onnxbind.constraints"
 _FORMATS = (1, 2)
 _FIRST_SECTIONS = ("ranges", "columns", "labels")
 _LATER_SECTIONS = ("categories", "keys", "multiples", "lenient")  # Since format 2.
-SECTIONS = (*_FIRST_SECTIONS, *_LATER_SECTIONS)
+_SECTIONS = (*_FIRST_SECTIONS, *_LATER_SECTIONS)
+_TOO_LONG = 10**4300  # Python neither prints nor parses an integer of more digits.
 
 Range: TypeAlias = tuple[int | float | None, int | float | None]
 Choices: TypeAlias = tuple[str | int, ...]
 
 
 def _refused(path: str, expected: str, value: object) -> ValidationError:
-    return ValidationError(Problem(path, expected, shortened(repr(value))))
+    try:
+        text = shortened(repr(value))
+    except ValueError:
+        text = "an integer of thousands of digits"
+    return ValidationError(Problem(path, expected, text))
+
+
+def _whole(value: Any, path: str) -> int:
+    if abs(int(value)) >= _TOO_LONG:
+        raise _refused(path, "numbers that JSON can hold", value)
+    return int(value)
 
 
 def _entries(section: str, given: object) -> Iterable[tuple[str, list[Any], str]]:
@@ -41,15 +52,21 @@ def _entries(section: str, given: object) -> Iterable[tuple[str, list[Any], str]
 
 
 def _bound(value: object, open_end: float, path: str) -> int | float | None:
-    if value is None or value == open_end:
+    if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise _refused(path, "numbers or None", value)
     if isinstance(value, numbers.Integral):
-        return int(value)
-    if not math.isfinite(value):
+        return _whole(value, path)
+    if value == open_end:
+        return None
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
+    if not math.isfinite(number):
         raise _refused(path, "finite numbers or None", value)
-    return float(value)
+    return number or 0.0  # Not -0.0, which some take to lie below 0.
 
 
 def _ranges(given: Mapping[str, Iterable[Any]]) -> dict[str, Range]:
@@ -81,7 +98,7 @@ def _choices(section: str, given: Mapping[str, Iterable[str | int]]) -> dict[str
     for name, items, path in _entries(section, given):
         if not items or not all(isinstance(each, str | numbers.Integral) for each in items):
             raise _refused(path, "one or more texts or whole numbers", items)
-        found[name] = tuple(str(each) if isinstance(each, str) else int(each) for each in items)
+        found[name] = tuple(str(each) if isinstance(each, str) else _whole(each, path) for each in items)
     return found
 
 
@@ -130,7 +147,7 @@ class Constraints:
         multiples: The number that the size of a named dimension must be a multiple of.
         lenient: The inputs whose model ignores a value outside their categories, so that is no error.
         derived: Whether the ranges and labels that the graph proves were looked for. Equality ignores it.
-        derived_categories: The same, for categories and keys.
+        derived_categories: The same, for categories, keys and multiples.
     """
 
     ranges: dict[str, Range] = attrs.field(factory=dict, converter=_ranges, hash=False)
@@ -146,7 +163,7 @@ class Constraints:
     derived_categories: bool = attrs.field(default=False, eq=False, repr=False)
 
     def __bool__(self) -> bool:
-        return any(getattr(self, section) for section in SECTIONS)
+        return any(getattr(self, section) for section in _SECTIONS)
 
     def to_json(self) -> dict[str, Any]:
         """Plain JSON data, as a model states it under the metadata key `onnxbind.constraints`.
@@ -173,11 +190,11 @@ class Constraints:
             raise FormatError("the constraints must be a JSON object")
         if data.get("format", 1) not in _FORMATS:
             raise FormatError(f"the constraints have format {data['format']!r}; this onnxbind reads 1 and 2")
-        for key in data.keys() - {"format", "derived", *SECTIONS}:
-            raise FormatError(f"{shortened(repr(key))} is none of {listed(SECTIONS)}")
+        for key in data.keys() - {"format", "derived", *_SECTIONS}:
+            raise FormatError(f"{shortened(repr(key))} is none of {listed(_SECTIONS)}")
         try:
             return cls(
-                **{key: data[key] for key in SECTIONS if key in data}, derived=data.get("derived") is True
+                **{key: data[key] for key in _SECTIONS if key in data}, derived=data.get("derived") is True
             )
         except ValidationError as error:
             raise FormatError(str(error)) from None

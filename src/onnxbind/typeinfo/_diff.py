@@ -1,15 +1,17 @@
 """What changed between two signatures. Inputs may only widen, and outputs only narrow."""
 
-import math
-from collections.abc import Iterator, Mapping
-from typing import Literal, Protocol, TypeAlias, TypeVar
+from collections.abc import Mapping
+from typing import Literal, Protocol, TypeAlias
 
 import attrs
 
-from onnxbind._util import and_more, listed, printable, public
-from onnxbind.typeinfo._constraints import Constraints, Range
+from onnxbind._util import and_more, printable, public
+from onnxbind.typeinfo._constraints import Constraints
+from onnxbind.typeinfo._diff_constraints import Difference, Shared, constraint_changes
+from onnxbind.typeinfo._diff_metadata import denotation_changes, metadata_changes
 from onnxbind.typeinfo._diff_sizes import Axis, unmet, without
 from onnxbind.typeinfo._dims import fixed_size, is_anonymous
+from onnxbind.typeinfo._metadata import ModelMetadata
 from onnxbind.typeinfo._types import (
     Dim,
     MapInfo,
@@ -24,11 +26,9 @@ from onnxbind.typeinfo._types import (
 _Role: TypeAlias = Literal["input", "output"]
 _Types: TypeAlias = Mapping[str, TypeInfo | None]
 
-_T = TypeVar("_T")
-
 
 class _Interface(Protocol):
-    """The types of a `Signature`."""
+    """The types and the metadata of a `Signature`."""
 
     @property
     def inputs(self) -> dict[str, TypeInfo | None]: ...
@@ -38,6 +38,9 @@ class _Interface(Protocol):
 
     @property
     def overridable(self) -> dict[str, TypeInfo | None]: ...
+
+    @property
+    def metadata(self) -> ModelMetadata: ...
 
 
 # Each pair is what a type does when it narrows, and when it widens.
@@ -83,6 +86,29 @@ RULES: dict[str, bool] = {
     "labels-changed": True,
     "labels-stated": False,
     "labels-dropped": False,
+    "category-removed": True,  # Where the model ignores it, a caller gets another result and no error.
+    "category-added": False,
+    "categories-enforced": True,
+    "categories-relaxed": False,
+    "categories-stated": False,
+    "categories-dropped": False,
+    "key-removed": True,
+    "key-added": False,
+    "keys-stated": False,
+    "keys-dropped": False,
+    "multiple-narrowed": True,
+    "multiple-widened": False,
+    "opset-raised": True,
+    "opset-lowered": False,
+    "opset-added": True,
+    "opset-removed": False,
+    "ir-version-raised": True,
+    "ir-version-lowered": False,
+    "image-metadata-changed": True,
+    "metadata-changed": False,
+    "metadata-added": False,
+    "denotation-changed": True,
+    "denotation-stated": False,
 }
 
 
@@ -92,7 +118,8 @@ class Change:
     """One difference between two signatures, as `Signature.diff` gives it.
 
     `rule` is a stable id, such as `input-size-fixed`. `path` is the name of the input or output, with
-    `[*]` for each step into a sequence or map. `breaking` tells whether a caller of the old model may fail.
+    `[*]` for each step into a sequence or map; or else that of a dimension, a domain or a metadata entry.
+    `breaking` tells whether a caller of the old model may fail.
     """
 
     rule: str
@@ -108,30 +135,33 @@ def diff(
     old: _Interface, new: _Interface, old_constraints: Constraints, new_constraints: Constraints
 ) -> list[Change]:
     """The changes from `old` to `new`, the breaking ones first."""
-    comparison = _SignatureComparison()
-    comparison.compare_inputs(old, new)
-    comparison.compare_outputs(old.outputs, new.outputs)
+    comparison = _SignatureComparison(both_complete=old.metadata.complete and new.metadata.complete)
+    inputs = comparison.compare_inputs(old, new)
+    outputs = comparison.compare_outputs(old.outputs, new.outputs)
     comparison.compare_sizes()
-    for rule, name, message in _constraint_changes(old_constraints, new_constraints, comparison.successors):
-        comparison.changes.append(Change(rule, name, RULES[rule], message))
-    return sorted(dict.fromkeys(comparison.changes), key=lambda change: not change.breaking)
+    shared = Shared(inputs, outputs, comparison.axes["input"])
+    comparison.differences += constraint_changes(old_constraints, new_constraints, shared)
+    comparison.differences += metadata_changes(old.metadata, new.metadata)
+    changes = [
+        Change(rule, path, RULES[rule], text) for rule, path, text in dict.fromkeys(comparison.differences)
+    ]
+    return sorted(changes, key=lambda change: not change.breaking)
 
 
 class _SignatureComparison:
-    def __init__(self) -> None:
-        self.changes: list[Change] = []
-        # The new name of each old input, output and dimension; None for one that is gone.
-        self.successors: dict[str, str | None] = {}
-        self._axes: dict[_Role, list[Axis]] = {"input": [], "output": []}
+    def __init__(self, *, both_complete: bool) -> None:
+        self._both_complete = both_complete
+        self.differences: list[Difference] = []
+        self.axes: dict[_Role, list[Axis]] = {"input": [], "output": []}
 
     def _report(self, rule: str, role: _Role, path: str, what: str) -> None:
-        self.changes.append(Change(rule, path, RULES[rule], f"{role} {path!r} {what}"))
+        self.differences.append(Difference(rule, path, f"{role} {path!r} {what}"))
 
-    def compare_inputs(self, old: _Interface, new: _Interface) -> None:
+    def compare_inputs(self, old: _Interface, new: _Interface) -> dict[str, str]:
+        """Gives the new name of each input that is still there."""
         before, after = old.inputs | old.overridable, new.inputs | new.overridable
         successors = {name: name for name in before if name in after}
         successors |= _renamings(old.inputs, new.inputs, taken=set(successors))
-        self.successors |= dict.fromkeys(before) | successors
         for name in before:
             if name not in successors:
                 rule = "input-removed" if name in old.inputs else "overridable-removed"
@@ -157,11 +187,12 @@ class _SignatureComparison:
         order = [successors[name] for name in old.inputs if name in successors]
         counted = {*order, *optional}
         self._compare_order("input", order, [name for name in new.inputs if name in counted])
+        return successors
 
-    def compare_outputs(self, old: _Types, new: _Types) -> None:
+    def compare_outputs(self, old: _Types, new: _Types) -> dict[str, str]:
+        """Gives the new name of each output that is still there."""
         successors = {name: name for name in old if name in new}
         successors |= _renamings(old, new, taken=set(successors))
-        self.successors |= dict.fromkeys(old) | successors
         for name in old:
             if name in successors:
                 self._compare_pair("output", name, successors[name], old[name], new[successors[name]])
@@ -172,6 +203,7 @@ class _SignatureComparison:
             if name not in kept:
                 self._report("output-added", "output", name, f"was added, as {_text(new[name])}")
         self._compare_order("output", [successors[name] for name in old if name in successors], list(new))
+        return successors
 
     def _compare_order(self, role: _Role, old: list[str], new: list[str]) -> None:
         positions = {name: position for position, name in enumerate(new)}
@@ -187,6 +219,7 @@ class _SignatureComparison:
         if new_name != name:
             self._report(f"{role}-renamed", role, name, f"is now called {new_name!r}")
         self._compare_types(role, name, old, new, copies=1)
+        self.differences += denotation_changes(role, name, old, new, both_complete=self._both_complete)
 
     def _compare_types(
         self, role: _Role, path: str, old: TypeInfo | None, new: TypeInfo | None, copies: int
@@ -227,17 +260,14 @@ class _SignatureComparison:
                     report("rank-changed")
                 else:
                     pairs = enumerate(zip(old_shape, new_shape, strict=True))
-                    self._axes[role] += [Axis(path, number, *dims) for number, dims in pairs] * copies
+                    self.axes[role] += [Axis(path, number, *dims) for number, dims in pairs] * copies
             case OpaqueInfo(), OpaqueInfo() if old == new:
                 pass
             case _:
                 report("kind-changed")
 
     def compare_sizes(self) -> None:
-        inputs, outputs = self._axes["input"], self._axes["output"]
-        for axis in inputs:
-            if isinstance(axis.old, str):
-                self.successors.setdefault(axis.old, axis.new if isinstance(axis.new, str) else None)
+        inputs, outputs = self.axes["input"], self.axes["output"]
         breaking = unmet(inputs, outputs)
         # What would break on the way back is what the new signature gains.
         gained = unmet(_reversed(inputs), _reversed(outputs))
@@ -265,7 +295,7 @@ class _SignatureComparison:
     def _holders(self, side: Literal["old", "new"]) -> dict[Dim, list[tuple[Axis, str]]]:
         """The axes that have each dimension, and how a message calls them."""
         holders: dict[Dim, list[tuple[Axis, str]]] = {}
-        for role, axes in self._axes.items():
+        for role, axes in self.axes.items():
             for axis in axes:
                 place = f"axis {axis.number} of {role} {axis.path!r}"
                 holders.setdefault(getattr(axis, side), []).append((axis, place))
@@ -309,55 +339,3 @@ def _text(info: TypeInfo | None) -> str:
 
 def _dim_text(dim: Dim) -> str:
     return "free" if is_anonymous(dim) else repr(dim)
-
-
-def _constraint_changes(
-    old: Constraints, new: Constraints, successors: Mapping[str, str | None]
-) -> Iterator[tuple[str, str, str]]:
-    """The rule, the name and the message of each change. `successors` gives old names their new ones."""
-    for name, before, after in _pairs(old.ranges, new.ranges, successors):
-        (old_low, old_high), (new_low, new_high) = _ends(before), _ends(after)
-        message = f"{name!r} took {_range_text(before)}, and now takes {_range_text(after)}"
-        if new_low > old_low or new_high < old_high:
-            yield "range-narrowed", name, message
-        elif (new_low, new_high) != (old_low, old_high):
-            yield "range-widened", name, message
-    for name, titles, new_titles in _pairs(old.columns, new.columns, successors):
-        yield from _list_change("columns", f"input {name!r}", name, titles, new_titles)
-    for name, classes, new_classes in _pairs(old.labels, new.labels, successors):
-        yield from _list_change("labels", f"output {name!r}", name, classes, new_classes)
-
-
-def _pairs(
-    old: Mapping[str, _T], new: Mapping[str, _T], successors: Mapping[str, str | None]
-) -> Iterator[tuple[str, _T | None, _T | None]]:
-    for name, successor in successors.items():
-        if successor is not None and (name in old or successor in new):
-            yield name, old.get(name), new.get(successor)
-
-
-def _ends(limits: Range | None) -> tuple[float, float]:
-    low, high = limits or (None, None)
-    return -math.inf if low is None else low, math.inf if high is None else high
-
-
-def _range_text(limits: Range | None) -> str:
-    low, high = _ends(limits)
-    return "any value" if limits is None else f"{low} to {high}"
-
-
-def _list_change(
-    kind: str, subject: str, name: str, old: tuple[str | int, ...] | None, new: tuple[str | int, ...] | None
-) -> Iterator[tuple[str, str, str]]:
-    if old is None:
-        yield f"{kind}-stated", name, f"{subject} now has the {kind} {listed(new or ())}"
-    elif new is None:
-        yield f"{kind}-dropped", name, f"{subject} no longer names its {kind}"
-    elif old != new:
-        place = next((i for i, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), None)
-        where = "" if place is None else f"; they first differ at position {place}"
-        yield (
-            f"{kind}-changed",
-            name,
-            f"{subject} had the {kind} {listed(old)}, and now has {listed(new)}{where}",
-        )

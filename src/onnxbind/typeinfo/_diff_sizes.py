@@ -43,10 +43,10 @@ def unmet(inputs: Sequence[Axis], outputs: Sequence[Axis]) -> Unmet:
     fed = old.choose([axis.old for axis in inputs])
     faults = dict(new.disagreements([axis.new for axis in inputs], fed))
     refused = [axis for index, axis in enumerate(inputs) if index in faults or _newly_strided(axis, inputs)]
-    narrowed = {name for pair in faults.items() for index in pair for name in _names_in(inputs[index].old)}
+    narrowed = {name for pair in faults.items() for index in pair for name in names_in(inputs[index].old)}
     given = new.choose([axis.new for axis in outputs])
     broken = [outputs[index] for index, _ in old.disagreements([axis.old for axis in outputs], given)]
-    own = [axis for axis in broken if narrowed.isdisjoint(_names_in(axis.old))]
+    own = [axis for axis in broken if narrowed.isdisjoint(names_in(axis.old))]
     return Unmet(refused, own, without(broken, own))
 
 
@@ -55,7 +55,7 @@ def without(axes: list[Axis], others: list[Axis]) -> list[Axis]:
     return [axis for axis in axes if axis not in excluded]
 
 
-def _names_in(dim: Dim) -> tuple[str, ...]:
+def names_in(dim: Dim) -> tuple[str, ...]:
     if not isinstance(dim, str) or is_anonymous(dim):
         return ()
     expression = parse_expression(dim)

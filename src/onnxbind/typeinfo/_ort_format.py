@@ -94,6 +94,7 @@ def _read_type(stored: _Record | None, result: TypeProto, depth: int) -> None:
     detail = stored.child(2) if stored else None
     if stored is None or detail is None:
         return
+    result.denotation = stored.text(0)
     kind = stored.number(1, number_types.Uint8Flags)
     if kind == _SEQUENCE:
         _read_type(detail.child(0), result.sequence_type.elem_type, depth + 1)
@@ -111,6 +112,7 @@ def _read_shape(shape: _Record | None, tensor: TypeProto.Tensor) -> None:
     tensor.shape.SetInParent()
     for stored in shape.children(0):
         dim, value = tensor.shape.dim.add(), stored.child(0)
+        dim.denotation = stored.text(1)
         kind = value.number(0, number_types.Int8Flags) if value else 0
         if value and kind == _SIZE:
             dim.dim_value = value.number(1, number_types.Int64Flags)

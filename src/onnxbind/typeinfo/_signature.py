@@ -24,8 +24,10 @@ from onnxbind._util import (
 )
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo._constraints import Constraints, stated_in
+from onnxbind.typeinfo._denotations import denotations_to_json, with_denotations
 from onnxbind.typeinfo._derive import with_derived
 from onnxbind.typeinfo._diff import Change, diff
+from onnxbind.typeinfo._metadata import ModelMetadata, metadata_from_json, metadata_of
 from onnxbind.typeinfo._outline import read_outline
 from onnxbind.typeinfo._syntax import parse
 from onnxbind.typeinfo._types import IncompleteType, TypeInfo, from_proto
@@ -34,26 +36,6 @@ _JSON_FORMAT = 1
 _SECTIONS = ("inputs", "outputs", "overridable")
 
 _JSON_OBJECT = re.compile(rb'[\xef\xbb\xbf\xff\xfe\0\s]*\{[\0\s]*["}]')  # In any Unicode encoding.
-
-
-def _lenient(field: str | bytes) -> str:
-    return field.decode(errors="replace") if isinstance(field, bytes) else field
-
-
-@public
-@attrs.frozen(kw_only=True)
-class ModelMetadata:
-    """What a model says about itself. `opsets` maps domains to versions; `properties` is `metadata_props`."""
-
-    graph_name: str = ""
-    ir_version: int = 0
-    opsets: dict[str, int] = attrs.field(factory=dict, hash=False)
-    producer_name: str = ""
-    producer_version: str = ""
-    domain: str = ""
-    model_version: int = 0
-    doc_string: str = ""
-    properties: dict[str, str] = attrs.field(factory=dict, hash=False)
 
 
 def _types(given: Mapping[str, TypeInfo | None]) -> dict[str, TypeInfo | None]:
@@ -100,21 +82,20 @@ class Signature:
 
     def diff(self, new: "Signature") -> list[Change]:
         """What changed from this signature to `new`, and whether each change breaks a caller."""
-        old_constraints, new_constraints = self.constraints, new.constraints
-        if old_constraints.derived != new_constraints.derived:  # One side was never asked what it proves.
-            old_constraints, new_constraints = _stated_constraints(self), _stated_constraints(new)
-        return diff(self, new, old_constraints, new_constraints)
+        return diff(self, new, _comparable(self, new), _comparable(new, self))
 
     def to_json(self) -> dict[str, Any]:
         """Plain, versioned JSON data that `from_json` reads back."""
         data: dict[str, Any] = {"format": _JSON_FORMAT}
         for section in _SECTIONS:
             data[section] = [
-                {"name": name, "type": None if info is None else str(info)}
+                {"name": name, "type": None if info is None else str(info), **denotations_to_json(info)}
                 for name, info in getattr(self, section).items()
             ]
         if self.constraints or self.constraints.derived:
             data["constraints"] = self.constraints.to_json()
+        if self.constraints.derived_categories:  # Among the constraints, format 1 would refuse this key.
+            data["derived_categories"] = True
         return data | {"metadata": attrs.asdict(self.metadata)}
 
     @classmethod
@@ -127,8 +108,9 @@ class Signature:
                 f"the signature has format {data['format']!r}; this onnxbind reads format {_JSON_FORMAT}"
             )
         inputs, outputs, overridable = (_section_from_json(data.get(name, []), name) for name in _SECTIONS)
-        metadata = _metadata_from_json(data.get("metadata", {}))
+        metadata = metadata_from_json(data.get("metadata", {}))
         constraints = Constraints.from_json(data.get("constraints", {}))
+        constraints = attrs.evolve(constraints, derived_categories=data.get("derived_categories") is True)
         return cls(inputs, outputs, overridable, metadata, constraints=constraints)
 
 
@@ -139,6 +121,16 @@ def _stated_constraints(signature: Signature) -> Constraints:
     return signature.constraints
 
 
+def _comparable(signature: Signature, other: Signature) -> Constraints:
+    """The constraints of `signature`, without the derived kinds that nobody looked for in `other`."""
+    own = signature.constraints
+    if own.derived and not other.constraints.derived:
+        return _stated_constraints(signature)
+    if own.derived_categories and not other.constraints.derived_categories:
+        return attrs.evolve(_stated_constraints(signature), ranges=own.ranges, labels=own.labels)
+    return own
+
+
 def _from_proto(model: ModelProto, derive: bool) -> Signature:
     if not model.HasField("graph"):
         raise FormatError("not an ONNX model: it has no graph")
@@ -146,24 +138,16 @@ def _from_proto(model: ModelProto, derive: bool) -> Signature:
     initialized = {tensor.name for tensor in graph.initializer}
     initialized.update(sparse.values.name for sparse in graph.sparse_initializer)
     declared = _declared(graph.input, "input")
-    properties = {_lenient(entry.key): _lenient(entry.value) for entry in model.metadata_props}
-    constraints = stated_in(properties)
+    metadata = metadata_of(model)
+    constraints = stated_in(metadata.properties)
+    if derive:
+        constraints = attrs.evolve(with_derived(constraints, graph), derived_categories=True)
     return Signature(
         {name: info for name, info in declared.items() if name not in initialized},
         _declared(graph.output, "output"),
         {name: info for name, info in declared.items() if name in initialized},
-        ModelMetadata(
-            graph_name=_lenient(graph.name),
-            ir_version=model.ir_version,
-            opsets={_lenient(entry.domain): entry.version for entry in model.opset_import},
-            producer_name=_lenient(model.producer_name),
-            producer_version=_lenient(model.producer_version),
-            domain=_lenient(model.domain),
-            model_version=model.model_version,
-            doc_string=_lenient(model.doc_string),
-            properties=properties,
-        ),
-        constraints=with_derived(constraints, graph) if derive else constraints,
+        metadata,
+        constraints=constraints,
     )
 
 
@@ -200,20 +184,10 @@ def _section_from_json(entries: object, section: str) -> dict[str, TypeInfo | No
                 types[name] = None
             case {"name": str(name), "type": str(written)}:
                 with naming(f"{section}[{index}]"):
-                    types[name] = parse(written)
+                    types[name] = with_denotations(parse(written), entry)
             case _:
                 raise FormatError(f"{section}[{index}] must have a 'name' and a 'type', both strings")
     return types
-
-
-def _metadata_from_json(data: object) -> ModelMetadata:
-    if not isinstance(data, dict):
-        raise FormatError("a signature's 'metadata' must be an object")
-    defaults = attrs.asdict(ModelMetadata())
-    for key, default in defaults.items():
-        if not isinstance(data.get(key, default), type(default)):
-            raise FormatError(f"metadata {key!r} must be of type {type(default).__name__}")
-    return ModelMetadata(**{key: data[key] for key in defaults.keys() & data.keys()})
 
 
 def read_signature(path: StrPath) -> Signature:

@@ -211,6 +211,19 @@ def concrete(info: TypeInfo) -> AnyInfo:
     return info
 
 
+def levels(info: TypeInfo | None) -> list[TypeInfo]:
+    """A type and the types inside it, from the outermost in."""
+    found = []
+    while info is not None:
+        found.append(info)
+        match info:
+            case SequenceInfo(inner) | OptionalInfo(inner) | MapInfo(_, inner):
+                info = inner
+            case _:
+                break
+    return found
+
+
 def without_optional(info: TypeInfo | None) -> TypeInfo | None:
     """The type of a value of `info` that is present."""
     while isinstance(info, OptionalInfo):

@@ -23,6 +23,16 @@ from ._validate import validate as validate
 
 # isort: split
 # Not public: for the other packages of onnxbind.
+from ._allowed import ValueRule as ValueRule
+from ._allowed import as_elements as as_elements
+from ._allowed import constraint_notes as constraint_notes
+from ._allowed import held_choices as held_choices
+from ._allowed import held_range as held_range
+from ._allowed import innermost as innermost
+from ._allowed import names_with_checked_values as names_with_checked_values
+from ._allowed import range_text as range_text
+from ._allowed import size_rule as size_rule
+from ._allowed import value_rule as value_rule
 from ._coerce import Array as Array
 from ._coerce import Refusal as Refusal
 from ._coerce import cast as cast
@@ -63,13 +73,10 @@ from ._proto import string_array as string_array
 from ._proto import unpack as unpack
 from ._proto import write_message as write_message
 from ._proto import write_with_external_data as write_with_external_data
-from ._ranges import constraint_notes as constraint_notes
-from ._ranges import range_text as range_text
 from ._sample import check_room as check_room
 from ._sample import choose_sizes as choose_sizes
 from ._sample import declared as declared
 from ._sample import dimension_names as dimension_names
-from ._sample import held_range as held_range
 from ._sample import no_value as no_value
 from ._sample import size_of as size_of
 from ._shapes import Bindings as Bindings

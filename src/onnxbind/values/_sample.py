@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, assert_never
 
-import ml_dtypes
 import numpy as np
 
 from onnxbind import limits
-from onnxbind._util import listed, suggestion
+from onnxbind._util import listed, naming, suggestion
 from onnxbind.errors import FormatError, Problem, UnsupportedError, ValidationError
 from onnxbind.typeinfo import (
+    Constraints,
     Dim,
     ElementType,
     MapInfo,
@@ -28,11 +28,22 @@ from onnxbind.typeinfo import (
     is_anonymous,
     parse_expression,
 )
+from onnxbind.values._allowed import (
+    SizeRule,
+    ValueRule,
+    as_elements,
+    held_choices,
+    held_range,
+    size_rule,
+    value_rule,
+)
 from onnxbind.values._coerce import Array, integer_range
+from onnxbind.values._constraints import outside_range, size_text
 from onnxbind.values._containers import NamedValues, SparseTensor
-from onnxbind.values._ranges import range_text
 
 _WORDS = ("alpha", "bravo", "charlie", "delta", "écho", "fox trot", "golf", "東京")
+_MOST_KEYS = 256
+_LARGEST_SIZE = 2**63 - 1
 _BRANCHING_LEVELS = 3  # Deeper containers hold one item, or the value would grow exponentially.
 
 
@@ -41,8 +52,9 @@ def sample(info: TypeInfo | Signature, *, seed: int = 0, dims: Mapping[str, int]
 
     The same `seed` gives the same value. `dims` sets the sizes of dimension names; the others are chosen,
     and arithmetic follows from them. All anonymous dimensions get one size, as they are mostly the batch.
-    A signature's values and sizes stay inside its constraints. Without a range, floats lie in [-1, 1] and
-    integers are 0 or 1, unless the input's name says that it is a mask, a position, a length or a speed.
+    A signature's values and sizes stay inside its constraints, and have the categories and keys that it
+    knows. Without a range, floats lie in [-1, 1] and integers are 0 or 1, unless the input's name says that
+    it is a mask, a position, a length or a speed.
 
     >>> from onnxbind.typeinfo import parse
     >>> sample(parse("float[batch,3]"), dims={"batch": 2}).shape
@@ -52,13 +64,13 @@ def sample(info: TypeInfo | Signature, *, seed: int = 0, dims: Mapping[str, int]
     signature = info if isinstance(info, Signature) else Signature({"": info}, {})
     sizes = choose_sizes(signature, dims or {}, lambda least: least + int(rng.integers(2, 5)))
     sampler = _Sampler(rng, sizes, largest_integer=1 if isinstance(info, Signature) else 99)
-    ranges, values = signature.constraints.ranges, NamedValues()
+    values = NamedValues()
     for name, each in signature.inputs.items():
-        sampler.limits = ranges.get(name)
+        sampler.rule = value_rule(name, signature.constraints)
         values[name] = sampler.value(declared(each, name), 0)
     if not isinstance(info, Signature):
         return values[""]
-    _make_plausible(values, ranges)
+    _make_plausible(values, signature.constraints)
     return values
 
 
@@ -87,16 +99,17 @@ def _check_dims(signature: Signature, dims: Mapping[str, int]) -> None:
         if name not in known:
             expected = f"one of the dimensions ({listed(known)})"
             raise ValidationError(Problem("dims", expected, repr(name), suggestion(name, known)))
-        if _size_within(signature, name, size) != size:
-            expected = f"a size of {range_text(signature.constraints.ranges[name])}"
-            raise ValidationError(Problem(f"dims[{name!r}]", expected, str(size)))
+        rule = size_rule(name, signature.constraints, signature.inputs | signature.overridable)
+        if not rule.allows(int(size)):
+            raise ValidationError(Problem(f"dims[{name!r}]", size_text(rule), str(size)))
 
 
-def _size_within(signature: Signature, name: str, size: int) -> int:
-    limits = None if name in signature.inputs else signature.constraints.ranges.get(name)
-    low, high = limits or (None, None)
-    size = max(size, math.ceil(low or 0))
-    return size if high is None else min(size, math.floor(high))
+def _chosen_size(name: str, rule: SizeRule, least: int, pick: Callable[[int], int]) -> int:
+    with naming(f"the dimension {name!r}"):
+        size = rule.nearest(pick(least // rule.step) * rule.step)
+    if size > _LARGEST_SIZE:
+        raise FormatError(f"the dimension {name!r}: no array has {size_text(rule)}")
+    return size
 
 
 def choose_sizes(signature: Signature, dims: Mapping[str, int], pick: Callable[[int], int]) -> dict[str, int]:
@@ -108,16 +121,21 @@ def choose_sizes(signature: Signature, dims: Mapping[str, int], pick: Callable[[
     names = dict.fromkeys(
         name for text in texts for name in (arithmetic[text].names if text in arithmetic else [text])
     )
+    inputs = signature.inputs | signature.overridable
+    rules = {name: size_rule(name, signature.constraints, inputs) for name in (*names, *arithmetic)}
     # Sizes such as `height - 6` or `n/8` need larger or rounder names than small ones.
     for least in (0, 0, 0, 8, 8, 32, 32, 256, 2048):
-        sizes = {name: _size_within(signature, name, pick(least)) for name in names}
+        sizes = {name: _chosen_size(name, rules[name], least, pick) for name in names}
         sizes |= {name: int(size) for name, size in dims.items()}
         results = {text: expression.evaluate(sizes) for text, expression in arithmetic.items()}
         usable = {text: math.floor(size) for text, size in results.items() if size is not None and size >= 0}
+        usable = {text: size for text, size in usable.items() if rules[text].allows(size)}
         if len(usable) == len(results):
             return sizes | usable
     unmet = next(text for text in results if text not in usable)
-    raise FormatError(f"found no sizes for which the dimension {unmet!r} is a size; give some in dims")
+    raise FormatError(
+        f"found no sizes for which the dimension {unmet!r} is an allowed size; give some in dims"
+    )
 
 
 def _named_dims(info: TypeInfo | None) -> Iterator[str]:
@@ -148,7 +166,7 @@ class _Sampler:
     def __init__(self, rng: np.random.Generator, sizes: Mapping[str, int], largest_integer: int) -> None:
         self._rng, self._sizes, self._largest_integer = rng, sizes, largest_integer
         self._anonymous = int(rng.integers(2, 5))
-        self.limits: Range | None = None
+        self.rule = ValueRule()  # Of the input that is being made.
 
     def value(self, info: TypeInfo, level: int, in_map: bool = False) -> Any:
         match known := concrete(info):
@@ -163,8 +181,7 @@ class _Sampler:
             case SequenceInfo(element):
                 return [self.value(element, level + 1) for _ in range(self._length(level))]
             case MapInfo(key_type, value):
-                picks = sorted(self._rng.choice(len(_WORDS), self._length(level), replace=False).tolist())
-                keys = [_WORDS[pick] for pick in picks] if key_type is ElementType.STRING else picks
+                keys = self._keys(key_type, level)
                 return {key: self.value(value, level + 1, in_map=True) for key in keys}
             case OptionalInfo(element):
                 return self.value(element, level, in_map) if self._rng.random() < 0.75 else None
@@ -172,6 +189,14 @@ class _Sampler:
                 raise no_value(known)
             case _:
                 assert_never(known)
+
+    def _keys(self, key_type: ElementType, level: int) -> list[Any]:
+        known = held_choices(self.rule.keys, key_type)
+        if known:
+            places = self._rng.choice(len(known), min(len(known), _MOST_KEYS), replace=False)
+            return [known[place] for place in sorted(places)]
+        picks = sorted(self._rng.choice(len(_WORDS), self._length(level), replace=False).tolist())
+        return [_WORDS[pick] for pick in picks] if key_type is ElementType.STRING else picks
 
     def _length(self, level: int) -> int:
         return int(self._rng.integers(1, 4)) if level < _BRANCHING_LEVELS else 1
@@ -192,10 +217,13 @@ class _Sampler:
     def _drawn(self, shape: tuple[int, ...], element_type: ElementType) -> Array:
         rng, count = self._rng, math.prod(shape)
         items: Array
-        if element_type is ElementType.STRING:
+        known = self.rule.known_values(element_type)
+        if known:
+            items = as_elements(known, element_type)[rng.integers(len(known), size=count)]
+        elif element_type is ElementType.STRING:
             items = np.array(_WORDS, object)[rng.integers(len(_WORDS), size=count, dtype=np.uint8)]
-        elif self.limits is not None and not element_type.is_complex:
-            items = self._within(count, element_type, *_drawn_range(self.limits, element_type))
+        elif self.rule.limits is not None and not element_type.is_complex:
+            items = self._within(count, element_type, *_drawn_range(self.rule.limits, element_type))
         elif element_type is ElementType.FLOAT8E8M0:  # It has neither zero nor a sign.
             items = np.exp2(rng.integers(-4, 1, count, np.int8))
         elif element_type.is_complex:
@@ -215,24 +243,6 @@ class _Sampler:
         return np.asarray(np.clip(low * (1 - share) + high * share, low, high))
 
 
-def held_range(limits: Range, element_type: ElementType) -> tuple[Any, Any]:
-    """The finite ends of a range, among the numbers that the type holds."""
-    least: Any
-    most: Any
-    if element_type.is_floating:
-        finfo = ml_dtypes.finfo(element_type.dtype)  # type: ignore[no-untyped-call]
-        least, most = float(finfo.min), float(finfo.max)
-    else:
-        least, most = integer_range(element_type)
-    low = least if limits[0] is None else max(limits[0], least)
-    high = most if limits[1] is None else min(limits[1], most)
-    if not element_type.is_floating:
-        low, high = math.ceil(low), math.floor(high)
-    if low > high:
-        raise FormatError(f"no {element_type} lies in the range {range_text(limits)}")
-    return low, high
-
-
 def _drawn_range(limits: Range, element_type: ElementType) -> tuple[Any, Any]:
     """As `held_range`, with an open end close to the other."""
     low, high = held_range(limits, element_type)
@@ -243,11 +253,14 @@ def _drawn_range(limits: Range, element_type: ElementType) -> tuple[Any, Any]:
     return low, high
 
 
-def _make_plausible(values: dict[str, Any], ranges: Mapping[str, Range]) -> None:
+def _make_plausible(values: dict[str, Any], constraints: Constraints) -> None:
     """Replace the arrays whose names say that random numbers would make no sense."""
     arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     shortest = min((min(array.shape[:2]) for array in arrays.values() if array.ndim > 1), default=1)
     for name, array in arrays.items():
+        if name in constraints.categories:
+            continue
+        limits = constraints.ranges.get(name)
         is_whole = array.dtype.kind in "biu"
         if is_whole and NameHint.MASK.fits(name):
             better = np.ones_like(array)
@@ -255,10 +268,9 @@ def _make_plausible(values: dict[str, Any], ranges: Mapping[str, Range]) -> None
             better = np.broadcast_to(np.arange(array.shape[-1]), array.shape)
         elif is_whole and NameHint.LENGTH.fits(name):
             better = np.full(array.shape, shortest)
-        elif array.dtype.kind == "f" and NameHint.FACTOR.fits(name) and name not in ranges:
+        elif array.dtype.kind == "f" and NameHint.FACTOR.fits(name) and limits is None:
             better = np.asarray(1 + array / 4)
         else:
             continue
-        low, high = ranges.get(name, (None, None))
-        if (low is None or (better >= low).all()) and (high is None or (better <= high).all()):
+        if limits is None or not outside_range(better, limits, name):
             values[name] = better.astype(array.dtype, order="C")

@@ -9,8 +9,8 @@ from onnxbind._util import MOST_SUGGESTIONS, listed, suggestion, warn
 from onnxbind.errors import Problem, SignatureWarning, ValidationError
 from onnxbind.typeinfo import OptionalInfo, SequenceInfo, Signature, TensorInfo, TypeInfo, without_optional
 from onnxbind.values._coerce import coercer, table_columns
+from onnxbind.values._constraints import ConstraintChecker
 from onnxbind.values._infer import describe
-from onnxbind.values._ranges import Ranges
 from onnxbind.values._shapes import NO_SIZES, Bindings, CompiledShapes
 from onnxbind.values._table_feeds import as_table, matrix_by_name, split_table
 
@@ -54,12 +54,12 @@ class FeedChecker:
         self._signature, self._dims, self._strict = signature, dims, strict
         self._infos = {**signature.inputs, **signature.overridable}
         self._coercers = {name: coercer(info, strict=strict) for name, info in self._infos.items()}
-        self._ranges = Ranges(signature) or None
+        self._constraints = ConstraintChecker(signature) or None
         self._shapes = CompiledShapes(signature.inputs.items())
         self._plain_names = signature.inputs.keys() if self._shapes.covers_all else None
         # The sizes of a call of just the inputs, if it has nothing to convert or to report; else None.
         self.quick_sizes = (
-            self._shapes.sizes if self._shapes.covers_all and not self._ranges else self._quick_sizes
+            self._shapes.sizes if self._shapes.covers_all and not self._constraints else self._quick_sizes
         )
 
     def check(self, feeds: Any) -> CheckedFeeds:
@@ -74,7 +74,7 @@ class FeedChecker:
         self, values: Any, known: Mapping[str, int] = NO_SIZES, also: Any = None
     ) -> Mapping[str, int] | None:
         sizes = self._shapes.sizes(values, known, also) if self._shapes.covers_all else None
-        if sizes is None or (self._ranges is not None and self._ranges.problems(values)):
+        if sizes is None or (self._constraints is not None and self._constraints.problems(values)):
             return None
         return sizes
 
@@ -110,8 +110,8 @@ class FeedChecker:
                 bindings.problems.append(_missing(name, info))
         bindings.check_arithmetic()
         problems += bindings.problems
-        if self._ranges is not None:
-            problems += self._ranges.problems(values)
+        if self._constraints is not None:
+            problems += self._constraints.problems(values)
         problems += [
             self._unknown(name, given, index < MOST_SUGGESTIONS) for index, name in enumerate(strangers)
         ]

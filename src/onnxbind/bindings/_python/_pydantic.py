@@ -27,7 +27,7 @@ class _Values(pydantic.BaseModel):
 
 
 class _Codec:
-    """Reads and writes one value as onnxbind's JSON. An input is also held to its shape and its range."""
+    """Reads and writes one value as onnxbind's JSON. An input is also held to its shape and constraints."""
 
     def __init__(self, name: str, *, is_input: bool) -> None:
         self.name, self.is_input = name, is_input

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from string import Template
 
+import attrs
+
 import onnxbind.bindings._python._pydantic as _pydantic
 from onnxbind.bindings._python._annotations import input_annotation, returned
 from onnxbind.bindings._python._spelling import identifiers, lines, literal
@@ -151,7 +153,8 @@ def _signature_arguments(signature: Signature) -> str:
     constraints = signature.constraints
     if not constraints:
         return text
-    stated = {each: getattr(constraints, each) for each in ("ranges", "columns", "labels", "derived")}
+    stated = attrs.asdict(constraints, recurse=False)
+    stated["lenient"] = sorted(constraints.lenient)  # A set's order differs from run to run.
     arguments = lines((f"{name}={value!r}" for name, value in stated.items() if value), 4)
     return f"{text}    constraints=Constraints({arguments}),\n"
 
@@ -164,7 +167,7 @@ def _entries(types: Mapping[str, TypeInfo | None]) -> Iterable[str]:
 def _fields(declarations: list[str], types: Mapping[str, TypeInfo | None], constraints: Constraints) -> str:
     """Each field with its own docstring, which editors show: the name, type and constraints in the model."""
     described = (
-        "; ".join([f"{name}: {info or 'any type'}", *constraint_notes(name, info, constraints)])
+        "; ".join([f"{name}: {info or 'any type'}", *constraint_notes(name, types, constraints)])
         for name, info in types.items()
     )
     body = "".join(

@@ -14,10 +14,12 @@ from onnxbind.cli._shared_options import printed_json
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo import (
     METADATA_KEY,
+    Choices,
     ElementType,
     Signature,
     TensorInfo,
     TypeInfo,
+    denotations_of,
     parse,
     read_signature,
 )
@@ -92,6 +94,13 @@ class _SignatureView:
         for title, lists in (("columns", constraints.columns), ("labels", constraints.labels)):
             texts = {name: capped(list(map(str, items)), _SHOWN_ITEMS) for name, items in lists.items()}
             yield from _section(title, {name: ", ".join(items) for name, items in texts.items()})
+        yield from _section("multiples", constraints.multiples)
+        categories = {name: _quoted(items) for name, items in constraints.categories.items()}
+        for name in constraints.lenient & categories.keys():
+            categories[name] += " (any other is ignored)"
+        yield from _section("categories", categories)
+        yield from _section("keys", {name: _quoted(items) for name, items in constraints.keys.items()})
+        yield from _section("denotations", dict(self._denotations()))
         about = self.signature.metadata
         facts = {
             "graph": about.graph_name,
@@ -105,6 +114,16 @@ class _SignatureView:
         yield from _section("model", {name: fact for name, fact in facts.items() if fact})
         others = {key: text for key, text in about.properties.items() if key != METADATA_KEY}
         yield from _section("metadata", {key: shortened(str(text), 200) for key, text in others.items()})
+
+    def _denotations(self) -> Iterator[tuple[str, str]]:
+        signature = self.signature
+        for name, info in (signature.inputs | signature.overridable | signature.outputs).items():
+            for (steps, axis), text in denotations_of(info).items():
+                yield name + steps + ("" if axis is None else f" axis {axis}"), text
+
+
+def _quoted(items: Choices) -> str:
+    return ", ".join(capped([shortened(repr(item)) for item in items], _SHOWN_ITEMS))
 
 
 @attrs.frozen

@@ -24,7 +24,7 @@ from onnxbind.sessions._stream._first_state import FirstState, FixedSizes, read_
 from onnxbind.sessions._stream._pairs import checked_pairs, find_pairs
 from onnxbind.sessions._stream._swapping import SwappingSteps, swapping_steps
 from onnxbind.typeinfo import NameHint
-from onnxbind.values import FeedChecker, NamedValues, clone, from_ort, is_ort_value
+from onnxbind.values import FeedChecker, NamedValues, clone, from_ort, is_ort_value, names_with_checked_values
 
 
 @public
@@ -44,8 +44,9 @@ class Stream:
         self._fed = {name: info for name, info in signature.inputs.items() if name not in self._types}
         self._outputs = tuple(name for name in signature.outputs if name not in self.pairs)
         self._switch = next(filter(NameHint.CACHE_SWITCH.fits, self._fed), None)
-        # The swapping steps check no range, and set no switch.
-        self._may_swap = signature.constraints.ranges.keys().isdisjoint(self._fed) and self._switch is None
+        # The swapping steps check no elements, and set no switch.
+        checked = names_with_checked_values(signature.constraints)
+        self._may_swap = checked.isdisjoint(self._fed) and self._switch is None
         of_feeds = attrs.evolve(signature, inputs=self._fed, overridable={})
         self._checker = FeedChecker(of_feeds, dims=engines.dims, strict=engines.strict)
         engine = engines.loaded()[1]

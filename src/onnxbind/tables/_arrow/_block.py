@@ -7,7 +7,7 @@ import attrs
 
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.tables._uses import ColumnUses
-from onnxbind.typeinfo import Constraints, Signature, TensorInfo
+from onnxbind.typeinfo import Signature, TensorInfo
 from onnxbind.values import FeedChecker, feeds_by_plan, holds_lists
 
 
@@ -58,7 +58,7 @@ class Block(NamedTuple):
 
     def _bad_cells(self, row: int, signature: Signature) -> Iterator[Problem]:
         """Each cell of a row is judged alone, as a scalar, so that a problem can name its column."""
-        constraints = Constraints(ranges=signature.constraints.ranges)
+        constraints = attrs.evolve(signature.constraints, columns={})
         for column, name in self.uses.plan.owners().items():
             cells = self.values[column][row : row + 1]
             element_type = self.uses.types[column]

@@ -1,0 +1,193 @@
+"""The constraints of an edited model: the old ones follow their subjects, and all must fit the new types."""
+
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from onnxbind._util import listed, suggestion
+from onnxbind.errors import FormatError, Problem, ValidationError
+from onnxbind.typeinfo import (
+    Choices,
+    Constraints,
+    Dim,
+    ElementType,
+    Range,
+    Signature,
+    TensorInfo,
+    TypeInfo,
+    fixed_size,
+    is_anonymous,
+    without_optional,
+)
+from onnxbind.values import dimension_names, held_choices, held_range, innermost, size_rule
+
+_WHOLE = re.compile(r"[-+]?[0-9]{1,40}")
+
+
+def restated(
+    before: Signature,
+    after: Signature,
+    asked: Constraints,
+    new_names: Mapping[str, str],
+    new_dims: Mapping[str, str],
+) -> Constraints:
+    """`asked`, and those constraints of `before` whose subjects `after` still has."""
+    inputs = after.inputs | after.overridable
+    dims = dimension_names(inputs.values())
+    subjects: dict[str, tuple[Collection[str], Mapping[str, str]]] = {
+        "ranges": ([*inputs, *dims], {**new_dims, **new_names}),
+        "columns": (inputs, new_names),
+        "labels": (after.outputs, new_names),
+        "categories": (inputs, new_names),
+        "keys": (inputs, new_names),
+        "multiples": (dims, new_dims),
+    }
+    carried = _carried(before, after, new_names, new_dims)
+    sections: dict[str, Any] = {}
+    problems = []
+    for section, (known, renamed) in subjects.items():
+        sections[section] = {name: item for name, item in carried[section].items() if name in known}
+        for name, item in getattr(asked, section).items():
+            name = name if name in known else renamed.get(name, name)
+            sections[section][name] = item
+            if name not in known:
+                problems.append(
+                    Problem(section, f"one of {listed(known)}", repr(name), suggestion(name, known))
+                )
+    if problems:
+        raise ValidationError(problems)
+    categories = {
+        name: _as_declared(items, inputs[name]) for name, items in sections.pop("categories").items()
+    }
+    made_strict = {name if name in inputs else new_names[name] for name in asked.categories}
+    lenient = {new_names.get(name, name) for name in before.constraints.lenient} - made_strict
+    constraints = Constraints(**sections, categories=categories, lenient=lenient & categories.keys())
+    problems = [
+        *_fixed_misfits(before, after, new_names),
+        *_value_misfits(constraints, inputs),
+        *_size_misfits(constraints, inputs),
+        *_list_misfits(constraints, after),
+    ]
+    if problems:
+        raise ValidationError(problems)
+    return constraints
+
+
+def _carried(
+    before: Signature, after: Signature, new_names: Mapping[str, str], new_dims: Mapping[str, str]
+) -> dict[str, dict[str, Any]]:
+    """The old constraints under their new names. Where two dimensions become one, it gets those of both."""
+    old = before.constraints
+    inputs = before.inputs | before.overridable
+    carried = {
+        section: {new_names.get(name, name): item for name, item in getattr(old, section).items()}
+        for section in ("columns", "labels", "categories", "keys")
+    }
+    ranges = {new_names.get(name, name): ends for name, ends in old.ranges.items() if name in inputs}
+    multiples: dict[str, int] = {}
+    axes = dict.fromkeys(_axes(before, after, new_names))
+    on_axes = {dim for dim, _ in axes}
+    in_arithmetic = [name for name in dimension_names(inputs.values()) if name not in on_axes]
+    new_inputs = after.inputs | after.overridable
+    for dim, successor in (*axes, *((name, new_dims.get(name, name)) for name in in_arithmetic)):
+        if not isinstance(dim, str) or not isinstance(successor, str) or is_anonymous(successor):
+            continue
+        if dim in old.ranges and dim not in inputs and successor not in new_inputs:
+            ranges[successor] = _overlap(old.ranges[dim], ranges.get(successor), successor)
+        if dim in old.multiples:
+            multiples[successor] = math.lcm(old.multiples[dim], multiples.get(successor, 1))
+    return carried | {"ranges": ranges, "multiples": multiples}
+
+
+def _axes(before: Signature, after: Signature, new_names: Mapping[str, str]) -> Iterator[tuple[Dim, Dim]]:
+    """What each axis of an input was, and what it is now."""
+    inputs = after.inputs | after.overridable
+    for name, info in (before.inputs | before.overridable).items():
+        old = innermost(info)
+        new = innermost(inputs.get(new_names.get(name, name)))
+        if old is not None and new is not None:
+            yield from zip(old.shape or (), new.shape or (), strict=False)
+
+
+def _overlap(one: Range, other: Range | None, dim: str) -> Range:
+    pair = (one, other or one)
+    low = max((low for low, _ in pair if low is not None), default=None)
+    high = min((high for _, high in pair if high is not None), default=None)
+    if low is not None and high is not None and low > high:
+        raise ValidationError(Problem(dim, "dimensions whose ranges overlap", f"{one} and {other}"))
+    return low, high
+
+
+def _as_declared(categories: Choices, info: TypeInfo | None) -> Choices:
+    """Texts for an input of strings, and numbers for any other, where they can be read as numbers."""
+    tensor = innermost(info)
+    if tensor is None:
+        return categories
+    if tensor.element_type is ElementType.STRING:
+        return tuple(map(str, categories))
+    return tuple(int(item) if _WHOLE.fullmatch(str(item).strip()) else item for item in categories)
+
+
+def _value_misfits(constraints: Constraints, inputs: Mapping[str, TypeInfo | None]) -> Iterator[Problem]:
+    for name, info in inputs.items():
+        tensor = innermost(info)
+        if tensor is None:
+            continue
+        element_type = tensor.element_type
+        limits = constraints.ranges.get(name)
+        if limits is not None:
+            if element_type is ElementType.STRING or element_type.is_complex:
+                yield Problem(name, "real numbers, to have a range", str(info))
+                continue
+            try:
+                held_range(limits, element_type)
+            except FormatError as error:
+                yield Problem(name, "a range that holds some value", "none", str(error))
+                continue
+        categories = constraints.categories.get(name, ())
+        held = set(held_choices(categories, element_type))
+        misfits = [item for item in categories if item not in held]
+        if misfits:
+            kind = "texts" if element_type is ElementType.STRING else "whole numbers"
+            yield Problem(name, f"categories that are {kind} and that {element_type} holds", listed(misfits))
+        elif categories and not held_choices(categories, element_type, limits):
+            yield Problem(name, "a category within its range", listed(categories))
+
+
+def _size_misfits(constraints: Constraints, inputs: Mapping[str, TypeInfo | None]) -> Iterator[Problem]:
+    for dim in dimension_names(inputs.values()):
+        try:
+            size_rule(dim, constraints, inputs).nearest(0)
+        except FormatError as error:
+            yield Problem(dim, "a range that holds some value", "none", str(error))
+
+
+def _fixed_misfits(before: Signature, after: Signature, new_names: Mapping[str, str]) -> Iterator[Problem]:
+    """A dimension that gets a fixed size loses its multiple, so this is the last time to check it."""
+    for dim, successor in dict.fromkeys(_axes(before, after, new_names)):
+        step = size_rule(dim, before.constraints, {}).step
+        size = fixed_size(successor)
+        if size is not None and size % step:
+            yield Problem(str(dim), f"a size that is a multiple of {step}", str(size))
+
+
+def _list_misfits(constraints: Constraints, signature: Signature) -> Iterator[Problem]:
+    inputs = signature.inputs | signature.overridable
+    for name, titles in constraints.columns.items():
+        info = without_optional(inputs[name])
+        shape: Any = getattr(info, "shape", ())
+        if shape is not None and (len(shape) != 2 or fixed_size(shape[1]) not in (None, len(titles))):
+            yield Problem(name, f"a matrix of {len(titles)} columns", str(info))
+    for name, classes in constraints.labels.items():
+        info = without_optional(signature.outputs[name])
+        if isinstance(info, TensorInfo) and not _can_score(info, len(classes)):
+            yield Problem(name, f"scores for {len(classes)} classes", str(info))
+
+
+def _can_score(info: TensorInfo, classes: int) -> bool:
+    if not info.element_type.is_floating or not info.shape:
+        return True  # It holds the labels themselves.
+    sizes = set(map(fixed_size, info.shape[1:] or info.shape))
+    is_one_score_of_two = sizes == {1} and classes == 2
+    return None in sizes or classes in sizes or is_one_score_of_two

@@ -1,0 +1,151 @@
+"""A call's values and sizes against the constraints of a signature."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxbind._util import MOST_SUGGESTIONS, and_more, listed, suggestion
+from onnxbind.errors import Problem
+from onnxbind.typeinfo import Choices, ElementType, Range, Signature
+from onnxbind.values._allowed import (
+    ANY_SIZE,
+    SizeRule,
+    as_doubles,
+    innermost,
+    names_with_checked_values,
+    range_text,
+    size_rule,
+    value_rule,
+)
+from onnxbind.values._coerce import Array
+from onnxbind.values._containers import SparseTensor
+from onnxbind.values._infer import shown
+from onnxbind.values._shapes import key_path
+
+_CHUNK = 1 << 16  # So many elements are Python objects at a time.
+
+
+class ConstraintChecker:
+    """The checks of one signature's constraints. It is false when there are none."""
+
+    def __init__(self, signature: Signature) -> None:
+        inputs = signature.inputs | signature.overridable
+        constraints = signature.constraints
+        checked = names_with_checked_values(constraints)
+        self._sizes: list[tuple[str, int, object, SizeRule]] = []
+        self._ranges: dict[str, Range] = {}
+        self._categories: dict[str, tuple[Choices, frozenset[object]]] = {}
+        self._dtypes: dict[str, np.dtype[Any]] = {}
+        if not checked and not constraints.multiples:
+            return
+        for name, info in inputs.items():
+            tensor = innermost(info)
+            if tensor is not None:
+                self._dtypes[name] = tensor.element_type.dtype
+                rules = [(dim, size_rule(dim, constraints, inputs)) for dim in tensor.shape or ()]
+                self._sizes += [(name, axis, *pair) for axis, pair in enumerate(rules) if pair[1] != ANY_SIZE]
+            rule = value_rule(name, constraints)
+            if rule.limits is not None:
+                self._ranges[name] = rule.limits
+            if rule.is_strict:
+                self._categories[name] = rule.categories, frozenset(rule.categories)
+
+    def __bool__(self) -> bool:
+        return bool(self._sizes or self._ranges or self._categories)
+
+    def problems(self, values: Mapping[str, Any]) -> list[Problem]:
+        """What the constraints refuse in canonical values. A value on a device shows only its shape."""
+        problems = self._size_problems(values)
+        for name, limits in self._ranges.items():
+            for path, array in self._arrays(name, values):
+                problems += outside_range(array, limits, path)
+        for name, (categories, known) in self._categories.items():
+            for path, array in self._arrays(name, values):
+                if not _all_known(array, known):
+                    suggest = len(problems) < MOST_SUGGESTIONS
+                    problems.append(_unknown_category(array, categories, known, path, suggest))
+        return problems
+
+    def _size_problems(self, values: Mapping[str, Any]) -> list[Problem]:
+        found: dict[object, Problem] = {}
+        for name, axis, dim, rule in self._sizes:
+            for path, tensor in _tensors(values.get(name), name):
+                shape = getattr(tensor, "shape", ())
+                if axis < len(shape) and not rule.allows(shape[axis]):
+                    found.setdefault(
+                        dim, Problem(path, f"{size_text(rule)} for {dim}", f"{shape[axis]} on axis {axis}")
+                    )
+        return list(found.values())
+
+    def _arrays(self, name: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
+        for path, tensor in _tensors(values.get(name), name):
+            if isinstance(tensor, np.ndarray):
+                yield path, tensor
+            elif isinstance(tensor, SparseTensor):
+                yield f"{path}.values", tensor.values
+            elif isinstance(tensor, int | float | str | bytes):  # A map's scalar.
+                yield path, np.array(tensor, self._dtypes.get(name))
+
+
+def size_text(rule: SizeRule) -> str:
+    return f"a size of {rule}" if rule.step == 1 else f"a size that is {rule}"
+
+
+def _tensors(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _tensors(item, f"{path}[{index}]")
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _tensors(item, path + key_path(key))
+    else:
+        yield path, value
+
+
+def outside_range(array: Array, limits: Range, path: str) -> list[Problem]:
+    """One problem for all the elements of `array` that lie outside a range, or none."""
+    if not array.size or array.dtype.kind in "OUSc":
+        return []
+    low: float
+    high: float
+    if array.dtype.kind in "iu":  # Python compares an integer of any size with a bound exactly.
+        low = -np.inf if limits[0] is None else limits[0]
+        high = np.inf if limits[1] is None else limits[1]
+    else:
+        low, high = as_doubles(limits, ElementType.from_dtype(array.dtype))
+        if array.dtype not in (np.float32, np.float64):
+            array = array.astype(np.float64)
+    if low <= array.min().item() and array.max().item() <= high:
+        return []
+    wide = array.astype(np.float64) if array.dtype.kind == "f" else array.astype(object)
+    outside = ~np.asarray((wide >= low) & (wide <= high), bool)  # NaN is in no range.
+    return [_first_of(outside, array, path, f"values of {range_text(limits)}")]
+
+
+def _chunks(array: Array) -> Iterator[list[Any]]:
+    for start in range(0, array.size, _CHUNK):
+        yield array.flat[start : start + _CHUNK].tolist()
+
+
+def _all_known(array: Array, known: frozenset[object]) -> bool:
+    return all(map(known.issuperset, _chunks(array)))
+
+
+def _unknown_category(
+    array: Array, categories: Choices, known: frozenset[object], path: str, suggest: bool
+) -> Problem:
+    marks = (item not in known for chunk in _chunks(array) for item in chunk)
+    unknown = np.fromiter(marks, bool, array.size)
+    first = array.flat[np.argmax(unknown)]
+    note = ""
+    if suggest and isinstance(first, str):
+        note = suggestion(first, (each for each in categories if isinstance(each, str)))
+    return _first_of(unknown, array, path, f"one of the categories ({listed(categories)})", note)
+
+
+def _first_of(refused: Array, array: Array, path: str, expected: str, note: str = "") -> Problem:
+    first = np.unravel_index(np.argmax(refused), array.shape)
+    where = f"[{', '.join(map(str, first))}]" if array.ndim else ""
+    actual = shown(array[first]) + and_more(int(np.count_nonzero(refused)) - 1, " ({})")
+    return Problem(path + where, expected, actual, note)

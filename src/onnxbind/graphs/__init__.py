@@ -32,6 +32,11 @@ from onnxbind.graphs._extract import extract as extract
 from onnxbind.graphs._extract import prune as prune
 from onnxbind.graphs._extract import require_values as require_values
 from onnxbind.graphs._extract import without_graph as without_graph
+from onnxbind.graphs._facts import ROUNDING as ROUNDING
+from onnxbind.graphs._facts import InputFacts as InputFacts
+from onnxbind.graphs._facts import Numbers as Numbers
+from onnxbind.graphs._facts import Words as Words
+from onnxbind.graphs._forests import Forest as Forest
 from onnxbind.graphs._index import GraphIndex as GraphIndex
 from onnxbind.graphs._inline import call_key as call_key
 from onnxbind.graphs._inline import describe_node as describe_node

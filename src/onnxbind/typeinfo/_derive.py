@@ -1,4 +1,4 @@
-"""The constraints that a graph proves: the rows of its tables, and the classes of its classifiers.
+"""The constraints that a graph proves: the rows of its tables, its classes and categories, and more.
 
 Each rule starts at a node that bounds a value, and a `Tracer` follows that value back to an input, a
 dimension or a stored tensor.
@@ -7,11 +7,13 @@ dimension or a stored tensor.
 import math
 from collections.abc import Iterator
 
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, numpy_helper
+import attrs
+from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
 from onnxbind.typeinfo._constraints import Constraints, Range
 from onnxbind.typeinfo._dims import is_anonymous
-from onnxbind.typeinfo._nodes import Moving, Producers, operand
+from onnxbind.typeinfo._listing import listed_values
+from onnxbind.typeinfo._nodes import Moving, Producers, field, is_op, operand
 
 _CLASSIFIERS = ("ZipMap", "LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier")
 _KEEP_CLASSES = (*Moving.KEEP_SHAPE, "Reshape", "Normalizer", "Softmax")
@@ -21,11 +23,6 @@ _KEEP_SHAPE = (*Moving.KEEP_SHAPE, "DequantizeLinear")
 _WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 _MOST_STEPS = 64  # A damaged graph may run in a circle.
 _LONGEST_LIST = 4096
-
-
-def field(node: NodeProto, name: str) -> AttributeProto:
-    """The node's attribute, or an empty one. Its fields read as 0 or empty, whatever type a file gave it."""
-    return next((each for each in node.attribute if each.name == name), AttributeProto())
 
 
 class Tracer(Producers):
@@ -131,12 +128,35 @@ def with_derived(stated: Constraints, graph: GraphProto) -> Constraints:
                 highest[name] = min(limit, highest.get(name, limit))
     ranges: dict[str, Range] = {name: (0, limit) for name, limit in highest.items()}
     labels = {value.name: classes for value in graph.output if (classes := _classes(value.name, tracer))}
-    return Constraints(
+    listed = listed_values(graph)
+    return attrs.evolve(
+        stated,
         ranges=ranges | stated.ranges,
-        columns=stated.columns,
         labels={**labels, **stated.labels},
+        categories=listed.categories | stated.categories,
+        keys=listed.keys | stated.keys,
+        multiples=_multiples(tracer) | stated.multiples,
+        lenient=listed.lenient.difference(stated.categories) | stated.lenient,
         derived=True,
+        derived_categories=True,
     )
+
+
+def _multiples(tracer: Tracer) -> dict[str, int]:
+    """The dimensions that a node cuts into equal parts, and fails on if it cannot."""
+    multiples: dict[str, int] = {}
+    for node in tracer.nodes:
+        parts = {}
+        has_sizes = operand(node, 1) or field(node, "split").name or field(node, "num_outputs").name
+        if is_op(node, "SpaceToDepth"):
+            parts = dict.fromkeys((2, 3), field(node, "blocksize").i)
+        elif is_op(node, "Split") and not has_sizes:
+            parts = {field(node, "axis").i: len(node.output)}
+        for axis, count in parts.items():
+            name = tracer.axis_name(operand(node, 0), axis)
+            if name is not None and not is_anonymous(name) and count > 1:
+                multiples[name] = math.lcm(count, multiples.get(name, 1))
+    return {name: count for name, count in multiples.items() if count < 2**63}
 
 
 def _limits(node: NodeProto, tracer: Tracer) -> Iterator[tuple[str | None, int | None]]:

@@ -6,7 +6,7 @@ here. The other packages take these names from `graphs`.
 
 from typing import Any
 
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -36,6 +36,11 @@ def operand(node: NodeProto, index: int) -> str:
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
     return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)
+
+
+def field(node: NodeProto, name: str) -> AttributeProto:
+    """The node's attribute, or an empty one. Its fields read as 0 or empty, whatever type a file gave it."""
+    return next((each for each in node.attribute if each.name == name), AttributeProto())
 
 
 class Producers:

@@ -42,16 +42,18 @@ _ATTRIBUTE: _Plan = (
     frozenset({AttributeProto.FLOATS_FIELD_NUMBER, AttributeProto.G_FIELD_NUMBER}),
     {AttributeProto.T_FIELD_NUMBER: _SIZED_TENSOR},
 )
+_NODE: _Plan = (frozenset(), {NodeProto.ATTRIBUTE_FIELD_NUMBER: _ATTRIBUTE})
 _GRAPH_WITH_NODES: _Plan = (
     _GRAPH_BULK - {GraphProto.NODE_FIELD_NUMBER},
     {
-        GraphProto.NODE_FIELD_NUMBER: (frozenset(), {NodeProto.ATTRIBUTE_FIELD_NUMBER: _ATTRIBUTE}),
+        GraphProto.NODE_FIELD_NUMBER: _NODE,
         GraphProto.INITIALIZER_FIELD_NUMBER: _SIZED_TENSOR,
         GraphProto.SPARSE_INITIALIZER_FIELD_NUMBER: _SPARSE_TENSOR,
     },
 )
 _MODEL_WITH_NODES: _Plan = (_MODEL_BULK, {ModelProto.GRAPH_FIELD_NUMBER: _GRAPH_WITH_NODES})
 
+_INDICES = 8192  # Bytes. A list of integers up to this size may pick columns, or be a model's classes.
 _SMALL = 256  # Protobuf parses a message of this size sooner than we look into it.
 
 
@@ -90,6 +92,24 @@ def _without_bulk(source: Source, start: int, end: int, plan: _Plan) -> bytes:
 
 def _kept(source: Source, field: Field, children: dict[int, _Plan]) -> Buffer:
     if field.wire_type == DELIMITED and field.number in children and field.end - field.payload > _SMALL:
-        inner = _without_bulk(source, field.payload, field.end, children[field.number])
-        return field_head(field.number, len(inner)) + inner
+        plan = children[field.number]
+        if not _is_needed_whole(source, field, plan):
+            inner = _without_bulk(source, field.payload, field.end, plan)
+            return field_head(field.number, len(inner)) + inner
     return source.read(field.start, field.end)
+
+
+def _is_needed_whole(source: Source, message: Field, plan: _Plan) -> bool:
+    """Whether this is a node of classical machine learning, or a short tensor of integers."""
+    if plan is _NODE:
+        return _last(source, message, NodeProto.DOMAIN_FIELD_NUMBER) == b"ai.onnx.ml"
+    if plan is _SIZED_TENSOR and message.end - message.payload <= _INDICES:
+        code = _last(source, message, TensorProto.DATA_TYPE_FIELD_NUMBER)
+        return code in (bytes([TensorProto.INT32]), bytes([TensorProto.INT64]))
+    return False
+
+
+def _last(source: Source, message: Field, number: int) -> bytes | None:
+    """The payload of a message's field. If it is there twice, the last one counts."""
+    found = [field for field in source.fields(message.payload, message.end) if field.number == number]
+    return bytes(source.read(found[-1].payload, found[-1].end)) if found else None

@@ -1,3 +1,4 @@
+from ._drawing import KnownValues as KnownValues
 from ._pool import Ending as Ending
 from ._pool import Pool as Pool
 from ._pool import Task as Task

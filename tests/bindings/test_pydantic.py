@@ -12,6 +12,7 @@ from onnxbind.testdata_loader import load_case
 from onnxbind.values import from_json, to_json
 from tests.bindings.test_python import AWKWARD, FOLDERS, adder, imported
 from tests.paths import ARCHITECTURES
+from tests.sessions.models import model
 
 
 @pytest.fixture
@@ -19,11 +20,11 @@ def serve(cli, tmp_path):
     def client(path):
         assert cli("bind", path, "--pydantic", "-o", tmp_path / "bound.py").exit_code == 0
         bound, app = imported(tmp_path / "bound.py"), FastAPI()
-        model = bound.Model(path, dims="ignore")
+        loaded = bound.Model(path, dims="ignore")
 
         @app.post("/predict")
         def predict(inputs: bound.Inputs) -> bound.Outputs:
-            return model.run(inputs)
+            return loaded.run(inputs)
 
         return TestClient(app)
 
@@ -64,3 +65,15 @@ def test_awkward_names_are_the_keys_of_the_body(serve, tmp_path):
     body = {name: [2**index] for index, name in enumerate(names)}
     answer = serve(adder(tmp_path / "m.onnx", names)).post("/predict", json=body)
     assert answer.json() == {"sum total": [2 ** len(names) - 1]}
+
+
+def test_categories_stay_text_and_are_enforced(serve, tmp_path):
+    echo = model("g(string[n] x) => (string[n] y) { y = Identity(x) }")
+    onnx.save(edit(echo, categories={"x": AWKWARD}, multiples={"n": 2}), tmp_path / "m.onnx")
+    client = serve(tmp_path / "m.onnx")
+    schema = client.get("/openapi.json").json()["components"]["schemas"]["Inputs"]["properties"]["x"]
+    assert schema["anyOf"][0]["items"] == {"enum": AWKWARD}
+    assert "n is a multiple of 2" in schema["description"]
+    assert client.post("/predict", json={"x": AWKWARD}).json() == {"y": AWKWARD}
+    for items, cause in ((["self", "slef"], "did you mean 'self'"), (["self"], "a multiple of 2")):
+        assert cause in client.post("/predict", json={"x": items}).json()["detail"][0]["msg"]

@@ -61,6 +61,12 @@ def test_categories_hold_for_every_kind_of_input(declared, categories, good, bad
     assert refusal({"x": bad}, subject).startswith(f"{path}: expected one of the categories")
 
 
+def test_among_very_many_categories_only_another_case_is_suggested():
+    subject = constrained("x: string", categories={"x": [f"City {index}" for index in range(6000)]})
+    assert refusal({"x": "city 5999 "}, subject).endswith("did you mean 'City 5999'?")
+    assert refusal({"x": "Citty 5"}, subject).endswith("got 'Citty 5'")
+
+
 def test_the_last_of_many_rows_is_checked():
     rows = np.ones(200_001, np.int64)
     rows[-1] = 3

@@ -110,6 +110,8 @@ class Signature:
         inputs, outputs, overridable = (_section_from_json(data.get(name, []), name) for name in _SECTIONS)
         metadata = metadata_from_json(data.get("metadata", {}))
         constraints = Constraints.from_json(data.get("constraints", {}))
+        if "constraints" not in data and not metadata.complete:  # The first release copied the entry unread.
+            constraints = stated_in(metadata.properties)
         constraints = attrs.evolve(constraints, derived_categories=data.get("derived_categories") is True)
         return cls(inputs, outputs, overridable, metadata, constraints=constraints)
 

@@ -24,6 +24,7 @@ from onnxbind.values._infer import shown
 from onnxbind.values._shapes import key_path
 
 _CHUNK = 1 << 16  # So many elements are Python objects at a time.
+_MOST_COMPARED = 5000  # Looking for a typo among more takes too long, so only case and spaces count.
 
 
 class ConstraintChecker:
@@ -138,10 +139,16 @@ def _unknown_category(
     marks = (item not in known for chunk in _chunks(array) for item in chunk)
     unknown = np.fromiter(marks, bool, array.size)
     first = array.flat[np.argmax(unknown)]
-    note = ""
-    if suggest and isinstance(first, str):
-        note = suggestion(first, (each for each in categories if isinstance(each, str)))
+    note = _near_miss(first, categories) if suggest and isinstance(first, str) else ""
     return _first_of(unknown, array, path, f"one of the categories ({listed(categories)})", note)
+
+
+def _near_miss(text: str, categories: Choices) -> str:
+    candidates = [each for each in categories if isinstance(each, str)]
+    if len(candidates) > _MOST_COMPARED:
+        spelling = text.strip().casefold()
+        candidates = [each for each in candidates if each.casefold() == spelling]
+    return suggestion(text, candidates)
 
 
 def _first_of(refused: Array, array: Array, path: str, expected: str, note: str = "") -> Problem:

@@ -193,6 +193,18 @@ def test_categories_and_multiples_that_do_not_fit_are_refused(coded, changes, ca
         edit(coded, verify=False, **changes)
 
 
+def test_a_category_that_the_graph_fails_on_is_refused():
+    graph = """g(string[n] x) => (float[n,2] y) {
+        y = ai.onnx.ml.OneHotEncoder<cats_strings = ["a", "b"], zeros = 0>(x)
+    }"""
+    narrowed = edited(graph, categories={"x": ["a"]})
+    assert constraints(edit(narrowed, categories={"x": ["b"]})).categories == {"x": ("b",)}
+    with pytest.raises(ValidationError, match=r"that the model takes \('a', 'b'\), got 'c'"):
+        edited(graph, categories={"x": ["a", "c"]})
+    ignoring = edited(graph.replace("zeros = 0", "zeros = 1"), categories={"x": ["a", "c"]})
+    assert constraints(ignoring).categories == {"x": ("a", "c")}
+
+
 def test_dimensions_without_a_common_size_cannot_become_one(coded):
     with pytest.raises(ValidationError, match="ranges overlap"):
         edit(edit(coded, ranges={"h": (0, 8)}), dims={"h": "w"}, verify=False)

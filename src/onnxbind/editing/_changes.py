@@ -91,7 +91,8 @@ class ModelEditor:
             multiples=changes.multiples,
         )
         new_dims = {name: dim for name, dim in changes.dims.items() if isinstance(dim, str)}
-        after = Signature.from_model(self.model)
+        state_constraints(self.model, Constraints())
+        after = Signature.from_model(self.model, derive=bool(asked.categories))
         self._declared_outputs = after.outputs
         state_constraints(self.model, restated(before, after, asked, changes.rename, new_dims))
 

@@ -32,7 +32,10 @@ def restated(
     new_names: Mapping[str, str],
     new_dims: Mapping[str, str],
 ) -> Constraints:
-    """`asked`, and those constraints of `before` whose subjects `after` still has."""
+    """`asked`, and those constraints of `before` whose subjects `after` still has.
+
+    The constraints of `after` are those that its graph proves.
+    """
     inputs = after.inputs | after.overridable
     dims = dimension_names(inputs.values())
     subjects: dict[str, tuple[Collection[str], Mapping[str, str]]] = {
@@ -66,6 +69,7 @@ def restated(
     problems = [
         *_fixed_misfits(before, after, new_names),
         *_value_misfits(constraints, inputs),
+        *_graph_misfits(constraints, after.constraints),
         *_size_misfits(constraints, inputs),
         *_list_misfits(constraints, after),
     ]
@@ -153,6 +157,15 @@ def _value_misfits(constraints: Constraints, inputs: Mapping[str, TypeInfo | Non
             yield Problem(name, f"categories that are {kind} and that {element_type} holds", listed(misfits))
         elif categories and not held_choices(categories, element_type, limits):
             yield Problem(name, "a category within its range", listed(categories))
+
+
+def _graph_misfits(constraints: Constraints, proven: Constraints) -> Iterator[Problem]:
+    """Stated categories hide the derived ones, so they must not promise what the model fails on."""
+    for name, known in proven.categories.items():
+        taken = set(known)
+        refused = [item for item in constraints.categories.get(name, ()) if item not in taken]
+        if refused and name not in proven.lenient:
+            yield Problem(name, f"categories that the model takes ({listed(known)})", listed(refused))
 
 
 def _size_misfits(constraints: Constraints, inputs: Mapping[str, TypeInfo | None]) -> Iterator[Problem]:

@@ -142,14 +142,12 @@ def _from_proto(model: ModelProto, derive: bool) -> Signature:
     declared = _declared(graph.input, "input")
     metadata = metadata_of(model)
     constraints = stated_in(metadata.properties)
-    if derive:
-        constraints = attrs.evolve(with_derived(constraints, graph), derived_categories=True)
     return Signature(
         {name: info for name, info in declared.items() if name not in initialized},
         _declared(graph.output, "output"),
         {name: info for name, info in declared.items() if name in initialized},
         metadata,
-        constraints=constraints,
+        constraints=with_derived(constraints, graph) if derive else constraints,
     )
 
 

@@ -219,8 +219,8 @@ class InputFacts(EncoderTracer):
         """Note the centre and spread of stored rows that the input's rows are measured against."""
         self.spend(examples.size // 16)
         rows = examples.reshape(-1, examples.shape[-1]).astype(np.float64)
-        for position, (centre, spread) in enumerate(zip(rows.mean(0), rows.std(0), strict=True)):
-            strand = flow.at(position)
+        strands = self.picked(flow, range(rows.shape[1])).strands
+        for strand, centre, spread in zip(strands, rows.mean(0), rows.std(0), strict=True):
             if strand is not None and strand.table is None:
                 self._note_usual(strand, centre, spread)
 
@@ -354,8 +354,8 @@ class InputFacts(EncoderTracer):
         intercepts = np.abs(field(node, "intercepts").floats or field(node, "rho").floats or [0.0])
         coefficients = np.reshape(field(node, "coefficients").floats, (len(intercepts), -1))
         weights = (np.abs(coefficients) / np.maximum(intercepts, 1)[:, None]).max(axis=0)
-        for position, weight in enumerate(weights.tolist()):
-            strand = self.flow(node).at(position)
+        strands = self.picked(self.flow(node), range(len(weights))).strands
+        for strand, weight in zip(strands, weights.tolist(), strict=True):
             if strand is not None and strand.table is None and not strand.is_computed and weight:
                 self._note_usual(strand, 0.0, 1 / weight)
         return self._unfollowed(node, None)

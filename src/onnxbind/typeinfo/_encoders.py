@@ -24,6 +24,7 @@ class Categories:
         known: Those values, in the graph's order.
         encoded: Whether an encoder reads the column. Otherwise they are only compared with, or replaced.
         accepted: If an encoder fails on unknown values, those on which none fails.
+        refused: The values that an encoder turns into one on which the graph fails.
         proven: Whether the graph is sure to fail on any other value.
         open: Whether the column is also read in a way that tells unknown values apart.
     """
@@ -31,6 +32,7 @@ class Categories:
     known: dict[Any, None] = attrs.field(factory=dict)
     encoded: bool = False
     accepted: set[Any] | None = None
+    refused: set[Any] = attrs.field(factory=set)
     proven: bool = True
     open: bool = False
 
@@ -46,7 +48,7 @@ class Categories:
     @property
     def values(self) -> list[Any]:
         usable = (value for value in self.known if self.accepted is None or value in self.accepted)
-        return [value for value in usable if value is not MISSING]
+        return [value for value in usable if value is not MISSING and value not in self.refused]
 
 
 class EncoderTracer(ForwardTracer):
@@ -78,7 +80,8 @@ class EncoderTracer(ForwardTracer):
         """The input's values for which a strand without a table has these values."""
         found = [MISSING if value != value else value for value in values]
         self.spend(len(found))
-        if any(isinstance(value, str) != self.is_text(strand.place) for value in found):
+        expected = str if self.is_text(strand.place) else (int, float)
+        if not all(isinstance(value, expected) for value in found):
             raise Unreadable
         if strand.is_computed:
             return [value if value is MISSING else round(float(strand.back(value)), 6) for value in found]
@@ -160,17 +163,18 @@ class EncoderTracer(ForwardTracer):
 
     def _require(self, strand: Strand, values: list[Any]) -> None:
         """Note that the graph fails unless the strand has one of these values."""
+        categories = self.categories[strand.place]
         if strand.table is None:
             accepted = set(self.input_values(strand, values))
         else:
             self.spend(len(strand.table) + len(values))
             allowed = set(values)
-            if _as_category(strand.default) in allowed:
-                return
             accepted = {key for key, value in strand.table.items() if _as_category(value) in allowed}
+            if _as_category(strand.default) in allowed:
+                categories.refused |= strand.table.keys() - accepted
+                return
         accepted |= strand.spared
         largest = max((abs(value) for value in accepted - {MISSING} if not isinstance(value, str)), default=0)
-        categories = self.categories[strand.place]
         categories.accepted = accepted if categories.accepted is None else accepted & categories.accepted
         categories.proven &= strand.complete and largest < strand.exact
 

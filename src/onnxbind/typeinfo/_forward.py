@@ -19,6 +19,7 @@ from onnxbind.typeinfo._strands import Flow, Place, Sizes, Strand
 Rule: TypeAlias = Callable[[NodeProto], list[Flow]]
 
 _MOST_STRANDS = 3_000_000  # A few Concats can double a width without end.
+_WIDEST = 16_384  # More columns than this, such as a vocabulary's logits, are not told apart.
 _EXACT_INTEGERS: dict[int, float] = {
     TensorProto.FLOAT: 2.0**24,
     TensorProto.DOUBLE: 2.0**53,
@@ -42,13 +43,14 @@ class ForwardTracer(Producers):
         self.order = list(self._needed_nodes())
         self._constants: dict[str, NDArray[Any]] = {}
         self._copies: dict[str, str] = {}
-        self._ended: set[str] = set()
+        self._ended: set[tuple[str, str | None]] = set()
         self._allowance = _MOST_STRANDS
 
     def rules(self) -> dict[str, Rule]:
         return {
             "ArrayFeatureExtractor": self._extract,
             "Cast": self._cast,
+            "CastLike": self._cast_like,
             "Concat": self._concat,
             "FeatureVectorizer": self._join_features,
             "Flatten": self._flatten,
@@ -102,10 +104,13 @@ class ForwardTracer(Producers):
                 pending += [(self.places.get(name), False) for name in reversed(self.nodes[place].input)]
 
     def end(self, name: str, node: NodeProto | None) -> None:
-        if name in self._ended or name not in self.flows:
+        use = (name, None if node is None else node.op_type)
+        strands = self.flows.get(name, Flow()).strands
+        if use in self._ended or len(strands) > max(self._allowance, 1):
             return
-        self._ended.add(name)
-        for strand in self.flows[name].strands:
+        self._ended.add(use)
+        self._allowance -= len(strands)
+        for strand in strands:
             if strand is not None:
                 self.ended(strand, node)
 
@@ -124,6 +129,8 @@ class ForwardTracer(Producers):
         return flow._replace(strands=strands)
 
     def picked(self, flow: Flow, positions: range | list[int]) -> Flow:
+        if _is_too_wide(flow, len(positions)):
+            raise Unreadable
         self.spend(len(positions))
         return flow.with_columns([flow.at(position) for position in positions])
 
@@ -144,8 +151,9 @@ class ForwardTracer(Producers):
         value = node.attribute[0]
         if value.HasField("t"):
             return self.array_of(value.t, self.largest_constant)
-        plain = {"value_int": value.i, "value_ints": value.ints, "value_float": value.f}
-        return np.array(plain.get(value.name) if value.name in plain else list(value.floats) or None)
+        scalars = {"value_int": value.i, "value_float": value.f, "value_string": value.s.decode()}
+        lists = {"value_ints": value.ints, "value_floats": value.floats}
+        return np.array((scalars | lists)[value.name])
 
     @staticmethod
     def array_of(tensor: TensorProto, largest: float = math.inf) -> NDArray[Any]:
@@ -194,6 +202,12 @@ class ForwardTracer(Producers):
             return strand._replace(exact=min(exact, strand.exact))
 
         return [self.changed(self.flow(node), cast)]
+
+    def _cast_like(self, node: NodeProto) -> list[Flow]:
+        """Exporters give a constant the type of the value that it meets."""
+        if not self.is_constant(node.input[0]) or self.constant(node.input[0]).dtype.kind not in "if":
+            raise Unreadable
+        return self._identity(node)
 
     def element_type(self, place: Place) -> int:
         declared = self.inputs[place.name].type
@@ -324,7 +338,11 @@ class ForwardTracer(Producers):
                 for name in node.input[index:]:
                     self.end(name, node)
                 return [Flow((*strands, None), shaped.shape and (*shaped.shape[:-1], None))]
-            if flow.width:
+            if _is_too_wide(flow, flow.width):
+                self.spend(flow.width)
+                self.end(node.input[index], node)
+                strands += [None] * flow.width
+            elif flow.width:
                 strands += self.picked(flow, range(flow.width)).strands
         return [shaped.with_columns(strands)]
 
@@ -336,6 +354,10 @@ class ForwardTracer(Producers):
                 raise Unreadable
             strands += self._chosen(flow, range(width)).strands
         return [Flow(shape=(None, None)).with_columns(strands)]
+
+
+def _is_too_wide(flow: Flow, columns: int) -> bool:
+    return len(flow.strands) == 1 and columns > _WIDEST
 
 
 def _product(sizes: Sizes) -> int | None:

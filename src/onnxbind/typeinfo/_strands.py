@@ -68,6 +68,8 @@ class Strand(NamedTuple):
         """The element that this value of the input gives, if no Clip or the like cuts it off."""
         if self.table is not None:
             return self.table.get(value, self.default)
+        if isinstance(value, str):
+            return value
         if self.curve is not None:
             value = self.curve.function(self.curve.argument.forth(value))
         return value * self.gain + self.bias

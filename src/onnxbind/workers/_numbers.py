@@ -93,9 +93,10 @@ class NumberPlan:
         return np.maximum(precision * np.where(size > 0, size, 1), blur)
 
     def around(self, mark: float, place: int) -> list[float]:
-        """A landmark's neighbours in one column, and itself unless rounding decides its side."""
+        """A landmark of one column, unless rounding decides its side, and then its neighbours."""
         step = float(self.step(mark, place))
-        found = np.array([mark - step, mark + step, *[mark][: int(np.isnan(self._offset[place]))]])
+        sides = [0, -1, 1] if np.isnan(self._offset[place]) else [-1, 1]
+        found = mark + step * np.array(sides)
         found = found[(self.low[place] <= found) & (found <= self.high[place])]
         return list(self._typed(found).tolist())
 

@@ -97,6 +97,17 @@ def test_a_size_must_be_a_multiple_and_in_its_range(declared, wrap):
         assert f"40 to 100 and a multiple of 32 for h, got {size}" in refusal({"x": wrap(size)}, subject)
 
 
+@pytest.mark.parametrize(("ends", "text"), [((3, None), "3 or more"), ((None, 1), "at most 1")])
+def test_a_half_open_range_is_put_in_words(ends, text):
+    subject = constrained("x: float[n]", ranges={"n": ends})
+    assert refusal({"x": [0, 0]}, subject) == f"x: expected a size of {text} for n, got 2 on axis 0"
+
+
+@given(testing.feeds(constrained("x: float[1]", ranges={"x": (0.0, -0.0)})))
+def test_a_range_may_end_in_a_negative_zero(feeds):
+    assert feeds["x"].tolist() == [0]
+
+
 def test_a_maps_scalar_is_held_to_a_range_in_its_own_precision():
     subject = constrained("m: map(string, float)", ranges={"m": (0, 0.1)})
     validate({"m": {"a": np.float32(0.1)}}, subject)
@@ -295,6 +306,8 @@ def test_a_bound_is_not_pulled_to_the_end_of_the_type(declared, ends, value):
         {"ranges": {"x": (0, 10**5000)}},
         {"ranges": {"x": (0, Fraction(10**400, 3))}},
         {"ranges": {"x": (0, np.arange(2))}},
+        {"columns": {"x": ["a", ""]}},
+        {"categories": {"x": 1}},
         {"categories": {"x": []}},
         {"categories": {"x": "ab"}},
         {"categories": {"x": [0.5]}},

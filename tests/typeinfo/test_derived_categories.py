@@ -18,7 +18,8 @@ LENIENT = "OneHotEncoder<cats_int64s = [2, 3]>"
 TEXTS = 'OneHotEncoder<cats_strings = ["a", "b"], zeros = 0>'
 CODES = "LabelEncoder<keys_int64s = [4, 5, 6], values_int64s = [1, 2, 3]"
 STORED = """int64[1] first = {0}, int64[1] second = {1}, int64[1] third = {2}, int64[1] last = {-1},
-    int64 two = {2}, int64 six = {6}, int64 zero = {0}, int64[2] column = {-1, 1}"""
+    int64 two = {2}, int64 six = {6}, int64 zero = {0}, int64[2] column = {-1, 1},
+    int64[1,1] sizes = {1}"""
 TEXT_CONSTANTS = 'string fill = {"a"}, string none = {""}'
 MAPPER = 'CategoryMapper<cats_strings = ["b", "c"], default_int64 = 0, default_string = ""'
 HALVES = "a, b = Split<axis = 1>(x)"
@@ -78,6 +79,7 @@ def working_values(made, candidates):
             f"a = {MAPPER}, cats_int64s = [2, 5]>(x); y = {STRICT}(a)",
             ("b",),
         ),
+        ("string[n,1]", f"a = Cast<to = 8>(x); y = {TEXTS}(a)", ("a", "b")),
         ("string[n,1]", f"t = Equal(x, none); b = Where(t, fill, x); y = {TEXTS}(b)", ("", "a", "b")),
     ],
 )
@@ -115,6 +117,13 @@ def test_a_list_is_lenient_if_another_value_runs(declared, nodes, expected, stra
     assert runs(runtime(made), {"x": values.reshape(shape)})
 
 
+def test_texts_that_an_encoder_makes_and_a_cast_reads_are_not_followed():
+    encoder = 'LabelEncoder<keys_int64s = [4], values_strings = ["1"], default_string = "2">'
+    made = model("int64[n] x", f"a = {encoder}(x); b = Cast<to = 7>(a); y = {STRICT}(b)")
+    assert runs(runtime(made), {"x": np.array([7])})
+    assert derived(made).lenient == {"x"}
+
+
 def test_integers_that_a_float_cannot_tell_apart_are_lenient():
     nodes = "a = Cast<to = 1>(x); y = OneHotEncoder<cats_int64s = [16777216], zeros = 0>(a)"
     made = model("int64[n] x", nodes)
@@ -130,6 +139,7 @@ def test_integers_that_a_float_cannot_tell_apart_are_lenient():
         ("int64[n,m]", f"a = Gather<axis = 1>(x, first); y = {STRICT}(a)"),
         ("int64[n,1]", f"y = {LENIENT}(x); y2 = Neg(x)"),
         ("int64[n,1]", f"y = {LENIENT}(x); y2 = Identity(x)"),
+        ("int64[n,1]", f"b = Abs(sizes); c = Concat<axis = 1>(b, x); y = Neg(c); y2 = {LENIENT}(x)"),
         ("int64[n,1]", f"a = Neg(x); y = {STRICT}(a)"),
         ("int64[n,1]", f"a = Cast<to = 9>(x); b = Cast<to = 7>(a); y = {STRICT}(b)"),
         ("int64[n,1]", f"a = Cast<to = 8>(x); y = {TEXTS}(a)"),

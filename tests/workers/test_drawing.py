@@ -298,6 +298,26 @@ def test_a_stated_range_holds(limits):
     assert len(np.unique(values)) > 100
 
 
+def test_a_domain_holds_after_rounding_to_the_inputs_type():
+    made = model("float16[n] x", "a = Cast<to = 1>(x); b = Sub(a, limit); y = Atanh(b)", STORED)
+    assert set(drawn(made)["x"].tolist()) == {699.5, 700, 700.5}
+
+
+def test_a_maximum_of_three_is_no_guard_that_can_be_read():
+    made = model("float[n,3] x", "a = Max(x, zero, fifty); b = Sub(a, small); y = Log(b)", STORED)
+    assert (drawn(made)["x"] < 0).any()
+
+
+def test_some_entries_of_a_batch_keep_away_from_far_limits():
+    made = model("float[n,4,5] x", "y = Min(x, limit)", STORED)
+    assert 0.1 < (np.abs(drawn(made)["x"]) <= 1).all(axis=(1, 2)).mean() < 0.4
+
+
+def test_a_constant_that_varies_along_another_axis_tells_no_columns_apart():
+    made = model("float[n,3,2] x", "a = Mul(x, weights); y = Less(a, limit)", STORED)
+    np.testing.assert_array_equal(drawn(made)["x"], sampled(made, 300)["x"])
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.complex64])
 def test_scaled_floats_stay_finite_in_their_type(dtype):
     call = {"x": np.linspace(-1, 1, 50).astype(dtype)}
@@ -379,8 +399,16 @@ def test_categories_come_back_through_arithmetic():
     assert set(drawn(model("int64[n] x", nodes, INTEGERS))["x"]) == {77, 82}
 
 
-def test_stated_categories_hold():
-    stated = Constraints(categories={"x": ["a", "b"]})
+def test_categories_that_one_graph_proves_do_not_hide_the_others():
+    old = encoder('"a", "b"', 0)
+    constraints = Signature.from_model(old, derive=True).constraints
+    assert set(drawn(old, encoder('"a", "b", "c"', 0), constraints=constraints)["x"]) == {"a", "b", "c"}
+
+
+@pytest.mark.parametrize("derived", [False, True])
+def test_stated_categories_hold(derived):
+    stated = Constraints(categories={"x": ["a", "b"]}, derived=derived)
+    assert set(drawn(encoder('"a", "b", "c"', 0), constraints=stated)["x"]) == {"a", "b"}
     assert set(drawn(encoder('"a", "b", "c"', 1), constraints=stated, strangers=True)["x"]) == {"a", "b"}
     made = model("int64[n,1] x", "y = Less(x, pad)", INTEGERS)
     assert set(drawn(made, constraints=Constraints(categories={"x": [0, 1]}))["x"].ravel()) == {0, 1}
@@ -404,13 +432,18 @@ def test_nan_stays_away_if_another_node_does_not_expect_it(other):
     assert not np.isnan(drawn(model("float[n] x", f"y = IsNaN(x); y2 = {other}"), strangers=True)["x"]).any()
 
 
+def test_nan_is_tried_for_an_imputer_after_arithmetic():
+    nodes = "a = Mul(x, fifty); y = Imputer<imputed_value_floats = [0.0], replaced_value_float = nan>(a)"
+    assert np.isnan(drawn(model("float[n] x", nodes, STORED), strangers=True)["x"]).any()
+
+
 def test_a_map_holds_most_of_the_known_keys():
     made = pipeline("dictionary_trees")
     known = {key.decode() for key in attribute(made, "string_vocabulary").strings}
     maps = [drawn(made, seed=seed)["X"] for seed in range(10)]
     assert set().union(*maps) == known
     assert 5 < np.mean([len(each) for each in maps]) < len(known)
-    assert len(drawn(made, strangers=True)["X"].keys() - known) == 1
+    assert drawn(made, strangers=True)["X"].keys() - known == {"unseen0"}
 
 
 def test_a_map_of_integers_keeps_its_types():
@@ -535,13 +568,13 @@ def test_a_leaf_behind_a_function_and_a_set_is_reached():
     assert result(made, drawn(made, rows=20)).any()
 
 
-@pytest.mark.parametrize("count", [100, 1000])
+@pytest.mark.parametrize("count", [100, 10_000])
 def test_a_leaf_behind_encoders_is_reached(count):
     counted = ", ".join(map(str, range(count)))
     nodes = f"""a = OneHotEncoder<cats_int64s = [{counted}]>(x); b = Flatten(a); c = Mul(v, fifty);
         d = LabelEncoder<keys_int64s = [{counted}], values_int64s = [{counted}]>(k); e = Cast<to = 1>(d);
         features = Concat<axis = 1>(e, c, b)"""
-    tests = [(0, "GT", 40.5), (0, "LT", 44.5), (1, "GT", 3), (70, "GT", 0.5)]
+    tests = [(0, "GT", 0.4 * count), (0, "LT", 0.44 * count), (1, "GT", 3), (70, "GT", 0.5)]
     made = with_tree("int64[n,1] x, int64[n,1] k, float[n,1] v", nodes, tests)
     assert result(made, drawn(made, rows=20)).any()
 
@@ -556,6 +589,11 @@ def test_the_branch_that_differs_comes_first(newest):
         attribute(new, "target_weights").floats[0] = 2
     call = drawn(old, new, rows=1)
     assert result(old, call) != result(new, call)
+
+
+def test_a_tree_moves_no_integer_that_is_also_an_index():
+    nodes = "y2 = Gather(each, x); features = Cast<to = 1>(x)"
+    assert set(drawn(with_tree("int64[n,1] x", nodes, [(0, "GT", 50)]))["x"].ravel()) <= {0, 1}
 
 
 def test_a_trees_categories_include_one_that_no_split_names():

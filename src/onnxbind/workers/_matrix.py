@@ -11,8 +11,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxbind.graphs import Numbers
-from onnxbind.typeinfo import Constraints, ElementType, Place, Range, Strand, element_type_of
+from onnxbind.typeinfo import MISSING, Constraints, ElementType, Place, Range, Strand, element_type_of
 from onnxbind.workers._branches import cycled
 from onnxbind.workers._columns import Column, Columns
 from onnxbind.workers._numbers import NumberPlan
@@ -39,9 +38,8 @@ class Draw:
             return None
         if len(columns) == 1 or not value.ndim:
             return Matrix(name, value, {None: columns.get(0, columns[None])}, self)
-        return Matrix(
-            name, value, {at: columns.get(at, columns[None]) for at in range(value.shape[-1])}, self
-        )
+        by_position: Columns = {at: columns.get(at, columns[None]) for at in range(value.shape[-1])}
+        return Matrix(name, value, by_position, self)
 
     def scaled(self, name: str, value: Any) -> Any:
         """A value that no graph tells anything about, with its floats scaled."""
@@ -74,8 +72,7 @@ class Matrix:
         if self.type is ElementType.STRING:
             self.cells = self.cells.astype(object)
         self.limits: Range | None = draw.constraints.ranges.get(name)
-        self.listed = draw.constraints.categories.get(name)
-        self.is_listed_strictly = self.listed is not None and name not in draw.constraints.lenient
+        self.stated = self._stated_categories(name)
         self.plan = self._plan(name)
         self._categories: dict[int, NDArray[Any]] = {}
 
@@ -84,12 +81,23 @@ class Matrix:
         """The first half of the rows may be sent down a tree's branches."""
         return (len(self.cells) + 1) // 2
 
+    def _stated_categories(self, name: str) -> set[Any] | None:
+        """The only values that the constraints allow, unless they just repeat what one graph accepts."""
+        constraints = self.draw.constraints
+        if name not in constraints.categories or name in constraints.lenient:
+            return None
+        listed = set(constraints.categories[name])
+        for graph in self.columns[0].accepted if constraints.derived else ():
+            if listed == {value for column in self.columns for value in column.accepted.get(graph, ())} - {
+                MISSING
+            }:
+                return None
+        return listed
+
     def _plan(self, name: str) -> NumberPlan | None:
         if self.type is ElementType.STRING:
             return None
         numbers = [column.numbers for column in self.columns]
-        if len(numbers) == 1 and numbers[0] == Numbers():
-            name = ""
         key = (name, len(numbers), self.type, self.limits)
         if key not in self.draw.plans:
             self.draw.plans[key] = NumberPlan(numbers, self.type, self.limits)
@@ -104,7 +112,7 @@ class Matrix:
             part = self.cells[rows]
             if not len(part):
                 continue
-            if self.plan is not None and not self.is_listed_strictly:
+            if self.plan is not None and self.stated is None:
                 part[:] = self.plan.drawn(part, rng, self.draw.scale, plain[rows])
             for place, column in enumerate(self.columns):
                 if column.words.grams and not column.is_closed:
@@ -124,8 +132,8 @@ class Matrix:
             column = self.columns[place]
             accepted = column.accepted.get(self.draw.host, column.categories)
             values = [value for value in column.categories if value in accepted and self._fits(value)]
-            if self.is_listed_strictly and not self.draw.constraints.derived:
-                values = list(filter(set(self.listed or ()).__contains__, values))
+            if self.stated is not None:
+                values = [value for value in values if value in self.stated]
             if not column.encoded and self.plan is not None:
                 values = [value for value in values if self._is_safe(value, place, self.plan)]
             self._categories[place] = np.array(values, self.cells.dtype)
@@ -168,7 +176,8 @@ class Matrix:
         column = self.columns[place]
         tried = range(len(column.categories) + len(column.words.grams) + 1)
         if self.plan is None:
-            return next(word for number in tried if _is_new(word := f"unseen{number}", column))
+            words = (f"unseen{number}" for number in tried)
+            return next(word for word in words if _is_new(word, column))
         least = max(int(self.plan.low[place]), 0)
         numbers = (least + number for number in tried)
         return next((number for number in numbers if _is_new(number, column) and self._fits(number)), None)
@@ -182,7 +191,7 @@ class Matrix:
                 self._sprinkle(place, np.nan)
 
     def _sprinkle(self, place: int, value: Any) -> None:
-        if value is None or (self.is_listed_strictly and not self.draw.constraints.derived):
+        if value is None or self.stated is not None:
             return
         rows = len(self.cells)
         count = max(self.draw.rng.binomial(rows, _STRANGERS), min(rows // 4, 1))
@@ -220,13 +229,14 @@ class MapMatrix(Matrix):
 
     def fill(self, *, strangers: bool, in_halves: bool) -> None:
         super().fill(strangers=strangers, in_halves=in_halves)
-        for place in np.flatnonzero(self.draw.rng.random(len(self._keys)) < _ABSENT_KEYS):
+        if self.plan is None:
+            return
+        rng = self.draw.rng
+        for place in rng.choice(
+            len(self._keys), rng.binomial(len(self._keys) - 1, _ABSENT_KEYS), replace=False
+        ):
             column = self.columns[place]
-            if (
-                self.plan is not None
-                and not column.accepted
-                and column.numbers.low <= 0 <= column.numbers.high
-            ):
+            if not column.accepted and column.numbers.low <= 0 <= column.numbers.high:
                 self.cells[0, place] = 0
 
     def value(self, *, strangers: bool) -> Any:
@@ -264,7 +274,7 @@ class _Cell:
             named = [key for strand in strands if len(strand.table or ()) == 1 for key in strand.table or ()]
             found += known[np.isin(known, [*named, *marks])].tolist()
         plan = matrix.plan
-        if plan is None or matrix.columns[self.place].is_closed or matrix.is_listed_strictly:
+        if plan is None or matrix.columns[self.place].is_closed or matrix.stated is not None:
             return list(found)
         if not plan.is_drawn[self.place]:
             return list(found)

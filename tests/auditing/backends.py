@@ -45,3 +45,15 @@ Recording = _negating(lambda *inputs: calls.append(inputs))
 RefusesEveryShape = _negating(_refuse_every_shape)
 CrashesAtThree = _negating(_crash_at_three)
 HangsAtThree = _negating(_hang_at_three)
+
+
+def _refusing(is_bad, message):
+    def before(x):
+        if is_bad(len(x)):
+            raise RuntimeError(message)
+
+    return _negating(before)
+
+
+HasLittleMemory = _refusing(lambda size: size > 100, "failed to allocate a buffer of this size")
+RefusesOver20 = _refusing(lambda size: size > 20, "no")

@@ -149,7 +149,7 @@ def test_a_size_that_no_failure_names_is_found_in_the_graph(calls):
     graph = """g(float[batch,n] x) => (float[batch,n] y) <int64[2] sizes = {-1, 37}> {
         h = Reshape(x, sizes) y = Neg(h) }"""
     assert audited(graph, backend=named("TakesRowsOf37")).working_calls
-    assert max(sizes(calls)) < 32  # Large sizes are tried with a small batch.
+    assert max(len(x) for (x,) in calls if x.shape[1] == 32) == 2  # A large size is tried with a small batch.
 
 
 def test_a_model_in_onnxruntimes_own_format_is_audited_without_its_nodes(tmp_path):

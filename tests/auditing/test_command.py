@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from onnxbind.auditing import audit
-from tests.auditing.models import findings, problems
+from tests.auditing.models import NEEDS_A_RATE, findings
 from tests.paths import EXPORTED_MODELS
 from tests.real_models import minilm
 from tests.sessions.models import AFFINE, model
@@ -49,7 +49,9 @@ def test_what_could_not_be_told_is_printed(check):
     result = check(
         "g(float[n] x, int64[2] a) => (float[] y) <int64 k = {9}> { s = Add(a, k) y = Reshape(x, s) }"
     )
+    assert result.exit_code == 1
     assert "could not tell: " in result.stdout
+    assert "--inputs" in result.stdout.splitlines()[-1]
     assert "ok:" not in result.stdout
 
 
@@ -63,9 +65,40 @@ def test_the_json_has_the_problems_and_the_observed_signature(check):
     assert report["observed"]["inputs"][0]["type"] == "float[5]"
 
 
-@pytest.mark.parametrize("option", [("--dim", "batch=2"), ("--backend", "nonesuch")])
+@pytest.mark.parametrize(
+    "option",
+    [("--dim", "batch=2"), ("--backend", "nonesuch"), ("--ignore", "nonesuch"), ("--inputs", "missing.json")],
+)
 def test_a_bad_option_exits_with_2(check, option):
     assert check(AFFINE, *option).exit_code == 2
+
+
+def test_what_is_ignored_is_counted(check):
+    graph = "g(float[2] x, float[2] idle) => (float[2] y) { y = Neg(x) }"
+    result = check(graph, "--ignore", "pinned,unused:idle", "--ignore", "undecided")
+    assert result.exit_code == 0
+    assert result.stdout.endswith("ok: nothing else was found (1 ignored)\n")
+
+
+def test_the_audit_starts_from_the_call_in_a_file(check, tmp_path):
+    (tmp_path / "call.json").write_text('{"x": [1, 2], "rate": [16000]}')
+    assert check(NEEDS_A_RATE).exit_code == 1
+    assert check(NEEDS_A_RATE, "--inputs", tmp_path / "call.json").exit_code == 0
+
+
+def test_a_model_that_fails_is_not_said_to_be_mendable(check, tmp_path):
+    (tmp_path / "call.json").write_text('{"x": [1, 2], "rate": [5]}')
+    result = check(NEEDS_A_RATE, "--inputs", tmp_path / "call.json")
+    assert result.exit_code == 1
+    assert "onnxbind edit" not in result.stdout
+
+
+def test_inputs_as_an_argument_are_checked_and_not_run(check, tmp_path):
+    call = tmp_path / "call.json"
+    call.write_text('{"x": [1, 2], "rate": [5]}')
+    assert check(NEEDS_A_RATE, call).exit_code == 0
+    assert check(NEEDS_A_RATE, call, "--inputs", call).exit_code == 2
+    assert check(NEEDS_A_RATE, call, "--ignore", "unused").exit_code == 2
 
 
 @pytest.mark.parametrize(
@@ -84,8 +117,19 @@ def test_exported_models(name, kinds):
     assert result.working_calls
 
 
-def test_a_published_decoder_has_only_its_head_size_pinned():
-    assert problems(audit(path_of("llama_genai_fp32"))) == [("pinned", "kv_cache_dim")]
+def test_a_published_decoder_has_its_head_size_pinned_and_its_positions_bounded():
+    result = audit(path_of("llama_genai_fp32"))
+    assert [(problem.kind, problem.path, problem.actual) for problem in result.problems] == [
+        ("pinned", "kv_cache_dim", "only 16"),
+        ("bounded", "sequence_length", "at most 64"),
+        ("bounded", "past_sequence_length", "at most 63"),
+    ]
+    assert result.undecided == []
+
+
+@pytest.mark.parametrize("name", ["bert_ts_qdq", "gpt2_ts", "llama_kv_ts", "qwen3_ts_fp16", "yolo_dynamo"])
+def test_a_true_export_passes(name):
+    assert audit(path_of(name)).ok
 
 
 @pytest.mark.slow

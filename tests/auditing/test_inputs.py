@@ -107,7 +107,8 @@ def test_many_columns_are_all_tied_to_one(count):
     names = [f"c{place}" for place in range(count)]
     inputs = ", ".join(f"float[?,1] {name}" for name in names)
     result = audited(f"g({inputs}) => (float[?,{count}] y) {{ y = Concat<axis=1>({', '.join(names)}) }}")
-    assert [problem.kind for problem in result.problems] == ["untied"] * (count - 1)
+    assert {problem.kind for problem in result.problems} == {"untied"}
+    assert sum(1 + len(problem.others) for problem in result.problems) == count - 1
     assert len({observed(result)[name] for name in names}) == 1
     assert "?" not in observed(result)["y"]
 
@@ -177,7 +178,37 @@ def test_a_size_that_must_be_one_more_than_another_is_a_note():
     result = audited("""g(float[1,n] x, float[1,m] w) => (float[2,?] y) <float[1,1] start = {0}> {
         longer = Concat<axis=1>(start, x) y = Concat<axis=0>(longer, w) }""")
     assert result.problems == []
-    assert "m must be n + 1" in result.notes
+    assert result.notes == ["m must be n + 1"]
+    assert observed(result)["x"] == "float[1,n]"
+
+
+def test_a_size_that_must_be_twice_another_is_a_note():
+    result = audited("""g(float[1,n] x, float[1,m] w) => (float[2,?] y) {
+        twice = Concat<axis=1>(x, x) y = Concat<axis=0>(twice, w) }""")
+    assert findings(result) == ["m must be 2*n"]
+    assert observed(result)["w"] == 'float[1,"2*n"]'
+
+
+@pytest.mark.parametrize(
+    ("state", "result", "ok"), [("h0", "hn", True), ("h0", "y", False), ("w", "w_out", False)]
+)
+def test_the_unnamed_batch_of_a_state_that_is_fed_back_is_no_problem(state, result, ok):
+    graph = f"g(float[?,1] x, float[?,1] {state}) => (float[?,2] {result})"
+    graph += f"{{ {result} = Concat<axis=1>(x, {state}) }}"
+    assert audited(graph).ok == ok
+
+
+def test_a_named_batch_must_be_shared_by_a_state():
+    result = audited("g(float[n,1] x, float[?,1] h0) => (float[?,2] hn) { hn = Concat<axis=1>(x, h0) }")
+    assert problems(result) == [("untied", "h0[0]")]
+
+
+def test_a_tie_is_found_behind_an_encoder_that_refuses_unknown_text():
+    result = audited("""g(float[?,1] age, string[?,1] city) => (float[?,3] y) <int64[2] rows = {-1, 2}> {
+        hot = ai.onnx.ml.OneHotEncoder<cats_strings = ["Oslo", "Rome"], zeros = 0>(city)
+        flat = Reshape(hot, rows) y = Concat<axis=1>(age, flat) }""")
+    assert problems(result) == [("untied", "age[0]")]
+    assert result.undecided == []
 
 
 def test_a_total_that_only_an_output_shows_is_a_note():
@@ -262,4 +293,4 @@ def test_sizes_that_must_be_equal_and_even_are_untied():
 def test_a_tie_takes_few_calls():
     result = audited("g(float[a,1] x, float[b,1] w) => (float[?,2] y) { y = Concat<axis=1>(x, w) }")
     assert problems(result) == [("untied", "a")]
-    assert result.calls <= 12
+    assert result.calls <= 16

@@ -5,7 +5,7 @@ import pytest
 from tests.auditing.models import audited, findings, observed, problems
 from tests.sessions.models import model
 
-CONSTANTS = "int64[1] zero = {0}, int64[1] one = {1}, int64[1] end = {9999}, int64[1] flat = {-1}"
+CONSTANTS = "int64[1] zero = {0}, int64[1] one = {1}, int64[1] end = {2147483647}, int64[1] flat = {-1}"
 
 
 def output(declared, nodes, inputs="float[n] x"):

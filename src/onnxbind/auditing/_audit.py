@@ -1,24 +1,36 @@
 """Where a signature is untrue.
 
-The audit finds one call that works, and then changes each free size in it. A size that cannot change alone
-is pinned or tied to others. The calls that worked then show what the outputs really are.
+The audit finds one call that works, and a `Survey` goes on from it to the sizes that the model takes. A
+switch such as `use_cache_branch` picks another graph, so each of its settings has a survey. The calls that
+worked then show what the outputs really are.
 """
 
-from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import attrs
+import numpy as np
 from onnx import GraphProto
 
-from onnxbind.auditing._formulas import formula, observed_type, size_of
+from onnxbind._util import listed
+from onnxbind.auditing._causes import failing_node, fails_any_call, ran_out
+from onnxbind.auditing._constants import constants_of
+from onnxbind.auditing._findings import Findings
+from onnxbind.auditing._observed import observed_signature
+from onnxbind.auditing._outputs import untrue_outputs
 from onnxbind.auditing._results import Audit, Untruth
+from onnxbind.auditing._subject import Subject
+from onnxbind.auditing._survey import Survey
 from onnxbind.auditing._variables import SizeVerdict, verdicts
-from onnxbind.errors import Problem, UnsupportedError
-from onnxbind.graphs import ModelSource, dependencies, node_title, rereadable
+from onnxbind.errors import UnsupportedError
+from onnxbind.graphs import ModelSource, dependencies, is_op, rereadable
 from onnxbind.sessions import StoredModel
-from onnxbind.typeinfo import Dim, OptionalInfo, Signature, TypeInfo, parse_expression
-from onnxbind.values import FeedChecker, dimension_names
-from onnxbind.workers import Sizes, Space, Trial, Trials, WorkerSession, with_dims
+from onnxbind.tables import CsvChoices
+from onnxbind.testdata_loader import read_call
+from onnxbind.typeinfo import ElementType, Signature, TensorInfo
+from onnxbind.values import FeedChecker
+from onnxbind.workers import KnownValues, Sizes, Space, Trial, Trials, Values, WorkerSession
 
 _MOST_SUSPECTS = 3
 
@@ -26,48 +38,67 @@ _MOST_SUSPECTS = 3
 def audit(
     model: ModelSource,
     *,
+    inputs: Any = None,
+    encoding: str | None = None,
+    ignore: str | Iterable[str] = (),
     backend: str | None = None,
     dims: Mapping[str, int] | None = None,
     timeout: float | None = 120.0,
 ) -> Audit:
-    """Run a model at several sizes of each dimension, and report where its signature is untrue.
+    """Run a model at many sizes of each dimension, and report where its signature is untrue.
 
     This is `onnxbind check MODEL`. The model runs in a worker process, so a crash is one failed call.
 
     Args:
         model: A path, bytes or a `ModelProto`.
+        inputs: A real call, or the path of any file that `onnxbind run` takes. It is cut and repeated
+            along the free axes. Without it, the values are made up.
+        encoding: The encoding of that file, if it is text and not Unicode.
+        ignore: What to accept, each as `KIND` or `KIND:NAME`. A kind is that of a problem, or `undecided`.
         backend: The backend that runs it, by name. The default is onnxruntime.
         dims: Sizes of named dimensions that work, for the search to start from.
         timeout: The seconds that one call may take, or None for no limit.
     """
+    findings = Findings(ignore)
     model = rereadable(model)
     stored = StoredModel(model)
-    graph = GraphProto() if stored.is_ort_format else stored.parse().graph
     signature = Signature.from_model(model, derive=True)
+    real = None if inputs is None else _real_call(inputs, encoding, signature, findings)
     with WorkerSession(backend, timeout=timeout) as session:
-        session.load(model).raise_failure()
-        auditor = _Auditor(signature, graph, session)
+        subject = Subject(model, stored, session)
+        auditor = _Auditor(subject, signature, real, dims or {}, findings)
         try:
-            auditor.run(dims or {})
+            auditor.run()
         except UnsupportedError as error:
-            auditor.undecided.append(f"no call can be made up: {error}")
+            findings.leave_open("", f"no call can be made up: {error}")
+    for name in _unused_inputs(signature, subject.graph):
+        findings.add(
+            Untruth("unused", name, "an input that some output depends on", "one that nothing reads")
+        )
     return Audit(
-        observed=auditor.observed,
-        problems=[*auditor.problems, *_unused_inputs(signature, graph)],
-        undecided=auditor.undecided,
-        notes=auditor.notes,
+        observed=observed_signature(auditor.space, auditor.surveys) if auditor.surveys else signature,
+        problems=findings.problems(),
+        undecided=findings.undecided,
+        notes=findings.notes,
         calls=session.calls,
         working_calls=auditor.working_calls,
+        ignored=findings.ignored,
     )
 
 
-def _unused_inputs(signature: Signature, graph: GraphProto) -> Iterator[Untruth]:
+def _real_call(inputs: Any, encoding: str | None, signature: Signature, findings: Findings) -> Values:
+    """The names of the dimensions are not held against it, as they are what may be untrue."""
+    if isinstance(inputs, str | os.PathLike):
+        choices = CsvChoices(encoding)
+        return dict(read_call(Path(inputs), signature, findings.note, dims="ignore", choices=choices).values)
+    return dict(FeedChecker(signature, dims="ignore").check(inputs).values)
+
+
+def _unused_inputs(signature: Signature, graph: GraphProto) -> list[str]:
     if not graph.output:
-        return
+        return []
     _, needed = dependencies(graph, signature.outputs)
-    for name in signature.inputs:
-        if name not in needed:
-            yield Untruth("unused", name, "an input that some output depends on", "one that nothing reads")
+    return [name for name in signature.inputs if name not in needed]
 
 
 class _Exploration(NamedTuple):
@@ -79,155 +110,121 @@ class _Exploration(NamedTuple):
 
 
 class _Auditor:
-    def __init__(self, signature: Signature, graph: GraphProto, session: WorkerSession) -> None:
+    def __init__(
+        self, subject: Subject, signature: Signature, real: Values | None, dims: Sizes, findings: Findings
+    ) -> None:
+        self._subject = subject
+        self._graph = subject.graph
         self._declared = signature
-        self._space = Space(signature)
-        self._graph = graph
-        self._session = session
-        self._true_dims: dict[str, Dim] = {}  # What each variable that is not free really is.
-        self.observed = signature
-        self.problems: list[Untruth] = []
-        self.undecided: list[str] = []
-        self.notes: list[str] = []
+        self._real = real
+        self._dims = dims
+        self._findings = findings
+        self._known = KnownValues([subject.graph])
+        self.space = self._space_with([])
+        self.surveys: list[Survey] = []
         self.working_calls = 0
 
-    def run(self, dims: Sizes) -> None:
-        self._space.feeds(dims)  # It refuses an unknown name.
-        explored = self._explore(self._space, dims)
-        trials, base, found = self._with_a_name_split(explored, dims) or explored
-        if not base.works:
-            remedy = "--dim gives a size, and `onnxbind edit --range` the range of an input"
-            self.undecided.append(f"no made-up call works ({remedy}); {base.describe_failure(self._graph)}")
+    def run(self) -> None:
+        if self._dims:
+            self.space.feeds(self._dims)  # It refuses an unknown name.
+        if self._real is not None and not self._takes(self._real):
             return
-        space = trials.space
-        working = trials.working()
-        self.working_calls = len(working)
-        for name in sorted(found, key=lambda name: name not in space.unnamed):
-            self._judge_size(space, name, found[name])
-        self._find_sums_in_outputs(space, working)
-        self._note_limited_sizes(found)
-        working = [trial for trial in working if self._obeys_true_dims(trial.sizes)] or working
-        self._judge_outputs(working, [name for name in found if found[name].kind in ("limited", "unknown")])
-        outputs = {name: observed_type(name, info, working) for name, info in self._declared.outputs.items()}
-        self.observed = _observed(space, outputs, self._true_dims)
+        constants = constants_of(self._subject.model)
+        for held in self._settings():
+            explored = self._explore(self.space, held)
+            if not self.surveys:
+                explored = self._with_a_name_split(explored) or explored
+            if not explored.base.works:
+                self._report_no_call(explored)
+                continue
+            self.space = explored.trials.space
+            survey = Survey(self._subject, explored.trials, constants, self._findings)
+            survey.run(explored.verdicts)
+            self.surveys.append(survey)
+            self.working_calls += len(explored.trials.working())
+            for problem in untrue_outputs(self._declared, survey.working(), survey.irregular):
+                self._findings.add(problem)
 
-    def _explore(self, space: Space, dims: Sizes) -> _Exploration:
-        trials = Trials(space, self._session.probe)
-        base = trials.first_working(self._graph, dims)
+    def _space_with(self, apart: Collection[str]) -> Space:
+        return Space(self._declared, apart, known=self._known)
+
+    def _takes(self, real: Values) -> bool:
+        """Make the real call as it is. If it works, each name that has two sizes in it is split."""
+        trial = Trial(self.space.sizes_in(real), self._subject.probe(real))
+        if not trial.works:
+            cause = trial.describe_failure(self._graph)
+            if ran_out(trial):
+                self._findings.leave_open("", f"whether the given call works: {cause}")
+            else:
+                self._report_failure("the given one, which fails", trial)
+            return False
+        clashing = [
+            str(dim) for dim, size in self.space.axes_in(real) if trial.sizes.get(str(dim), size) != size
+        ]
+        for name in clashing:
+            self._report_overtied(name)
+        self.space = self._space_with(clashing)
+        return True
+
+    def _settings(self) -> Iterator[Values]:
+        """The switches as the real call has them or else all off, and then with each one turned over."""
+        conditions = [node.input[0] for node in self._graph.node if is_op(node, "If")]
+        _, deciding = dependencies(self._graph, conditions)
+        first = {}
+        for name, info in self.space.inputs.items():
+            is_flag = isinstance(info, TensorInfo) and info.element_type is ElementType.BOOL
+            if name in deciding and is_flag and getattr(info, "shape", None) in ((), (1,)):
+                given = (self._real or {}).get(name)
+                first[name] = np.zeros((1,) * len(self.space.shapes[name]), bool) if given is None else given
+        yield first
+        for name, value in first.items():
+            yield {**first, name: np.asarray(~value)}
+
+    def _explore(self, space: Space, held: Values) -> _Exploration:
+        trials = Trials(space, self._subject.probe, real=self._real, held=held)
+        base = trials.first_working(self._graph, self._dims)
         if not base.works:
             return _Exploration(trials, base, {})
         return _Exploration(trials, base, verdicts(trials, base, self._graph))
 
-    def _with_a_name_split(self, whole: _Exploration, dims: Sizes) -> _Exploration | None:
+    def _with_a_name_split(self, whole: _Exploration) -> _Exploration | None:
         """The exploration in which each axis of some name has a size of its own, if the model needs that."""
         for name in self._suspected_of_two_meanings(whole):
-            apart = self._explore(Space(self._declared, [name]), dims)
-            axes = apart.trials.space.unnamed - self._space.unnamed
+            apart = self._explore(self._space_with([*self.space.apart, name]), whole.trials.held)
+            axes = apart.trials.space.split - self.space.split
             if any(_differ_freely(trial, axes) for trial in apart.trials.working()):
-                note = "the inputs that share it need different sizes"
-                self.problems.append(Untruth("overtied", name, "one size", "several", note))
+                self._report_overtied(name)
                 return apart
         return None
 
     def _suspected_of_two_meanings(self, whole: _Exploration) -> list[str]:
-        shared = [name for name in self._space.variables if len(self._space.inputs_with(name)) > 1]
+        shared = [name for name in self.space.variables if len(self.space.inputs_with(name)) > 1]
         if not whole.base.works:
             return shared[::-1][:_MOST_SUSPECTS]
         held_back = [name for name in shared if whole.verdicts[name].kind in ("pinned", "limited")]
         return [name for name in held_back if whole.base.sizes[name] < 2]
 
-    def _judge_size(self, space: Space, name: str, verdict: SizeVerdict) -> None:
-        kind, failed, same_as = verdict
-        if failed is None:
+    def _report_overtied(self, name: str) -> None:
+        note = "the inputs that share it need different sizes"
+        self._findings.add(Untruth("overtied", name, "one size", "several", note))
+
+    def _report_no_call(self, explored: _Exploration) -> None:
+        trials, furthest, _ = explored
+        if not trials.held and fails_any_call(furthest, trials, self._graph):
+            self._report_failure("none, whatever the inputs are", furthest)
             return
-        cause = failed.describe_failure(self._graph)
-        node = None if failed.reply.node is None else node_title(self._graph.node[failed.reply.node])
-        if kind == "unknown":
-            self.undecided.append(f"whether {name} is free, as made-up values may be the cause: {cause}")
-        elif kind == "pinned":
-            self._true_dims[name] = same_as
-            self.problems.append(Untruth("pinned", name, "any size", f"only {same_as}", cause, node))
-        elif kind == "tied" and same_as not in space.variables:
-            self._true_dims[name] = same_as
-            self.notes.append(f"{name} must be {same_as}")
-        elif kind == "tied":
-            partner = self._true_dims.get(str(same_as), same_as)
-            if partner == name:  # The tie was reported from its other end.
-                return
-            self._true_dims[name] = partner
-            if name in self._space.variables:  # Else it is part of a split name, which declared the tie.
-                actual = f"one that must equal {partner}"
-                self.problems.append(Untruth("untied", name, "a size of its own", actual, cause, node))
+        setting = listed([f"{name} = {value.item()}" for name, value in trials.held.items()])
+        calls = f"no made-up call with {setting}" if trials.held else "no made-up call"
+        remedy = "--inputs gives a real one, and --dim a size"
+        question = f"{calls} works ({remedy}); {furthest.describe_failure(self._graph)}"
+        self._findings.leave_open(next(iter(trials.held), ""), question)
 
-    def _find_sums_in_outputs(self, space: Space, working: list[Trial]) -> None:
-        """A total length that the model takes on trust, where an output of that length is past plus new."""
-        calls = [trial.sizes for trial in working]
-        for name, info in self._declared.outputs.items():
-            shapes = [getattr(trial.reply.outputs[name], "shape", ()) for trial in working]
-            rank = min(map(len, shapes))
-            for axis, dim in enumerate(getattr(info, "shape", None) or ()):
-                if dim not in space.variables or dim in self._true_dims or axis >= rank:
-                    continue
-                others = [each for each in space.variables if each != dim]
-                fitted = formula([shape[axis] for shape in shapes], calls, others)
-                if len(_names_in(fitted)) == 2:
-                    self._true_dims[dim] = fitted
-                    self.notes.append(f"{dim} must be {fitted}")
-
-    def _note_limited_sizes(self, found: Mapping[str, SizeVerdict]) -> None:
-        explained = set(self._true_dims).union(*map(_names_in, self._true_dims.values()))
-        for name, (kind, failed, _) in found.items():
-            if kind == "limited" and failed is not None and name not in explained:
-                cause = failed.describe_failure(self._graph)
-                self.notes.append(f"{name} takes some sizes and not others: {cause}")
-
-    def _obeys_true_dims(self, sizes: Sizes) -> bool:
-        return all(sizes[name] == size_of(dim, sizes) for name, dim in self._true_dims.items())
-
-    def _judge_outputs(self, working: list[Trial], limited: Collection[str]) -> None:
-        """An output that follows a `limited` size need fit only some calls: the others may make no sense."""
-        checker = FeedChecker(self._declared, dims="error")
-        found: dict[str, list[Problem]] = {name: [] for name in self._declared.outputs}
-        for trial in working:
-            for problem in checker.check_outputs(trial.reply.outputs, trial.sizes):
-                output = max(filter(problem.path.startswith, found), key=len)
-                found[output].append(problem)
-        for name, problems in found.items():
-            is_lenient = any(dim in limited for dim in dimension_names([self._declared.outputs[name]]))
-            if not problems or (is_lenient and len(problems) < len(working)):
-                continue
-            first = problems[0]
-            self.problems.append(Untruth("output", name, first.expected, first.actual, first.note))
+    def _report_failure(self, summary: str, trial: Trial) -> None:
+        node = failing_node(trial, self._graph)
+        cause = trial.describe_failure(self._graph)
+        self._findings.add(Untruth("fails", node or "", "a call that works", summary, cause, node))
 
 
 def _differ_freely(trial: Trial, axes: Collection[str]) -> bool:
     """Sizes of 0 and 1 do not count, as they may be empty or broadcast."""
     return len({trial.sizes[axis] for axis in axes} - {0, 1}) > 1
-
-
-def _names_in(dim: Dim) -> tuple[str, ...]:
-    if not isinstance(dim, str):
-        return ()
-    expression = parse_expression(dim)
-    return expression.names if expression else (dim,)
-
-
-def _observed(
-    space: Space, outputs: Mapping[str, TypeInfo | None], true_dims: Mapping[str, Dim]
-) -> Signature:
-    referred_to = {*true_dims.values(), *dimension_names(outputs.values())}
-
-    def true_dim(_: int, dim: Dim) -> Dim:
-        if isinstance(dim, str):
-            dim = true_dims.get(dim, dim)
-        if dim in space.unnamed and dim not in referred_to:
-            return None
-        return dim
-
-    inputs = {}
-    for name, info in space.inputs.items():
-        present = with_dims(info, true_dim)
-        is_optional = isinstance(space.declared.inputs[name], OptionalInfo)
-        inputs[name] = OptionalInfo(present) if present and is_optional else present
-    true_outputs = {name: with_dims(info, true_dim) for name, info in outputs.items()}
-    return attrs.evolve(space.declared, inputs=inputs, outputs=true_outputs)

@@ -1,7 +1,6 @@
 """Sizes that follow from others, fitted to the calls that worked."""
 
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from itertools import combinations
 from typing import Any
 
@@ -16,17 +15,16 @@ from onnxbind.typeinfo import (
     without_optional,
 )
 from onnxbind.values import infer
-from onnxbind.workers import Sizes, Trial
+from onnxbind.workers import Sizes, Trial, size_of
 
 _MOST_PAIRED = 12
 
 
-def size_of(dim: Dim, sizes: Sizes) -> int | Fraction | None:
-    """The size that a dimension has in a call with these `sizes`, if they tell it."""
+def names_in(dim: Dim) -> tuple[str, ...]:
     if not isinstance(dim, str):
-        return dim
+        return ()
     expression = parse_expression(dim)
-    return expression.evaluate(sizes) if expression else sizes.get(dim)
+    return expression.names if expression else (dim,)
 
 
 def changing(names: Sequence[str], calls: Sequence[Sizes]) -> list[str]:
@@ -61,6 +59,8 @@ def _candidates(
         offset = found[0] - column[0]
         sign = "-" if offset < 0 else "+"
         yield f"{name} {sign} {abs(offset)}", [size + offset for size in column]
+        if sum(size > max(found) for size in set(column)) > 1:
+            yield f"min({name}, {max(found)})", [min(size, max(found)) for size in column]
 
 
 def observed_type(name: str, declared: TypeInfo | None, trials: Sequence[Trial]) -> TypeInfo | None:

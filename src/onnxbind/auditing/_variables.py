@@ -5,29 +5,22 @@ alone is "stuck": it is tied if it changes together with others, and pinned if i
 values may be what failed, the verdict is unknown.
 """
 
-import re
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from itertools import combinations, permutations
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from onnx import GraphProto
 
+from onnxbind.auditing._causes import may_be_the_values
 from onnxbind.auditing._formulas import changing, formula
-from onnxbind.graphs import dependencies, is_op, operand, used_names
 from onnxbind.workers import Sizes, Trial, Trials
 
-# The operands whose values, and not only their shapes, decide the shape of the result.
-_SIZING_OPERANDS = {
-    **dict.fromkeys(("Reshape", "Expand", "Tile", "Split", "Pad", "TopK", "OneHot", "Compress"), (1,)),
-    **dict.fromkeys(("ConstantOfShape", "NonZero", "Unique", "If"), (0,)),
-    **dict.fromkeys(("Squeeze", "Unsqueeze", "SplitToSequence", "SequenceAt", "Upsample"), (1,)),
-    **dict.fromkeys(("Range", "Loop", "NonMaxSuppression"), (0, 1, 2)),
-    "Slice": (1, 2, 3, 4),
-    "Resize": (2, 3),
-}
-_BAD_VALUE = re.compile(r"out of (data )?(bounds|range)|indices|sequence_lens|invalid value", re.IGNORECASE)
+_Change: TypeAlias = Callable[[int, int], int]  # Of a size, made a number of times.
+
 _MOST_PARTNERS = 12
 _MOST_PAIRED = 5
+_STRIDES = (2, 4, 8, 16, 32, 64, 128, 256)
 
 
 class SizeVerdict(NamedTuple):
@@ -50,6 +43,7 @@ def verdicts(trials: Trials, base: Trial, graph: GraphProto) -> dict[str, SizeVe
     stuck = [name for name in stuck if name not in in_sums]
     for name in stuck:
         _change_with_partners(trials, sizes, name, bound, stuck)
+    stuck = [name for name in stuck if not _moves_by_a_stride(trials, sizes, name)]
     found = {name: _verdict(trials, name, changes[name], name in stuck, graph) for name in variables}
     for total, terms in sums.items():
         found[total] = SizeVerdict("tied", found[total].failed, " + ".join(terms))
@@ -68,10 +62,13 @@ def _without_ones(trials: Trials, sizes: Sizes) -> Sizes:
 
 def _changed_alone(trials: Trials, sizes: Sizes, name: str) -> Iterator[Trial]:
     size = sizes[name]
-    low, high = trials.space.bounds(name)
-    for other in dict.fromkeys([size + 1, 2 * size + 1, 2 * size, size // 2, size - 1, 1]):
-        if other != size and max(low, 1) <= other <= high:
-            yield trials.at({**sizes, name: other})
+    step = trials.space.step(name)
+    for other in dict.fromkeys([size + step, 2 * size + step, 2 * size, size // 2, size - step, step]):
+        if other in (0, size):
+            continue
+        trial = trials.at({**sizes, name: other})
+        if trial.was_made:
+            yield trial
 
 
 def _is_stuck(name: str, changes: list[Trial]) -> bool:
@@ -102,10 +99,10 @@ def _sums(
 def _change_with_partners(
     trials: Trials, sizes: Sizes, name: str, bound: list[str], stuck: list[str]
 ) -> None:
-    """Add to the size and to others at once, which keeps equalities and sums."""
+    """Change the size and others at once. Adding keeps equalities and sums, and doubling keeps ratios."""
 
-    def works(names: list[str], step: int) -> bool:
-        return trials.at({**sizes, **{each: sizes[each] + step for each in names}}).works
+    def works(names: list[str], change: _Change, times: int) -> bool:
+        return trials.at({**sizes, **{each: change(sizes[each], times) for each in names}}).works
 
     equal = [each for each in stuck if sizes[each] == sizes[name]]
     others = [each for each in bound if each != name][:_MOST_PARTNERS]
@@ -113,16 +110,34 @@ def _change_with_partners(
     groups += [[*equal, other] for other in others if other not in equal]
     groups += [[name, *pair] for pair in combinations(others[:_MOST_PAIRED], 2)]
     groups += [[each for each in bound if sizes[each] == sizes[name]], equal, stuck]
-    for step in dict.fromkeys((1, sizes[name] or 2)):
-        found = [group for group in groups if works(group, step)]
+    step = math.lcm(*map(trials.space.step, bound))
+    for change in (_adding(step), _adding(sizes[name] or 2), _doubling):
+        found = [group for group in groups if works(group, change, 1)]
         # These calls give `formula` more to fit, and show which members of a group are needed.
         for group in found:
-            works(group, 3 * step)
+            works(group, change, 3)
             if len(group) > 2:
                 for other in group:
-                    works([each for each in group if each != other], step)
+                    works([each for each in group if each != other], change, 1)
         if found:
             return
+
+
+def _adding(step: int) -> _Change:
+    return lambda size, times: size + times * step
+
+
+def _doubling(size: int, times: int) -> int:
+    return size + times * size
+
+
+def _moves_by_a_stride(trials: Trials, sizes: Sizes, name: str) -> bool:
+    """The last try before a size is called pinned: a U-Net may take 1 and 32, or 572 and 588."""
+    if changing([name], [trial.sizes for trial in trials.working()]):
+        return False
+    size = sizes[name]
+    others = [other for stride in _STRIDES for other in (size + stride - size % stride, size + stride)]
+    return any(trials.at({**sizes, name: other}).works for other in others)
 
 
 def _verdict(
@@ -132,8 +147,9 @@ def _verdict(
     if not failures:
         return SizeVerdict("free")
     failed = failures[0]
-    if any(_may_be_the_values(trial, graph) for trial in failures):
-        return SizeVerdict("unknown", failed)
+    for trial in failures:
+        if may_be_the_values(trial, trials, graph):
+            return SizeVerdict("unknown", trial)
     if not is_stuck:
         return SizeVerdict("limited", failed)
     calls = [trial.sizes for trial in trials.working()]
@@ -146,20 +162,3 @@ def _verdict(
     if isinstance(same_as, str):
         return SizeVerdict("tied", failed, same_as)
     return SizeVerdict("limited", failed)
-
-
-def _may_be_the_values(trial: Trial, graph: GraphProto) -> bool:
-    """Whether the call may have failed because its made-up values make no sense, and not for its sizes."""
-    if trial.reply.node is None or not trial.blames_sizes:
-        return True
-    weights = {tensor.name for tensor in graph.initializer}
-    from_values = {value.name for value in graph.input} - weights
-    failing = graph.node[trial.reply.node]
-    on_the_way, _ = dependencies(graph, failing.output)
-    for node in on_the_way:
-        if any(operand(node, place) in from_values for place in _SIZING_OPERANDS.get(node.op_type, ())):
-            return True
-        if not is_op(node, "Shape", "Size") and not from_values.isdisjoint(used_names(node)):
-            from_values.update(filter(None, node.output))
-    is_indexed_by_values = not from_values.isdisjoint(failing.input[1:])
-    return is_indexed_by_values and _BAD_VALUE.search(trial.reply.runtime_message) is not None

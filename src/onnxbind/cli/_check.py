@@ -18,28 +18,44 @@ if TYPE_CHECKING:
 @click.command("check", short_help="Check inputs against a model's signature, or audit the signature.")
 @feeds_options(dims="error", inputs_required=False)
 @dim_option("sizes", "A size at which the audit starts.")
+@click.option(
+    "--inputs",
+    "call",
+    type=click.Path(path_type=Path, allow_dash=True),
+    metavar="FILE",
+    help="A real call for the audit to start from, in any form that INPUTS can have.",
+)
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="KIND[:NAME]",
+    help="Accept the audit's problems of this kind, or `undecided`; repeatable.",
+)
 @click.option("--backend", metavar="NAME", help="The backend that the audit runs the model on.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @click.pass_context
-def command(ctx: click.Context, /, model: Path, inputs: Path | None, as_json: bool, **reading: Any) -> None:
+def command(ctx: click.Context, /, model: Path, inputs: Path | None, as_json: bool, **options: Any) -> None:
     """Check INPUTS against the signature of MODEL, without running it. Exits with 1 if they do not fit.
 
     INPUTS is a .json, .csv or .npz file, a data set's folder, or - for standard input. MODEL may also be a
     signature that `onnxbind inspect --json` wrote.
 
-    Without INPUTS, run MODEL at several sizes of each dimension. Exits with 1 if its signature is untrue.
+    Without INPUTS, audit MODEL: run it at many sizes of each dimension. Exits with 1 if its signature is
+    untrue, or if a free axis was not seen to work.
 
     \b
     Example:
       onnxbind check model.onnx passengers.csv
       onnxbind check model.onnx
+      onnxbind check model.onnx --inputs call.npz --ignore unused:token_type_ids
     """
     if inputs is None:
-        ok = _audit(model, reading["backend"], reading["sizes"], as_json)
-    elif reading["backend"] or reading["sizes"]:
-        raise click.UsageError("--dim and --backend are for the audit, which takes no INPUTS.", ctx)
+        ok = _audit(model, options, as_json)
+    elif any(options[name] for name in ("sizes", "backend", "call", "ignore")):
+        flags = "--dim, --backend, --inputs and --ignore"
+        raise click.UsageError(f"{flags} are for the audit, which takes no INPUTS.", ctx)
     else:
-        ok = _check(model, inputs, reading, as_json)
+        ok = _check(model, inputs, options, as_json)
     ctx.exit(0 if ok else 1)
 
 
@@ -72,10 +88,20 @@ def _as_json(sizes: Mapping[str, int], problems: list["Problem"], warnings: list
     return json.dumps(report, indent=2)
 
 
-def _audit(model: Path, backend: str | None, sizes: dict[str, int], as_json: bool) -> bool:
+def _audit(model: Path, options: dict[str, Any], as_json: bool) -> bool:
     from onnxbind.auditing import audit
+    from onnxbind.graphs import rereadable
+    from onnxbind.typeinfo import Signature
 
-    result = audit(model, backend=backend, dims=sizes)
+    source = rereadable(model)
+    call = None
+    if options["call"] is not None:
+        signature = Signature.from_model(source, derive=True)
+        # Whether the names of the dimensions are true is what the audit is to find out.
+        call = given_call(options["call"], signature, options | {"dims": "ignore"}).values
+    result = audit(
+        source, inputs=call, ignore=options["ignore"], backend=options["backend"], dims=options["sizes"]
+    )
     if as_json:
         click.echo(json.dumps(result.to_json(), indent=2))
     else:
@@ -91,9 +117,16 @@ def _audit_lines(result: "Audit") -> Iterator[str]:
     yield from (f"note: {note}" for note in result.notes)
     yield from (f"could not tell: {text}" for text in result.undecided)
     yield from map(str, result.problems)
+    yield _conclusion(result) + (f" ({len(result.ignored)} ignored)" if result.ignored else "")
+
+
+def _conclusion(result: "Audit") -> str:
+    if any(problem.kind in ("fails", "mixed") for problem in result.problems):
+        return "the model does not work as its signature says"
     if result.problems:
-        yield "the signature is untrue; `onnxbind edit` can mend it"
-    elif result.undecided:
-        yield "no untruth found"
-    else:
-        yield "ok: the signature held in every call"
+        return "the signature is untrue; `onnxbind edit` can mend it"
+    if result.undecided:
+        return "undecided: give a real call with --inputs, or accept this with --ignore undecided"
+    if result.ignored:
+        return "ok: nothing else was found"
+    return "ok: the signature held in every call"

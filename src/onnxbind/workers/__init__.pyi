@@ -2,6 +2,7 @@ from ._drawing import KnownValues as KnownValues
 from ._pool import Ending as Ending
 from ._pool import Pool as Pool
 from ._pool import Task as Task
+from ._resizing import holds_lengths as holds_lengths
 from ._session import Reply as Reply
 from ._session import Values as Values
 from ._session import WorkerSession as WorkerSession
@@ -10,6 +11,8 @@ from ._settings import core_count as core_count
 from ._settings import provider_choices as provider_choices
 from ._sizes import Sizes as Sizes
 from ._sizes import Space as Space
+from ._sizes import dims_of as dims_of
+from ._sizes import size_of as size_of
 from ._sizes import with_dims as with_dims
 from ._trials import Trial as Trial
 from ._trials import Trials as Trials

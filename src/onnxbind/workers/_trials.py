@@ -13,16 +13,16 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations, count
 from typing import Any, NamedTuple
 
-import numpy as np
 from onnx import GraphProto, TensorProto, numpy_helper
 
 from onnxbind.errors import FormatError
 from onnxbind.graphs import GraphIndex, is_op, may_be_batch, node_title
 from onnxbind.typeinfo import NameHint
+from onnxbind.workers._resizing import resized
 from onnxbind.workers._session import Reply, Values
-from onnxbind.workers._sizes import Sizes, Space
+from onnxbind.workers._sizes import Sizes, Space, dims_of, size_of
 
-_USUAL_SIZES = (2, 1, 3, 8, 32, 64)
+_USUAL_SIZES = (2, 1, 3, 8, 32, 64, 256)
 _MOST_SEARCHED = 400
 _MOST_ELEMENTS = 1 << 24
 _LARGEST_SIZE = 1 << 16
@@ -34,10 +34,11 @@ _NUMBER = re.compile(r"(?<![\w.])\d{1,5}(?!\w)")
 
 
 class Trial(NamedTuple):
-    """A call at some `sizes`, and what came of it."""
+    """A call at some `sizes`, and what came of it. It is not made if it is too large or not allowed."""
 
     sizes: Sizes
     reply: Reply
+    was_made: bool = True
 
     @property
     def works(self) -> bool:
@@ -58,13 +59,24 @@ class Trial(NamedTuple):
 
 
 class Trials:
-    """Makes each call once. `good_feeds` are those of the first call that worked."""
+    """Makes each call once. `good_feeds` are those of the first call that worked.
+
+    The values are made up, unless there is a `real` call to cut and repeat. `held` are in every call.
+    """
 
     def __init__(
-        self, space: Space, run: Callable[[Values], Reply], good_feeds: Values | None = None
+        self,
+        space: Space,
+        run: Callable[[Values], Reply],
+        good_feeds: Values | None = None,
+        *,
+        real: Values | None = None,
+        held: Values | None = None,
     ) -> None:
         self.space = space
         self.good_feeds = good_feeds or {}
+        self.real = real
+        self.held = held or {}
         self._run = run
         self._made: dict[tuple[int, ...], Trial] = {}
 
@@ -74,31 +86,39 @@ class Trials:
             self._made[key] = self._try(dict(sizes))
         return self._made[key]
 
+    def made(self) -> list[Trial]:
+        return [trial for trial in self._made.values() if trial.was_made]
+
     def working(self) -> list[Trial]:
         return [trial for trial in self._made.values() if trial.works]
 
+    def feeds(self, sizes: Sizes) -> Iterator[dict[str, Any]]:
+        """The values to try at these sizes, in turn: a failure may be the fault of made-up ones."""
+        if self.real is not None:
+            yield {**resized(self.real, self.space, sizes), **self.held}
+            return
+        for seed in range(1 if self.good_feeds else _MOST_SEEDS):
+            yield {**self.space.feeds(sizes, seed), **self.held}
+        if self.good_feeds:
+            yield {**resized(self.good_feeds, self.space, sizes), **self.held}
+
     def _try(self, sizes: Sizes) -> Trial:
-        if self.space.nearest(sizes) != sizes:
-            return Trial(sizes, Reply(failure="the sizes are outside the stated ranges"))
-        shapes = self.space.shapes.values()
-        if sum(math.prod(sizes.get(str(dim), 1) for dim in shape) for shape in shapes) > _MOST_ELEMENTS:
-            return Trial(sizes, Reply(failure="the call would be too large"))
+        if not self.space.allows(sizes):
+            return _unmade(sizes, "the stated constraints forbid the sizes")
+        shapes = map(dims_of, self.space.inputs.values())
+        if sum(math.prod(size_of(dim, sizes) or 1 for dim in shape) for shape in shapes) > _MOST_ELEMENTS:
+            return _unmade(sizes, "the call would be too large")
         try:
             return self._try_values(sizes)
         except FormatError as error:
-            return Trial(sizes, Reply(failure=str(error)))
+            return _unmade(sizes, str(error))
 
     def _try_values(self, sizes: Sizes) -> Trial:
-        """A failure may be the values' fault. Then those that have worked are tried, or else new ones."""
-        for seed in range(_MOST_SEEDS):
-            feeds = self.space.feeds(sizes, seed)
-            is_last = seed > 0 and bool(self.good_feeds)
-            if is_last:
-                feeds = {name: _repeated(self.good_feeds.get(name), value) for name, value in feeds.items()}
+        for feeds in self.feeds(sizes):
             trial = Trial(sizes, self._run(feeds))
             if trial.works:
                 self.good_feeds = self.good_feeds or feeds
-            if trial.works or trial.blames_sizes or is_last:
+            if trial.works or trial.blames_sizes:
                 break
         return trial
 
@@ -135,6 +155,8 @@ class Trials:
             candidates = _neighbours(furthest, hints)
 
     def _starts(self, hints: list[int]) -> Iterator[Sizes]:
+        if self.real is not None:
+            yield from _shortened(self.space.sizes_in(self.real))
         for size in (*_USUAL_SIZES, *hints[:2]):
             sizes = dict.fromkeys(self.space.variables, size)
             if size > 8:
@@ -143,15 +165,15 @@ class Trials:
             yield sizes | {name: 0 for name in sizes if NameHint.PAST_LENGTH.fits(name)}
 
 
-def _repeated(good: Any, like: Any) -> Any:
-    """The elements of `good`, repeated or cut along each axis to the shape of `like`."""
-    if not isinstance(like, np.ndarray):
-        return good
-    if good is None or not good.size:
-        return like
-    for axis, size in enumerate(like.shape):
-        good = good.take(np.arange(size), axis, mode="wrap")
-    return good
+def _unmade(sizes: Sizes, reason: str) -> Trial:
+    return Trial(sizes, Reply(failure=reason), was_made=False)
+
+
+def _shortened(sizes: Sizes) -> Iterator[Sizes]:
+    """The sizes of a real call, cut ever less: a short call is quick, and leaves room to grow."""
+    for most in (32, 256, 2048):
+        yield {name: min(size, most) for name, size in sizes.items()}
+    yield sizes
 
 
 def _neighbours(trial: Trial, hints: list[int]) -> Iterator[Sizes]:

@@ -1,0 +1,115 @@
+"""A length past which the model silently ignores its input.
+
+Two long calls with different values exchange all but their start, or all but their end. If neither result
+changes, that part decides alone, and bisection finds how short it can be.
+"""
+
+from collections.abc import Sequence
+from itertools import permutations
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxbind.auditing._agreement import SAME_SHAPES, agree, tensors_of
+from onnxbind.auditing._axis import Axis, last_that_holds
+from onnxbind.auditing._blending import blended, louder
+from onnxbind.auditing._constants import Constant
+from onnxbind.auditing._subject import Subject
+from onnxbind.workers import Values, holds_lengths
+
+_SHORTEST_CUT = 3  # Taking the first or the last element or two is a choice, and no limit on the length.
+
+
+class Cut(NamedTuple):
+    """No `constant` explains it where a model picks its first frame, whose width the kernels decide."""
+
+    length: int
+    constant: Constant | None
+
+
+def cut_of(subject: Subject, axis: Axis, step: int, constants: Sequence[Constant]) -> Cut | None:
+    working = axis.working(step)
+    constants = [each for each in constants if each.number >= _SHORTEST_CUT]
+    if not constants or len(working) < 2:
+        return None
+    longest = working[-1]
+    # A stride may drop the last few elements of any length, so a good part must be ignored.
+    shorter = longest * 3 // 4 // step * step
+    if not axis.allows(longest + step):
+        shorter = max([shorter, *(each.length for each in constants if each.length < longest)])
+    if _shapes(axis.at(longest).reply.outputs) != _shapes(axis.at(shorter).reply.outputs):
+        return None
+    call = subject.working_call(axis.trials, axis.sizes(longest))
+    if call is None:
+        return None
+    calls = _LongCalls(subject, axis, _unpadded(subject, call, longest))
+    if calls.is_start_enough(shorter):
+        length = last_that_holds(calls.is_start_enough, shorter, 0, step)
+        near = [each for each in constants if _explains(each, length, step)]
+        constant = min(near, key=lambda each: abs(each.length - length), default=None)
+        return Cut(length, constant) if length >= _SHORTEST_CUT else None
+    if calls.is_end_enough(shorter):
+        length = last_that_holds(calls.is_end_enough, shorter, 0, step)
+        # A recurrent network forgets with no cut, so here the constant must fit exactly.
+        return next((Cut(length, each) for each in constants if each.length == length), None)
+    return None
+
+
+def _explains(constant: Constant, length: int, step: int) -> bool:
+    """A kernel or a class token shifts the cut a little, and a Reshape may have joined elements to frames."""
+    is_near = abs(length - constant.length) <= constant.length // 8 + 1
+    return is_near or length == constant.length * step
+
+
+def _unpadded(subject: Subject, feeds: Values, length: int) -> Values:
+    """What lies past the length that a call gives for a row is ignored rightly."""
+    full = dict(feeds)
+    for name, value in feeds.items():
+        if holds_lengths(name, value):
+            full[name] = np.full(value.shape, length).astype(value.dtype)
+    return feeds if subject.run(full).failure else full
+
+
+class _Call(NamedTuple):
+    feeds: Values
+    outputs: Values
+
+
+class _LongCalls:
+    """One call, and others of its shape that give other outputs."""
+
+    def __init__(self, subject: Subject, axis: Axis, feeds: Values) -> None:
+        self._subject = subject
+        self._axis = axis
+        self._first = self._called(feeds)
+        others = [self._called(louder(feeds, axis, sign)) for sign in (1, -1)]
+        self._others = [
+            each for each in others if each.outputs and not _same(each.outputs, self._first.outputs)
+        ]
+
+    def is_start_enough(self, length: int) -> bool:
+        return self._is_enough(slice(length))
+
+    def is_end_enough(self, length: int) -> bool:
+        return self._is_enough(slice(-length, None))
+
+    def _is_enough(self, part: slice) -> bool:
+        pairs = [pair for other in self._others for pair in permutations((self._first, other))]
+        return bool(pairs) and all(self._stays(kept, other, part) for kept, other in pairs)
+
+    def _stays(self, kept: _Call, other: _Call, part: slice) -> bool:
+        return _same(kept.outputs, self._called(blended(kept.feeds, other.feeds, self._axis, part)).outputs)
+
+    def _called(self, feeds: Values) -> _Call:
+        return _Call(feeds, self._subject.run(feeds).outputs)
+
+
+def _shapes(outputs: Values) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in tensors_of(outputs).items()}
+
+
+def _same(outputs: Values, others: Values) -> bool:
+    if _shapes(outputs) != _shapes(others):
+        return False
+    partners = tensors_of(others)
+    return all(agree(array, partners[name], SAME_SHAPES) for name, array in tensors_of(outputs).items())

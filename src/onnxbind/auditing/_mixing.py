@@ -1,0 +1,166 @@
+"""Whether a row of a batch has the same result, whatever the other rows are and however many."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from onnx import ModelProto, NodeProto
+
+from onnxbind._util import listed
+from onnxbind.auditing._axis import Axis
+from onnxbind.auditing._blending import blended, louder, taken
+from onnxbind.auditing._findings import Findings
+from onnxbind.auditing._quantisers import dynamic_quantisers, fix_scales, unfused
+from onnxbind.auditing._results import Untruth
+from onnxbind.auditing._rows import WATCHED, Batch, Rows, inner_values, mixing_node
+from onnxbind.auditing._subject import Subject
+from onnxbind.errors import FormatError, UnsupportedError
+from onnxbind.graphs import nested_nodes, node_title
+from onnxbind.typeinfo import NameHint, without_optional
+from onnxbind.workers import Space, Values, dims_of
+
+_USUAL_ROWS = 4
+_REPEATS = 4
+# These turn a last bit into a whole step, and the last bits do change with the number of rows.
+_STEPPING = re.compile(r"Quantiz|^QLinear|^(Round|Floor|Ceil|Sign|Cast|Arg...|TopK|Less.*|Greater.*|Equal)$")
+
+
+def is_batch(space: Space, variable: str) -> bool:
+    """Whether the signature names this variable as a batch, by a word or by ONNX's denotation."""
+    if variable not in space.unnamed and any(map(NameHint.BATCH.fits, re.split(r"[\W_]", variable))):
+        return True
+    for name, info in space.inputs.items():
+        denotations = getattr(without_optional(space.declared.inputs[name]), "dim_denotations", ())
+        if (variable, "DATA_BATCH") in zip(dims_of(info), denotations, strict=False):
+            return True
+    return False
+
+
+class _Difference(NamedTuple):
+    """The feeds of three calls, and the outputs whose watched row differs between `many` and `other`."""
+
+    many: Batch
+    few: Batch
+    other: Batch
+    outputs: list[str]
+
+
+class MixingTest:
+    """`sizes` are numbers of rows that work, in order."""
+
+    def __init__(self, subject: Subject, axis: Axis, sizes: list[int], findings: Findings) -> None:
+        self._subject = subject
+        self._axis = axis
+        self._space = axis.trials.space
+        self._findings = findings
+        self._rows = next((size for size in sizes[1:] if size >= _USUAL_ROWS), sizes[-1])
+        self._few = sizes[0]
+        self._compared = 0
+        self._random: set[str] = set()
+
+    def run(self) -> None:
+        name = self._axis.name
+        call = self._subject.working_call(self._axis.trials, self._axis.sizes(self._rows))
+        if call is not None:
+            self._judge(call)
+        if self._random:
+            self._findings.note(
+                f"the rows of {listed(sorted(self._random))} are random, and were not compared"
+            )
+        if not self._compared:
+            self._findings.leave_open(name, f"whether the rows of {name} mix, as no call with others works")
+
+    def _judge(self, feeds: Values) -> None:
+        model = self._subject.model
+        difference = next(self._differences(feeds), None)
+        if difference is None:
+            return
+        quantisers = dynamic_quantisers(model)
+        if not quantisers:
+            self._report(model, feeds)
+            return
+        fixed = unfused(model)
+        (seen,) = inner_values(self._subject, fixed, [difference.many])
+        fix_scales(fixed, seen.values)
+        self._compared = 0
+        with self._subject.replaced_by(fixed):
+            self._report(fixed, difference.many.values)
+        self._findings.note(
+            f"the rows of {self._axis.name} move one another a little, as dynamic quantisation takes one "
+            f"scale for all: see {_described(quantisers[0])}"
+        )
+
+    def _report(self, model: ModelProto, feeds: Values) -> None:
+        for difference in self._differences(feeds):
+            output = difference.outputs[0]
+            calls = inner_values(self._subject, model, [difference.many, difference.few, difference.other])
+            node = mixing_node(model, output, *calls)
+            is_number = difference.other.rows != difference.many.rows
+            if is_number and node and any(_STEPPING.search(each.op_type) for each in nested_nodes([node])):
+                continue
+            changed = "the number of rows" if is_number else "the other rows"
+            cause = f"a row of {listed(difference.outputs)} changes with {changed}"
+            if node is not None:
+                cause += f", from {_described(node)} on"
+            title = node_title(node) if node else None
+            expected = "rows that are independent"
+            self._findings.add(Untruth("mixed", self._axis.name, expected, "rows that mix", cause, title))
+            return
+
+    def _differences(self, feeds: Values) -> Iterator[_Difference]:
+        """Other values come first, as they show the least doubtful difference."""
+        for kept, others in self._kept_and_others(feeds):
+            many = Batch(kept, self._rows)
+            few = Batch(taken(kept, self._axis, [WATCHED] * self._few), self._few, 0)
+            results = [self._results(many), self._results(few)]
+            if not all(each.values for each in results):
+                continue
+            rows = Rows(*results)
+            self._find_random(rows, many)
+            for other in (
+                Batch(blended(kept, others, self._axis, slice(WATCHED, WATCHED + 1)), self._rows),
+                few,
+            ):
+                result = results[1] if other is few else self._results(other)
+                if not result.values:
+                    continue
+                if other is not few and not _are_equal(kept, other.values):
+                    self._compared += 1
+                outputs = rows.differing(result)
+                if not self._random.issuperset(outputs):  # A random label may have come twice by chance.
+                    for _ in range(_REPEATS):
+                        self._find_random(rows, many)
+                outputs = [name for name in outputs if name not in self._random]
+                if outputs:
+                    yield _Difference(many, few, other, outputs)
+
+    def _results(self, call: Batch) -> Batch:
+        return call._replace(values=self._subject.run(call.values).outputs)
+
+    def _find_random(self, rows: Rows, many: Batch) -> None:
+        self._random |= rows.unsteady(self._results(many))
+
+    def _kept_and_others(self, feeds: Values) -> Iterator[tuple[Values, Values]]:
+        """Pairs of calls: one for the watched row, and one for the rest. A real call may be all zeros."""
+        yield feeds, louder(feeds, self._axis)
+        try:
+            first, second = (self._made_up(feeds, seed) for seed in (1, 2))
+        except (FormatError, UnsupportedError):
+            return
+        yield feeds, first
+        yield first, louder(second, self._axis, -1)
+
+    def _made_up(self, feeds: Values, seed: int) -> Values:
+        """What has no batch axis is shared by the rows, and stays."""
+        drawn = self._space.feeds(self._axis.sizes(self._rows), seed)
+        batched = {name for variable in self._axis.equals for name in self._space.inputs_with(variable)}
+        return {**feeds, **{name: drawn[name] for name in batched}}
+
+
+def _are_equal(feeds: Values, others: Values) -> bool:
+    return all(np.array_equal(value, others[name]) for name, value in feeds.items())
+
+
+def _described(node: NodeProto) -> str:
+    return f"the {node.op_type} node {node_title(node)!r}"

@@ -1,0 +1,254 @@
+"""The sizes that a model takes, for one setting of its switches.
+
+The survey starts from one call that works, and changes each free size in it. A size that cannot change alone
+is pinned or tied to others. Each that can is then followed to its ends, and a batch is tested for mixing.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from onnxbind.auditing._axis import Axis, obeying
+from onnxbind.auditing._causes import failing_node, may_be_the_values
+from onnxbind.auditing._constants import Constant
+from onnxbind.auditing._cuts import cut_of
+from onnxbind.auditing._extents import Extent, extent_of
+from onnxbind.auditing._findings import Findings
+from onnxbind.auditing._formulas import formula, names_in
+from onnxbind.auditing._mixing import MixingTest, is_batch
+from onnxbind.auditing._outputs import misfits
+from onnxbind.auditing._results import Untruth
+from onnxbind.auditing._subject import Subject
+from onnxbind.auditing._variables import SizeVerdict
+from onnxbind.typeinfo import Dim, NameHint, parse_expression, sounds_like_state, state_stem
+from onnxbind.workers import Sizes, Trial, Trials, dims_of
+
+
+class Survey:
+    """`true_dims` says what each variable that is not free really is, and `extents` what the others take.
+
+    `irregular` are those of which neither is known.
+    """
+
+    def __init__(
+        self, subject: Subject, trials: Trials, constants: Sequence[Constant], findings: Findings
+    ) -> None:
+        self._subject = subject
+        self._graph = subject.graph
+        self._trials = trials
+        self._space = trials.space
+        self._constants = constants
+        self._findings = findings
+        self.true_dims: dict[str, Dim] = {}
+        self.extents: dict[str, Extent] = {}
+        self.irregular: set[str] = set()
+
+    def run(self, verdicts: Mapping[str, SizeVerdict]) -> None:
+        # The first end of a tie is declared by the second: an unnamed axis by a named one, `m` by `n + 1`.
+        named_last = sorted(verdicts, key=lambda name: name not in self._space.unnamed)
+        for name in sorted(named_last, key=lambda name: " - " in str(verdicts[name].same_as)):
+            self._judge_size(name, verdicts[name])
+        self._find_sums_in_outputs()
+        free = [name for name in verdicts if name not in self.true_dims and name not in self.irregular]
+        home = self._home()
+        least = self._least(home, free)
+        followed = {name for dim in self.true_dims.values() for name in names_in(dim)}
+        for name in free:
+            anchor: Sizes = obeying({**least, name: home[name]}, self.true_dims)
+            # A failure that was seen beside larger sizes must not get lost beside small ones.
+            has_failed = verdicts[name].kind == "limited" and name not in followed
+            if has_failed or not self._trials.at(anchor).works:
+                anchor = home
+            self._measure(Axis(self._trials, name, anchor, self.true_dims))
+        home = self._vary_within_extents(home)
+        for name in self.extents:
+            if any(is_batch(self._space, each) for each in self._equals(name)):
+                self._test_rows(name, [home, least])
+
+    def working(self) -> list[Trial]:
+        """The calls that worked, but for those that did only by luck, as by broadcasting."""
+        working = self._trials.working()
+        return [trial for trial in working if self._is_regular(trial.sizes)] or working
+
+    def _is_regular(self, sizes: Sizes) -> bool:
+        is_within = all(extent.allows(sizes[name]) for name, extent in self.extents.items())
+        return is_within and obeying(sizes, self.true_dims) == sizes
+
+    def _equals(self, name: str) -> list[str]:
+        return [name, *(each for each, dim in self.true_dims.items() if dim == name)]
+
+    def _judge_size(self, name: str, verdict: SizeVerdict) -> None:
+        kind, failed, same_as = verdict
+        if failed is None:
+            return
+        cause = failed.describe_failure(self._graph)
+        node = failing_node(failed, self._graph)
+        if kind == "unknown":
+            self.irregular.add(name)
+            values = "made-up" if self._trials.real is None else "the call's"
+            question = f"whether {name} is free, as {values} values may be the cause: {cause}"
+            self._findings.leave_open(name, question)
+        elif kind == "pinned":
+            self.true_dims[name] = same_as
+            self._findings.add(Untruth("pinned", name, "any size", f"only {same_as}", cause, node))
+        elif kind == "tied":
+            self._judge_tie(name, self.true_dims.get(str(same_as), same_as), cause, node)
+
+    def _judge_tie(self, name: str, partner: Dim, cause: str, node: str | None) -> None:
+        if any(name in names_in(self.true_dims.get(each, each)) for each in names_in(partner)):
+            return  # The tie was reported from its other end.
+        self.true_dims[name] = partner
+        if partner not in self._space.variables or self._is_unnamed_state(name, str(partner)):
+            self._findings.note(f"{name} must be {partner}")
+        elif name not in self._space.split:  # Else a name declared the tie, before it was split.
+            actual = f"one that must equal {partner}"
+            self._findings.add(Untruth("untied", name, "a size of its own", actual, cause, node))
+
+    def _is_unnamed_state(self, *pair: str) -> bool:
+        """A caller feeds back the state that the model returned, and so chooses no size for it."""
+        if not self._space.unnamed.issuperset(pair):
+            return False
+        returned = set(map(state_stem, self._space.declared.outputs))
+        inputs = [name for variable in pair for name in self._space.inputs_with(variable)]
+        return any(sounds_like_state(name) and state_stem(name) in returned for name in inputs)
+
+    def _find_sums_in_outputs(self) -> None:
+        """A total length that the model takes on trust, where an output of that length is past plus new."""
+        working = self._trials.working()
+        calls = [trial.sizes for trial in working]
+        for name, info in self._space.declared.outputs.items():
+            shapes = [getattr(trial.reply.outputs[name], "shape", ()) for trial in working]
+            rank = min(map(len, shapes))
+            for axis, dim in enumerate(getattr(info, "shape", None) or ()):
+                if dim not in self._space.variables or dim in self.true_dims or axis >= rank:
+                    continue
+                others = [each for each in self._space.variables if each != dim]
+                fitted = formula([shape[axis] for shape in shapes], calls, others)
+                if len(names_in(fitted)) == 2:
+                    self.true_dims[dim] = fitted
+                    self._findings.note(f"{dim} must be {fitted}")
+
+    def _home(self) -> Sizes:
+        """The first working call among those with the fewest sizes of 0 and 1, which hide faults."""
+        first = self._trials.working()[0]
+        self._trials.at(obeying(first.sizes, self.true_dims))
+        calls = [trial.sizes for trial in self.working()]
+        return min(calls, key=lambda sizes: sum(size < 2 for size in sizes.values()))
+
+    def _least(self, sizes: Sizes, free: list[str]) -> Sizes:
+        """The smallest call that works. One size can grow furthest in it."""
+        for name in free:
+            for size in (0, 1) if NameHint.PAST_LENGTH.fits(name) else (1,):
+                smaller = obeying(self._space.nearest({**sizes, name: size}), self.true_dims)
+                if self._trials.at(smaller).works:
+                    sizes = smaller
+                    break
+        return sizes
+
+    def _measure(self, axis: Axis) -> None:
+        name = axis.name
+        extent = extent_of(axis, self._constants)
+        if extent is None:
+            self.irregular.add(name)
+            cause = axis.at(axis.failing()[0]).describe_failure(self._graph)
+            self._findings.leave_open(
+                name, f"which sizes {name} takes, as some work and some do not: {cause}"
+            )
+            return
+        if extent.step != axis.step:
+            failed = next(size for size in axis.failing() if size % extent.step)
+            cause = axis.at(failed).describe_failure(self._graph)
+            self._findings.note(f"{name} must be a multiple of {extent.step}: {cause}")
+        if extent.lowest is not None:
+            cause = axis.at(extent.lowest - extent.step).describe_failure(self._graph)
+            self._findings.note(f"{name} must be at least {extent.lowest}: {cause}")
+        cut = cut_of(self._subject, axis, extent.step, self._constants)
+        if cut is not None and cut.constant is None:
+            self._findings.note(f"only the first {cut.length} of {name} were seen to change an output")
+        if cut is not None and cut.constant is not None and not self._declares_cut(name, cut.length):
+            self._report_cut(axis, cut.length, cut.constant)
+            extent = extent._replace(highest=cut.length)
+        elif extent.highest is not None:
+            extent = self._judge_highest(axis, extent, extent.highest)
+        else:
+            self._judge_reach(axis, extent.step)
+        self.extents[name] = extent
+
+    def _declares_cut(self, name: str, cut: int) -> bool:
+        """Whether an output has a size such as `min(seq, 128)`."""
+        dims = [dim for info in self._space.declared.outputs.values() for dim in dims_of(info)]
+        expressions = filter(None, map(parse_expression, map(str, dims)))
+        return any(name in each.names and cut in each.steps for each in expressions)
+
+    def _report_cut(self, axis: Axis, cut: int, constant: Constant) -> None:
+        cause = f"the model takes a longer {axis.name}, but uses only {cut} of it: see {constant}"
+        declared = self._space.declared
+        untrue = misfits(declared, axis.at(axis.working()[-1]))
+        for name in misfits(declared, axis.at(cut)):
+            untrue.pop(name, None)
+        for name, problem in untrue.items():
+            self._findings.add(
+                Untruth("output", name, problem.expected, problem.actual, cause, constant.node)
+            )
+        if not untrue:
+            self._findings.add(self._bounded(axis.name, cut, cause, constant.node))
+
+    def _judge_highest(self, axis: Axis, extent: Extent, highest: int) -> Extent:
+        failed = axis.at(highest + extent.step)
+        cause = failed.describe_failure(self._graph)
+        node = failing_node(failed, self._graph)
+        is_in_graph = any(each.node == node and abs(each.number - highest) <= 8 for each in self._constants)
+        if is_in_graph or not may_be_the_values(failed, self._trials, self._graph):
+            self._findings.add(self._bounded(axis.name, highest, cause, node))
+            return extent
+        question = f"whether {axis.name} can be over {highest}, as the values may be the cause: {cause}"
+        self._findings.leave_open(axis.name, question)
+        return extent._replace(highest=None)
+
+    def _bounded(self, name: str, highest: int, cause: str, node: str | None) -> Untruth:
+        _, stated = self._space.bounds(name)
+        expected = f"a size up to {stated}" if stated < float("inf") else "any size"
+        return Untruth("bounded", name, expected, f"at most {highest}", cause, node)
+
+    def _judge_reach(self, axis: Axis, step: int) -> None:
+        """Say where the calls had to stop short."""
+        working = axis.working(step)
+        longest = max(working, default=0)
+        if not axis.allows(longest + step):
+            return
+        if len(working) < 2:
+            cause = axis.at(longest + step).describe_failure(self._graph)
+            self._findings.leave_open(axis.name, f"whether {axis.name} is free: {cause}")
+        untried = next((each for each in self._constants if each.number >= longest), None)
+        if untried is not None:
+            self._findings.note(
+                f"{axis.name} was tried only up to {longest}, for time or size, "
+                f"and not past the {untried.number} of {untried}"
+            )
+
+    def _vary_within_extents(self, home: Sizes) -> Sizes:
+        """The outputs are judged by regular calls, and the first calls may have worked by luck."""
+        inside = {name: extent.nearest(home[name]) for name, extent in self.extents.items()}
+        moved = obeying({**home, **inside}, self.true_dims)
+        if moved == home:
+            return home
+        self._trials.at(moved)
+        for name, extent in self.extents.items():
+            for size in (2 * moved[name], moved[name] // 2):
+                self._trials.at(obeying({**moved, name: extent.nearest(max(size, 1))}, self.true_dims))
+        return moved
+
+    def _test_rows(self, name: str, anchors: list[Sizes]) -> None:
+        extent = self.extents[name]
+        if any(name in names_in(dim) and dim != name for dim in self._sizing_dims()):
+            self._findings.note(f"the rows of {name} were not compared, as another size is computed from it")
+            return
+        for anchor in anchors:
+            axis = Axis(self._trials, name, anchor, self.true_dims)
+            wanted = {extent.nearest(size) for size in (1, 2, 3, 4, extent.nearest(1) + extent.step)}
+            sizes = sorted({*filter(axis.works, wanted), *filter(extent.allows, axis.working())})
+            if len(sizes) > 1:
+                MixingTest(self._subject, axis, sizes, self._findings).run()
+                return
+
+    def _sizing_dims(self) -> list[Dim]:
+        declared = [dim for info in self._space.inputs.values() for dim in dims_of(info)]
+        return [*declared, *self.true_dims.values()]

@@ -170,6 +170,14 @@ def test_multiples_and_ranges_follow_their_axes(coded, dims, multiples, ranges):
     assert result.ranges == ranges
 
 
+def test_a_freed_axis_is_verified_at_its_multiples():
+    graph = (
+        """g(float[1,64] x) => (float[1,2,32] y) <int64[3] shape = {1, -1, 32}> { y = Reshape(x, shape) }"""
+    )
+    result = edited(graph, dims={"x[1]": "w"}, multiples={"w": 32})
+    assert Session(result).run([[[0] * 96]])["y"].shape == (1, 3, 32)
+
+
 def test_a_multiple_follows_a_name_inside_arithmetic():
     doubled = edited(echo("float[n]"), dims={"n": "2*k"}, multiples={"k": 4}, verify=False)
     assert constraints(edit(doubled, dims={"k": "half"}, verify=False)).multiples == {"half": 4}

@@ -53,6 +53,12 @@ def test_a_cut_that_no_declared_shape_shows_is_a_bound(start, end, then):
     assert result.problems[0].node == "cut"
 
 
+def test_a_cut_of_tokens_is_found_before_a_maximum():
+    text = f"""g(int64[seq] ids) => (int64[1] y) <{NUMBERS}, int64[1] end = {{200}}> {{
+        part = Slice(ids, zero, end) high = ReduceMax(part) low = ReduceMin(part) y = Sub(high, low) }}"""
+    assert problems(audited(text)) == [("bounded", "seq")]
+
+
 def test_a_cut_is_not_blamed_for_an_output_that_is_untrue_anyway():
     result = audited(sliced(0, 100, "float[n,7]"))
     assert problems(result) == [("bounded", "seq"), ("output", "y")]
@@ -105,8 +111,8 @@ CUTS = {
     " y = Slice(x, zero, end, one)",
     "min": f"{SIZE} most = Constant<value_ints=[300]>() end = Min(size, most) y = Slice(x, zero, end, one)",
     "clip": f"{SIZE} most = Constant<value_int=300>() end = Clip(size, , most) y = Slice(x, zero, end, one)",
-    "float min": f"""{SIZE} most = Constant<value_float=300.0>() real = Cast<to=1>(size) less = Min(real, most)
-        end = Cast<to=7>(less) y = Slice(x, zero, end, one)""",
+    "float min": f"""{SIZE} most = Constant<value_float=300.0>() real = Cast<to=1>(size)
+        less = Min(real, most) end = Cast<to=7>(less) y = Slice(x, zero, end, one)""",
     "range": f"""{SIZE} most = Constant<value_int=300>() all = Range(first, most, second)
         places = Slice(all, zero, size) y = Gather<axis=1>(x, places)""",
     "subgraph": """c = Constant<value=bool {1}>() y = If(c) <

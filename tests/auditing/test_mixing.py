@@ -116,6 +116,28 @@ def test_padding_to_the_longest_row_is_no_mixing():
     assert findings(audited(graph(nodes, "float[batch,?] y"))) == []
 
 
+@pytest.mark.parametrize("order", ["Identity", "Transpose"])
+def test_an_output_may_merge_the_batch_with_another_axis(order):
+    merged = f"t = {order}(s) y = Reshape(t, back)"
+    assert findings(audited(graph(f"s = Softmax<axis=1>(x) {merged}", "float[?] y"))) == []
+    assert mixers(audited(graph(f"[mix] s = Softmax<axis=0>(x) {merged}", "float[?] y"))) == [
+        ("batch", "mix")
+    ]
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_an_output_whose_length_follows_the_values_has_no_rows(width):
+    nodes = "flat = Reshape(x, back) kept = Greater(flat, little) y = Compress(flat, kept)"
+    assert findings(audited(graph(nodes, "float[?] y", f"float[batch,{width}] x"))) == []
+
+
+@pytest.mark.parametrize("given", ["int64[batch,4] mask", "int64[batch,1] lengths"])
+def test_a_row_that_takes_the_padding_of_another_is_found(given):
+    nodes = f"[mix] head = Gather({given.split()[1]}, zero) w = Cast<to=1>(head) y = Mul(x, w)"
+    text = graph(nodes, inputs=f"float[batch,4] x, {given}").replace("int64[batch,1]", "int64[batch]")
+    assert mixers(audited(text)) == [("batch", "mix")]
+
+
 def test_labels_that_mix_are_found():
     nodes = "[mix] mean = ReduceMean(x, zero) y = Greater(x, mean)"
     assert mixers(audited(graph(nodes, "bool[batch,4] y"))) == [("batch", "mix")]

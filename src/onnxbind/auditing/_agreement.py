@@ -26,12 +26,16 @@ def agree(one: Any, other: Any, tolerance: Tolerance) -> bool:
     if one.shape != other.shape:
         return False
     if not is_floating(one):
-        return bool(np.array_equal(one, other))
+        return are_equal(one, other)
     epsilon = float(ml_dtypes.finfo(one.dtype).eps)  # type: ignore[no-untyped-call]
     numbers = one.astype(np.float64)
     largest = np.abs(numbers[np.isfinite(numbers)]).max(initial=0)
     slack = largest * max(tolerance.of_largest, _ROUNDINGS * epsilon)
     return bool(np.allclose(numbers, other.astype(np.float64), tolerance.of_each, slack, equal_nan=True))
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    return bool(np.array_equal(one, other, equal_nan=is_floating(one)))
 
 
 def is_floating(array: Any) -> bool:

@@ -31,7 +31,7 @@ _MOST_READ = 1 << 16
 _LOOKUPS = ("Slice", "Gather", "GatherElements", "GatherND", "GatherBlockQuantized")
 _SCATTERS = ("ScatterND", "ScatterElements")
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
-_CLAMPS = ("Min", "Max", "Clip", "Where", "Sub", "Mod", *_COMPARISONS)
+_CLAMPS = ("Min", "Max", "Clip", "Sub", "Mod", *_COMPARISONS)
 _COUNTERS = ("CumSum", "NonZero", "ReduceSum")  # Positions and lengths are also counted from a mask.
 # The operands that fix how much of a value is taken, or how long a result is.
 _AMOUNTS = {"TopK": (1,), "Range": (0, 1), "Loop": (0,), "OneHot": (1,), "Split": (1,), "CenterCropPad": (1,)}
@@ -56,7 +56,7 @@ class Constant(NamedTuple):
         return self.number * self.stride
 
     def __str__(self) -> str:
-        return f"the {self.op_type} node {self.node!r}"
+        return f"the {self.number} of the {self.op_type} node {self.node!r}"
 
 
 class _Value(NamedTuple):
@@ -182,7 +182,10 @@ def _stored(tensor: TensorProto) -> _Value:
     count = math.prod(tensor.dims)
     is_readable = count <= _MOST_READ and not tensor.external_data
     is_amount = is_whole or (count == 1 and tensor.data_type in (TensorProto.FLOAT, TensorProto.DOUBLE))
-    number = _largest(numpy_helper.to_array(tensor)) if is_readable and is_amount else 0
+    number = 0
+    if is_readable and is_amount:
+        numbers = numpy_helper.to_array(tensor)
+        number = _largest(numbers if is_whole else numbers.clip(min=0))  # A mask's -10000 is no size.
     return _Value(is_whole=is_whole, number=number, length=max(tensor.dims, default=0))
 
 

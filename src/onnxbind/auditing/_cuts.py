@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxbind.auditing._agreement import SAME_SHAPES, agree, tensors_of
+from onnxbind.auditing._agreement import are_equal, tensors_of
 from onnxbind.auditing._axis import Axis, last_that_holds
-from onnxbind.auditing._blending import blended, louder
+from onnxbind.auditing._blending import blended, louder, taken
 from onnxbind.auditing._constants import Constant
 from onnxbind.auditing._subject import Subject
 from onnxbind.workers import Values, holds_lengths
@@ -42,7 +42,7 @@ def cut_of(subject: Subject, axis: Axis, step: int, constants: Sequence[Constant
     call = subject.working_call(axis.trials, axis.sizes(longest))
     if call is None:
         return None
-    calls = _LongCalls(subject, axis, _unpadded(subject, call, longest))
+    calls = _LongCalls(subject, axis, _unpadded(subject, call, longest), longest)
     if calls.is_start_enough(shorter):
         length = last_that_holds(calls.is_start_enough, shorter, 0, step)
         near = [each for each in constants if _explains(each, length, step)]
@@ -78,11 +78,13 @@ class _Call(NamedTuple):
 class _LongCalls:
     """One call, and others of its shape that give other outputs."""
 
-    def __init__(self, subject: Subject, axis: Axis, feeds: Values) -> None:
+    def __init__(self, subject: Subject, axis: Axis, feeds: Values, length: int) -> None:
         self._subject = subject
         self._axis = axis
         self._first = self._called(feeds)
-        others = [self._called(louder(feeds, axis, sign)) for sign in (1, -1)]
+        # Tokens are only reversed by `louder`, which a maximum over many of them does not notice.
+        changed = [louder(feeds, axis), louder(feeds, axis, -1), taken(feeds, axis, [0] * length)]
+        others = map(self._called, changed)
         self._others = [
             each for each in others if each.outputs and not _same(each.outputs, self._first.outputs)
         ]
@@ -109,7 +111,8 @@ def _shapes(outputs: Values) -> dict[str, tuple[int, ...]]:
 
 
 def _same(outputs: Values, others: Values) -> bool:
+    """To the last bit, as one element among a million moves a mean by no more."""
     if _shapes(outputs) != _shapes(others):
         return False
     partners = tensors_of(others)
-    return all(agree(array, partners[name], SAME_SHAPES) for name, array in tensors_of(outputs).items())
+    return all(are_equal(array, partners[name]) for name, array in tensors_of(outputs).items())

@@ -18,7 +18,7 @@ from onnxbind.auditing._subject import Subject
 from onnxbind.errors import FormatError, UnsupportedError
 from onnxbind.graphs import nested_nodes, node_title
 from onnxbind.typeinfo import NameHint, without_optional
-from onnxbind.workers import Space, Values, dims_of
+from onnxbind.workers import Space, Values, dims_of, holds_lengths
 
 _USUAL_ROWS = 4
 _REPEATS = 4
@@ -56,6 +56,8 @@ class MixingTest:
         self._findings = findings
         self._rows = next((size for size in sizes[1:] if size >= _USUAL_ROWS), sizes[-1])
         self._few = sizes[0]
+        # A size that follows the values may equal the number of rows once, but not in all of these calls.
+        self._earlier = [Batch(axis.at(size).reply.outputs, size) for size in sizes]
         self._compared = 0
         self._random: set[str] = set()
 
@@ -116,7 +118,7 @@ class MixingTest:
             results = [self._results(many), self._results(few)]
             if not all(each.values for each in results):
                 continue
-            rows = Rows(*results)
+            rows = Rows(results[0], [results[1], *self._earlier])
             self._find_random(rows, many)
             for other in (
                 Batch(blended(kept, others, self._axis, slice(WATCHED, WATCHED + 1)), self._rows),
@@ -139,7 +141,7 @@ class MixingTest:
         return call._replace(values=self._subject.run(call.values).outputs)
 
     def _find_random(self, rows: Rows, many: Batch) -> None:
-        self._random |= rows.unsteady(self._results(many))
+        self._random |= rows.changed(self._results(many))
 
     def _kept_and_others(self, feeds: Values) -> Iterator[tuple[Values, Values]]:
         """Pairs of calls: one for the watched row, and one for the rest. A real call may be all zeros."""
@@ -149,7 +151,19 @@ class MixingTest:
         except (FormatError, UnsupportedError):
             return
         yield feeds, first
+        yield feeds, self._padded(first)
         yield first, louder(second, self._axis, -1)
+
+    def _padded(self, feeds: Values) -> Values:
+        """Rows that end early, by their masks and their lengths. Made-up rows are all full."""
+        padded = dict(feeds)
+        for name, value in feeds.items():
+            if holds_lengths(name, value):
+                padded[name] = np.minimum(value, 1)
+            elif NameHint.MASK.fits(name) and getattr(value, "ndim", 0) > 1:
+                padded[name] = value.copy()
+                padded[name][..., 1:] = 0
+        return padded
 
     def _made_up(self, feeds: Values, seed: int) -> Values:
         """What has no batch axis is shared by the rows, and stays."""

@@ -1,6 +1,6 @@
 """One row of a batch in two calls: does its result differ, and at which node does that begin?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,78 +24,64 @@ class Batch(NamedTuple):
 
 
 class Rows:
-    """Knows the batch axes of each result, from calls with two numbers of rows."""
+    """Knows the batch axes of each result of `many`: those that keep their ratio to the rows in `others`.
 
-    def __init__(self, many: Batch, few: Batch) -> None:
+    Such an axis may merge the batch with another, and either of the two may come first.
+    """
+
+    def __init__(self, many: Batch, others: Iterable[Batch]) -> None:
         self._many = many
         self._arrays = tensors_of(many.values)
-        self._axes: dict[str, list[int]] = {}
-        self.resized: dict[str, list[int]] = {}  # Every axis that changes with the batch.
-        for name, smaller in tensors_of(few.values).items():
-            array = self._arrays.get(name)
-            if array is None or array.ndim != smaller.ndim:
-                continue
-            pairs = list(enumerate(zip(array.shape, smaller.shape, strict=True)))
-            self.resized[name] = [axis for axis, (size, other) in pairs if size != other]
-            axes = [axis for axis, sizes in pairs if sizes == (many.rows, few.rows)]
-            if axes:
-                self._axes[name] = axes
+        self._axes = {name: list(range(array.ndim)) for name, array in self._arrays.items()}
+        for other in others:
+            arrays = tensors_of(other.values)
+            for name in self._axes:
+                self._axes[name] = self._axes_in(name, arrays.get(name), other.rows)
+
+    def _axes_in(self, name: str, array: Any, rows: int) -> list[int]:
+        first = self._arrays[name]
+        if array is None or array.ndim != first.ndim:
+            return []
+        whole = [axis for axis in self._axes[name] if first.shape[axis] % self._many.rows == 0]
+        return [axis for axis in whole if first.shape[axis] // self._many.rows * rows == array.shape[axis]]
 
     def differing(self, other: Batch) -> list[str]:
         """The results whose watched row is another in `other`. A row of another shape is only padded."""
         tolerance = SAME_SHAPES if other.rows == self._many.rows else OTHER_SHAPES
         names = []
         for name, array in tensors_of(other.values).items():
-            row = self._row(name, array, other)
-            if row is None:
+            axes = self._axes.get(name)
+            if not axes or self._axes_in(name, array, other.rows) != axes:
                 continue
-            first = self._row(name, self._arrays[name], self._many)
-            if row.shape == first.shape and not agree(first, row, tolerance):
+            firsts = _watched(self._arrays[name], axes, self._many)
+            pairs = list(zip(firsts, _watched(array, axes, other), strict=True))
+            if all(first.shape == row.shape and not agree(first, row, tolerance) for first, row in pairs):
                 names.append(name)
         return names
 
-    def unsteady(self, again: Batch) -> set[str]:
-        """The results that differ anywhere when the first call is made `again`."""
-        arrays = tensors_of(again.values)
-        steady = [
+    def changed(self, other: Batch) -> set[str]:
+        """The results that differ anywhere in `other`."""
+        arrays = tensors_of(other.values)
+        same = [
             name
-            for name in arrays
-            if name in self._arrays and agree(self._arrays[name], arrays[name], SAME_SHAPES)
+            for name in arrays.keys() & self._arrays
+            if agree(self._arrays[name], arrays[name], SAME_SHAPES)
         ]
-        return self._arrays.keys() - steady
+        return self._arrays.keys() - same
 
-    def _row(self, name: str, array: Any, batch: Batch) -> Any:
-        if name not in self._axes or array.ndim != self._arrays[name].ndim:
-            return None
-        for axis in self._axes[name]:
-            if array.shape[axis] != batch.rows:
-                return None
-            array = array.take([batch.place], axis)
-        return array
-
-    def spoiled(self, other: Batch) -> Iterator[str]:
-        """The results with no batch axis that differ in `other`: a mean of the rows, or a merged axis."""
-        for name, array in tensors_of(other.values).items():
-            first = self._arrays.get(name)
-            if name in self._axes or first is None or agree(first, array, SAME_SHAPES):
-                continue
-            if not any(
-                self._agree_in_blocks(first, array, other, axis) for axis in self.resized.get(name, ())
-            ):
-                yield name
-
-    def _agree_in_blocks(self, first: Any, array: Any, other: Batch, axis: int) -> bool:
-        """For an axis that merges the batch with another, whichever of the two comes first."""
-        if first.shape[axis] % self._many.rows or array.shape[axis] % other.rows:
-            return False
-        pairs = zip(_blocks(first, axis, self._many), _blocks(array, axis, other), strict=True)
-        return any(agree(*pair, SAME_SHAPES) for pair in pairs)
+    def has_rows(self, name: str) -> bool:
+        return bool(self._axes[name])
 
 
-def _blocks(array: Any, axis: int, batch: Batch) -> tuple[Any, Any]:
-    places = np.arange(array.shape[axis])
-    block = np.split(places, batch.rows)[batch.place]
-    return array.take(block, axis), array.take(places[batch.place :: batch.rows], axis)
+def _watched(array: Any, axes: list[int], batch: Batch) -> tuple[Any, Any]:
+    """The watched row if the batch comes first in a merged axis, and if it comes last."""
+    block = array
+    strided = array
+    for axis in axes:
+        places = np.arange(array.shape[axis])
+        block = block.take(np.split(places, batch.rows)[batch.place], axis)
+        strided = strided.take(places[batch.place :: batch.rows], axis)
+    return block, strided
 
 
 def inner_values(subject: Subject, model: ModelProto, calls: list[Batch]) -> list[Batch]:
@@ -115,14 +101,14 @@ def inner_values(subject: Subject, model: ModelProto, calls: list[Batch]) -> lis
 
 def mixing_node(model: ModelProto, output: str, many: Batch, few: Batch, other: Batch) -> NodeProto | None:
     """The node that first takes from other rows, given the `inner_values` of three calls."""
-    rows = Rows(many, few)
+    rows = Rows(many, [few])
     differing = set(rows.differing(other))
     index = GraphIndex(model.graph)
     _, needed = index.dependencies([output])
     differing &= needed
     node = next((node for node in sorted_nodes(model.graph) if differing.intersection(node.output)), None)
     # The row changes where a mean is taken from it, but the fault lies where the mean was made.
-    spoiled = set(rows.spoiled(other))
+    spoiled = {name for name in rows.changed(other) if not rows.has_rows(name)}
     while node is not None:
         sources = [name for name in used_names(node) if name in spoiled and name in index.places]
         if not sources:

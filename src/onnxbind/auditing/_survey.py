@@ -220,8 +220,7 @@ class Survey:
         untried = next((each for each in self._constants if each.number >= longest), None)
         if untried is not None:
             self._findings.note(
-                f"{axis.name} was tried only up to {longest}, for time or size, "
-                f"and not past the {untried.number} of {untried}"
+                f"{axis.name} was tried only up to {longest}, for time or size, and not past {untried}"
             )
 
     def _vary_within_extents(self, home: Sizes) -> Sizes:

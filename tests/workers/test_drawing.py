@@ -263,6 +263,7 @@ def test_limits_that_stand_for_none_are_no_landmarks():
         "a = Mul(x, each); y = Acos(a)",
         "a = Add(x, fifty); y = Atanh(a)",
         "a = Log(x); y = Acosh(a)",
+        "a = Log(x); b = Cos(a); y = Cos(b)",
         "a = Sub(x, fifty); y = Pow(a, small)",
         "a = Min(x, fifty); y = Log(a)",
         "a = Relu(x); y = Log(a)",
@@ -594,6 +595,20 @@ def test_the_branch_that_differs_comes_first(newest):
 def test_a_tree_moves_no_integer_that_is_also_an_index():
     nodes = "y2 = Gather(each, x); features = Cast<to = 1>(x)"
     assert set(drawn(with_tree("int64[n,1] x", nodes, [(0, "GT", 50)]))["x"].ravel()) <= {0, 1}
+
+
+def test_rows_wanted_visit_every_interval_although_some_rows_are_aimed():
+    made = with_tree("float[n,1] x", "features = Identity(x)", [(0, "GT", mark) for mark in range(30)])
+    values = drawn(made, made, rows=KnownValues([made.graph]).rows_wanted)["x"].ravel()
+    between = values[np.abs(values - np.rint(values)) > 0.01]
+    assert set(np.searchsorted(np.arange(30), between)) == set(range(31))
+
+
+def test_a_column_after_a_very_wide_input_keeps_its_place():
+    made = with_tree(
+        "float[n,20000] x, float[n,1] k", "features = Concat<axis = 1>(x, k)", [(20_000, "GT", 700)]
+    )
+    assert result(made, drawn(made, rows=8)).any()
 
 
 def test_a_trees_categories_include_one_that_no_split_names():

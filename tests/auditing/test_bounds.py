@@ -115,6 +115,9 @@ CUTS = {
         less = Min(real, most) end = Cast<to=7>(less) y = Slice(x, zero, end, one)""",
     "range": f"""{SIZE} most = Constant<value_int=300>() all = Range(first, most, second)
         places = Slice(all, zero, size) y = Gather<axis=1>(x, places)""",
+    "mask": f"""{SIZE} count = Squeeze(size) most = Constant<value_int=300>()
+        all = Range(first, count, second) inside = Less(all, most)
+        kept = Cast<to=1>(inside) y = Mul(x, kept)""",
     "subgraph": """c = Constant<value=bool {1}>() y = If(c) <
         then_branch = a() => (float[?,?] p) <int64[1] end = {300}> { p = Slice(x, zero, end, one) },
         else_branch = b() => (float[?,?] q) { q = Neg(x) }>""",

@@ -152,13 +152,24 @@ def test_a_size_that_no_failure_names_is_found_in_the_graph(calls):
     assert max(len(x) for (x,) in calls if x.shape[1] == 32) == 2  # A large size is tried with a small batch.
 
 
-def test_a_model_in_onnxruntimes_own_format_is_audited_without_its_nodes(tmp_path):
+def in_ort_format(graph, folder):
     options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath = str(tmp_path / "m.ort")
+    options.optimized_model_filepath = str(folder / "m.ort")
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    doubling = model("g(float[n] x) => (float[n] y) { y = Concat<axis=0>(x, x) }")
-    onnxruntime.InferenceSession(doubling.SerializeToString(), options)
-    assert problems(audit(tmp_path / "m.ort")) == [("output", "y")]
+    onnxruntime.InferenceSession(model(graph).SerializeToString(), options)
+    return folder / "m.ort"
+
+
+def test_a_model_in_onnxruntimes_own_format_is_audited_without_its_nodes(tmp_path):
+    result = audit(in_ort_format("g(float[n] x) => (float[n] y) { y = Concat<axis=0>(x, x) }", tmp_path))
+    assert problems(result) == [("output", "y")]
+    assert "no constant was tried" in result.notes[0]
+
+
+def test_rows_that_differ_are_undecided_where_no_quantiser_could_be_seen(tmp_path):
+    result = audit(in_ort_format("g(float[batch] x) => (float[batch] y) { y = Softmax(x) }", tmp_path))
+    assert result.problems == []
+    assert result.undecided[0].startswith("whether the rows of batch mix")
 
 
 def test_a_crash_is_only_one_failed_call(real_workers):

@@ -102,7 +102,7 @@ def test_an_anonymous_size_is_tied_to_a_named_one():
     assert observed(result)["w"] == "float[n,1]"
 
 
-@pytest.mark.parametrize("count", [3, 8])
+@pytest.mark.parametrize("count", [3, 8, 20])
 def test_many_columns_are_all_tied_to_one(count):
     names = [f"c{place}" for place in range(count)]
     inputs = ", ".join(f"float[?,1] {name}" for name in names)
@@ -111,6 +111,7 @@ def test_many_columns_are_all_tied_to_one(count):
     assert sum(1 + len(problem.others) for problem in result.problems) == count - 1
     assert len({observed(result)[name] for name in names}) == 1
     assert "?" not in observed(result)["y"]
+    assert result.calls < 200
 
 
 def test_two_pairs_of_equal_sizes_are_kept_apart():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper, parser, save_model
 
 from onnxbind.auditing import audit
 from tests.auditing.models import audited, findings, problems, with_weights
@@ -235,6 +236,22 @@ def test_dynamic_quantisation_is_a_note(name):
 def test_a_slight_mixing_is_found_beside_dynamic_quantisation(name):
     then = "[mix] mean = ReduceMean(h, zero) part = Mul(mean, little) y = Add(h, part)"
     assert mixers(audited(quantised(name, then))) == [("batch", "mix")]
+
+
+def test_a_quantiser_in_a_function_is_a_note():
+    subject = model(graph("y = local.Rounded(x)"))
+    subject.opset_import.append(helper.make_opsetid("local", 1))
+    function = """<domain: "local", opset_import: ["": 21]> Rounded(x) => (y) {
+        q, scale, point = DynamicQuantizeLinear(x) y = DequantizeLinear(q, scale, point) }"""
+    subject.functions.append(parser.parse_function(function))
+    (note,) = findings(audited(subject))
+    assert "dynamic quantisation" in note
+
+
+def test_the_node_is_found_in_a_model_with_external_data(tmp_path):
+    subject = quantised("plain", "[mix] y = CumSum(h, first)")
+    save_model(subject, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    assert mixers(audit(tmp_path / "m.onnx")) == [("batch", "mix")]
 
 
 def test_a_quantiser_keeps_the_scale_of_small_values():

@@ -92,6 +92,7 @@ def test_the_lengths_of_a_real_call_follow_its_rows():
         ("float[m]", "Identity(w)", np.ones(0)),
         ("optional(float[m])", "Identity(x)", None),
         ("seq(float[m])", "ConcatFromSequence<axis=0>(w)", [np.ones(3), np.ones(3)]),
+        ("seq(float[m])", "Identity(x)", [np.ones(())]),
     ],
 )
 def test_a_real_call_may_hold_empty_values_and_containers(declared, node, value):
@@ -154,6 +155,11 @@ def test_a_size_that_could_not_be_changed_is_undecided():
     assert result.undecided[0].startswith("whether n is free")
 
 
+def test_an_input_with_no_declared_shape_is_a_note():
+    result = audited("g(float[] x) => (float[] y) { y = Neg(x) }")
+    assert findings(result) == ["x declares no shape, so its axes were not varied"]
+
+
 def switched(on, off="Neg(x)"):
     return f"""g(float[n] x, bool[1] use) => (float[n] y)
         <int64[1] zero = {{0}}, int64[1] five = {{5}}, int64[1] far = {{100000003}}> {{
@@ -185,7 +191,7 @@ def test_a_bound_is_observed_only_if_it_is_in_every_setting():
 
 def test_a_setting_that_never_ran_is_undecided():
     graph = switched("Reshape(x, far)")
-    assert "no made-up call with 'use = True' works" in audited(graph).undecided[0]
+    assert "no call with 'use = True' works" in audited(graph).undecided[0]
     assert audited(graph, ignore="undecided:use").ok
 
 

@@ -129,6 +129,7 @@ class _Auditor:
             self.space.feeds(self._dims)  # It refuses an unknown name.
         if self._real is not None and not self._takes(self._real):
             return
+        self._note_blind_spots()
         constants = constants_of(self._subject.model)
         for held in self._settings():
             explored = self._explore(self.space, held)
@@ -147,6 +148,13 @@ class _Auditor:
 
     def _space_with(self, apart: Collection[str]) -> Space:
         return Space(self._declared, apart, known=self._known)
+
+    def _note_blind_spots(self) -> None:
+        if not self._graph.output:
+            self._findings.note("the .ort format shows no nodes, so no constant was tried as a bound")
+        for name, info in self.space.inputs.items():
+            if isinstance(info, TensorInfo) and info.shape is None:
+                self._findings.note(f"{name} declares no shape, so its axes were not varied")
 
     def _takes(self, real: Values) -> bool:
         """Make the real call as it is. If it works, each name that has two sizes in it is split."""
@@ -214,7 +222,7 @@ class _Auditor:
             self._report_failure("none, whatever the inputs are", furthest)
             return
         setting = listed([f"{name} = {value.item()}" for name, value in trials.held.items()])
-        calls = f"no made-up call with {setting}" if trials.held else "no made-up call"
+        calls = f"no call with {setting}" if trials.held else "no made-up call"
         remedy = "--inputs gives a real one, and --dim a size"
         question = f"{calls} works ({remedy}); {furthest.describe_failure(self._graph)}"
         self._findings.leave_open(next(iter(trials.held), ""), question)

@@ -5,6 +5,7 @@ import re
 from onnx import GraphProto
 
 from onnxbind.graphs import dependencies, is_op, nested_nodes, node_title, operand, used_names
+from onnxbind.values import dimension_names
 from onnxbind.workers import Trial, Trials
 
 # The operands whose values, and not only their shapes, decide the shape of the result.
@@ -80,6 +81,6 @@ def _given_inputs(graph: GraphProto) -> set[str]:
 
 
 def _steady_inputs(trials: Trials) -> set[str]:
-    space = trials.space
-    resized = {name for variable in space.variables for name in space.inputs_with(variable)}
-    return (set(trials.real or ()) - resized) | set(trials.held)
+    types = trials.space.inputs
+    unresized = {name for name in trials.real or () if not dimension_names([types.get(name)])}
+    return unresized | set(trials.held)

@@ -4,6 +4,7 @@ Two long calls with different values exchange all but their start, or all but th
 changes, that part decides alone, and bisection finds how short it can be.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import permutations
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from onnxbind.auditing._constants import Constant
 from onnxbind.auditing._subject import Subject
 from onnxbind.workers import Values, holds_lengths
 
+_MOST_CHEAP_ELEMENTS = 1 << 17
 _SHORTEST_CUT = 3  # Taking the first or the last element or two is a choice, and no limit on the length.
 
 
@@ -37,8 +39,10 @@ def cut_of(subject: Subject, axis: Axis, step: int, constants: Sequence[Constant
     shorter = longest * 3 // 4 // step * step
     if not axis.allows(longest + step):
         shorter = max([shorter, *(each.length for each in constants if each.length < longest)])
-    if _shapes(axis.at(longest).reply.outputs) != _shapes(axis.at(shorter).reply.outputs):
-        return None
+    shapes = _shapes(axis.at(longest).reply.outputs)
+    is_costly = sum(map(math.prod, shapes.values())) > _MOST_CHEAP_ELEMENTS
+    if is_costly and shapes != _shapes(axis.at(shorter).reply.outputs):
+        return None  # Outputs that still grow are seldom cut.
     call = subject.working_call(axis.trials, axis.sizes(longest))
     if call is None:
         return None

@@ -78,6 +78,10 @@ class MixingTest:
         difference = next(self._differences(feeds), None)
         if difference is None:
             return
+        if not model.graph.node:
+            question = f"whether the rows of {self._axis.name} mix, or differ only by dynamic quantisation"
+            self._findings.leave_open(self._axis.name, question)
+            return
         quantisers = dynamic_quantisers(model)
         if not quantisers:
             self._report(model, feeds)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx.inliner import inline_local_functions
 
 from onnxbind.graphs import GraphIndex, NodeBuilder, graphs_of, is_op, model_nodes, operand, replace_all
 from onnxbind.workers import Values
@@ -29,9 +30,8 @@ def _spelled_out(graph: GraphProto) -> Iterator[NodeProto]:
 
 
 def unfused(model: ModelProto) -> ModelProto:
-    """A copy in which no quantiser hides in another operator."""
-    copy = ModelProto()
-    copy.CopyFrom(model)
+    """A copy in which no quantiser hides in another operator or in a function."""
+    copy = inline_local_functions(model)
     build = NodeBuilder(copy, "unfused")
     for graph in graphs_of(copy.graph):
         for node in graph.node:

@@ -7,18 +7,17 @@ is pinned or tied to others. Each that can is then followed to its ends, and a b
 from collections.abc import Mapping, Sequence
 
 from onnxbind.auditing._axis import Axis, obeying
-from onnxbind.auditing._causes import failing_node, may_be_the_values
+from onnxbind.auditing._bounds import Bounds
+from onnxbind.auditing._causes import failing_node
 from onnxbind.auditing._constants import Constant
-from onnxbind.auditing._cuts import cut_of
-from onnxbind.auditing._extents import Extent, extent_of
+from onnxbind.auditing._extents import Extent
 from onnxbind.auditing._findings import Findings
 from onnxbind.auditing._formulas import formula, names_in
 from onnxbind.auditing._mixing import MixingTest, is_batch
-from onnxbind.auditing._outputs import misfits
 from onnxbind.auditing._results import Untruth
 from onnxbind.auditing._subject import Subject
 from onnxbind.auditing._variables import SizeVerdict
-from onnxbind.typeinfo import Dim, NameHint, parse_expression, sounds_like_state, state_stem
+from onnxbind.typeinfo import Dim, NameHint, sounds_like_state, state_stem
 from onnxbind.workers import Sizes, Trial, Trials, dims_of
 
 
@@ -35,7 +34,7 @@ class Survey:
         self._graph = subject.graph
         self._trials = trials
         self._space = trials.space
-        self._constants = constants
+        self._bounds = Bounds(subject, trials, constants, findings)
         self._findings = findings
         self.true_dims: dict[str, Dim] = {}
         self.extents: dict[str, Extent] = {}
@@ -57,10 +56,15 @@ class Survey:
             has_failed = verdicts[name].kind == "limited" and name not in followed
             if has_failed or not self._trials.at(anchor).works:
                 anchor = home
-            self._measure(Axis(self._trials, name, anchor, self.true_dims))
+            extent = self._bounds.judged(Axis(self._trials, name, anchor, self.true_dims))
+            if extent is None:
+                self.irregular.add(name)
+            else:
+                self.extents[name] = extent
         home = self._vary_within_extents(home)
         for name in self.extents:
-            if any(is_batch(self._space, each) for each in self._equals(name)):
+            equals = Axis(self._trials, name, home, self.true_dims).equals
+            if any(is_batch(self._space, each) for each in equals):
                 self._test_rows(name, [home, least])
 
     def working(self) -> list[Trial]:
@@ -71,9 +75,6 @@ class Survey:
     def _is_regular(self, sizes: Sizes) -> bool:
         is_within = all(extent.allows(sizes[name]) for name, extent in self.extents.items())
         return is_within and obeying(sizes, self.true_dims) == sizes
-
-    def _equals(self, name: str) -> list[str]:
-        return [name, *(each for each, dim in self.true_dims.items() if dim == name)]
 
     def _judge_size(self, name: str, verdict: SizeVerdict) -> None:
         kind, failed, same_as = verdict
@@ -142,86 +143,6 @@ class Survey:
                     sizes = smaller
                     break
         return sizes
-
-    def _measure(self, axis: Axis) -> None:
-        name = axis.name
-        extent = extent_of(axis, self._constants)
-        if extent is None:
-            self.irregular.add(name)
-            cause = axis.at(axis.failing()[0]).describe_failure(self._graph)
-            self._findings.leave_open(
-                name, f"which sizes {name} takes, as some work and some do not: {cause}"
-            )
-            return
-        if extent.step != axis.step:
-            failed = next(size for size in axis.failing() if size % extent.step)
-            cause = axis.at(failed).describe_failure(self._graph)
-            self._findings.note(f"{name} must be a multiple of {extent.step}: {cause}")
-        if extent.lowest is not None:
-            cause = axis.at(extent.lowest - extent.step).describe_failure(self._graph)
-            self._findings.note(f"{name} must be at least {extent.lowest}: {cause}")
-        cut = cut_of(self._subject, axis, extent.step, self._constants)
-        if cut is not None and cut.constant is None:
-            self._findings.note(f"only the first {cut.length} of {name} were seen to change an output")
-        if cut is not None and cut.constant is not None and not self._declares_cut(name, cut.length):
-            self._report_cut(axis, cut.length, cut.constant)
-            extent = extent._replace(highest=cut.length)
-        elif extent.highest is not None:
-            extent = self._judge_highest(axis, extent, extent.highest)
-        else:
-            self._judge_reach(axis, extent.step)
-        self.extents[name] = extent
-
-    def _declares_cut(self, name: str, cut: int) -> bool:
-        """Whether an output has a size such as `min(seq, 128)`."""
-        dims = [dim for info in self._space.declared.outputs.values() for dim in dims_of(info)]
-        expressions = filter(None, map(parse_expression, map(str, dims)))
-        return any(name in each.names and cut in each.steps for each in expressions)
-
-    def _report_cut(self, axis: Axis, cut: int, constant: Constant) -> None:
-        cause = f"the model takes a longer {axis.name}, but uses only {cut} of it: see {constant}"
-        declared = self._space.declared
-        untrue = misfits(declared, axis.at(axis.working()[-1]))
-        for name in misfits(declared, axis.at(cut)):
-            untrue.pop(name, None)
-        for name, problem in untrue.items():
-            self._findings.add(
-                Untruth("output", name, problem.expected, problem.actual, cause, constant.node)
-            )
-        if not untrue:
-            self._findings.add(self._bounded(axis.name, cut, cause, constant.node))
-
-    def _judge_highest(self, axis: Axis, extent: Extent, highest: int) -> Extent:
-        failed = axis.at(highest + extent.step)
-        cause = failed.describe_failure(self._graph)
-        node = failing_node(failed, self._graph)
-        is_in_graph = any(each.node == node and abs(each.number - highest) <= 8 for each in self._constants)
-        if is_in_graph or not may_be_the_values(failed, self._trials, self._graph):
-            self._findings.add(self._bounded(axis.name, highest, cause, node))
-            return extent
-        question = f"whether {axis.name} can be over {highest}, as the values may be the cause: {cause}"
-        self._findings.leave_open(axis.name, question)
-        return extent._replace(highest=None)
-
-    def _bounded(self, name: str, highest: int, cause: str, node: str | None) -> Untruth:
-        _, stated = self._space.bounds(name)
-        expected = f"a size up to {stated}" if stated < float("inf") else "any size"
-        return Untruth("bounded", name, expected, f"at most {highest}", cause, node)
-
-    def _judge_reach(self, axis: Axis, step: int) -> None:
-        """Say where the calls had to stop short."""
-        working = axis.working(step)
-        longest = max(working, default=0)
-        if not axis.allows(longest + step):
-            return
-        if len(working) < 2:
-            cause = axis.at(longest + step).describe_failure(self._graph)
-            self._findings.leave_open(axis.name, f"whether {axis.name} is free: {cause}")
-        untried = next((each for each in self._constants if each.number >= longest), None)
-        if untried is not None:
-            self._findings.note(
-                f"{axis.name} was tried only up to {longest}, for time or size, and not past {untried}"
-            )
 
     def _vary_within_extents(self, home: Sizes) -> Sizes:
         """The outputs are judged by regular calls, and the first calls may have worked by luck."""

@@ -41,7 +41,7 @@ def verdicts(trials: Trials, base: Trial, graph: GraphProto) -> dict[str, SizeVe
     sums = dict(_sums(trials, sizes, bound[:_MOST_PAIRED], stuck))
     in_sums = set(sums).union(*sums.values())
     stuck = [name for name in stuck if name not in in_sums]
-    for name in stuck:
+    for name in _worth_a_search(stuck, changes):
         _change_with_partners(trials, sizes, name, bound, stuck)
     stuck = [name for name in stuck if not _moves_by_a_stride(trials, sizes, name)]
     found = {name: _verdict(trials, name, changes[name], name in stuck, graph) for name in variables}
@@ -94,6 +94,14 @@ def _sums(
         # One call with several new tokens shows what the outputs follow. Some take those in one row only.
         works(5, 2, 3, rest={name: size if name in bound else 1 for name, size in sizes.items()})
         yield total, sorted((new, past))
+
+
+def _worth_a_search(stuck: list[str], changes: dict[str, list[Trial]]) -> list[str]:
+    """Of a table's many columns that one node joins, a single one finds the others."""
+    if len(stuck) <= _MOST_PARTNERS:
+        return stuck
+    by_node = {tuple(trial.reply.node for trial in changes[name]): name for name in stuck}
+    return list(by_node.values())
 
 
 def _change_with_partners(

@@ -6,18 +6,19 @@ from typing import Any
 import numpy as np
 
 from onnxbind.typeinfo import Dim, NameHint
+from onnxbind.values import dimension_names
 from onnxbind.workers._session import Values
 from onnxbind.workers._sizes import Sizes, Space, dims_of, size_of
 
 
 def resized(call: Values, space: Space, sizes: Sizes) -> dict[str, Any]:
-    """`call` at `sizes`. An input that has no element to repeat is made up."""
+    """`call` at `sizes`. An input that cannot be repeated, as it is empty, is made up."""
     feeds = dict(call)
     made_up = None
     for name, info in space.inputs.items():
         dims = dims_of(info)
         value = call.get(name)
-        if any(isinstance(dim, str) for dim in dims) and _is_empty(value):
+        if dimension_names([info]) and not _can_repeat(value, dims):
             made_up = made_up or space.feeds(sizes)
             feeds[name] = made_up[name]
         elif holds_lengths(name, value):
@@ -27,10 +28,10 @@ def resized(call: Values, space: Space, sizes: Sizes) -> dict[str, Any]:
     return feeds
 
 
-def _is_empty(value: Any) -> bool:
+def _can_repeat(value: Any, dims: Sequence[Dim]) -> bool:
     if isinstance(value, list):
-        return not value or any(map(_is_empty, value))
-    return value is None or not value.size
+        return bool(value) and all(_can_repeat(item, dims) for item in value)
+    return isinstance(value, np.ndarray) and value.ndim == len(dims) and value.size > 0
 
 
 def _repeated(value: Any, dims: Sequence[Dim], sizes: Sizes) -> Any:
@@ -38,8 +39,8 @@ def _repeated(value: Any, dims: Sequence[Dim], sizes: Sizes) -> Any:
         return [_repeated(item, dims, sizes) for item in value]
     for axis, dim in enumerate(dims):
         size = size_of(dim, sizes)
-        if size is not None:
-            value = value.take(np.arange(int(size)) % max(value.shape[axis], 1), axis)
+        if isinstance(dim, str) and size is not None:
+            value = value.take(np.arange(int(size)) % value.shape[axis], axis)
     return value
 
 

@@ -128,6 +128,34 @@ def _spoil_neg_beside_abs(model):
         _scaling("Neg", 1.05)(model)
 
 
+def _reshape_neg_beside_abs(model):
+    if _nodes(model.graph, "Abs"):
+        _scaling("Neg", [[1]])(model)
+
+
+def _panic_without_neg(model):
+    if not _nodes(model.graph, "Neg"):
+        raise Panic("index out of bounds")
+
+
+def _wrap_indices(model):
+    """A Gather along the second axis takes an index past the end."""
+    for node in _nodes(model.graph, "Gather"):
+        if node.attribute:
+            model.graph.node.append(helper.make_node("Shape", node.input[:1], ["width"], start=1))
+            model.graph.node.append(helper.make_node("Mod", [node.input[1], "width"], ["wrapped"]))
+            node.input[1] = "wrapped"
+
+
+def _refuse_noise(model):
+    if _nodes(model.graph, "Tile"):
+        raise RuntimeError("no Tile here")
+
+
+def _overflow_quietly(outputs, inputs):
+    return [np.nan_to_num(output) for output in outputs]
+
+
 def _fail_at_metadata(model):
     if model.metadata_props:
         raise RuntimeError("no luck")
@@ -168,7 +196,7 @@ Honest = _backend()
 WrongNeg = _backend(_scaling("Neg", 1.05))
 NegIsAbs = _backend(_replacing("Neg", "Abs"))
 NanFromNeg = _backend(_scaling("Neg", np.nan))
-# The default tolerance is 1.2e-4 of a vector's elements where they are all of one size.
+# The default tolerance is 1.2e-4 of an element that no sum has made.
 BarelyWrongNeg = _backend(_scaling("Neg", 1 + 3e-4))
 BarelyWrongNegAndWrongAbs = _backend(_all_of(_scaling("Neg", 1 + 3e-4), _scaling("Abs", 1.05)))
 WrongNegAndWorseAbs = _backend(_all_of(_scaling("Neg", 1.05), _scaling("Abs", 9)))
@@ -183,6 +211,7 @@ WrongConv = _backend(_scaling("Conv", 1.05))
 FusesDivAndErf = _backend(_scaling("Erf", 1.05, after="Div"))
 FusesAbsAndNeg = _backend(_fused_neg)
 WrongNegBesideAbs = _backend(_spoil_neg_beside_abs)
+ReshapesNegBesideAbs = _backend(_reshape_neg_beside_abs)
 FusesAbsAndAdd = _backend(_scaling("Add", 1.05, after="Abs"))
 
 FlipsOneStep = _backend(_adding("QuantizeLinear", _steps(1)))
@@ -197,6 +226,10 @@ RaisesAtAbsAndNeg = _backend(_meeting("Neg", _fail, after="Abs"))
 PanicsAtNeg = _backend(_meeting("Neg", _raising(Panic("index out of bounds"))))
 DeclinesNeg = _backend(_meeting("Neg", _raising(unittest.SkipTest("no kernel for Neg"))))
 RaisesAtNegAndDeclinesTheRest = _backend(_all_of(_decline_without_neg, _meeting("Neg", _fail)))
+RaisesAtNegAndPanicsAtTheRest = _backend(_all_of(_panic_without_neg, _meeting("Neg", _fail)))
+WrapsIndices = _backend(_wrap_indices)
+LacksTile = _backend(_refuse_noise)
+OverflowsQuietly = _backend(spoil=_overflow_quietly)
 DeclinesAllButNeg = _backend(_decline_without_neg)
 CrashesAtNeg = _backend(_meeting("Neg", os.abort))
 HangsAtNeg = _backend(_meeting("Neg", lambda: time.sleep(600)))

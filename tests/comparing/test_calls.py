@@ -191,11 +191,6 @@ def test_made_up_calls_have_each_size_that_either_model_fixes(ours, theirs):
     assert output.elements == 35
 
 
-def test_models_that_take_other_ranks_are_refused():
-    with pytest.raises(ValidationError, match="model B"):
-        compared(echo("float[2]"), echo("float[2,1]"))
-
-
 def test_made_up_values_lie_in_the_ranges_of_both_models():
     ours = edit(model(echo("float[50]")), ranges={"x": (10, 30)})
     graph = "g(float[50] z) => (double[] y) <float low = {20}, float high = {30}> "
@@ -268,11 +263,3 @@ def test_two_backends_that_cannot_load_the_model_are_both_quoted():
 def test_dimensions_go_by_the_names_of_a():
     (output,) = compared(echo("float[n]"), echo("float[m]"), dims={"n": 7}, samples=1).outputs
     assert output.elements == 7
-
-
-@pytest.mark.parametrize(
-    "theirs", ["g(seq(int64) x) => (int64 y) { y = SequenceLength(x) }", echo("string[2]")]
-)
-def test_inputs_of_kinds_that_no_value_fits_are_refused(theirs):
-    with pytest.raises(ValidationError, match="x.*: expected"):
-        compared(echo("int64[2]"), theirs)

@@ -50,6 +50,31 @@ def test_the_figures_the_layers_and_the_cause_are_printed(cli, folder):
     assert "recording 2 values on A" in result.stderr
 
 
+def test_made_up_inputs_are_said_to_be_so(cli, folder):
+    assert "The inputs were made up, in 8 calls." in cli("compare", "b.onnx").stdout
+    assert "in 1 call." in cli("compare", "b.onnx", "--samples", "1").stdout
+    assert "made up" not in cli("compare", "b.onnx", "--inputs", "x.json").stdout
+
+
+def test_undecided_exits_with_1_and_asks_for_real_inputs(cli, folder):
+    onnx.save(model("g(float[n] x) => (float[n] y) { y = Sub(x, x) }"), "zero.onnx")
+    result = cli("compare", "zero.onnx")
+    assert result.exit_code == 1
+    assert result.stdout.endswith(
+        "Could not tell: no output answered to the made-up inputs\n"
+        "Give a real call with --inputs FILE.\n"
+        "Verdict: undecided\n"
+    )
+
+
+def test_what_the_boundary_loses_is_printed(cli, folder):
+    onnx.save(model(AFFINE.replace("[n,3]", "[1,3]")), "fixed.onnx")
+    result = cli("compare", "fixed.onnx", "b.onnx")
+    assert result.exit_code == 1
+    assert "From B to A: input 'x' axis 0 was 'n', and is now 1" in result.stdout
+    assert "--locate" not in result.stdout
+
+
 def test_json_has_a_cause_only_with_locate(cli, folder):
     arguments = ["compare", "a.onnx", "b.onnx", "--json", "--dim", "n=5", "--samples", "2"]
     report = json.loads(cli(*arguments).stdout)

@@ -39,7 +39,7 @@ def test_the_share_of_rows_with_the_same_top_class(figures):
     assert 0 < figures.top_class < 1
 
 
-@pytest.mark.parametrize(("error", "passing"), [(0, 0), (0.124, 0.13), (0.126, 0.13), (0.0999, 0.1)])
+@pytest.mark.parametrize(("error", "passing"), [(0.0, 0), (0.124, 0.13), (0.126, 0.13), (0.0999, 0.1)])
 def test_the_passing_tolerance_is_rounded_up_to_two_digits(error, passing):
     assert difference(np.array([3 + 4 * error]), np.array([3.0])).passing_tolerance == passing
 

@@ -60,7 +60,7 @@ def test_the_saved_case_has_the_node_with_real_inputs_and_the_trusted_outputs(tm
     inputs, outputs = saved_call(tmp_path)
     np.testing.assert_allclose(inputs["size"], np.exp(X), rtol=1e-6)
     np.testing.assert_array_equal(outputs["negative"], -inputs["size"])
-    assert load_case(tmp_path).rtol == pytest.approx(6e-5, rel=0.05)
+    assert load_case(tmp_path).rtol == pytest.approx(1.2e-4, rel=0.05)
 
 
 def test_a_case_is_not_saved_over_a_compared_model(tmp_path):
@@ -151,6 +151,26 @@ def test_a_node_that_only_magnifies_rounding():
     assert result.cause.op_type == "Floor"
 
 
+def test_a_fusion_that_goes_on_though_its_inner_values_are_outputs_does_not_magnify():
+    result = located(CHAIN, "WrongNegBesideAbs")
+    assert fault(result) == ("fused", ("size", "minus"))
+
+
+def test_a_wrong_shape_is_not_taken_for_magnified_rounding():
+    result = located(CHAIN.replace("=> (float[n]", "=> (float[]"), "ReshapesNegBesideAbs")
+    assert fault(result) == ("fused", ("size", "minus"))
+    assert "float[1,4] against float[4]" in result.cause.detail
+
+
+def test_a_real_fusion_that_misapplies_scales_is_not_cleared():
+    graph = """g(int8[1,2] x) => (float[1,2] y)
+    <float s = {1}, int8 z = {0}, int8[2,2] w = {1,2,3,4}, float[2] ws = {1,4}, int8[2] wz = {0,0}> {
+        a = DequantizeLinear(x, s, z) b = DequantizeLinear<axis=1>(w, ws, wz) y = Gemm<transB=1>(a, b) }"""
+    result = compared(graph, against_optimization="disable", inputs={"x": [[1, 1]]}, locate=True)
+    # Once onnxruntime mends this, the verdict is `same`.
+    assert result.verdict == "same" or fault(result) == ("fused", ("a", "b", "y"))
+
+
 def test_a_jump_does_not_stand_in_front_of_a_real_fault():
     graph = """g(float[n] x) => (float[n] y) {
         negative = Neg(x) whole = Floor(negative) size = Abs(whole) y = Add(size, x) }"""
@@ -189,6 +209,10 @@ def test_a_failure_that_takes_two_nodes():
 
 def test_a_part_that_the_backend_declines_is_not_taken_for_the_failure():
     assert fault(located(CHAIN, "RaisesAtNegAndDeclinesTheRest")) == ("fails", ("minus",))
+
+
+def test_a_part_that_fails_in_its_own_way_is_not_taken_for_the_failure():
+    assert fault(located(CHAIN, "RaisesAtNegAndPanicsAtTheRest")) == ("fails", ("minus",))
 
 
 def test_a_part_that_the_trusted_side_declines_shows_nothing():

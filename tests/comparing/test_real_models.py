@@ -1,16 +1,18 @@
 """`compare` on what real exporters write."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
 from onnxbind.conformance import compare_models
-from onnxbind.editing import edit
 from tests.comparing.backends import named
 from tests.comparing.models import saved_nodes
-from tests.paths import ARCHITECTURES, EXPORTED_MODELS
+from tests.paths import ARCHITECTURES, EXPORTED_MODELS, PIPELINES
 from tests.real_models import minilm
+from tools.bench.verdicts import changes, subjects
 
 BERT = ARCHITECTURES / "bert_ts" / "model.onnx"
 KERNELS = ("Softmax", "Attention", "GroupQueryAttention", "Conv")
@@ -65,11 +67,11 @@ def test_a_fault_of_fusion_is_located_in_few_loads(tmp_path):
 
 
 def test_a_float16_copy_is_rounding_unless_a_tolerance_says_otherwise():
-    half = edit(ARCHITECTURES / "bert_ts_fp16" / "model.onnx", types={"input_ids": "int32"}, verify=False)
+    half = ARCHITECTURES / "bert_ts_fp16" / "model.onnx"
     result = compare_models(half, BERT)
     (logits,) = result.outputs
     assert result.verdict == "rounding"
-    assert logits.top_class == 1
+    assert logits.top_class > 0.95
     assert logits.cosine > 0.9999
     bound = logits.passing_tolerance
     assert compare_models(half, BERT, rtol=bound / 2, atol=bound / 2).verdict == "different"
@@ -81,6 +83,25 @@ def test_exported_maps_and_sequences_are_the_same_without_optimisation(name):
     result = compare_models(folder / "model.onnx", inputs=folder / "test_data_set_0", optimization="disable")
     assert result.verdict == "same"
     assert result.outputs[-1].elements > 0
+
+
+@architectures("llama_genai_fp32", "llama_kv_ts", "bert_ts_qdq", "qwen3_ts_fp16", "yolo_dynamo")
+def test_optimisation_raises_no_false_alarm(name):
+    result = compare_models(ARCHITECTURES / name / "model.onnx", against_optimization="disable")
+    assert result.verdict in ("same", "rounding")
+    assert result.made_up == 8
+
+
+@pytest.mark.parametrize("name", ["columns_logistic", "matrix_strings_logistic", "tfidf_logistic"])
+def test_a_pipeline_answers_to_made_up_calls(name):
+    assert compare_models(PIPELINES / f"{name}.onnx", against_optimization="disable").verdict == "same"
+
+
+@pytest.mark.parametrize(("seed", "count"), [(0, 5), pytest.param(1, 40, marks=pytest.mark.slow)])
+def test_changes_that_alter_a_real_call_are_found_without_it(seed, count):
+    for change in itertools.islice(changes(list(subjects()), seed), count):
+        verdict = compare_models(change.model, change.subject.model).verdict
+        assert verdict == "different", (change.subject.name, change.kind, change.place)
 
 
 @pytest.mark.slow

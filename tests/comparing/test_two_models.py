@@ -190,6 +190,15 @@ def test_a_step_of_several_nodes_is_saved_whole_with_one_output(tmp_path):
     assert (list(inputs), list(outputs)) == (["size"], ["y"])
 
 
+def test_a_model_that_fails_on_any_backend_is_located_in_itself(tmp_path):
+    sizes = ", int64[2] square = {2, 2}"
+    failing = graph("h = Neg(x) size = Abs(h) rows = Reshape(size, square) y = ReduceSum(rows)", sizes)
+    result = located(failing.replace("float[?] y", "float[] y"), graph("y = Abs(x)"), save=tmp_path)
+    assert (result.cause.kind, result.cause.value, result.cause.side) == ("fails", "rows", "a")
+    assert "cannot be reshaped" in result.cause.detail
+    assert saved_nodes(tmp_path) == ["Neg", "Abs", "Reshape"]
+
+
 def test_the_search_tells_its_progress():
     steps = []
     located(CHANGED, LAYERS, progress=steps.append)

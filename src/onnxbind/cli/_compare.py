@@ -24,8 +24,8 @@ _BAR = 30
 _MOST_OUTPUTS = 6
 _MOST_LAYERS = 24
 _LONGEST_NAME = 64
-_COLOURS = {"same": "green", "rounding": "green", "different": "red"}
-_ORDER = {"different": 0, "rounding": 1, "same": 2}
+_COLOURS = {"same": "green", "rounding": "green", "undecided": "yellow", "different": "red"}
+_ORDER = {"different": 0, "undecided": 1, "rounding": 2, "same": 3}
 
 
 @click.command("compare", short_help="Say whether two models or runtimes agree, and if not, where.")
@@ -43,12 +43,12 @@ _ORDER = {"different": 0, "rounding": 1, "same": 2}
     "--inputs",
     type=click.Path(path_type=Path, allow_dash=True),
     metavar="FILE",
-    help="Any file that `onnxbind run` takes. Without it, inputs are sampled.",
+    help="Any file that `onnxbind run` takes. Without it, inputs are made up.",
 )
 @encoding_option
-@dim_option("dims", "A dimension of the samples.")
-@click.option("--samples", type=click.IntRange(min=1), default=3, show_default=True, help="Sampled calls.")
-@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed of the samples.")
+@dim_option("dims", "A dimension of the made-up calls.")
+@click.option("--samples", type=click.IntRange(min=1), help="Made-up calls. [default: 8 or more]")
+@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed of those calls.")
 @click.option("--rtol", type=float, callback=finite_amount, help="Your own relative tolerance.")
 @click.option("--atol", type=float, callback=finite_amount, help="Your own absolute tolerance.")
 @click.option("--locate", is_flag=True, help="Find the first node at fault.")
@@ -66,7 +66,7 @@ _ORDER = {"different": 0, "rounding": 1, "same": 2}
 def command(ctx: click.Context, /, as_json: bool, timeout: float, **options: Any) -> None:
     """Run model A and model B, or A on two backends, on the same inputs. A is tested and B is trusted.
 
-    The verdict is `same` or `rounding` (exit status 0), or `different` (1).
+    The verdict is `same` or `rounding` (exit status 0), or `different` or `undecided` (1).
 
     \b
     Examples:
@@ -85,7 +85,7 @@ def command(ctx: click.Context, /, as_json: bool, timeout: float, **options: Any
         click.echo(json.dumps(result.to_json(), indent=2, allow_nan=False))
     else:
         _show(result, is_located=options["locate"] or options["save"] is not None)
-    ctx.exit(1 if result.verdict == "different" else 0)
+    ctx.exit(0 if result.verdict in ("same", "rounding") else 1)
 
 
 def _show(result: Comparison, *, is_located: bool) -> None:
@@ -97,6 +97,8 @@ def _show(result: Comparison, *, is_located: bool) -> None:
 def _lines(result: Comparison, is_located: bool) -> Iterator[str]:
     yield f"A  {result.a}"
     yield f"B  {result.b}"
+    if result.made_up:
+        yield f"The inputs were made up, in {result.made_up} call{'s' * (result.made_up > 1)}."
     worst_first = sorted(result.outputs, key=lambda output: _ORDER[output.verdict])
     for output in worst_first[:_MOST_OUTPUTS]:
         yield ""
@@ -110,11 +112,17 @@ def _lines(result: Comparison, is_located: bool) -> Iterator[str]:
     yield ""
     if result.failure:
         yield result.failure
+    for loss in result.boundary:
+        yield f"From B to A: {loss}"
+    for doubt in result.doubts:
+        yield f"Could not tell: {doubt}"
+    if result.doubts and result.made_up:
+        yield "Give a real call with --inputs FILE."
     for note in result.notes:
         yield f"Note: {note}"
     if result.cause is not None:
         yield from _cause_lines(result.cause)
-    elif result.verdict == "different" and not is_located:
+    elif not is_located and (result.failure or any(each.verdict == "different" for each in result.outputs)):
         yield "--locate finds the first node at fault."
     if result.saved is not None:
         yield f"Saved a test case in {result.saved}"

@@ -1,5 +1,6 @@
 """How the inputs and outputs of two models line up, and one call as each of them takes it."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import attrs
 import numpy as np
 
 from onnxbind._util import listed
+from onnxbind.comparing._losses import losses
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.typeinfo import (
     Constraints,
@@ -18,13 +20,17 @@ from onnxbind.typeinfo import (
     TensorInfo,
     TypeInfo,
     fixed_size,
+    stated_in,
 )
 from onnxbind.values import coerce
 from onnxbind.workers import Values
 
 
 class Boundary:
-    """`inputs` and `outputs` map A's names to B's. `signature` is that of a call that both models take."""
+    """`inputs` and `outputs` map A's names to B's. `signature` is that of a call that both models take.
+
+    `losses` says what a caller of B would miss in A.
+    """
 
     def __init__(self, a: Signature, b: Signature) -> None:
         self.notes: list[str] = []
@@ -36,6 +42,18 @@ class Boundary:
             raise ValidationError(Problem("outputs of A", expected, listed(a.outputs)))
         self._in_call = {theirs: ours for ours, theirs in self.inputs.items()}
         self.signature = self._joint_signature(a, b)
+        self.optional = [name for name in self.signature.inputs if self._is_optional(name)]
+        self.losses = losses(a, b, self.inputs, self.outputs)
+
+    def names(self, letter: str) -> dict[str, str]:
+        """The call's name for each input of one model."""
+        renamed = self._in_call if letter == "b" else {}
+        return {name: renamed.get(name, name) for name in self._signatures[letter].inputs}
+
+    def _is_optional(self, name: str) -> bool:
+        ours = self._signatures["a"].inputs.get(name)
+        theirs = self._signatures["b"].inputs.get(self.inputs.get(name, name))
+        return all(isinstance(info, OptionalInfo | None) for info in (ours, theirs))
 
     def feeds(self, letter: str, call: Values) -> dict[str, Any]:
         """The call under one model's names and in its types."""
@@ -71,13 +89,39 @@ class Boundary:
         for name, info in b.inputs.items():
             ours = self._in_call.get(name, name)
             inputs[ours] = _joint_type(inputs.get(ours), info)
-        ranges = dict(a.constraints.ranges)
-        for name, bounds in b.constraints.ranges.items():
-            ours = self._in_call.get(name, name)
-            ranges[ours] = _overlap(ranges.get(ours, bounds), bounds)
-        columns = {self._in_call.get(name, name): titles for name, titles in b.constraints.columns.items()}
-        constraints = Constraints(ranges=ranges, columns={**columns, **a.constraints.columns})
-        return Signature(inputs, {}, a.overridable, constraints=constraints)
+        in_call = dict(self._in_call)
+        for ours, theirs in self.inputs.items():
+            in_call |= dict(zip(_dims(b.inputs[theirs]), _dims(inputs[ours]), strict=False))
+        return Signature(inputs, {}, a.overridable, constraints=_joint_constraints(a, b, in_call))
+
+
+def _dims(info: TypeInfo | None) -> list[Any]:
+    return list(getattr(info, "shape", None) or ())
+
+
+def _joint_constraints(a: Signature, b: Signature, in_call: Mapping[Any, Any]) -> Constraints:
+    """`in_call` renames B's inputs and dimensions. B's categories hold, since A is to take B's calls."""
+
+    def theirs(section: Mapping[str, Any]) -> dict[str, Any]:
+        renamed = {in_call.get(name, name): item for name, item in section.items()}
+        return {name: item for name, item in renamed.items() if isinstance(name, str)}
+
+    ours = a.constraints
+    ranges = dict(ours.ranges)
+    for name, bounds in theirs(b.constraints.ranges).items():
+        ranges[name] = _overlap(ranges.get(name, bounds), bounds)
+    multiples = dict(ours.multiples)
+    for name, multiple in theirs(b.constraints.multiples).items():
+        multiples[name] = math.lcm(multiples.get(name, 1), multiple)
+    return Constraints(
+        ranges=ranges,
+        multiples=multiples,
+        columns=theirs(b.constraints.columns) | ours.columns,
+        categories=theirs(b.constraints.categories),
+        keys=theirs(b.constraints.keys),
+        lenient=frozenset(in_call.get(name, name) for name in b.constraints.lenient),
+        derived=not stated_in(b.metadata.properties).categories,
+    )
 
 
 def _overlap(ours: tuple[Any, Any], theirs: tuple[Any, Any]) -> tuple[Any, Any]:

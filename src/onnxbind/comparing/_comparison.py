@@ -15,13 +15,13 @@ from onnxbind.comparing._locate import Evidence, Progress, find_cause
 from onnxbind.comparing._measure import Tolerance
 from onnxbind.comparing._results import Comparison
 from onnxbind.comparing._sides import Setup, Side
-from onnxbind.comparing._whole_run import BothFail, WholeRun
+from onnxbind.comparing._whole_run import WholeRun
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import ModelSource, checked_source, load_model
+from onnxbind.graphs import ModelSource, checked_source
 from onnxbind.tables import CsvChoices
 from onnxbind.testdata_loader import MODEL_FILE, read_call
-from onnxbind.values import FeedChecker, sample
-from onnxbind.workers import Sizes, Space, Trials, Values
+from onnxbind.values import FeedChecker
+from onnxbind.workers import Values
 
 
 def compare_models(
@@ -37,7 +37,7 @@ def compare_models(
     inputs: Any = None,
     encoding: str | None = None,
     dims: Mapping[str, int] | None = None,
-    samples: int = 3,
+    samples: int | None = None,
     seed: int = 0,
     rtol: float | None = None,
     atol: float | None = None,
@@ -56,8 +56,9 @@ def compare_models(
         optimization: `"disable"`, `"basic"`, `"extended"` or `"all"`. `against_optimization` is B's.
         inputs: One call, as `Session.run` takes it or as the path of a file that `onnxbind run` takes.
         encoding: The encoding of that file, if it is text that is not UTF-8, UTF-16 or UTF-32.
-        dims: The sizes of named dimensions in the calls that are sampled when there are no `inputs`.
-        samples: How many calls are sampled. `seed` chooses them.
+        dims: The sizes of named dimensions in the calls that are made up when there are no `inputs`.
+        samples: How many calls are made up; by default 8, or more of a model that takes one row at a time.
+        seed: Chooses those calls.
         rtol: With `atol`, the tolerance in place of the one that rounding explains. One left out is 0.
         locate: Whether to look for the first node at fault.
         save: A folder for the smallest test case that shows the fault. It implies `locate`.
@@ -65,8 +66,11 @@ def compare_models(
         progress: Called with a line of text at each step of the search.
     """
     stated = _stated_tolerance(rtol, atol)
-    _require_at_least("samples", samples, 1)
+    if samples is not None:
+        _require_at_least("samples", samples, 1)
     _require_at_least("seed", seed, 0)
+    if inputs is not None and dims:
+        raise ValidationError(Problem("dims", "none, as the inputs are given", listed(dims)))
     if save is not None:
         files = [each for each in (a, b) if isinstance(each, str | os.PathLike)]
         refuse_overwriting([Path(save, MODEL_FILE)], files)
@@ -74,7 +78,6 @@ def compare_models(
     b = a if b is None else checked_source(b)
     setup_a = Setup(backend, _words(providers), optimization)
     setup_b = Setup(against, _words(against_providers), against_optimization)
-    seeds = range(seed, seed + samples)
     with (
         tempfile.TemporaryDirectory(prefix="onnxbind-", ignore_cleanup_errors=True) as scratch,
         Side("a", a, setup_a, timeout, Path(scratch)) as tested,
@@ -83,13 +86,15 @@ def compare_models(
         boundary = Boundary(tested.signature, trusted.signature)
         whole = WholeRun(tested, trusted, boundary, stated)
         try:
-            result, evidence = whole.compare(_calls(boundary, inputs, encoding, dims or {}, seeds))
-        except BothFail:
-            calls = _calls_that_work(trusted, boundary, dims or {}, seeds) if inputs is None else []
-            if not calls:
+            if inputs is None:
+                result, evidence = whole.on_made_up_calls(dims or {}, samples, seed)
+            else:
+                result, evidence = whole.on_given_call(_given_call(boundary, inputs, encoding))
+        except ValidationError as error:
+            if not boundary.losses:
                 raise
-            result, evidence = whole.compare(calls)
-        if locate or save is not None:
+            return whole.difference(f"no outputs were compared: {error}")
+        if (locate or save is not None) and (result.outputs or evidence.failing):
             return _located(result, evidence, save, progress or (lambda _: None))
         return result
 
@@ -102,21 +107,11 @@ def _located(result: Comparison, evidence: Evidence, save: StrPath | None, progr
         return result
     result = attrs.evolve(result, cause=search.finding.cause)
     if search.finding.cause.kind == "wrong":
-        result = attrs.evolve(result, verdict="different")
+        result = attrs.evolve(result, verdict="different", doubts=())
     if save is not None:
         search.finding.save(save)
         result = attrs.evolve(result, saved=Path(save))
     return result
-
-
-def _calls_that_work(trusted: Side, boundary: Boundary, dims: Sizes, seeds: range) -> Sequence[Values]:
-    """Made-up calls for a model that does not take every size that it declares. Empty if none is found."""
-    if trusted.load(trusted.path, timeout=trusted.timeout).failure:
-        return []
-    space = Space(boundary.signature)
-    trials = Trials(space, lambda call: trusted.probe(boundary.feeds("b", call)))
-    base = trials.first_working(load_model(trusted.path, external_data=False).graph, dims)
-    return [space.feeds(base.sizes, seed) for seed in seeds] if base.works else []
 
 
 def _words(providers: Sequence[str]) -> tuple[str, ...]:
@@ -137,17 +132,13 @@ def _stated_tolerance(rtol: float | None, atol: float | None) -> Tolerance | Non
     return tolerance
 
 
-def _calls(
-    boundary: Boundary, inputs: Any, encoding: str | None, dims: Sizes, seeds: range
-) -> Sequence[Values]:
-    signature = boundary.signature
-    if inputs is None:
-        return [sample(signature, seed=seed, dims=dims) for seed in seeds]
-    if dims:
-        raise ValidationError(Problem("dims", "none, as the inputs are given", listed(dims)))
+def _given_call(boundary: Boundary, inputs: Any, encoding: str | None) -> Values:
+    """A category that B does not know is left to the sides, one of which may well refuse it."""
+    constraints = attrs.evolve(boundary.signature.constraints, categories={}, lenient=frozenset())
+    signature = attrs.evolve(boundary.signature, constraints=constraints)
     if isinstance(inputs, str | os.PathLike):
         choices = CsvChoices(encoding)
-        return [
-            read_call(Path(inputs), signature, boundary.notes.append, dims="ignore", choices=choices).values
-        ]
-    return [FeedChecker(signature, dims="ignore", strict=False).check(inputs).values]
+        return read_call(
+            Path(inputs), signature, boundary.notes.append, dims="ignore", choices=choices
+        ).values
+    return FeedChecker(signature, dims="ignore", strict=False).check(inputs).values

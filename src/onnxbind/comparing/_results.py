@@ -10,7 +10,7 @@ from onnxbind._util import public
 
 _FORMAT = 1
 
-Verdict: TypeAlias = Literal["same", "rounding", "different"]
+Verdict: TypeAlias = Literal["same", "rounding", "undecided", "different"]
 CauseKind: TypeAlias = Literal["wrong", "fused", "magnifies", "changed", "non_finite", "random", "fails"]
 
 
@@ -23,8 +23,8 @@ class OutputDifference:
     `problem` says what no figure can: another shape, other keys or strings, NaN on one side only.
     `percentiles` maps "50", "90" and "99" to the absolute error. `top_class` is the share of rows whose
     largest element is the same. `passing_tolerance` is the smallest value that passes as both `rtol` and
-    `atol`; `rtol` and `atol` are those that gave the verdict. `histogram` counts the errors, as pairs of
-    an upper bound and the number of elements up to it.
+    `atol`. Each element has a tolerance of its own; `rtol` and `atol` are one that gives the same verdict.
+    `histogram` counts the errors, as pairs of an upper bound and the number of elements up to it.
     """
 
     name: str
@@ -84,7 +84,9 @@ class Layer:
 class Comparison:
     """The result of `compare_models`.
 
-    `a` and `b` describe the sides. `random` lists those of "a" and "b" that disagree with themselves.
+    `a` and `b` describe the sides. `made_up` counts the calls, and is 0 if the inputs were given.
+    `boundary` says what A no longer takes or gives as B does, and `doubts` why the calls allow no pass.
+    `random` lists those of "a" and "b" that disagree with themselves.
     `failure` says how one side failed where the other ran. `loads` counts how often the tested side
     loaded a model or a part of one. `saved` is the folder of the case, if one was written.
     """
@@ -93,6 +95,9 @@ class Comparison:
     a: str
     b: str
     outputs: tuple[OutputDifference, ...] = ()
+    made_up: int = 0
+    boundary: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
     cause: Cause | None = None
     layers: tuple[Layer, ...] = ()
     random: tuple[str, ...] = ()

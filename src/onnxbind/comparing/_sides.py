@@ -1,7 +1,7 @@
 """The two sides of a comparison. Each runs in a worker of its own, so that a crash is a finding."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,9 @@ from typing import Literal, NamedTuple
 
 from onnx import ModelProto
 
-from onnxbind.graphs import ModelSource, load_model, save_model
+from onnxbind.comparing._measure import opener
+from onnxbind.errors import OnnxBindError
+from onnxbind.graphs import ModelSource, data_folder, load_model, save_model
 from onnxbind.sessions import checked_settings
 from onnxbind.typeinfo import Signature
 from onnxbind.workers import Reply, Values, WorkerSession, core_count, provider_choices
@@ -20,6 +22,7 @@ class Answer(NamedTuple):
 
     outputs: Sequence[Values]
     last: Reply
+    has_loaded: bool
 
     @property
     def failure(self) -> str:
@@ -62,6 +65,13 @@ class Side(WorkerSession):
             optimization=setup.optimization,
         )
         super().__init__(setup.backend, settings, timeout=timeout)
+        self._whole: Reply | None = None  # What came of loading the model, while the worker has it.
+        self._stand_in: WorkerSession | None = None
+
+    def __exit__(self, *_: object) -> None:
+        if self._stand_in is not None:
+            self._stand_in.__exit__()
+        super().__exit__()
 
     @cached_property
     def description(self) -> str:
@@ -75,12 +85,31 @@ class Side(WorkerSession):
     def answer(self, path: Path, calls: Sequence[Values]) -> Answer:
         """Load the model at `path`, and make each call."""
         outputs: list[Values] = []
-        reply = self.load(path, timeout=self.timeout)
+        reply = self._loaded(path)
+        has_loaded = not reply.failure
         while not reply.failure and len(outputs) < len(calls):
             reply = self.run(calls[len(outputs)])
             if not reply.failure:
                 outputs.append(reply.outputs)
-        return Answer(outputs, reply)
+        return Answer(outputs, reply, has_loaded)
+
+    def _loaded(self, path: Path) -> Reply:
+        if path != self.path:
+            self._whole = None
+            return self.load(path, timeout=self.timeout)
+        self._whole = self._whole or self.load(path, timeout=self.timeout)
+        return self._whole
+
+    def open_shaken(self, model: ModelProto) -> Callable[[Values], Values]:
+        """Load a copy of the model or of a part. One that this backend cannot run goes to the default one."""
+        self._whole = None
+        folder = data_folder(self.path)
+        if self._stand_in is None:
+            try:
+                return opener(self, folder)(model)
+            except OnnxBindError:
+                self._stand_in = WorkerSession(timeout=self.timeout)
+        return opener(self._stand_in, folder)(model)
 
     def store(self, model: ModelProto) -> Path:
         """Write a model where workers can load it. It replaces the one stored before."""

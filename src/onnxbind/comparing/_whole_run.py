@@ -1,24 +1,24 @@
 """Running the whole model on both sides, and giving the verdict."""
 
-from collections.abc import Mapping, Sequence
+import filecmp
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
 from onnxbind._util import listed
 from onnxbind.comparing._boundary import Boundary
-from onnxbind.comparing._locate import Evidence
-from onnxbind.comparing._measure import Judge, Judgment, Tolerance, difference, excess_of, nudged, pair_up
-from onnxbind.comparing._results import Comparison, Verdict
+from onnxbind.comparing._locate import CLEAR_EXCESS, Evidence
+from onnxbind.comparing._losses import retyped_outputs
+from onnxbind.comparing._made_up import CallMaker, unseen_changes
+from onnxbind.comparing._measure import Judge, Judgment, Run, Tolerance, has_non_finite, pair_up
+from onnxbind.comparing._results import Comparison
 from onnxbind.comparing._sides import Answer, Side, answer_together
+from onnxbind.comparing._verdict import with_doubts, with_outputs, worst
 from onnxbind.errors import ExecutionError
 from onnxbind.graphs import load_model
-from onnxbind.workers import Values
+from onnxbind.workers import Reply, Sizes, Trial, Values
 
-_VERDICTS: tuple[Verdict, ...] = ("same", "rounding", "different")
-
-
-class BothFail(ExecutionError):
-    """Neither side runs the call."""
+Outcome = tuple[Comparison, Evidence]
 
 
 class WholeRun:
@@ -29,92 +29,147 @@ class WholeRun:
         self._b = b
         self._boundary = boundary
         self._stated = stated
+        self._is_one_model = _is_same_file(a, b)
+        self._models = dict.fromkeys("ab", load_model(a.path, external_data=False))
+        if not self._is_one_model:
+            self._models["b"] = load_model(b.path, external_data=False)
 
-    def compare(self, calls: Sequence[Values]) -> tuple[Comparison, Evidence]:
+    def on_given_call(self, call: Values) -> Outcome:
+        return self._on([call])
+
+    def on_made_up_calls(self, dims: Sizes, count: int | None, seed: int) -> Outcome:
+        maker = CallMaker(self._boundary, self._models, self._on_trusted, dims, seed)
+        _, theirs = self._answers([], [])
+        calls = maker.calls(count) if theirs.has_loaded else []
+        result, evidence = self._on(calls or [maker.any_call])
+        doubts = []
+        if result.failure and theirs.has_loaded and not calls:
+            doubts = ["B takes none of the made-up calls"]
+            evidence = evidence._replace(failing=None)
+        elif self._may_be_invalid(evidence):
+            shared = CallMaker(self._boundary, self._models, self._on_both, dims, seed).calls(count)
+            if shared:
+                doubts = [f"the backends disagree on which sizes are valid. {result.failure}"]
+                result, evidence = self._on(shared)
+        elif not result.failure:
+            doubts = list(self._unshown(maker))
+        return attrs.evolve(with_doubts(result, doubts), made_up=len(calls) or 1), evidence
+
+    def _on(self, calls: Sequence[Values]) -> Outcome:
         for_a = [self._boundary.feeds("a", call) for call in calls]
         for_b = [self._boundary.feeds("b", call) for call in calls]
         # The first call is made again, to see whether a side agrees with itself.
-        ours, theirs = answer_together(
-            (self._a, self._a.path, [*for_a, for_a[0]]),
-            (self._b, self._b.path, [*for_b, for_b[0], *map(nudged, for_b)]),
-        )
+        ours, theirs = self._answers([*for_a, for_a[0]], [*for_b, for_b[0]])
         if ours.failure or theirs.failure:
             return self._failed(calls, ours, theirs)
-        return self._judged(calls, ours.outputs, theirs.outputs)
+        valid = self._within_the_domain(ours.outputs[:-1], theirs.outputs[:-1])
+        tested = Run(self._models["a"], for_a, ours.outputs, self._a.open_shaken).only(valid)
+        trusted = Run(self._models["b"], for_b, theirs.outputs, self._b.open_shaken).only(valid)
+        judge = Judge(tested, trusted, self._boundary.outputs, self._stated)
+        random = set()
+        for name, partner in self._boundary.outputs.items():
+            if judge.is_random(name, ours.outputs[0][name], ours.outputs[-1][name]):
+                random.add("a")
+            if judge.is_random(name, theirs.outputs[0][partner], theirs.outputs[-1][partner]):
+                random.add("b")
+        judgments = judge.judgments(is_random=bool(random))
+        if self._is_one_model and not random:
+            judgments = judge.beyond_flips(judgments)
+        losses = self._retyped(ours.outputs[0], theirs.outputs[0])
+        result = with_outputs(
+            attrs.evolve(self.difference(), boundary=losses, random=tuple(sorted(random))), judgments
+        )
+        telling = valid[self._telling_call(judgments, tested.outputs, trusted.outputs)]
+        return result, self._evidence(calls[telling])._replace(
+            verdict=worst(each.verdict for each in judgments.values()),
+            random=result.random,
+            outputs={"a": ours.outputs[telling], "b": theirs.outputs[telling]},
+        )
 
-    def _failed(self, calls: Sequence[Values], ours: Answer, theirs: Answer) -> tuple[Comparison, Evidence]:
-        """One side's failure is a difference. After a refusal, or if both fail, there is no comparison."""
-        for side, answer in ((self._a, ours), (self._b, theirs)):
+    def _answers(self, for_a: Sequence[Values], for_b: Sequence[Values]) -> list[Answer]:
+        """After a refusal there is no comparison."""
+        answers = answer_together((self._a, self._a.path, for_a), (self._b, self._b.path, for_b))
+        for side, answer in zip((self._a, self._b), answers, strict=True):
             error = answer.last.error
             if error is not None and answer.last.is_refusal:
                 error.args = (f"{side.description}: {error}",)
                 raise error
+        return answers
+
+    def _on_trusted(self, call: Values) -> Reply:
+        return self._b.probe(self._boundary.feeds("b", call))
+
+    def _on_both(self, call: Values) -> Reply:
+        reply = self._a.probe(self._boundary.feeds("a", call))
+        return reply if reply.failure else self._on_trusted(call)
+
+    def _may_be_invalid(self, evidence: Evidence) -> bool:
+        """Whether the default backend refuses sizes that another, which may not check them, takes."""
+        if not self._is_one_model or evidence.failing is not self._a or evidence.failure is None:
+            return False
+        is_stricter = self._a.identity()[0] == "onnxruntime" != self._b.identity()[0]
+        return is_stricter and evidence.failure.has_loaded and Trial({}, evidence.failure.last).blames_sizes
+
+    def _within_the_domain(self, ours: Sequence[Values], theirs: Sequence[Values]) -> list[int]:
+        """The calls to judge. Where B gives NaN or infinity for some calls only, A need not give the same."""
+        spoiled = {call for call, outputs in enumerate(theirs) if has_non_finite(dict(outputs))}
+        outside = {call for call in spoiled if self._has_problem(ours[call], theirs[call])}
+        return [call for call in range(len(theirs)) if call not in outside or len(spoiled) == len(theirs)]
+
+    def _has_problem(self, ours: Values, theirs: Values) -> bool:
+        names = self._boundary.outputs.items()
+        return any(pair_up([ours[name]], [theirs[partner]]).problem for name, partner in names)
+
+    def _unshown(self, maker: CallMaker) -> Iterator[str]:
+        if not maker.responds:
+            yield "no output answered to the made-up inputs"
+        elif self._stated is None and (changed := unseen_changes(self._models["a"], self._models["b"])):
+            yield f"B looks up other values in {listed(changed)}, and no made-up call showed them"
+
+    def _failed(self, calls: Sequence[Values], ours: Answer, theirs: Answer) -> Outcome:
+        """One side's failure is a difference. If both fail, there is no comparison."""
         if ours.failure and theirs.failure:
-            remedy = "if sampled inputs make no sense to the model, give real ones"
-            raise BothFail(f"both sides fail ({remedy}). A: {ours.failure} B: {theirs.failure}")
+            remedy = "if made-up inputs make no sense to the model, give real ones"
+            raise ExecutionError(f"both sides fail ({remedy}). A: {ours.failure} B: {theirs.failure}")
         side, answer = (self._a, ours) if ours.failure else (self._b, theirs)
-        result = attrs.evolve(
-            self._result("different"), failure=f"{side.letter.upper()} fails: {answer.failure}"
-        )
+        failure = f"{side.letter.upper()} fails: {answer.failure}"
         call = calls[min(len(answer.outputs), len(calls) - 1)]
-        return result, self._evidence(call)._replace(failing=side)
+        evidence = self._evidence(call)._replace(failing=side, failure=answer)
+        return attrs.evolve(self.difference(), failure=failure), evidence
 
-    def _judged(
-        self, calls: Sequence[Values], ours: Sequence[Values], theirs: Sequence[Values]
-    ) -> tuple[Comparison, Evidence]:
-        count = len(calls)
-        judge = self._judge()
-        judgments: dict[str, Judgment] = {}
-        random = set()
-        for name, partner in self._boundary.outputs.items():
-            actual = [outputs[name] for outputs in ours]
-            expected = [outputs[partner] for outputs in theirs]
-            after_nudge = expected[count + 1 :]
-            if judge.is_random(name, actual[0], actual[count]):
-                random.add("a")
-            if judge.is_random(name, expected[0], expected[count]):
-                random.add("b")
-                after_nudge = []
-            judgments[name] = judge.output(name, calls, actual[:count], expected[:count], after_nudge)
-        verdict = max((each.verdict for each in judgments.values()), key=_VERDICTS.index)
-        notes = [
-            f"{letter.upper()} is random: it gives other outputs for the same call"
-            for letter in sorted(random)
-        ]
-        spoiled = [name for name, each in judgments.items() if each.pair.shared_non_finite]
-        if spoiled:
-            notes.append(f"both sides give NaN or infinity in {listed(spoiled)}")
-        result = attrs.evolve(
-            self._result(verdict, *notes),
-            outputs=tuple(difference(name, judgment) for name, judgment in judgments.items()),
-            random=tuple(sorted(random)),
-        )
-        worst = max(range(count), key=lambda place: self._badness(ours[place], theirs[place], judgments))
-        outputs = {"a": ours[worst], "b": theirs[worst]}
-        return result, self._evidence(calls[worst])._replace(
-            verdict=verdict, random=result.random, outputs=outputs
+    def difference(self, *notes: str) -> Comparison:
+        """The result before any output is known to agree."""
+        return Comparison(
+            verdict="different",
+            a=self._a.description,
+            b=self._b.description,
+            boundary=tuple(self._boundary.losses),
+            notes=(*self._boundary.notes, *notes),
         )
 
-    def _judge(self) -> Judge:
-        tested = load_model(self._a.path, external_data=False)
-        trusted = tested
-        if self._b.path != self._a.path:
-            trusted = load_model(self._b.path, external_data=False)
-        return Judge(tested, trusted, self._boundary.outputs, self._stated)
-
-    def _result(self, verdict: Verdict, *notes: str) -> Comparison:
-        all_notes = (*self._boundary.notes, *notes)
-        return Comparison(verdict=verdict, a=self._a.description, b=self._b.description, notes=all_notes)
+    def _retyped(self, ours: Values, theirs: Values) -> tuple[str, ...]:
+        """What the boundary loses by declaration, or else by the element types that the backends give."""
+        found = retyped_outputs(ours, theirs, self._boundary.outputs)
+        return tuple(self._boundary.losses or found)
 
     def _evidence(self, call: Values) -> Evidence:
-        return Evidence(self._a, self._b, self._boundary, call, self._stated)
+        return Evidence(self._a, self._b, self._is_one_model, self._boundary, call, self._stated)
 
-    def _badness(self, ours: Values, theirs: Values, judgments: Mapping[str, Judgment]) -> tuple[float, int]:
-        """How well one call shows what is wrong."""
-        excess = 0.0
-        spoiled = 0
-        for name, partner in self._boundary.outputs.items():
-            pair = pair_up([ours[name]], [theirs[partner]])
-            excess = max(excess, excess_of(pair, judgments[name].tolerance))
-            spoiled += pair.shared_non_finite
-        return (excess, spoiled) if excess > 1 else (0.0, spoiled)
+    def _telling_call(
+        self, judgments: Mapping[str, Judgment], ours: Sequence[Values], theirs: Sequence[Values]
+    ) -> int:
+        """The first call that shows a fault clearly, or else at all, or else that gives NaN."""
+        if any(each.pair.problem for each in judgments.values()):
+            return next(call for call in range(len(ours)) if self._has_problem(ours[call], theirs[call]))
+        for bound in (CLEAR_EXCESS, 1):
+            calls = [
+                call for each in judgments.values() for call in each.pair.calls_of(each.excesses > bound)
+            ]
+            if calls:
+                return min(calls)
+        return next((call for call, outputs in enumerate(theirs) if has_non_finite(dict(outputs))), 0)
+
+
+def _is_same_file(a: Side, b: Side) -> bool:
+    # Equal files in two folders may have other external data.
+    return a.path.parent.samefile(b.path.parent) and filecmp.cmp(a.path, b.path, shallow=False)

@@ -6,7 +6,7 @@ also show what its outputs should be declared as.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from onnx import ModelProto
 
 from onnxbind._util import StrPath
 from onnxbind.auditing import observed_type
-from onnxbind.comparing import Judge, nudged
+from onnxbind.comparing import Judge, Run, opener
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.graphs import dependencies, is_op, node_title
 from onnxbind.typeinfo import Dim, Signature, TensorInfo, TypeInfo, fixed_size, without_optional
@@ -66,7 +66,6 @@ class _Verifier:
         freed = self._freed_sizes()
         call, base = self._first_call(feeds, freed)
         first = self._required(Trial(base.sizes, self._edited.probe(call)))
-        self._require_agreement(call, base.reply.outputs, first.reply.outputs)
         trials = [first]
         others = Trials(self._space, self._edited.probe, call)
         for name, size in freed.items():
@@ -75,6 +74,8 @@ class _Verifier:
         if freed or None in self._new.outputs.values():  # See which sizes the outputs follow.
             larger = [others.at({**base.sizes, name: size + 2}) for name, size in base.sizes.items()]
             trials += [trial for trial in larger if trial.works]
+        # This comes last, as it may load other models in the workers.
+        self._require_agreement(call, base.reply.outputs, first.reply.outputs)
         return {name: self._true_type(name, info, trials) for name, info in self._new.outputs.items()}
 
     def _freed_sizes(self) -> dict[str, int]:
@@ -109,9 +110,12 @@ class _Verifier:
         return self._models.old_names.get(name, name)
 
     def _run_original(self, feeds: Values) -> Reply:
+        return self._original.probe(self._for_original(feeds))
+
+    def _for_original(self, feeds: Values) -> Values:
         types = self._old.inputs | self._old.overridable
         olds = {self._old_name(name): value for name, value in feeds.items()}
-        return self._original.probe({name: _cast(value, types[name]) for name, value in olds.items()})
+        return {name: _cast(value, types[name]) for name, value in olds.items()}
 
     def _required(self, trial: Trial) -> Trial:
         if not trial.works:
@@ -143,29 +147,39 @@ class _Verifier:
                     raise _failed(f"joins the rows of {name!r}, giving the shape {list(new)}; {suspect}")
 
     def _require_agreement(self, call: Values, before: Values, after: Values) -> None:
-        partners = {name: self._old_name(name) for name in after}
-        judge = Judge(self._models.edited, self._models.original, partners)
-        replies = [self._run_original(call), self._run_original(nudged(call))]
-        # Where one of these calls fails, nothing shows that the model is random or sensitive.
-        again, after_nudge = (reply.outputs or before for reply in replies)
-        for name, partner in partners.items():
-            if judge.is_random(name, before[partner], again[partner]):
-                continue
-            expected = self._as_edited(name, before[partner], after[name])
-            if _is_whole(expected) and not _is_whole(before[partner]) and expected.shape == after[name].shape:
-                continue  # A cast cuts floats to whole numbers, where the last bit can make a whole step.
-            nearby = self._as_edited(name, after_nudge[partner], after[name])
-            judgment = judge.output(name, [call], [after[name]], [expected], [nearby])
+        again = self._run_original(call).outputs or before  # If it fails, nothing shows that it is random.
+        olds = {name: self._old_name(name) for name in after}
+        expected = {old: self._as_edited(name, before[old], after[name]) for name, old in olds.items()}
+        tested = Run(self._models.edited, [call], [after], opener(self._edited, self._models.folder))
+        trusted = Run(self._models.original, [self._for_original(call)], [expected], self._open_original)
+        every_output = Judge(tested, trusted, olds)
+        partners = {
+            name: old
+            for name, old in olds.items()
+            if not every_output.is_random(name, before[old], again[old])
+            and not _is_cut_to_whole(before[old], expected[old], after[name])
+        }
+        for name, judgment in Judge(tested, trusted, partners).judgments().items():
             if judgment.differs:
                 raise _failed(f"gives another {name!r} than the original: {judgment}")
+
+    def _open_original(self, model: ModelProto) -> Callable[[Values], Values]:
+        run = opener(self._original, self._models.folder)(model)
+        return lambda feeds: {name: self._without_zipmap(value) for name, value in run(feeds).items()}
 
     def _as_edited(self, name: str, value: Any, like: Any) -> Any:
         """An output of the original, in the form that the edit should give it."""
         if isinstance(value, list) and isinstance(like, np.ndarray):
-            labels = self._new.constraints.labels[name]
-            rows = [[scores[label] for label in labels] for scores in value]
-            value = np.array(rows, np.float32).reshape(-1, len(labels))
+            value = _matrix(value, self._new.constraints.labels[name])
         return _cast(value, self._new.outputs[name])
+
+    def _without_zipmap(self, value: Any) -> Any:
+        """The same for a shaken copy of the original, whose outputs have other names."""
+        for name, labels in self._new.constraints.labels.items():
+            is_matrix = isinstance(self._new.outputs[name], TensorInfo)
+            if is_matrix and isinstance(value, list) and all(set(row) == set(labels) for row in value):
+                return _matrix(value, labels)
+        return value
 
     def _true_type(self, name: str, declared: TypeInfo | None, trials: list[Trial]) -> TypeInfo | None:
         def without_made_up_names(_: int, dim: Dim) -> Dim:
@@ -185,6 +199,16 @@ def _cast(value: Any, info: TypeInfo | None) -> Any:
         return value
     with np.errstate(all="ignore"):
         return value.astype(tensor.element_type.dtype, copy=False)
+
+
+def _matrix(rows: list[dict[Any, float]], labels: Sequence[str | int]) -> Any:
+    scores = [[row[label] for label in labels] for row in rows]
+    return np.array(scores, np.float32).reshape(-1, len(labels))
+
+
+def _is_cut_to_whole(before: Any, expected: Any, after: Any) -> bool:
+    """Whether a cast cuts floats to whole numbers, where the last bit can make a whole step."""
+    return _is_whole(expected) and not _is_whole(before) and expected.shape == after.shape
 
 
 def _is_whole(value: Any) -> bool:

@@ -21,7 +21,7 @@ from onnxbind.typeinfo import (
     Curve,
     EncoderTracer,
     Flow,
-    Place,
+    InputPlace,
     Rule,
     Strand,
     Unreadable,
@@ -101,8 +101,8 @@ class InputFacts(EncoderTracer):
 
     def __init__(self, graph: GraphProto) -> None:
         super().__init__(graph)
-        self.numbers: defaultdict[Place, Numbers] = defaultdict(Numbers)
-        self.words: defaultdict[Place, Words] = defaultdict(Words)
+        self.numbers: defaultdict[InputPlace, Numbers] = defaultdict(Numbers)
+        self.words: defaultdict[InputPlace, Words] = defaultdict(Words)
         self.forests: list[Forest] = []
         self._exposed = self._exposed_values()
         self.trace()
@@ -132,7 +132,7 @@ class InputFacts(EncoderTracer):
             "TfIdfVectorizer": self._count_words,
         }
 
-    def takes_missing(self, place: Place) -> bool:
+    def takes_missing(self, place: InputPlace) -> bool:
         """Whether NaN means "missing" in this column."""
         numbers = self.numbers.get(place, Numbers())
         categories = self.categories.get(place)

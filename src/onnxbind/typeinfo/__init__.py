@@ -22,6 +22,7 @@ from onnxbind.typeinfo._types import (
 from onnxbind.typeinfo._constraints import METADATA_KEY as METADATA_KEY
 from onnxbind.typeinfo._constraints import Choices as Choices
 from onnxbind.typeinfo._constraints import Range as Range
+from onnxbind.typeinfo._constraints import stated_in as stated_in
 from onnxbind.typeinfo._denotations import denotations_of as denotations_of
 from onnxbind.typeinfo._denotations import denotations_to_json as denotations_to_json
 from onnxbind.typeinfo._denotations import with_denotations as with_denotations
@@ -49,7 +50,7 @@ from onnxbind.typeinfo._signature import signature_for_calls as signature_for_ca
 from onnxbind.typeinfo._strands import MISSING as MISSING
 from onnxbind.typeinfo._strands import Curve as Curve
 from onnxbind.typeinfo._strands import Flow as Flow
-from onnxbind.typeinfo._strands import Place as Place
+from onnxbind.typeinfo._strands import InputPlace as InputPlace
 from onnxbind.typeinfo._strands import Strand as Strand
 from onnxbind.typeinfo._types import Dim as Dim
 from onnxbind.typeinfo._types import Shape as Shape

@@ -9,7 +9,7 @@ from onnx import GraphProto, NodeProto
 
 from onnxbind.typeinfo._forward import ForwardTracer, Rule, Unreadable
 from onnxbind.typeinfo._nodes import field
-from onnxbind.typeinfo._strands import MISSING, Flow, Place, Strand
+from onnxbind.typeinfo._strands import MISSING, Flow, InputPlace, Strand
 
 ENCODERS = ("OneHotEncoder", "LabelEncoder", "CategoryMapper", "DictVectorizer")
 
@@ -56,7 +56,7 @@ class EncoderTracer(ForwardTracer):
 
     def __init__(self, graph: GraphProto) -> None:
         super().__init__(graph)
-        self.categories: defaultdict[Place, Categories] = defaultdict(Categories)
+        self.categories: defaultdict[InputPlace, Categories] = defaultdict(Categories)
         self.keys: dict[str, dict[Any, None]] = {}
 
     def rules(self) -> dict[str, Rule]:
@@ -184,7 +184,7 @@ class EncoderTracer(ForwardTracer):
         if not self.inputs[name].type.HasField("map_type"):
             raise Unreadable
         self.keys.setdefault(name, {}).update(dict.fromkeys(keys))
-        return [Flow(shape=(1, None)).with_columns([Strand(Place(name, key)) for key in keys])]
+        return [Flow(shape=(1, None)).with_columns([Strand(InputPlace(name, key)) for key in keys])]
 
     def _spare(self, strand: Strand, values: list[Any]) -> Strand:
         """The strand after these values of the input were replaced."""

@@ -14,7 +14,7 @@ from onnx import GraphProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
 from onnxbind.typeinfo._elements import BY_CODE
 from onnxbind.typeinfo._nodes import Producers, field, operand
-from onnxbind.typeinfo._strands import Flow, Place, Sizes, Strand
+from onnxbind.typeinfo._strands import Flow, InputPlace, Sizes, Strand
 
 Rule: TypeAlias = Callable[[NodeProto], list[Flow]]
 
@@ -209,13 +209,13 @@ class ForwardTracer(Producers):
             raise Unreadable
         return self._identity(node)
 
-    def element_type(self, place: Place) -> int:
+    def element_type(self, place: InputPlace) -> int:
         declared = self.inputs[place.name].type
         if declared.HasField("map_type"):
             declared = declared.map_type.value_type
         return declared.tensor_type.elem_type
 
-    def is_text(self, place: Place) -> bool:
+    def is_text(self, place: InputPlace) -> bool:
         return self.element_type(place) == TensorProto.STRING
 
     def _reshaped(self, flow: Flow, shape: Sizes | None) -> list[Flow]:
@@ -374,5 +374,5 @@ def _flow_of_input(name: str, declared: TypeProto) -> Flow:
     if tensor.HasField("shape"):
         shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
     exact = 0 if element_type.is_floating else math.inf
-    flow = Flow((Strand(Place(name), exact=exact),), shape)
+    flow = Flow((Strand(InputPlace(name), exact=exact),), shape)
     return flow._replace(spans=flow.width != 1)

@@ -13,7 +13,7 @@ Sizes: TypeAlias = tuple[int | None, ...]
 MISSING = math.nan  # Sets and dicts find a NaN only by its identity, so this one stands for all.
 
 
-class Place(NamedTuple):
+class InputPlace(NamedTuple):
     """A column of an input. Without a `column`, it is all of the input's elements alike."""
 
     name: str
@@ -43,7 +43,7 @@ class Strand(NamedTuple):
         separator: What parts the words, once a text was split.
     """
 
-    place: Place
+    place: InputPlace
     complete: bool = True
     exact: float = math.inf
     spared: frozenset[Any] = frozenset()
@@ -114,7 +114,7 @@ class Flow(NamedTuple):
         strand = self.strands[0]
         if strand is None or not self.spans:
             return strand
-        return strand._replace(place=Place(strand.place.name, position))
+        return strand._replace(place=InputPlace(strand.place.name, position))
 
     def with_columns(self, strands: list[Strand | None]) -> "Flow":
         """A value with the same rows, and these columns."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxbind.graphs import Forest
-from onnxbind.typeinfo import Place, Strand
+from onnxbind.typeinfo import InputPlace, Strand
 
 _DEEPEST = 256  # A damaged tree may run in a circle.
 
@@ -62,16 +62,18 @@ class Branches:
             pairs.append(np.stack([np.full(len(found), place), found], axis=1))
         return np.concatenate(pairs)
 
-    def aim(self, rows: int, cell: Callable[[Place, int], Cell | None], rng: np.random.Generator) -> None:
+    def aim(
+        self, rows: int, cell: Callable[[InputPlace, int], Cell | None], rng: np.random.Generator
+    ) -> None:
         """Send each of these rows down a branch."""
         own_rows = (rows + 1) // 2 if len(self._own) else 0
         chosen = [*cycled(self._own, own_rows, rng), *cycled(self._last, rows - own_rows, rng)]
         for row, (place, branch) in enumerate(chosen):
             forest, names = self._forests[place]
-            tests: defaultdict[Place, list[_Test]] = defaultdict(list)
+            tests: defaultdict[InputPlace, list[_Test]] = defaultdict(list)
             for test in _tests_before(forest, int(branch)):
                 name, column = test.strand.place
-                tests[Place(names.get(name, name), column)].append(test)
+                tests[InputPlace(names.get(name, name), column)].append(test)
             for depth, (column_place, each) in enumerate(tests.items()):
                 found = cell(column_place, row)
                 if found is not None:

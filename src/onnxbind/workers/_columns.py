@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from onnxbind.graphs import InputFacts, Numbers, Words
-from onnxbind.typeinfo import Place
+from onnxbind.typeinfo import InputPlace
 
 Columns: TypeAlias = dict[int | str | None, "Column"]  # None stands for every column without an entry.
 
@@ -42,7 +42,7 @@ class Column:
     def refuses_some(self, graph: int) -> bool:
         return graph in self.accepted and not self.accepted[graph].issuperset(self.categories)
 
-    def add(self, graph: int, facts: InputFacts, place: Place) -> None:
+    def add(self, graph: int, facts: InputFacts, place: InputPlace) -> None:
         categories = facts.categories.get(place)
         if categories is not None:
             self.categories.update(dict.fromkeys(categories.values))
@@ -85,7 +85,7 @@ def joined_columns(facts: Sequence[InputFacts], names: Sequence[Mapping[str, str
     for index, (graph, renamed) in enumerate(zip(facts, names, strict=True)):
         for name in graph.inputs:
             for key, joined in inputs[renamed.get(name, name)].items():
-                joined.add(index, graph, Place(name, key))
+                joined.add(index, graph, InputPlace(name, key))
                 if key is not None:
-                    joined.add(index, graph, Place(name))
+                    joined.add(index, graph, InputPlace(name))
     return dict(inputs)

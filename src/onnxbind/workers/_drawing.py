@@ -11,10 +11,10 @@ import numpy as np
 from onnx import GraphProto
 
 from onnxbind.graphs import InputFacts
-from onnxbind.typeinfo import BY_CODE, Constraints, ElementType, Place
+from onnxbind.typeinfo import BY_CODE, Constraints, ElementType, InputPlace
 from onnxbind.workers._branches import Branches
 from onnxbind.workers._columns import Column, joined_columns
-from onnxbind.workers._matrix import Draw, MapMatrix, Matrix, cell_in
+from onnxbind.workers._matrix import DrawSettings, MapMatrix, Matrix, cell_in
 from onnxbind.workers._numbers import NumberPlan, turns_of
 from onnxbind.workers._texts import texts_wanted
 
@@ -41,7 +41,7 @@ class KnownValues:
         for each, renamed in zip(facts, renamings, strict=True):
             for name, keys in each.keys.items():
                 self._keys.setdefault(renamed.get(name, name), {}).update(keys)
-                self._map_types[renamed.get(name, name)] = BY_CODE.get(each.element_type(Place(name)))
+                self._map_types[renamed.get(name, name)] = BY_CODE.get(each.element_type(InputPlace(name)))
         self._plans: dict[tuple[Any, ...], NumberPlan] = {}
         columns = [column for each in self._columns.values() for column in each.values()]
         everyone = range(len(graphs))
@@ -65,7 +65,7 @@ class KnownValues:
         are unknown or missing, where a graph is ready for that. At least one graph takes all the categories
         of a call: if each graph refuses some of another's, the graphs take turns by chance.
         """
-        draw = Draw(constraints, rng, scale, self._hosts[rng.integers(len(self._hosts))], self._plans)
+        draw = DrawSettings(constraints, rng, scale, self._hosts[rng.integers(len(self._hosts))], self._plans)
         result = {}
         matrices = {}
         with np.errstate(all="ignore"):
@@ -85,7 +85,7 @@ class KnownValues:
                 result[name] = matrix.value(strangers=strangers)
         return {name: result[name] for name in call}
 
-    def _matrix(self, name: str, value: Any, draw: Draw) -> Matrix | None:
+    def _matrix(self, name: str, value: Any, draw: DrawSettings) -> Matrix | None:
         columns = self._columns.get(name, {None: Column()})
         map_type = self._map_types.get(name)
         if isinstance(value, Mapping) and value and map_type is not None and self._keys[name]:

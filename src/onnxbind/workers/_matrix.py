@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxbind.typeinfo import MISSING, Constraints, ElementType, Place, Range, Strand, element_type_of
+from onnxbind.typeinfo import MISSING, Constraints, ElementType, InputPlace, Range, Strand, element_type_of
 from onnxbind.workers._branches import cycled
 from onnxbind.workers._columns import Column, Columns
 from onnxbind.workers._numbers import NumberPlan
@@ -24,7 +24,7 @@ _MOST_CHOICES = 256
 
 
 @attrs.frozen
-class Draw:
+class DrawSettings:
     """The settings of one call. `host` is the graph that takes all of its categories."""
 
     constraints: Constraints
@@ -62,7 +62,7 @@ class Draw:
 class Matrix:
     """One input while it is drawn. With the one column None, all its elements lie in that column."""
 
-    def __init__(self, name: str, sampled: NDArray[Any], columns: Columns, draw: Draw) -> None:
+    def __init__(self, name: str, sampled: NDArray[Any], columns: Columns, draw: DrawSettings) -> None:
         self.draw = draw
         self.shape = sampled.shape
         self.columns = list(columns.values())
@@ -215,7 +215,7 @@ class MapMatrix(Matrix):
         keys: list[Any],
         element_type: ElementType,
         columns: Columns,
-        draw: Draw,
+        draw: DrawSettings,
     ) -> None:
         self._keys = keys
         self._example = next(iter(sampled.values()))
@@ -282,7 +282,7 @@ class _Cell:
         return [*itertools.chain(*near), *found]
 
 
-def cell_in(matrices: Mapping[str, Matrix], place: Place, row: int) -> _Cell | None:
+def cell_in(matrices: Mapping[str, Matrix], place: InputPlace, row: int) -> _Cell | None:
     matrix = matrices.get(place.name)
     if matrix is None or row >= matrix.aimed_rows:
         return None

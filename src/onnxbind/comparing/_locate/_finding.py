@@ -9,12 +9,12 @@ from onnxbind._util import StrPath
 from onnxbind.comparing._locate._network import Network, Piece
 from onnxbind.comparing._measure import (
     Judgment,
+    Outline,
     Tolerance,
     has_non_finite,
     is_number,
-    judge,
+    judge_coarsely,
     pair_up,
-    precisions,
     widened,
 )
 from onnxbind.comparing._results import Cause, CauseKind
@@ -39,7 +39,7 @@ class Finding(NamedTuple):
     tolerance: Tolerance | None = None
 
     def save(self, directory: StrPath) -> None:
-        outputs = {name: self.expected[name] for name in self.piece.outputs}
+        outputs = {name: self.expected[name] for name in self.piece.outputs if self.expected}
         bounds = self.tolerance._asdict() if self.tolerance else {}
         save_case(directory, self.piece.model, [(self.piece.feeds, outputs)], **bounds)
 
@@ -103,10 +103,10 @@ def first_random(side: Side, network: Network, feeds: Values, progress: Progress
     """The first node whose result changes when the call is made again."""
     progress(f"looking for the first random node on {side.letter.upper()}")
     first, second = network.record(side, [feeds, feeds])
-    precision = precisions(network.model.graph)
+    outline = Outline(network.model)
     for name, index in network.places.items():
         pair = pair_up([second.get(name)], [first.get(name)])
-        if judge(pair, precision[name]).differs:
+        if judge_coarsely(pair, outline.precision(name)).differs:
             piece = network.cut([index], first)
             detail = "it gives another result each time"
             return Finding(cause_of(name, "random", detail, side, network, piece), piece, first)

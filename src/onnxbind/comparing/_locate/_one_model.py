@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxbind.comparing._locate._failing import fails_alike
 from onnxbind.comparing._locate._finding import (
     CLEAR_EXCESS,
     Finding,
@@ -14,23 +15,12 @@ from onnxbind.comparing._locate._finding import (
     cause_of,
 )
 from onnxbind.comparing._locate._network import Network, Piece
-from onnxbind.comparing._measure import (
-    Judgment,
-    Tolerance,
-    judge,
-    nudged,
-    pair_up,
-    precisions,
-)
+from onnxbind.comparing._measure import Judge, Judgment, Run, Tolerance, jumps, pair_up
 from onnxbind.comparing._results import CauseKind
 from onnxbind.comparing._sides import Answer, Side, answer_together
+from onnxbind.graphs import is_op
 from onnxbind.workers import Values
 
-# Their outputs jump, so that the last bit of an input can change one by a whole step.
-_JUMPING = frozenset(
-    {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "Round", "Floor", "Ceil", "Sign", "ArgMax", "ArgMin"}
-    | {"TopK", "Hardmax", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-)
 _QUANTISING = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinear")
 _RARE = 0.02  # The share of a quantiser's results that may lie on the edge between two steps.
 _MOST_SUSPECTS = 3
@@ -42,10 +32,6 @@ class _Trial(NamedTuple):
     tested: Answer
     expected: Values
     judgments: dict[str, Judgment]
-
-    @property
-    def fails(self) -> bool:
-        return bool(self.tested.failure) and not self.tested.last.is_refusal
 
 
 _Shows = Callable[[Sequence[int]], _Trial | None]
@@ -74,12 +60,12 @@ class OneModel:
                 return self._explained(alone)
         return None
 
-    def failing_node(self) -> Finding | None:
-        """The node at which the tested side crashes, hangs or raises."""
+    def failing_node(self, whole: Answer) -> Finding | None:
+        """The node at which the tested side crashes, hangs or raises as it did in the `whole` model."""
 
         def shows(nodes: Sequence[int]) -> _Trial | None:
             trial = self._try(nodes, "looking for the failure")
-            return trial if trial.fails else None
+            return trial if fails_alike(trial.tested, whole) else None
 
         smallest = self._smallest(shows)
         if smallest is None:
@@ -89,10 +75,10 @@ class OneModel:
 
     def differing_nodes(self, stated: Tolerance | None) -> Finding | None:
         """The fewest nodes that differ together. Inner values stay inner, so that fusion goes on."""
-        jumps = self._values_at_jumps()
+        at_jumps = self._values_at_jumps()
 
         def shows_between_jumps(nodes: Sequence[int]) -> _Trial | None:
-            trial = self._try(nodes, "between the quantisers", severed=jumps)
+            trial = self._try(nodes, "between the quantisers", severed=at_jumps)
             return trial if self._beyond_flips(trial.judgments) else None
 
         def shows(nodes: Sequence[int], stated: Tolerance | None = None) -> _Trial | None:
@@ -100,7 +86,7 @@ class OneModel:
             return trial if at_fault(trial.judgments) else None
 
         # A harmless flip early in the graph must not stand in front of a real fault further on.
-        smallest = self._smallest(shows_between_jumps) if jumps else None
+        smallest = self._smallest(shows_between_jumps) if at_jumps else None
         smallest = smallest or self._smallest(shows)
         if smallest is not None:
             return self._explained(smallest)
@@ -134,12 +120,30 @@ class OneModel:
             return self._finding(trial, value, "wrong", detail)
         opened = self._try(trial.piece.nodes, "without fusion", exposed=self._cuttable, stated=stated)
         differing = [name for name, each in opened.judgments.items() if each.differs]
-        if not differing:
+        if not differing or not self._magnifies(opened, differing[0], stated):
             detail = f"these {count} nodes are right one by one, and wrong when fused: {judgment}"
             return self._finding(trial, value, "fused", detail)
         first = differing[0]
         detail = "it is right on the same inputs, and only magnifies the rounding before it: "
         return self._finding(opened, first, "magnifies", detail + str(opened.judgments[first]))
+
+    def _magnifies(self, opened: _Trial, value: str, stated: Tolerance | None) -> bool:
+        """Whether the tested side's result is what the trusted side makes of the tested side's operands.
+
+        A runtime may fuse nodes though their inner values are outputs, and then it is not.
+        """
+        [ours] = opened.tested.outputs
+        operands = {name: ours[name] for name in self._network.sources(value) if name in ours}
+        alone = self._try(
+            [self._network.places[value]], "on the tested side's values", stated=stated, given=operands
+        )
+        if value not in alone.judgments:
+            return False
+        left = pair_up([ours[value]], [alone.expected[value]])
+        before = opened.judgments[value].pair
+        return not left.problem and (
+            bool(before.problem) or left.errors.max(initial=0) < before.errors.max(initial=0) / 2
+        )
 
     def _inner_values(self, piece: Piece) -> set[str]:
         return {name for index in piece.nodes[:-1] for name in self._network.results(index)}
@@ -153,10 +157,10 @@ class OneModel:
         network = self._network
         found: set[str] = set()
         for index, node in enumerate(network.nodes):
-            if node.op_type in _JUMPING:
+            if node.op_type.startswith(("QuantizeLinear", "QLinear")):
+                found.update(network.results(index))  # Runtimes fuse these with the nodes before them.
+            elif jumps(node) or is_op(node, "TopK"):
                 found.update(network.reads[index])
-            elif node.op_type.startswith(_QUANTISING):  # Runtimes fuse these with the nodes before them.
-                found.update(network.results(index))
         whole_inputs = {name for name in found & self._cuttable if self._is_exact(name)}
         return (found & self._cuttable) - network.static - whole_inputs
 
@@ -183,26 +187,24 @@ class OneModel:
         severed: Collection[str] = (),
         exposed: Collection[str] = (),
         stated: Tolerance | None = None,
+        given: Values | None = None,
     ) -> _Trial:
-        piece = self._network.cut(nodes, self._values, severed=severed, exposed=exposed)
+        values = {**self._values, **(given or {})}
+        piece = self._network.cut(nodes, values, severed=severed, exposed=exposed)
         self._progress(f"{purpose}: {len(piece.nodes)} of {len(self._network.steps)} nodes")
         path = self._tested.store(piece.model)
-        calls = [piece.feeds, nudged(piece.feeds)]
-        tested, trusted = answer_together((self._tested, path, calls[:1]), (self._trusted, path, calls))
+        calls = [piece.feeds]
+        tested, trusted = answer_together((self._tested, path, calls), (self._trusted, path, calls))
         if tested.failure or trusted.failure:
             return _Trial(piece, tested, {}, {})
-        expected, after_nudge = trusted.outputs
-        precision = precisions(piece.model.graph)
-        judgments = {}
-        for name in piece.outputs:
-            judgments[name] = judge(
-                pair_up([tested.outputs[0][name]], [expected[name]]),
-                precision[name],
-                input_size=_largest_input(self._network, name, self._values),
-                response=pair_up([after_nudge[name]], [expected[name]]),
-                stated=stated,
-            )
-        return _Trial(piece, tested, expected, judgments)
+        judge = Judge(
+            Run(piece.model, calls, tested.outputs, self._tested.open_shaken),
+            Run(piece.model, calls, trusted.outputs, self._trusted.open_shaken),
+            {name: name for name in piece.outputs},
+            stated,
+            {name: _largest_input(self._network, name, self._values) for name in piece.outputs},
+        )
+        return _Trial(piece, tested, trusted.outputs[0], judge.judgments())
 
 
 def _largest_input(network: Network, value: str, values: Mapping[str, Any]) -> int:

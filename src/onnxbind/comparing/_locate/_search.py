@@ -1,6 +1,5 @@
 """Choosing the search that fits what the whole models showed."""
 
-import filecmp
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,21 +7,26 @@ import attrs
 
 from onnxbind._util import listed
 from onnxbind.comparing._boundary import Boundary
+from onnxbind.comparing._locate._failing import first_failing
 from onnxbind.comparing._locate._finding import Finding, Progress, first_non_finite, first_random
 from onnxbind.comparing._locate._network import Network, NotRecorded
 from onnxbind.comparing._locate._one_model import OneModel
 from onnxbind.comparing._locate._two_models import TwoModels
 from onnxbind.comparing._measure import Tolerance, has_non_finite
 from onnxbind.comparing._results import Layer, Verdict
-from onnxbind.comparing._sides import Side
+from onnxbind.comparing._sides import Answer, Side
 from onnxbind.workers import Values
 
 
 class Evidence(NamedTuple):
-    """The `call` that shows most, with each side's `outputs` for it, or the side that is `failing` at it."""
+    """The `call` that shows most, with each side's `outputs` for it, or the side that is `failing` at it.
+
+    `verdict` is that on the outputs alone.
+    """
 
     a: Side
     b: Side
+    is_one_model: bool
     boundary: Boundary
     call: Values
     stated: Tolerance | None
@@ -30,6 +34,7 @@ class Evidence(NamedTuple):
     outputs: Mapping[str, Values] = {}
     random: tuple[str, ...] = ()
     failing: Side | None = None
+    failure: Answer | None = None
 
 
 @attrs.define
@@ -56,9 +61,8 @@ class _Searcher:
         self._progress = progress
         self._sides = {"a": evidence.a, "b": evidence.b}
         self._feeds = {letter: evidence.boundary.feeds(letter, evidence.call) for letter in self._sides}
-        self._is_one_model = _is_same_file(evidence.a, evidence.b)
         self._networks = {"a": Network(evidence.a.path, self._feeds["a"])}
-        if self._is_one_model:
+        if evidence.is_one_model:
             self._networks["b"] = self._networks["a"]
         else:
             self._networks["b"] = Network(evidence.b.path, self._feeds["b"])
@@ -67,8 +71,8 @@ class _Searcher:
 
     def find(self) -> Finding | None:
         evidence = self._evidence
-        if evidence.failing is not None:
-            return self._one_model(evidence.failing.letter).failing_node()
+        if evidence.failing is not None and evidence.failure is not None:
+            return self._failing(evidence.failing, evidence.failure)
         if evidence.random:
             letter = evidence.random[0]
             finding = first_random(
@@ -76,14 +80,22 @@ class _Searcher:
             )
             if finding is not None:
                 return finding
-        return self._in_one_model() if self._is_one_model else self._in_two_models()
+        return self._in_one_model() if evidence.is_one_model else self._in_two_models()
+
+    def _failing(self, side: Side, failure: Answer) -> Finding | None:
+        """The other side tells what the failing node should give, if it can run this model."""
+        try:
+            return self._one_model(side.letter).failing_node(failure)
+        except NotRecorded:
+            letter = side.letter
+            return first_failing(side, self._networks[letter], self._feeds[letter], failure, self._progress)
 
     def _in_one_model(self) -> Finding | None:
         evidence = self._evidence
         if evidence.verdict == "different":
             return self._between_backends() or self._non_finite()
         # A wrong kernel can hide behind outputs that hardly depend on it.
-        may_hide = evidence.verdict == "rounding" and evidence.stated is None
+        may_hide = evidence.verdict != "same" and evidence.stated is None
         finding = self._one_model("a").wrong_node(clearly=True) if may_hide else None
         return finding or self._non_finite()
 
@@ -123,8 +135,3 @@ class _Searcher:
                 side = self._sides[letter]
                 return first_non_finite(side, self._networks[letter], self._feeds[letter], self._progress)
         return None
-
-
-def _is_same_file(a: Side, b: Side) -> bool:
-    # Equal files in two folders may have other external data.
-    return a.path.parent.samefile(b.path.parent) and filecmp.cmp(a.path, b.path, shallow=False)

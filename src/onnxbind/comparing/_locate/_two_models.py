@@ -11,17 +11,20 @@ from onnxbind.comparing._locate._finding import Finding, Progress, at_fault, cau
 from onnxbind.comparing._locate._matching import Recorded, match_values
 from onnxbind.comparing._locate._network import Network, NotRecorded, Piece
 from onnxbind.comparing._measure import (
+    Judge,
     Judgment,
+    Outline,
     Pair,
     Precision,
+    Run,
     Tolerance,
     cosine,
     is_number,
-    judge,
-    nudged,
+    judge_by,
+    judge_coarsely,
     pair_up,
-    precisions,
     relative_error,
+    rounded_sources,
 )
 from onnxbind.comparing._results import Layer
 from onnxbind.comparing._sides import Side
@@ -92,10 +95,10 @@ class TwoModels:
         return Finding(cause, piece, self._theirs, judgment.tolerance)
 
     def magnifying_step(self, stated: Tolerance | None) -> Finding | None:
-        """The first value that differs, though each step is right."""
+        """The first value that differs, though its step gives B's result from B's inputs."""
         network = self._a.network
         for name, pair in self._overall.items():
-            judgment = judge(pair, self._precision[name], stated=stated)
+            judgment = judge_by(pair, stated) if stated else judge_coarsely(pair, self._precision[name])
             if judgment.differs:
                 piece = self._only(name, network.cut([network.places[name]], self._a.values))
                 detail = f"each step agrees with B, and here their rounding adds up: {judgment}"
@@ -115,9 +118,14 @@ class TwoModels:
         return pair_up([values[name]], [self._theirs[name]])
 
     def _joint_precisions(self) -> dict[str, Precision]:
-        ours = precisions(self._a.network.model.graph)
-        theirs = precisions(self._b.network.model.graph)
-        return {name: ours[name].joined(theirs[partner]) for name, partner in self._matches.items()}
+        a = self._a.network.model
+        b = self._b.network.model
+        ours = Outline(a, rounded_sources(a, b))
+        theirs = Outline(b, rounded_sources(b, a))
+        return {
+            name: ours.precision(name).joined(theirs.precision(partner))
+            for name, partner in self._matches.items()
+        }
 
     def _given(self) -> dict[str, Any]:
         """A's inputs and constants, and B's values wherever A can take them."""
@@ -134,17 +142,21 @@ class TwoModels:
         given = self._given()
         severed = {name for name in self._matches if isinstance(given.get(name), np.ndarray)}
         apart = network.cut(range(len(network.nodes)), given, severed=severed, exposed=self._matches)
-        answer = self._side.answer(self._side.store(apart.model), [apart.feeds, nudged(apart.feeds)])
+        answer = self._side.answer(self._side.store(apart.model), [apart.feeds])
         if answer.failure:
             raise NotRecorded(f"A does not run on B's inner values: {answer.failure}")
-        results, after_nudge = answer.outputs
-        local = precisions(apart.model.graph)
-        judgments = {}
-        for name in self._matches:
-            precision = self._precision[name]._replace(depth=local[name].depth)
-            response = pair_up([after_nudge[name]], [results[name]])
-            judgments[name] = judge(self._pair(results, name), precision, response=response)
-        return judgments
+        [results] = answer.outputs
+        # The steps are held to their own rounding. A step of B may have rounded to half precision too.
+        halved = [name for name in self._matches if self._precision[name].is_half]
+        tested = Run(apart.model, [apart.feeds], [results], self._side.open_shaken)
+        trusted = tested._replace(outputs=[self._theirs])
+        partners = {name: name for name in self._matches if name not in halved}
+        judgments = Judge(tested, trusted, partners, input_sizes=dict.fromkeys(partners, 0)).judgments()
+        local = Outline(apart.model)
+        for name in halved:
+            precision = self._precision[name]._replace(depth=local.precision(name).depth)
+            judgments[name] = judge_coarsely(self._pair(results, name), precision)
+        return {name: judgments[name] for name in self._matches}
 
     def _step(self, value: str) -> Piece:
         """The nodes from the matched values to `value`. What weights and sizes give is kept as data."""

@@ -1,167 +1,182 @@
 """The one rule for whether two runs agree.
 
 Shapes, keys, strings and the places of NaN must be equal, and so must whole numbers unless a tolerance is
-stated. Floats may differ by what rounding explains. That follows from the coarsest float type on the way to
-a value, the depth of the graph, the length of its sums, and how far the trusted side's result moves when its
-inputs move by one bit. `Judge` applies the rule to a model's outputs, and `judge` to any pair of values.
+stated. A float may be off by a share of its own size, and by what the rounding on its way explains. That part
+is measured for each element, on a shaken copy of the trusted model. Where the tested model computes in a
+coarser type, its own rounding counts too, up to the coarse rule.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
-from onnx import ModelProto
 
-from onnxbind.comparing._measure._numbers import Floats, Pair, pair_up
-from onnxbind.comparing._measure._precision import SINGLE, Precision, model_precisions
-from onnxbind.comparing._results import Verdict
+from onnxbind.comparing._measure._judgment import (
+    Judgment,
+    Tolerance,
+    judge_by,
+    judge_coarsely,
+    of_long_sums,
+    own_share,
+)
+from onnxbind.comparing._measure._numbers import Pair, pair_up
+from onnxbind.comparing._measure._operators import quantises
+from onnxbind.comparing._measure._precision import SINGLE, Outline, Precision, rounded_sources
+from onnxbind.comparing._measure._shaking import shaken_at_quantisers
+from onnxbind.comparing._measure._spread import Run, Spread
+from onnxbind.errors import OnnxBindError
+from onnxbind.graphs import model_nodes
 from onnxbind.typeinfo import NameHint
 
-_EPSILONS_ALLOWED = 512
-_USUAL_DEPTH = 500
-_NUDGES_ALLOWED = 64
-_MASKED = -9e3  # Attention masks use -1e4 or less, which says nothing of the size of the other elements.
-_SMALLEST_SATURATING_SCALE = 1 / 64
-_SMALLEST_HALF_SCALE = 2**-14  # Below it, float16 loses digits.
+_SMALLEST_SINGLE = 2.0**-125  # Runtimes may flush smaller numbers to zero.
+_SMALLEST_HALF = 2.0**-22  # Four steps between the smallest numbers of float16.
+_BLUNT = 0.25  # A tolerance of this share of the largest element would let most faults through.
 
-
-class Tolerance(NamedTuple):
-    """An element passes when `|actual - expected| <= atol + rtol * |expected|`."""
-
-    rtol: float = 0.0
-    atol: float = 0.0
-
-    def allowed(self, expected: Floats) -> Floats:
-        return self.atol + self.rtol * np.abs(expected)
-
-
-class Judgment(NamedTuple):
-    """`excess` is the worst error as a multiple of what `tolerance` allows."""
-
-    pair: Pair
-    tolerance: Tolerance
-    excess: float
-
-    @property
-    def differs(self) -> bool:
-        return self.excess > 1
-
-    @property
-    def verdict(self) -> Verdict:
-        if self.differs:
-            return "different"
-        return "rounding" if self.pair.unequal or self.pair.errors.any() else "same"
-
-    def __str__(self) -> str:
-        """How the value differs, to end a sentence."""
-        pair = self.pair
-        if pair.problem:
-            return pair.problem
-        if pair.is_whole:
-            return f"{pair.unequal} of {pair.expected.size} elements differ, by up to {pair.errors.max():g}"
-        count = np.count_nonzero(pair.errors > self.tolerance.allowed(pair.expected))
-        worst = f"off by up to {pair.errors.max():.3g}, {self.excess:.3g} times the tolerance"
-        return f"{count} of {pair.expected.size} elements differ, {worst}"
+# Three samples tell the noise of most elements. More are taken of the calls in which some element is still
+# too far off, and the most only if that is a near thing.
+_ROUNDS = ((3, math.inf), (8, math.inf), (16, 10.0))
+_SAMPLES_OF_FLIPS = 16
+_OF_FLIPS = 3  # The real flips move an element as far as the sampled ones do, so they need a wider margin.
 
 
 class Judge:
-    """Holds the outputs of a `tested` model to those of a `trusted` one, which may be the same model.
+    """Holds the outputs of a `tested` run to those of a `trusted` one, which may be of the same model.
 
     `partners` gives the trusted model's name for each output. `stated` replaces the tolerance of rounding.
+    `input_sizes` has the number of elements that each output sums, if those are not all of the calls'.
     """
 
     def __init__(
         self,
-        tested: ModelProto,
-        trusted: ModelProto,
+        tested: Run,
+        trusted: Run,
         partners: Mapping[str, str],
         stated: Tolerance | None = None,
+        input_sizes: Mapping[str, int] | None = None,
     ) -> None:
-        ours = model_precisions(tested)
-        theirs = ours if trusted is tested else model_precisions(trusted)
-        self._precisions = {name: ours[name].joined(theirs[partner]) for name, partner in partners.items()}
+        self._tested = tested
+        self._trusted = trusted
+        self._partners = partners
         self._stated = stated
+        arrays = [value for call in trusted.calls for value in call.values() if isinstance(value, np.ndarray)]
+        self._input_sizes = input_sizes or dict.fromkeys(partners, sum(array.size for array in arrays))
 
-    def output(
-        self,
-        name: str,
-        calls: Sequence[Mapping[str, Any]],
-        actual: Sequence[Any],
-        expected: Sequence[Any],
-        after_nudge: Sequence[Any] = (),
-    ) -> Judgment:
-        """Judge one output over all `calls`. `after_nudge` is the trusted side's for the `nudged` calls."""
-        arrays = [value for call in calls for value in call.values() if isinstance(value, np.ndarray)]
-        return judge(
-            pair_up(actual, expected, holds_scores=NameHint.SCORES.fits(name)),
-            self._precisions[name],
-            input_size=sum(array.size for array in arrays),
-            response=pair_up(after_nudge, expected) if after_nudge else None,
-            stated=self._stated,
-        )
+    def judgments(self, *, is_random: bool = False) -> dict[str, Judgment]:
+        """The judgment of each output. The rounding of a model that `is_random` cannot be measured."""
+        pairs = {name: self._pair(name) for name in self._partners}
+        if self._stated is not None:
+            return {name: judge_by(pair, self._stated) for name, pair in pairs.items()}
+        judgments = {name: self._unmeasured(name, pair) for name, pair in pairs.items()}
+        unexplained = {
+            name: pair
+            for name, pair in pairs.items()
+            if judgments[name].differs and not (pair.problem or pair.is_whole)
+        }
+        if is_random:
+            return judgments | self._doubted(unexplained, "a side is random")
+        try:
+            return judgments | self._measured(unexplained)
+        except OnnxBindError as error:
+            return judgments | self._doubted(unexplained, str(error))
 
-    def is_random(self, name: str, first: Any, again: Any) -> bool:
+    def beyond_flips(self, judgments: Mapping[str, Judgment]) -> dict[str, Judgment]:
+        """The judgments once a quantiser may round either way where a value lies on the edge of a step.
+
+        That moves all that follows from the value, so it is allowed only if some call agrees without it.
+        """
+        differing = {name: each for name, each in judgments.items() if each.differs}
+        calls = {call for each in differing.values() for call in each.pair.calls_of(each.excesses > 1)}
+        is_told_apart = any(each.pair.problem or each.pair.is_whole for each in differing.values())
+        if not calls or len(calls) == len(self._trusted.calls) or is_told_apart or self._stated:
+            return dict(judgments)
+        if not any(map(quantises, model_nodes(self._trusted.model))):
+            return dict(judgments)
+        names = [self._partners[name] for name in differing]
+        flips = Spread(self._trusted, self._theirs, names, shaken_at_quantisers)
+        try:
+            flips.measure(sorted(calls), _SAMPLES_OF_FLIPS)
+        except OnnxBindError:
+            return dict(judgments)
+        return dict(judgments) | {
+            name: each._replace(atol=each.atol + _OF_FLIPS * flips.allowed(self._partners[name], each.pair))
+            for name, each in differing.items()
+        }
+
+    def is_random(self, name: str, first: object, again: object) -> bool:
         """Whether an output differs from itself when the call is made again."""
-        return self.output(name, [], [again], [first]).differs
+        pair = pair_up([again], [first])
+        has_changed = bool(pair.problem or pair.unequal or pair.errors.any())
+        return has_changed and judge_coarsely(pair, self._precision(name)).differs
 
+    def _pair(self, name: str) -> Pair:
+        actual = [outputs[name] for outputs in self._tested.outputs]
+        expected = [outputs[self._partners[name]] for outputs in self._trusted.outputs]
+        return pair_up(actual, expected, holds_scores=NameHint.SCORES.fits(name))
 
-def judge(
-    pair: Pair,
-    precision: Precision,
-    *,
-    input_size: int = 0,
-    response: Pair | None = None,
-    stated: Tolerance | None = None,
-) -> Judgment:
-    """Hold `pair` to the `stated` tolerance, or else to the one that rounding explains.
+    @cached_property
+    def _theirs(self) -> Outline:
+        return Outline(self._trusted.model, rounded_sources(self._trusted.model, self._tested.model))
 
-    `input_size` is the number of elements that went in, which bounds the length of a sum. `response`
-    pairs the trusted side's outputs for nudged inputs with those for the real ones.
-    """
-    tolerance = stated or _explained(pair, precision, input_size, response)
-    return Judgment(pair, tolerance, excess_of(pair, tolerance))
+    @cached_property
+    def _ours(self) -> Outline:
+        if self._tested.model is self._trusted.model:
+            return self._theirs
+        return Outline(self._tested.model, rounded_sources(self._tested.model, self._trusted.model))
 
+    def _precision(self, name: str) -> Precision:
+        return self._ours.precision(name).joined(self._theirs.precision(self._partners[name]))
 
-def _explained(pair: Pair, precision: Precision, input_size: int, response: Pair | None) -> Tolerance:
-    if pair.is_whole or not pair.expected.size:
-        return Tolerance()
-    epsilon = precision.epsilon or SINGLE
-    is_half = epsilon > SINGLE
-    # Independent errors add up like the steps of a random walk. Half precision is summed in float32.
-    of_depth = _EPSILONS_ALLOWED * max(1.0, math.sqrt(precision.depth / _USUAL_DEPTH))
-    of_sums = 4 * math.sqrt(input_size / pair.expected.size)
-    rtol = min(epsilon, SINGLE) * (of_depth + of_sums)
-    scale = _scale(pair.expected)
-    if precision.is_saturating:
-        scale = max(scale, _SMALLEST_SATURATING_SCALE)
-    if is_half:
-        rtol += epsilon * (1.5 + math.sqrt(precision.depth) / 2)
-        scale = max(scale, _SMALLEST_HALF_SCALE)
-    atol = rtol * scale
-    # Where terms cancel, the result's own size says too little. A quantiser would answer with whole steps.
-    if response is not None and response.expected.size and not is_half and not precision.is_quantised:
-        atol += _NUDGES_ALLOWED * float(np.percentile(response.errors, 90))
-    return Tolerance(rtol, atol)
+    def _is_coarser_in_tested(self, name: str) -> bool:
+        ours = self._ours.precision(name)
+        is_other_half = ours.is_half and self._ours is not self._theirs
+        return is_other_half or ours.epsilon > self._theirs.precision(self._partners[name]).epsilon
 
+    def _unmeasured(self, name: str, pair: Pair) -> Judgment:
+        """Each element is held to its own size alone."""
+        if pair.is_whole or not pair.errors.any():
+            return judge_by(pair, Tolerance())
+        precision = self._precision(name)
+        rtol = own_share(precision) * of_long_sums(pair, self._input_sizes[name])
+        return judge_by(pair, Tolerance(rtol, _SMALLEST_SINGLE if precision.epsilon >= SINGLE else 0.0))
 
-def _scale(expected: Floats) -> float:
-    """The root mean square of the elements."""
-    is_masked = expected <= _MASKED
-    if is_masked.any() and expected.max() < -_MASKED:
-        expected = expected[~is_masked]
-    largest = float(np.abs(expected).max(initial=0.0))
-    if largest == 0:
-        return 0.0
-    return largest * math.sqrt(np.mean(np.square(expected / largest)))
+    def _doubted(self, pairs: Mapping[str, Pair], cause: str) -> dict[str, Judgment]:
+        doubt = f"the rounding of its elements cannot be measured: {cause}"
+        judgments = {name: self._coarse(name, pair) for name, pair in pairs.items()}
+        return {
+            name: each if each.differs else each._replace(doubt=doubt) for name, each in judgments.items()
+        }
 
+    def _coarse(self, name: str, pair: Pair) -> Judgment:
+        return judge_coarsely(pair, self._precision(name), self._input_sizes[name])
 
-def excess_of(pair: Pair, tolerance: Tolerance) -> float:
-    """The worst error, as a multiple of what `tolerance` allows."""
-    if pair.problem or (pair.unequal and tolerance == Tolerance()):
-        return math.inf
-    errors = pair.errors
-    differs = errors > 0
-    allowed = tolerance.allowed(pair.expected[differs])
-    with np.errstate(divide="ignore", over="ignore"):
-        return float((errors[differs] / allowed).max(initial=0.0))
+    def _measured(self, pairs: Mapping[str, Pair]) -> dict[str, Judgment]:
+        if not pairs:
+            return {}
+        coarser = [name for name in pairs if self._is_coarser_in_tested(name)]
+        theirs = Spread(self._trusted, self._theirs, [self._partners[name] for name in pairs])
+        ours = Spread(self._tested, self._ours, coarser)
+        judgments = {name: self._unmeasured(name, pair) for name, pair in pairs.items()}
+        for samples, furthest in _ROUNDS:
+            pending = [name for name, each in judgments.items() if 1 < each.excess <= furthest]
+            calls = {call for name in pending for call in pairs[name].calls_of(judgments[name].excesses > 1)}
+            for spread in (theirs, ours):
+                spread.measure(sorted(calls), samples)
+            for name in pending:
+                judgments[name] = self._within(name, pairs[name], theirs, ours if name in coarser else None)
+        return judgments
+
+    def _within(self, name: str, pair: Pair, theirs: Spread, ours: Spread | None) -> Judgment:
+        of_sums = of_long_sums(pair, self._input_sizes[name])
+        limit = self._coarse(name, pair).allowed
+        atol = of_sums * theirs.allowed(self._partners[name], pair)
+        if ours is not None:
+            atol = np.maximum(atol, np.minimum(of_sums * ours.allowed(name, pair), limit))
+        if self._precision(name).is_half:
+            atol = np.minimum(atol + _SMALLEST_HALF, limit)
+        own = self._unmeasured(name, pair)
+        judgment = own._replace(atol=own.atol + atol)
+        is_sharp = judgment.allowed <= max(_BLUNT * np.abs(pair.expected).max(), own.rtol)
+        if judgment.differs or is_sharp[pair.errors > 0].any():
+            return judgment
+        return judgment._replace(doubt="rounding alone can change it by as much as its own size")

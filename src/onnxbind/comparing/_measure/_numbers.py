@@ -21,11 +21,16 @@ class Pair:
     `problem` is the first difference that is no matter of size. `is_whole` says that the elements are
     integers or booleans, and `unequal` counts those that differ, which float64 alone could not tell.
     `rows` counts the rows of scores, and `same_top` those whose largest score is at the same place.
+    `finite` marks the elements among all that were paired, and `ends` says how many of those there were
+    after each call. `strings` counts the texts.
     """
 
     actual: Floats = attrs.field(factory=lambda: np.empty(0))
     expected: Floats = attrs.field(factory=lambda: np.empty(0))
+    finite: NDArray[np.bool_] = attrs.field(factory=lambda: np.empty(0, bool))
+    ends: list[int] = attrs.field(factory=list)
     problem: str = ""
+    strings: int = 0
     is_whole: bool = True
     unequal: int = 0
     shared_non_finite: int = 0
@@ -37,6 +42,11 @@ class Pair:
         with np.errstate(over="ignore"):
             return np.abs(self.actual - self.expected)
 
+    def calls_of(self, chosen: NDArray[np.bool_]) -> list[int]:
+        """The calls that hold any of the `chosen` elements."""
+        places = np.flatnonzero(self.finite)[chosen]
+        return list(map(int, np.unique(np.searchsorted(self.ends, places, side="right"))))
+
 
 def pair_up(actuals: Iterable[Any], expecteds: Iterable[Any], *, holds_scores: bool = False) -> Pair:
     """Pair what two sides gave for one output in each call.
@@ -46,9 +56,11 @@ def pair_up(actuals: Iterable[Any], expecteds: Iterable[Any], *, holds_scores: b
     walk = _Walk(holds_scores)
     for actual, expected in zip(actuals, expecteds, strict=True):
         walk.values(actual, expected, "")
+        walk.pair.ends.append(walk.count)
     if walk.actuals:
         walk.pair.actual = np.concatenate(walk.actuals)
         walk.pair.expected = np.concatenate(walk.expecteds)
+        walk.pair.finite = np.concatenate(walk.finites)
     return walk.pair
 
 
@@ -89,6 +101,8 @@ class _Walk:
         self.pair = Pair()
         self.actuals: list[Floats] = []
         self.expecteds: list[Floats] = []
+        self.finites: list[NDArray[np.bool_]] = []
+        self.count = 0
         self._holds_scores = holds_scores
 
     def values(self, actual: Any, expected: Any, path: str) -> None:
@@ -105,15 +119,16 @@ class _Walk:
             self._note(path, f"{describe(actual)} against {describe(expected)}")
 
     def _maps(self, actual: dict[Any, Any], expected: dict[Any, Any], path: str) -> None:
+        keys = sorted(expected, key=str)  # The elements have one order, whichever side gives the map.
         if actual.keys() != expected.keys():
             odd = sorted(actual.keys() ^ expected.keys(), key=str)
             self._note(path, f"keys on one side only: {listed(odd)}")
         elif all(type(item) is float for item in (*actual.values(), *expected.values())):
-            scores = np.array([actual[key] for key in expected])
-            self._tensors(scores, np.array(list(expected.values())), path, is_scores=True)
+            scores = np.array([actual[key] for key in keys])
+            self._tensors(scores, np.array([expected[key] for key in keys]), path, is_scores=True)
         else:
-            for key, wanted in expected.items():
-                self.values(actual[key], wanted, f"{path}[{key!r}]")
+            for key in keys:
+                self.values(actual[key], expected[key], f"{path}[{key!r}]")
 
     def _tensors(self, actual: NDArray[Any], expected: NDArray[Any], path: str, *, is_scores: bool) -> None:
         if (
@@ -130,6 +145,7 @@ class _Walk:
                 self._scores(actual, expected)
 
     def _strings(self, actual: NDArray[Any], expected: NDArray[Any], path: str) -> None:
+        self.pair.strings += expected.size
         differs = actual != expected
         if differs.any():
             got = shortened(repr(actual[differs][0]), 40)
@@ -155,6 +171,8 @@ class _Walk:
             wanted = wanted[finite]
         self.actuals.append(got)
         self.expecteds.append(wanted)
+        self.finites.append(finite)
+        self.count += finite.size
 
     def _scores(self, actual: NDArray[Any], expected: NDArray[Any]) -> None:
         if expected.ndim == 0 or expected.shape[-1] < 2:

@@ -1,64 +1,115 @@
-"""How much rounding each value of a model has been through."""
+"""The float types of a model's values, and which of them have rounded a value on its way."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
+from onnxbind.comparing._measure._noise import FIRST_OPSET
+from onnxbind.comparing._measure._operators import CASTS, EXACT
+from onnxbind.errors import UnsupportedError
 from onnxbind.graphs import (
-    Moving,
+    GraphIndex,
     annotate_types,
+    find_schema,
     is_op,
     nested_graphs,
     nested_nodes,
+    opset_versions,
     replace_all,
     sorted_nodes,
+    standard_domain,
+    subgraphs,
     typed_values,
     used_names,
     without_weights,
 )
+from onnxbind.graphs.opsets import default_opset, raise_opset
 from onnxbind.typeinfo import BY_CODE, ElementType
 
-# The 8-bit and smaller floats are left out: casting to one is quantisation, and not rounding.
-_EPSILON = {
-    element_type: float(ml_dtypes.finfo(element_type.dtype).eps)  # type: ignore[no-untyped-call]
-    for element_type in (
-        ElementType.DOUBLE,
-        ElementType.FLOAT,
-        ElementType.FLOAT16,
-        ElementType.BFLOAT16,
-        ElementType.COMPLEX64,
-        ElementType.COMPLEX128,
-    )
+# By the code of each type. The 8-bit and smaller floats are left out: a cast to one is quantisation.
+EPSILON = {
+    element_type.code: float(ml_dtypes.finfo(element_type.dtype).eps)  # type: ignore[no-untyped-call]
+    for element_type in (ElementType.DOUBLE, ElementType.FLOAT, ElementType.FLOAT16, ElementType.BFLOAT16)
 }
-SINGLE = _EPSILON[ElementType.FLOAT]
-
-# Fast kernels for these are accurate relative to 1, and not to a result that is close to 0.
-_SATURATING = frozenset(
-    {"Sigmoid", "Tanh", "Erf", "Softplus", "Gelu", "FastGelu", "BiasGelu", "QuickGelu", "Elu", "Selu"}
-    | {"Celu", "Mish", "Swish", "HardSigmoid", "HardSwish", "LogSoftmax", "Sin", "Cos", "Log"}
-)
+SINGLE = EPSILON[TensorProto.FLOAT]
+_RAISED_OPSET = 15
+CLASSICAL = "ai.onnx.ml"  # Its operators compute in float32, whatever their inputs are.
 
 
 class Precision(NamedTuple):
-    """The epsilon of the coarsest float type on the way to a value, and the nodes on the longest way."""
+    """The epsilon of the coarsest type that rounded a value, and the nodes on the longest way to it."""
 
     epsilon: float = 0.0
     depth: int = 0
-    is_quantised: bool = False
-    is_saturating: bool = False
+
+    @property
+    def is_half(self) -> bool:
+        return self.epsilon > SINGLE
 
     def joined(self, other: "Precision") -> "Precision":
         """The precision that covers both."""
-        return Precision(
-            max(self.epsilon, other.epsilon),
-            max(self.depth, other.depth),
-            self.is_quantised or other.is_quantised,
-            self.is_saturating or other.is_saturating,
-        )
+        return Precision(max(self.epsilon, other.epsilon), max(self.depth, other.depth))
+
+
+class Outline:
+    """A model's nodes in order, with its functions spelled out and without its weights.
+
+    `types` has the code of each tensor's element type, where that can be told. `rounded` names the inputs
+    and weights that are rounded copies of the other side's. The rest are exact, in whatever type they come.
+    """
+
+    def __init__(self, model: ModelProto, rounded: Collection[str] = ()) -> None:
+        self.source = model
+        self.rounded = rounded
+        self.model = without_weights(model)
+        if model.functions or (default_opset(model) or 0) < FIRST_OPSET:
+            with suppress(UnsupportedError):  # Its types can still be read.
+                self.model = raise_opset(self.model, _RAISED_OPSET)
+        put_in_order(self.model)
+        self.types = _element_types(self.model)
+        self.precisions: dict[str, Precision] = defaultdict(Precision)
+        for name in rounded:
+            self.precisions[name] = Precision(self.epsilon(name))
+        self._follow(self.model.graph)
+
+    def epsilon(self, name: str) -> float:
+        """That of a value's type; 0 if it is no tensor of floats."""
+        return EPSILON.get(self.types.get(name, 0), 0.0)
+
+    def precision(self, name: str) -> Precision:
+        """A value that nothing has rounded counts as float32, or as double if it is one."""
+        found = self.precisions[name]
+        return found._replace(epsilon=found.epsilon or min(self.epsilon(name) or SINGLE, SINGLE))
+
+    def _follow(self, graph: GraphProto) -> None:
+        for node in graph.node:
+            if is_op(node, "Shape", "Size", "Constant"):
+                continue
+            reached = Precision()
+            for name in used_names(node):
+                reached = reached.joined(self.precisions[name])
+            for body in subgraphs(node):
+                self._follow(body)
+                for value in body.output:
+                    reached = reached.joined(self.precisions[value.name])
+            for name in node.output:
+                self.precisions[name] = self._after(node, name, reached)
+
+    def _after(self, node: NodeProto, name: str, reached: Precision) -> Precision:
+        epsilon = self.epsilon(name)
+        if node.op_type in CASTS:
+            is_widened = self.epsilon(node.input[0]) >= epsilon
+            return reached if is_widened else reached.joined(Precision(epsilon))
+        if node.domain == CLASSICAL:
+            epsilon = max(epsilon, SINGLE)
+        elif node.op_type in EXACT:
+            return reached
+        return Precision(max(reached.epsilon, epsilon), reached.depth + 1)
 
 
 def put_in_order(model: ModelProto) -> None:
@@ -67,63 +118,79 @@ def put_in_order(model: ModelProto) -> None:
     annotate_types(model)
 
 
-def model_precisions(model: ModelProto) -> dict[str, Precision]:
-    """The precision of each value of any model, which is left as it is."""
-    outline = without_weights(model)
-    put_in_order(outline)
-    return precisions(outline.graph)
-
-
-def precisions(graph: GraphProto) -> dict[str, Precision]:
-    """The precision of each value of a graph that was `put_in_order`. Any other name has the default."""
-    epsilons = _epsilons(graph)
-    found = defaultdict(Precision, {name: Precision(epsilon) for name, epsilon in epsilons.items()})
-    for node in graph.node:
-        reached = _after(node, found, epsilons)
-        for name in node.output:
-            found[name] = reached.joined(Precision(epsilons.get(name, 0.0)))
-    return found
-
-
-def _epsilons(graph: GraphProto) -> dict[str, float]:
-    found = {}
-    for scope in nested_graphs(graph):
+def _element_types(model: ModelProto) -> dict[str, int]:
+    types = {}
+    for scope in nested_graphs(model.graph):
         for name, value in typed_values(scope).items():
-            element_type = BY_CODE.get(value.type.tensor_type.elem_type)
-            if element_type in _EPSILON:
-                found[name] = _EPSILON[element_type]
+            types[name] = value.type.tensor_type.elem_type
+    versions = opset_versions(model)
+    for node in nested_nodes(model.graph.node):
+        if not all(name in types for name in node.output):  # ONNX's inference stops at an unknown operator.
+            for name, code in list(_types_of_results(node, versions, types)):
+                types.setdefault(name, code)
+    return {name: code for name, code in types.items() if code}
+
+
+def _types_of_results(
+    node: NodeProto, versions: Mapping[str, int], types: Mapping[str, int]
+) -> Iterator[tuple[str, int]]:
+    schema = find_schema(node.op_type, node.domain, versions.get(standard_domain(node.domain)))
+    if schema is None:
+        floats = [types[name] for name in node.input if types.get(name) in EPSILON]
+        gives_integers = node.op_type.startswith(("QLinear", "QGemm", "QOrdered", "Quantize"))
+        if floats and not gives_integers:
+            yield node.output[0], floats[0]
+        return
+    operands = zip(schema.inputs, node.input, strict=False)
+    bound = {formal.type_str: types[name] for formal, name in operands if name in types}
+    for place, name in enumerate(node.output):
+        formal = schema.outputs[min(place, len(schema.outputs) - 1)]
+        if formal.type_str in bound:
+            yield name, bound[formal.type_str]
+
+
+def rounded_sources(ours: ModelProto, theirs: ModelProto) -> set[str]:
+    """Those of our inputs and weights that are rounded copies of theirs, as far as types and shapes tell."""
+    return set() if ours is theirs else _rounded_inputs(ours, theirs) | _rounded_weights(ours, theirs)
+
+
+def _rounded_inputs(ours: ModelProto, theirs: ModelProto) -> set[str]:
+    our_epsilons = _input_epsilons(ours)
+    their_epsilons = _input_epsilons(theirs)
+    finest = min(their_epsilons.values(), default=1.0)
+    return {name for name, epsilon in our_epsilons.items() if epsilon > their_epsilons.get(name, finest)}
+
+
+def _input_epsilons(model: ModelProto) -> dict[str, float]:
+    codes = {name: value.type.tensor_type.elem_type for name, value in GraphIndex(model.graph).inputs.items()}
+    return {name: EPSILON[code] for name, code in codes.items() if code in EPSILON}
+
+
+def _rounded_weights(ours: ModelProto, theirs: ModelProto) -> set[str]:
+    by_shape = defaultdict(list)
+    for tensor in _float_weights(theirs).values():
+        by_shape[tuple(tensor.dims)].append(tensor)
+    found = set()
+    for name, tensor in _float_weights(ours).items():
+        if any(_loses_digits(original, tensor.data_type) for original in by_shape[tuple(tensor.dims)]):
+            found.add(name)
     return found
 
 
-def _after(node: NodeProto, found: Mapping[str, Precision], epsilons: Mapping[str, float]) -> Precision:
-    if is_op(node, "Shape", "Size"):
-        return Precision()
-    before = Precision()
-    for name in used_names(node):
-        before = before.joined(found[name])
-    if is_op(node, *Moving.KEEP_ELEMENTS):
-        return before
-    steps = list(nested_nodes([node]))
-    inner_epsilons = [epsilons.get(name, 0.0) for step in steps for name in step.output]
-    # The classical models compute in float32, whatever their inputs are.
-    own_epsilon = SINGLE if node.domain == "ai.onnx.ml" else 0.0
-    return Precision(
-        max([before.epsilon, own_epsilon, *inner_epsilons]),
-        before.depth + len(steps),
-        before.is_quantised or any("Quantize" in step.op_type for step in steps),
-        node.op_type in _SATURATING or node.domain == "ai.onnx.ml",
-    )
+def _float_weights(model: ModelProto) -> dict[str, TensorProto]:
+    found = {tensor.name: tensor for graph in nested_graphs(model.graph) for tensor in graph.initializer}
+    for node in nested_nodes(model.graph.node):
+        if is_op(node, "Constant") and node.attribute:
+            found[node.output[0]] = node.attribute[0].t
+    return {name: tensor for name, tensor in found.items() if tensor.data_type in EPSILON}
 
 
-def nudged(feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """`feeds` with each float moved to a neighbouring one. What that changes, rounding may change too."""
-    generator = np.random.default_rng(0)
-    result = dict(feeds)
-    for name, value in feeds.items():
-        if isinstance(value, np.ndarray) and value.dtype in (np.float32, np.float64):
-            towards = generator.choice(np.array([-np.inf, np.inf], value.dtype), value.shape)
-            # A whole number may be a mask, a size or an index, where the smallest step is a large one.
-            is_exact = value == np.round(value)
-            with np.errstate(all="ignore"):
-                result[name] = np.where(is_exact, value, np.nextafter(value, towards))
-    return result
+def _loses_digits(original: TensorProto, code: int) -> bool:
+    if EPSILON[code] <= EPSILON[original.data_type]:
+        return False
+    if original.external_data:
+        return True  # It is too large to read for this.
+    exact = numpy_helper.to_array(original)
+    with np.errstate(all="ignore"):
+        coarse = exact.astype(BY_CODE[code].dtype)
+    return not np.array_equal(coarse.astype(exact.dtype), exact)

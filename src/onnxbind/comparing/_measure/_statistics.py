@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxbind.comparing._measure._judge import Judgment
+from onnxbind.comparing._measure._judgment import Judgment
 from onnxbind.comparing._measure._numbers import Floats, Pair
 from onnxbind.comparing._results import OutputDifference
 
@@ -18,14 +18,15 @@ def difference(name: str, judgment: Judgment) -> OutputDifference:
     figures: dict[str, Any] = {}
     if pair.expected.size:
         figures = _figures(pair)
+    tolerance = judgment.tolerance
     return OutputDifference(
         name=name,
         verdict=judgment.verdict,
-        problem=pair.problem or _whole_number_problem(judgment),
+        problem=pair.problem or _whole_number_problem(judgment) or judgment.doubt,
         elements=pair.expected.size,
         top_class=pair.same_top / pair.rows if pair.rows else None,
-        rtol=judgment.tolerance.rtol,
-        atol=judgment.tolerance.atol,
+        rtol=tolerance.rtol,
+        atol=tolerance.atol,
         **figures,
     )
 

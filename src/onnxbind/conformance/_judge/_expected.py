@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +12,16 @@ from onnxbind.conformance._entry import model_without_weights
 from onnxbind.conformance._judge._conduct import is_stale
 from onnxbind.conformance._settings import Settings, thread_count
 from onnxbind.errors import FormatError, OnnxBindError, ValidationError
-from onnxbind.sessions import InvalidModel, checked_settings, open_for_judging
+from onnxbind.graphs import ModelSource, data_folder
+from onnxbind.sessions import InvalidModel, Session, StoredModel, checked_settings, open_for_judging
 from onnxbind.testdata_loader import DEFAULT_ATOL, Case, DataSet
 from onnxbind.typeinfo import Signature
 from onnxbind.values import NamedValues, clone, dimension_names, sample
 
 if TYPE_CHECKING:
-    from onnxbind.comparing import Judge
+    from onnx import ModelProto
+
+    from onnxbind.comparing import Judgment
 
 _BFLOAT16_RTOL = 2**-6  # ONNX's floor for a type whose neighbouring values are further apart than 1e-3.
 
@@ -31,16 +35,25 @@ def answered(case: Case, stored: list[DataSet], settings: Settings) -> Iterator[
     if not case.signature.outputs:
         raise FormatError("the model has no output, so there is nothing to compare")
     questions = stored or list(_sampled(case, settings))
-    # If the process dies, the last of these lines tells which backend was at work.
-    sys.stderr.write(f"running {settings.against} for the expected values\n")
     try:
-        answers = _answers(case, questions, settings)
+        with _running_oracle(settings):
+            return iter(_answers(case, questions, settings))
     except OnnxBindError as error:
         if is_fault_of_case(error):
             raise
         raise NotApplicable(f"{settings.against} gives nothing to compare with: {error}") from None
+
+
+@contextmanager
+def _running_oracle(settings: Settings) -> Iterator[None]:
+    """If the process dies, the last of these lines tells which backend was at work."""
+    sys.stderr.write(f"running {settings.against} for the expected values\n")
+    yield
     sys.stderr.write("running the backend under test\n")
-    return iter(answers)
+
+
+def _opened(model: ModelSource | StoredModel, settings: Settings) -> Session:
+    return open_for_judging(model, settings.against, checked_settings(threads=thread_count(settings)))
 
 
 def is_fault_of_case(error: BaseException) -> bool:
@@ -49,8 +62,7 @@ def is_fault_of_case(error: BaseException) -> bool:
 
 
 def _answers(case: Case, questions: list[DataSet], settings: Settings) -> list[DataSet]:
-    oracle_settings = checked_settings(threads=thread_count(settings))
-    reopen = partial(open_for_judging, case.model_path or case.model, settings.against, oracle_settings)
+    reopen = partial(_opened, case.model_path or case.model, settings)
     with reopen() as oracle:
         answers = [
             DataSet(each.inputs, oracle.run(clone(dict(each.inputs))), name=each.name) for each in questions
@@ -77,37 +89,45 @@ class Standard:
     """
 
     def __init__(self, case: Case, settings: Settings) -> None:
+        self._case = case
+        self._settings = settings
         self._signature = case.signature
         self.rtol = case.rtol if settings.rtol is None else settings.rtol
         self.atol = case.atol if settings.atol is None else settings.atol
         states_rtol = settings.rtol is not None or case.states_rtol
         states_atol = settings.atol is not None or case.atol != DEFAULT_ATOL
         self.bfloat16_rtol = 0.0 if states_rtol else _BFLOAT16_RTOL
-        self._judge: Judge | None = None
-        if settings.against and not states_rtol and not states_atol:
-            self._judge = _judge_of(case)
+        self._goes_by_rounding = bool(settings.against) and not states_rtol and not states_atol
 
     def faults(self, actual: Mapping[str, Any], data_set: DataSet) -> tuple[list[str], tuple[float, float]]:
         """A line for each way in which the outputs are wrong, and the rtol and atol of the first."""
         expected = data_set.outputs
         bounds = {"rtol": self.rtol, "atol": self.atol, "bfloat16_rtol": self.bfloat16_rtol}
-        if self._judge is None:
+        if not self._goes_by_rounding:
             return disagreements(actual, expected, self._signature, **bounds), (self.rtol, self.atol)
         # The judge takes two models, and so any element type. A backend must give the declared one.
         lines = disagreements(actual, expected, self._signature, rtol=0, atol=math.inf)
         if lines:
             return lines, (self.rtol, self.atol)
-        judgments = {
-            name: self._judge.output(name, [data_set.inputs], [actual[name]], [expected[name]])
-            for name in expected
-        }
+        judgments = _judgments(self._case, self._settings, data_set, actual)
         wrong = {name: judgment for name, judgment in judgments.items() if judgment.differs}
         lines = [f"output {name!r}: {judgment}" for name, judgment in wrong.items()]
         return lines, next((judgment.tolerance for judgment in wrong.values()), (self.rtol, self.atol))
 
 
-def _judge_of(case: Case) -> "Judge":
-    from onnxbind.comparing import Judge  # Most runs never need it, and each worker would import it.
+def _judgments(
+    case: Case, settings: Settings, data_set: DataSet, actual: Mapping[str, Any]
+) -> "dict[str, Judgment]":
+    from onnxbind.comparing import Judge, Run  # Most runs never need them, and each worker would import them.
 
-    model = model_without_weights(case)
-    return Judge(model, model, {name: name for name in case.signature.outputs})
+    with ExitStack() as sessions:
+
+        def open_on_oracle(model: "ModelProto") -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
+            stored = StoredModel(model, case.model_path and data_folder(case.model_path))
+            sessions.close()
+            sessions.enter_context(_running_oracle(settings))
+            return sessions.enter_context(_opened(stored, settings)).run
+
+        trusted = Run(model_without_weights(case), [data_set.inputs], [data_set.outputs], open_on_oracle)
+        tested = trusted._replace(outputs=[actual])
+        return Judge(tested, trusted, {name: name for name in data_set.outputs}).judgments()

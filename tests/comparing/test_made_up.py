@@ -1,0 +1,347 @@
+"""Made-up calls show what a real call would, are valid, and give no pass where they show nothing."""
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+from onnxbind import ExecutionError
+from onnxbind.comparing._boundary import Boundary
+from onnxbind.comparing._made_up import CallMaker
+from onnxbind.conformance import compare_models
+from onnxbind.typeinfo import Signature
+from onnxbind.workers import WorkerSession
+from tests.comparing.backends import named
+from tests.comparing.models import compared
+from tests.sessions.models import model
+
+
+def made_up(graph, count=None, **dims):
+    subject = model(graph) if isinstance(graph, str) else graph
+    signature = Signature.from_model(subject, derive=True)
+    with WorkerSession(timeout=None) as session:
+        session.load(subject).raise_failure()
+        maker = CallMaker(
+            Boundary(signature, signature), dict.fromkeys("ab", subject), session.probe, dims, 0
+        )
+        return maker.calls(count)
+
+
+def unary(nodes, declared="float[n,4]", weights=""):
+    return f"g({declared} x) => ({declared} y) <float zero = {{0}}{weights}> {{ {nodes} }}"
+
+
+MIXED = "flipped = Transpose(x) square = MatMul(flipped, x) mixed = MatMul(x, square)"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "constant"),
+    [
+        ("y = Relu(x)", "y = Clip(x, zero, c)", "6"),
+        ("y = Relu(x)", "y = Clip(x, zero, c)", "3e7"),
+        ("h = Sub(x, c) y = Log(h)", "h = Sub(x, c) y = Sqrt(h)", "50"),
+        (f"{MIXED} y = Abs(mixed)", f"{MIXED} size = Abs(mixed) y = Min(size, c)", "1e9"),
+        ("size = Abs(x) h = Add(size, c) y = Log(h)", "size = Abs(x) y = Log(size)", "1e-7"),
+    ],
+    ids=["relu6", "far bound", "domain", "bound after a product", "small numbers"],
+)
+def test_floats_reach_where_two_models_part(ours, theirs, constant):
+    weights = f", float c = {{{constant}}}"
+    assert compared(unary(ours, weights=weights), unary(theirs, weights=weights)).verdict == "different"
+
+
+@pytest.mark.parametrize(
+    ("declared", "ours", "theirs"),
+    [
+        ("int64[n]", "y = Mul(x, x)", "y = Identity(x)"),
+        ("int32[n]", "y = Abs(x)", "y = Identity(x)"),
+        ("uint8[n,4]", "y = Sign(x)", "y = Identity(x)"),
+    ],
+)
+def test_integers_are_more_than_0_and_1(declared, ours, theirs):
+    assert compared(unary(ours, declared), unary(theirs, declared)).verdict == "different"
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "same = Identity(x) y = Gather(data, same)",
+        "half = Cast<to=3>(x) twice = Add(half, half) y = Cast<to=1>(twice)",
+        "y = Expand(one, x)",
+    ],
+    ids=["index", "narrow sum", "size"],
+)
+def test_integers_with_rules_of_their_own_stay_small(nodes):
+    graph = f"g(int64[2] x, float[300] data) => (float[] y) <float one = {{1}}> {{ {nodes} }}"
+    assert {number for call in made_up(graph) for number in call["x"]} == {0, 1}
+
+
+def test_floats_that_set_a_size_stay_small():
+    graph = """g(float[1] x) => (float[?] y) {
+        size = Abs(x) count = Cast<to=7>(size) y = ConstantOfShape(count) }"""
+    assert max(abs(call["x"][0]) for call in made_up(graph)) <= 1
+
+
+def test_floats_stay_where_half_precision_holds_them():
+    calls = made_up(unary("half = Cast<to=10>(x) y = Cast<to=1>(half)"))
+    largest = [np.abs(call["x"]).max() for call in calls]
+    assert 4 < max(largest) <= 8
+    assert min(largest) > 0.5
+
+
+@pytest.mark.parametrize("declared", ["int64", "float", "bool"])
+def test_a_model_that_ignores_its_mask_is_different(declared):
+    head = f"g(float[b,s] x, {declared}[b,s] attention_mask) => (float[b,s] y)"
+    masked = head + "{ kept = Cast<to=1>(attention_mask) y = Mul(x, kept) }"
+    assert compared(head + "{ y = Identity(x) }", masked, samples=2).verdict == "different"
+
+
+def test_padding_is_at_the_end_of_a_row_and_leaves_a_token():
+    masks = [call["mask"] for call in made_up("g(int64[b,s] mask) => (int64[b,s] y) { y = Identity(mask) }")]
+    assert all((mask[:, 0] == 1).all() and (np.diff(mask) <= 0).all() for mask in masks)
+    assert all(mask[0].all() for mask in masks if len(mask) > 1)
+    assert any(mask.all() for mask in masks)
+    assert not all(mask.all() for mask in masks)
+
+
+def test_a_row_of_booleans_is_never_all_true_where_it_is_padded():
+    masks = [call["mask"] for call in made_up("g(bool[b,s] mask) => (bool[b,s] y) { y = Not(mask) }")]
+    assert all(mask.all() or not mask.all(axis=1).any() for mask in masks)
+
+
+@pytest.mark.parametrize("name", ["wears_mask", "position"])
+def test_a_column_of_a_table_is_no_mask_and_no_position(name):
+    graph = f"g(int64[n,1] {name}) => (float[n,1] y) {{ y = Cast<to=1>({name}) }}"
+    assert len({number for call in made_up(graph) for number in call[name].flat}) > 2
+
+
+def decoder(new="seq", past="past", total="total"):
+    """It takes any sizes, as a runtime that checks little does."""
+    inputs = f"""int64[batch,{new}] input_ids, int64[batch,{total}] attention_mask,
+        int64[batch,{new}] position_ids, float[batch,1,{past},1] past_key, bool[1] use_cache_branch"""
+    return f"""g({inputs}) => (float[] present) <int64[2] axes = {{1, 3}}> {{
+        embedded = Cast<to=1>(input_ids) fresh = Unsqueeze(embedded, axes)
+        present = Concat<axis=2>(past_key, fresh) }}"""
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("seq", "past", "total"),
+        ("s1", "s2", "s3"),
+        ("seq", "seq", "seq"),
+        ("seq", "p", '"p + 1"'),
+        ("1", "p", "t"),
+    ],
+)
+def test_a_cache_its_mask_and_its_positions_agree(names):
+    calls = made_up(decoder(*names))
+    for call in calls:
+        past = call["past_key"].shape[2]
+        new = call["input_ids"].shape[1]
+        assert call["attention_mask"].shape[1] == past + new
+        assert call["position_ids"][-1].tolist() == list(range(past, past + new))
+        assert call["use_cache_branch"][0] == (past > 0)
+        assert call["attention_mask"].all() or not past
+    assert sum(call["past_key"].size > 0 for call in calls) == 2
+
+
+def test_a_given_size_of_a_cache_counts_in_its_mask():
+    for call in made_up(decoder(), past=9):
+        assert call["attention_mask"].shape[1] == 9 + call["input_ids"].shape[1]
+
+
+def test_one_call_is_long_and_some_have_many_rows():
+    shapes = [call["x"].shape for call in made_up(unary("y = Neg(x)", "float[b,s]"))]
+    assert (1, 160) in shapes
+    assert sum(rows == 64 for rows, _ in shapes) == 3
+
+
+def test_a_long_call_is_shortened_until_the_model_takes_it():
+    graph = """g(float[b,s] x) => (float[b,?] y) <int64[4] pads = {0, 0, 0, 0}, int64[1] most = {50}> {
+        length = Shape<start=1>(x) room = Sub(most, length) spare = ConstantOfShape(room)
+        total = ReduceSum<keepdims=0>(spare) y = Add(x, total) }"""
+    assert max(call["x"].shape[1] for call in made_up(graph)) == 40
+
+
+def test_calls_stay_small_where_a_row_is_large():
+    calls = made_up(unary("y = Neg(x)", "float[n,100000]"))
+    assert max(len(call["x"]) for call in calls) == 10
+
+
+def test_calls_stay_small_where_the_weights_are_many():
+    subject = model(unary("y = Neg(x)"))
+    subject.graph.initializer.append(numpy_helper.from_array(np.zeros(1, np.float32), "unread"))
+    subject.graph.initializer[-1].dims[:] = [1 << 28]
+    signature = Signature.from_model(subject)
+    with WorkerSession(timeout=None) as session:
+        session.load(model(unary("y = Neg(x)")))
+        maker = CallMaker(Boundary(signature, signature), dict.fromkeys("ab", subject), session.run, {}, 0)
+        assert max(len(call["x"]) for call in maker.calls(None)) == 15
+
+
+def test_a_model_that_takes_one_row_gets_its_rows_as_calls():
+    assert compared(unary("y = Neg(x)", "float[1,4]")).made_up == 64
+    assert compared(unary("y = Neg(x)"), dims={"n": 1}).made_up == 64
+    assert compared(unary("y = Neg(x)"), samples=11).made_up == 11
+
+
+def test_an_optional_input_is_sometimes_left_out():
+    graph = "g(optional(float[1]) x) => (bool y) { y = OptionalHasElement(x) }"
+    assert {call["x"] is None for call in made_up(graph)} == {True, False}
+
+
+def scoring(categories, weights):
+    return f"""g(string[n] city) => (float[n,1] y) <float[2,1] w = {{{weights}}}> {{
+        hot = ai.onnx.ml.OneHotEncoder<cats_strings=[{categories}], zeros=0>(city) y = MatMul(hot, w) }}"""
+
+
+def test_known_categories_are_tried():
+    theirs = scoring('"Oslo", "Rome"', "5, -5")
+    assert compared(scoring('"Oslo", "Rome"', "5, -4"), theirs).verdict == "different"
+    assert compared(scoring('"Rome", "Oslo"', "-5, 5"), theirs).verdict == "same"
+
+
+def test_a_real_call_with_a_category_that_b_refuses_is_its_failure():
+    result = compared(
+        scoring('"Oslo", "Bern"', "1, 2"), scoring('"Oslo", "Rome"', "1, 2"), inputs={"city": ["Bern"]}
+    )
+    assert result.failure.startswith("B fails")
+
+
+def embedding(changed=None, ids="ids"):
+    subject = model(f"g(int64[n] ids) => (float[n,1] y) {{ size = Abs(ids) y = Gather(table, {ids}) }}")
+    table = np.arange(200_000, dtype=np.float32)[:, None]
+    if changed is not None:
+        table[changed] = -1
+    subject.graph.initializer.append(numpy_helper.from_array(table, "table"))
+    return subject
+
+
+def test_the_row_of_a_table_that_changed_is_asked_for():
+    assert compare_models(embedding(123_456), embedding()).verdict == "different"
+
+
+def test_a_changed_row_that_no_call_reaches_gives_no_pass():
+    result = compare_models(embedding(123_456, "size"), embedding(None, "size"))
+    assert result.verdict == "undecided"
+    assert result.doubts == ("B looks up other values in 'y', and no made-up call showed them",)
+    assert compare_models(embedding(123_456, "size"), embedding(None, "size"), atol=1e6).verdict == "same"
+
+
+@pytest.mark.parametrize(("value", "verdict"), [("8.0", "undecided"), ("7.00001", "same")])
+def test_a_changed_entry_of_an_encoder_that_no_call_reaches_gives_no_pass(value, verdict):
+    graph = """g(float[n] x) => (float[n] y) {{ count = Shape(x)
+        extra = ai.onnx.ml.LabelEncoder<keys_int64s=[9999], values_floats=[{}], default_float=0.0>(count)
+        y = Add(x, extra) }}"""
+    assert compared(graph.format(value), graph.format("7.0")).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("outputs", "nodes"),
+    [
+        ("float[n] y", "size = Shape(x) y = Expand(half, size)"),
+        ("bool[n] y", 'y = RegexFullMatch<pattern="[0-9]+">(x)'),
+        ("string[n] y", "size = Shape(x) y = Expand(word, size)"),
+    ],
+)
+def test_outputs_that_do_not_answer_give_no_pass(outputs, nodes):
+    graph = f'g(string[n] x) => ({outputs}) <float half = {{0.5}}, string word = {{"a"}}> {{ {nodes} }}'
+    result = compared(graph)
+    assert result.verdict == "undecided"
+    assert result.doubts == ("no output answered to the made-up inputs",)
+    assert compared(graph, inputs={"x": ["1"]}).verdict == "same"
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "g(string[n] x) => (string[n] y) { y = Identity(x) }",
+        "g(float[n] x) => (int64[1] y) { y = Shape(x) }",
+        "g(float[n] x) => (float[n] y, float[n] z) { y = Sub(x, x) z = Neg(x) }",
+        "g() => (float y) { y = Constant<value_float=1.0>() }",
+    ],
+    ids=["text", "size", "one of two", "no inputs"],
+)
+def test_what_counts_as_an_answer(graph):
+    assert compared(graph).verdict == "same"
+
+
+def test_one_call_is_enough_to_see_an_answer():
+    assert compared(unary("y = Neg(x)"), samples=1).verdict == "same"
+
+
+def test_an_output_that_is_never_finite_gives_no_pass():
+    graph = "g(float[n] x) => (float[n] y, float[n] z) { h = Sub(x, x) y = Div(h, h) z = Neg(x) }"
+    for inputs in (None, {"x": [1.0]}):
+        result = compared(graph, inputs=inputs)
+        assert result.verdict == "undecided"
+        assert result.doubts == ("'y': no finite number was compared",)
+
+
+def test_outputs_that_are_all_empty_give_no_pass():
+    result = compared(unary("y = Neg(x)", "float[n]"), inputs={"x": []})
+    assert result.doubts == ("every output is empty",)
+
+
+def test_a_difference_stands_beside_a_doubt():
+    graph = "g(float[n] x) => (float[n] y) <float c = {{{}}}> {{ h = Sub(x, x) y = Add(h, c) }}"
+    result = compared(graph.format(1), graph.format(2))
+    assert result.verdict == "different"
+    assert result.doubts == ()
+
+
+def test_a_backend_is_not_blamed_where_the_trusted_side_overflows():
+    growing = unary(f"{MIXED} y = Exp(mixed)")
+    assert compared(growing, backend=named("OverflowsQuietly")).verdict in ("same", "rounding")
+    assert compared(growing, against=named("OverflowsQuietly")).verdict == "different"
+
+
+def test_a_call_that_the_trusted_side_refuses_is_left_out():
+    assert compared(unary("y = Neg(x)", "float[1]"), against=named("RaisesOnLarge")).verdict == "same"
+
+
+PAST_THE_END = "g(float[2] x) => (float[] y) { size = Shape(x) y = Gather(x, size) }"
+
+
+def test_a_trusted_model_that_takes_no_made_up_call_is_not_blamed():
+    result = compared("g(float[2] x) => (float[] y) { y = Neg(x) }", PAST_THE_END, locate=True)
+    assert result.verdict == "undecided"
+    assert result.doubts == ("B takes none of the made-up calls",)
+    assert result.failure.startswith("B fails")
+    assert result.cause is None
+
+
+def test_a_trusted_side_that_does_not_load_is_different():
+    assert compared(unary("y = Neg(x)"), against=named("RaisesAtNeg")).verdict == "different"
+
+
+def test_a_model_that_takes_no_made_up_call_is_an_error():
+    with pytest.raises(ExecutionError, match="give real ones"):
+        compared(PAST_THE_END)
+
+
+UNCHECKED = """g(float[n,a] x, float[n,b] weights) => (float[n,a] y) <int64 first = {0}, int64 step = {1}> {
+    sizes = Shape(x) count = Gather(sizes, step) more = Add(count, count) places = Range(first, more, step)
+    taken = Gather<axis=1>(weights, places) total = ReduceSum(taken) y = Add(x, total) }"""
+
+
+def test_the_default_backend_is_not_blamed_for_sizes_that_another_does_not_check():
+    result = compared(UNCHECKED, optimization="disable", against=named("WrapsIndices"))
+    assert result.verdict == "undecided"
+    assert result.doubts[0].startswith("the backends disagree on which sizes are valid. A fails")
+    result = compared(UNCHECKED, backend=named("WrapsIndices"), against_optimization="disable")
+    assert result.verdict in ("same", "rounding")
+
+
+QUANTISED = """g(float[n,50] x) => (float[n,50] y) <float step = {0.01}> {
+    near = Neg(x) q = QuantizeLinear(near, step) y = DequantizeLinear(q, step) }"""
+
+
+def test_a_quantiser_may_round_a_value_on_the_edge_of_a_step_either_way():
+    result = compared(QUANTISED, backend=named("RoundsNegUp"), samples=40)
+    assert result.outputs[0].max_abs == pytest.approx(0.01, rel=1e-3)
+    assert result.verdict == "rounding"
+
+
+def test_a_quantiser_excuses_no_step_away_from_an_edge():
+    assert compared(QUANTISED, backend=named("BarelyWrongNeg"), samples=40).verdict == "different"

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import GraphProto
 
 from onnxbind.graphs import GraphIndex, InputRoles
-from onnxbind.typeinfo import NameHint, Signature, TensorInfo, parse_expression
+from onnxbind.typeinfo import NameHint, Signature, TensorInfo, fixed_size, parse_expression
 from onnxbind.workers import Sizes, Space, Values
 
 _Axis = tuple[str, int]
@@ -42,6 +42,7 @@ class Layout:
         self.space = Space(signature, [dim for dim in self._overloaded(past, new, total) if dim not in given])
         self._past = self._variables(past)
         self._new = self._variables(new)
+        self._fixed_new = next((fixed_size(self._shape(name)[axis]) for name, axis in new), None) or 0
         self._total = self._variables(total) - self._variables(self._other_axes())
         counted = self._past | self._new | self._total
         self.rows = self._variables([(name, 0) for name in self.space.shapes]) - counted
@@ -58,7 +59,7 @@ class Layout:
         sizes |= dict.fromkeys(self._past, size.past)
         sizes = self.space.nearest(sizes) | dict(given)
         for name in self._total - given.keys():
-            sizes[name] = self._size(self._past, sizes) + self._size(self._new, sizes, self._fixed_length())
+            sizes[name] = self._size(self._past, sizes) + self._size(self._new, sizes, self._fixed_new)
         return sizes
 
     def consistent(
@@ -112,19 +113,14 @@ class Layout:
         return found
 
     def _new_axes(self, past: list[_Axis]) -> list[_Axis]:
-        """The axis of the new tokens, or else of their embeddings."""
+        """The axis of the new tokens or of their embeddings, and those declared like it in other inputs."""
         caches = {name for name, _ in past}
-        data = [name for name in self._signature.inputs if name not in {*caches, *self._masks}]
-        tokens = [name for name in self._having("tokens") if name in data]
-        for name in (*tokens, *data):
-            if self._shape(name):
-                return [(name, min(len(self._shape(name)) - 1, 1))]
-        return []
-
-    def _fixed_length(self) -> int:
-        """The number of new tokens in a model that fixes it."""
-        sizes = [self._shape(name)[axis] for name, axis in self._new_axes(self._past_axes())]
-        return sizes[0] if sizes and isinstance(sizes[0], int) else 1
+        data = [name for name in self._signature.inputs if self._shape(name)]
+        data = [name for name in data if name not in caches and name not in self._masks]
+        data.sort(key=lambda name: name not in self._having("tokens"))
+        axes = [(name, min(len(self._shape(name)) - 1, 1)) for name in data]
+        dims = [self._shape(name)[axis] for name, axis in axes]
+        return [axis for axis, dim in zip(axes, dims, strict=True) if dim == dims[0]]
 
     def _other_axes(self) -> list[_Axis]:
         shapes = self.space.shapes

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from onnx import helper, parser
 
-from onnxbind.auditing import _extents
+from onnxbind.auditing import _cuts, _extents
+from onnxbind.workers import _trials
 from tests.auditing.backends import named
 from tests.auditing.models import audited, findings, observed, problems, with_weights
 from tests.sessions.models import model
@@ -40,6 +41,7 @@ def test_a_cut_that_makes_an_output_untrue_is_reported_once_with_its_length(leng
     assert f"uses only {length} of it" in problem.note
     assert ranges(result) == {"seq": (None, length)}
     assert observed(result)["y"] == "float[n,seq]"
+    assert result.notes == []
 
 
 @pytest.mark.parametrize(
@@ -57,6 +59,37 @@ def test_a_cut_of_tokens_is_found_before_a_maximum():
     text = f"""g(int64[seq] ids) => (int64[1] y) <{NUMBERS}, int64[1] end = {{200}}> {{
         part = Slice(ids, zero, end) high = ReduceMax(part) low = ReduceMin(part) y = Sub(high, low) }}"""
     assert problems(audited(text)) == [("bounded", "seq")]
+
+
+def test_a_cut_is_found_from_a_real_call_of_zeros():
+    result = audited(sliced(0, 50, "float[n,1]", "ReduceSum(part, one)"), inputs={"x": np.zeros((1, 200))})
+    assert bounds(result) == [("bounded", "seq", "at most 50")]
+
+
+def test_the_nearest_constant_is_blamed():
+    nodes = """[wide] a = Slice(x, zero, wide, one) [cut] b = Slice(a, zero, end, one)
+        [other] y = Slice(b, zero, less, zero)"""
+    constants = ", int64[1] wide = {104}, int64[1] end = {100}, int64[1] less = {96}"
+    result = audited(graph(nodes, "float[?,?]", constants), ranges={"n": (1, 2)})
+    assert [problem.node for problem in result.problems] == ["cut"]
+
+
+def test_large_outputs_are_tested_for_a_cut_only_if_they_stop_growing(monkeypatch):
+    whole = sliced(0, 50, "float[n,?]", "Neg(x)")
+    calls = audited(whole).calls
+    monkeypatch.setattr(_cuts, "_MOST_CHEAP_ELEMENTS", 0)
+    assert audited(whole).calls < calls
+    assert problems(audited(sliced(0, 50, "float[n,?]"))) == [("bounded", "seq")]
+
+
+def test_the_first_element_is_a_choice_beside_any_constant():
+    assert findings(audited(sliced(0, 50, "float[n]", "Gather<axis=1>(part, first)"))) == []
+
+
+def test_values_that_change_an_outputs_length_are_no_cut():
+    text = f"""g(float[seq] x) => (float[?] y) <{NUMBERS}, int64[1] three = {{3}}, float half = {{0.5}}> {{
+        unread = Slice(x, zero, three) kept = Greater(x, half) y = Compress(x, kept) }}"""
+    assert findings(audited(text)) == []
 
 
 def test_a_cut_is_not_blamed_for_an_output_that_is_untrue_anyway():
@@ -219,12 +252,9 @@ def test_the_width_of_a_layer_and_the_rows_of_an_embedding_are_not_tried():
     assert audited(subject).calls <= 8
 
 
-def test_a_constant_that_is_too_large_to_try_is_a_note():
-    wide = f"g(float[seq,100000] x) => (float[?,?] y) <{NUMBERS}, int64[1] end = {{1000}}>"
-    result = audited(
-        f"{wide} {{ [cut] part = Slice(x, zero, end) y = ReduceSum(part, one) }}",
-        inputs=[np.ones((1, 100000), "f")],
-    )
+def test_a_constant_that_is_too_large_to_try_is_a_note(monkeypatch):
+    monkeypatch.setattr(_trials, "_MOST_ELEMENTS", 200)
+    result = audited(sliced(0, 1000, "float[n,seq]"), ranges={"n": (1, 2)})
     assert result.ok
     assert result.notes == [
         "seq was tried only up to 129, for time or size, and not past the 1000 of the Slice node 'cut'"
@@ -264,6 +294,13 @@ def test_a_least_size_is_a_note():
     assert ranges(result) == {"seq": (50, None)}
 
 
+def test_a_least_size_joins_the_stated_range():
+    result = audited(
+        graph("y, places = TopK(x, k)", "float[n,5]", ", int64[1] k = {5}"), ranges={"seq": (1, 60)}
+    )
+    assert ranges(result) == {"seq": (5, 60)}
+
+
 def u_net(levels, *, rounds_up=False):
     """It halves an image so many times, and adds each level to the doubled one below."""
     nodes = []
@@ -285,6 +322,7 @@ def test_the_multiple_of_a_u_net_is_found(levels, rounds_up):
     assert result.observed.constraints.multiples == {"h": 2**levels, "w": 2**levels}
     assert result.notes[0].startswith(f"h must be a multiple of {2**levels}: ")
     assert observed(result)["up0"] == "float[batch,1,h,w]"
+    assert result.undecided == []
     assert ranges(result) == {}
 
 
@@ -311,6 +349,11 @@ def test_the_multiple_of_a_reshape_is_found(width):
 def test_a_multiple_is_found_from_a_real_call_that_is_a_larger_one():
     result = audited(framed(14), inputs={"x": np.ones((1, 224))})
     assert result.observed.constraints.multiples == {"seq": 14}
+
+
+def test_the_outputs_are_observed_at_the_multiples():
+    loose = u_net(3, rounds_up=True).replace("float[batch,1,h,w] up0", "float[?,1,?,?] up0")
+    assert observed(audited(loose))["up0"] == "float[batch,1,h,w]"
 
 
 def test_a_stated_multiple_is_kept_to():

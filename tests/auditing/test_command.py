@@ -117,6 +117,11 @@ def test_exported_models(name, kinds):
     assert result.working_calls
 
 
+def test_the_columns_of_a_pipeline_are_one_problem():
+    (problem,) = audit(EXPORTED_MODELS / "sklearn_column_transformer" / "model.onnx").problems
+    assert len(problem.others) == 3
+
+
 def test_a_published_decoder_has_its_head_size_pinned_and_its_positions_bounded():
     result = audit(path_of("llama_genai_fp32"))
     assert [(problem.kind, problem.path, problem.actual) for problem in result.problems] == [

@@ -269,6 +269,31 @@ def test_outputs_follow_the_new_tokens_though_the_first_call_has_only_one():
     assert observed(audited(graph, dims={"past": 3, "new": 1, "total": 4}))["z"] == "float[1,new]"
 
 
+def test_a_total_that_is_taken_on_trust_has_its_terms_followed_to_a_bound():
+    result = audited("""g(float[past] old, float[new] fresh, float[total] mask)
+        => (float[total] y, float[1] s) <float[9] table = {1,1,1,1,1,1,1,1,1}, int64[1] zero = {0}> {
+        all = Concat<axis=0>(old, fresh) size = Shape(all) part = Slice(table, zero, size) same = Neg(part)
+        y = Add(all, same) s = ReduceSum(mask) }""")
+    assert [(problem.path, problem.actual) for problem in result.problems] == [
+        ("past", "at most 8"),
+        ("new", "at most 9"),
+    ]
+
+
+def test_the_parts_of_a_split_name_are_not_untied_again():
+    graph = """g(float[n,1] a, float[n,1] b, float[n] c) => (float[?,2] y, float[?] z) {
+        y = Concat<axis=1>(a, b) z = Neg(c) }"""
+    result = audited(graph, inputs={"a": [[1], [2]], "b": [[1], [2]], "c": [1, 2, 3]})
+    assert problems(result) == [("overtied", "n")]
+
+
+def test_a_size_that_fails_only_beside_a_larger_one_is_not_passed_as_free():
+    """Beside one element of `x`, which is broadcast, `w` takes any size."""
+    result = audited("""g(float[n] x, float[m] w) => (float[?] y) <int64[1] zero = {0}> {
+        size = Shape(w) part = Slice(x, zero, size) y = Add(part, w) }""")
+    assert findings(result) != []
+
+
 def test_an_anonymous_axis_is_not_named_in_a_sum():
     result = audited("""g(float[1,?] old, float[1,new] fresh, float[1,total] mask) => (float[2,?] y) {
         all = Concat<axis=1>(old, fresh) y = Concat<axis=0>(all, mask) }""")

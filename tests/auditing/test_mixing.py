@@ -163,6 +163,38 @@ def test_a_random_output_is_a_note_and_hides_no_other():
     assert mixers(audited(graph(f"{noise} {CENTRED}", outputs))) == [("batch", "mix")]
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_label_that_is_seldom_random_is_no_mixing(seed):
+    nodes = f"""noise = RandomUniformLike<seed={seed}.0>(x) rare = Constant<value_float=0.03>()
+        h = Less(noise, rare) y = SequenceConstruct(h)"""
+    assert audited(graph(nodes, "seq(bool[batch,4]) y")).ok
+
+
+def test_an_output_that_loses_its_batch_axis_at_one_row_has_no_rows():
+    assert findings(audited(graph("y = Squeeze(x)", "float[] y"))) == []
+
+
+def test_a_call_with_other_rows_may_fail():
+    """Only the loud rows leave the table."""
+    nodes = "row = Cast<to=7>(x) table = Constant<value_floats=[1.0, 2.0, 3.0]>() y = Gather(table, row)"
+    assert findings(audited(graph(nodes), inputs={"x": np.zeros((1, 4))})) == []
+
+
+def test_a_mask_of_rows_is_not_padded():
+    nodes = "w = Cast<to=1>(mask) y = Mul(x, w)"
+    text = graph(nodes, "float[batch] y", "float[batch] x, int64[batch] mask")
+    assert findings(audited(text)) == []
+
+
+def test_the_second_setting_of_a_switch_runs_the_model_itself():
+    branch = "b() => (float[?,4] {0}) {{ {0} = Neg(s) }}"
+    nodes = f"""[mix] s = Softmax<axis=0>(x)
+        y = If(use) <then_branch = {branch.format("p")}, else_branch = {branch.format("q")}>"""
+    result = audited(graph(nodes, inputs="float[batch,4] x, bool use"))
+    assert mixers(result) == [("batch", "mix")]
+    assert result.undecided == []
+
+
 @pytest.mark.parametrize("real", [np.zeros((1, 4)), np.ones((3, 4))])
 def test_mixing_is_found_from_a_real_call_whose_rows_are_alike(real):
     assert mixers(audited(graph(MIXING["maximum"]), inputs={"x": real})) == [("batch", "mix")]
@@ -236,6 +268,20 @@ def test_dynamic_quantisation_is_a_note(name):
 def test_a_slight_mixing_is_found_beside_dynamic_quantisation(name):
     then = "[mix] mean = ReduceMean(h, zero) part = Mul(mean, little) y = Add(h, part)"
     assert mixers(audited(quantised(name, then))) == [("batch", "mix")]
+
+
+def test_a_static_quantiser_is_not_said_to_mix_rows():
+    nodes = "q = QuantizeLinear(x, little) h = DequantizeLinear(q, little) [mix] y = CumSum(h, first)"
+    result = audited(graph(nodes))
+    assert mixers(result) == [("batch", "mix")]
+    assert result.notes == []
+
+
+def test_a_scale_for_each_row_hides_no_mixing():
+    nodes = """size = Abs(x) top = ReduceMax<keepdims=0>(size, one) by = Constant<value_float=255.0>()
+        [mix] sums = CumSum(top, first) scale = Div(sums, by)
+        q = QuantizeLinear<axis=0>(size, scale) y = Cast<to=1>(q)"""
+    assert mixers(audited(graph(nodes))) == [("batch", "mix")]
 
 
 def test_a_quantiser_in_a_function_is_a_note():

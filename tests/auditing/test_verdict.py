@@ -6,7 +6,7 @@ import pytest
 from onnxbind import ValidationError
 from tests.auditing import backends
 from tests.auditing.backends import named
-from tests.auditing.models import NEEDS_A_RATE, audited, findings, observed, problems
+from tests.auditing.models import NEEDS_A_RATE, audited, findings, observed, problems, with_weights
 
 
 def test_a_model_that_never_ran_is_undecided():
@@ -139,6 +139,7 @@ def test_a_failure_that_no_input_could_avoid_is_a_problem(inputs, nodes):
     ("inputs", "nodes"),
     [
         ("float[n] x", "y = Reshape(x, far)"),
+        ("float[n] x", "five = Constant<value_ints=[5]>() h = Tile(x, five) y = Gather(h, far)"),
         ("float[] x", "y = Reshape(x, far)"),
         ("float[2] x, int64[1] i", "j = Add(i, far) y = Gather(x, j)"),
     ],
@@ -147,6 +148,24 @@ def test_a_failure_that_another_call_could_avoid_is_undecided(inputs, nodes):
     result = audited(f"g({inputs}) => (float[] y) <int64[1] far = {{100000003}}> {{ {nodes} }}")
     assert result.problems == []
     assert not result.ok
+
+
+def test_a_failure_that_names_no_sizes_is_undecided():
+    graph = "g(float[n,m] x) => (float[] y) { y = MatMul(x, w) }"
+    result = audited(with_weights(graph, w=np.ones((777, 1), np.float32)))
+    assert "fails" not in [problem.kind for problem in result.problems]
+
+
+def test_a_node_that_only_one_size_reaches_is_undecided():
+    result = audited("""g(float[n] x) => (float[] y) <int64[1] two = {2}, int64[1] minus = {-7}> {
+        h = Reshape(x, two) t = Tanh(h) seven = Neg(minus) y = Reshape(t, seven) }""")
+    assert result.problems == []
+
+
+def test_a_real_call_that_fails_at_no_known_node():
+    graph = "g(float[n] x) => (float[n] y) { y = Neg(x) }"
+    result = audited(graph, inputs={"x": np.ones(30)}, backend=named("RefusesOver20"))
+    assert problems(result) == [("fails", "")]
 
 
 def test_a_size_that_could_not_be_changed_is_undecided():
@@ -193,6 +212,27 @@ def test_a_setting_that_never_ran_is_undecided():
     graph = switched("Reshape(x, far)")
     assert "no call with 'use = True' works" in audited(graph).undecided[0]
     assert audited(graph, ignore="undecided:use").ok
+
+
+def test_what_both_settings_show_is_said_once():
+    pairs = "Reshape(x, five)"
+    graph = switched(pairs, pairs).replace("int64[1] five = {5}", "int64[2] five = {-1, 5}")
+    result = audited(graph.replace("(float[n] y)", "(float[] y)").replace("float[?]", "float[]"))
+    assert len(result.notes) == 1
+
+
+def test_what_neither_setting_can_tell_is_asked_once():
+    graph = switched("Cast<to=1>(d)", "Cast<to=1>(d)")
+    result = audited(
+        graph.replace("y = If", "size = Size(x) gap = Sub(size, five) d = Div(five, gap) y = If")
+    )
+    assert len(result.undecided) == 1
+
+
+def test_a_mask_that_decides_a_branch_is_no_switch():
+    graph = branching("whole = Cast<to=7>(rate) count = ReduceSum(whole) c = Equal(count, usual)")
+    graph = graph.replace("int64 rate", "bool[3] rate").replace("Reshape(x, five)", "Neg(x)")
+    assert audited(graph).calls == audited(graph.replace("bool[3]", "int64[3]")).calls
 
 
 def layered(count):

@@ -15,7 +15,10 @@ from onnxbind.auditing._axis import Axis, last_that_holds
 from onnxbind.auditing._constants import Constant
 
 _LEAST_REACH = 32
+_LEAST_MULTIPLES = 4
 _OVERSHOOT = 4  # A graph may compute its bound, or reshape an axis before it cuts it.
+_MOST_NEIGHBOURS = 4
+_MOST_ROUNDS = 3
 _MOST_SECONDS = 3.0
 _MOST_OUTPUT_ELEMENTS = 1 << 25
 _USUAL_MULTIPLES = sorted({*range(2, 17), *(odd << power for odd in (1, 3, 5, 7) for power in range(9))})
@@ -38,34 +41,50 @@ class Extent(NamedTuple):
 
 def extent_of(axis: Axis, constants: Sequence[Constant]) -> Extent | None:
     """None if the sizes that work follow no such rule."""
-    axis.at(axis.step)
-    axis.at(axis.start + axis.step)
+    for size in (axis.step, axis.start + axis.step, 2 * axis.start - axis.step):
+        axis.at(max(size, axis.step))
     _climb(axis, axis.step, constants)
     if not axis.failing():
         return Extent(axis.step)
-    multiples = _multiples_to_try(axis)
-    _look_past_failure(axis, multiples)
-    step = next((each for each in multiples if _all_work(axis, each)), None)
+    step = _step_of(axis, constants)
     if step is None:
         return None
-    _climb(axis, step, constants)
     axis.at(step)
     working = axis.working(step)
     failing = axis.failing(step)
     # A size of 1 may work below the lowest, because it is broadcast.
     first = next(size for size in working if size > 1)
-    if any(first < size < working[-1] for size in failing):
-        return None
     below = [size for size in failing if size < first]
-    above = [size for size in failing if size > first]
+    above = [size for size in failing if size > working[-1]]
     lowest = last_that_holds(axis.works, first, below[-1], step) if below else None
     highest = last_that_holds(axis.works, working[-1], above[0], step) if above else None
     return Extent(step, lowest, highest)
 
 
+def _step_of(axis: Axis, constants: Sequence[Constant]) -> int | None:
+    """7, 14 and 21 may all work by luck. So a multiple stands only once no larger size comes to work."""
+    multiples = _multiples_to_try(axis)
+    step = None
+    for _ in range(_MOST_ROUNDS):
+        largest = axis.working()[-1:]
+        _look_past_failure(axis, multiples)
+        step = next((each for each in multiples if _all_work(axis, each)), None)
+        if step is not None:
+            _climb(axis, step, constants)
+        if axis.working()[-1:] == largest:
+            break
+    return step
+
+
 def _climb(axis: Axis, step: int, constants: Sequence[Constant]) -> None:
     """Try the size just past each power of two, which is the least likely to work by luck."""
-    reach = max([_LEAST_REACH, *(_OVERSHOOT * each.number * max(each.stride, step) for each in constants)])
+    reach = max(
+        [
+            _LEAST_REACH,
+            _LEAST_MULTIPLES * step,
+            *(_OVERSHOOT * each.number * max(each.stride, step) for each in constants),
+        ]
+    )
     size = max([axis.start // step * step, *axis.working(step)[:1]])
     seconds: list[float] = []
     while size <= reach:
@@ -98,10 +117,11 @@ def _multiples_to_try(axis: Axis) -> list[int]:
 
 def _look_past_failure(axis: Axis, multiples: list[int]) -> None:
     """A detector takes 1 to 4 and not 5, which looks like a bound until 32 is tried."""
-    failed = next((size for size in axis.failing() if size > axis.start), None)
+    largest = max(axis.working(), default=0)
+    failed = next((size for size in axis.failing() if size > largest), None)
     if failed is None:
         return
-    grown = max((size for size in axis.working() if size < failed), default=0) - axis.start
+    grown = largest - axis.start
     for step in multiples:
         size = (failed // step + 1) * step
         # A small multiple would have shown while the size grew, and a huge one costs much to try.
@@ -120,7 +140,9 @@ def _all_work(axis: Axis, step: int) -> bool:
     last = working[-1] // step * step
     if any(first <= size <= last for size in axis.failing(step)):
         return False
-    between = [size for size in (first + 2 * step, first + 4 * step, first + 7 * step) if size < last]
+    doubtful = [first + 2 * step, first + 4 * step, first + 7 * step]
+    doubtful += [size // step * step for size in axis.failing()[-_MOST_NEIGHBOURS:]]
+    between = [size for size in doubtful if first < size < last]
     if any(axis.fails(size) for size in (first, *between, max(first, last))):
         return False
     return axis.works(first) and (axis.works(first + step) or (first > step + 1 and axis.works(first - step)))

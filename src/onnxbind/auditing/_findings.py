@@ -19,7 +19,7 @@ class Findings:
 
     def __init__(self, ignore: str | Iterable[str]) -> None:
         self._accepted = list(_parsed([ignore] if isinstance(ignore, str) else ignore))
-        self._problems: dict[tuple[str, str], Untruth] = {}
+        self._problems: list[Untruth] = []
         self.undecided: list[str] = []
         self.notes: list[str] = []
         self.ignored: list[str] = []
@@ -33,7 +33,7 @@ class Findings:
         if self._accepts(*key):
             self.ignored.append(str(problem))
         else:
-            self._problems[key] = problem
+            self._problems.append(problem)
 
     def leave_open(self, name: str, question: str) -> None:
         """`name` is the dimension or the input that the question is about, if there is one."""
@@ -47,7 +47,7 @@ class Findings:
 
     def problems(self) -> list[Untruth]:
         groups: dict[tuple[str | None, ...], list[Untruth]] = {}
-        for problem in self._problems.values():
+        for problem in self._problems:
             # Sizes that must all equal one are one fault, whichever nodes join them.
             node = None if problem.kind == "untied" else problem.node
             groups.setdefault((problem.kind, problem.expected, problem.actual, node), []).append(problem)

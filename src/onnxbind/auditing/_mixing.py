@@ -13,15 +13,22 @@ from onnxbind.auditing._blending import blended, louder, taken
 from onnxbind.auditing._findings import Findings
 from onnxbind.auditing._quantisers import dynamic_quantisers, fix_scales, unfused
 from onnxbind.auditing._results import Untruth
-from onnxbind.auditing._rows import WATCHED, Batch, Rows, inner_values, mixing_node
+from onnxbind.auditing._rows import WATCHED, Batch, Rows, computed_from, inner_values, mixing_node
 from onnxbind.auditing._subject import Subject
 from onnxbind.errors import FormatError, UnsupportedError
-from onnxbind.graphs import nested_nodes, node_title
+from onnxbind.graphs import is_op, nested_nodes, node_title
 from onnxbind.typeinfo import NameHint, without_optional
 from onnxbind.workers import Space, Values, dims_of, holds_lengths
 
 _USUAL_ROWS = 4
-_REPEATS = 4
+_DRAWING = (
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+    "Multinomial",
+    "Bernoulli",
+)
 # These turn a last bit into a whole step, and the last bits do change with the number of rows.
 _STEPPING = re.compile(r"Quantiz|^QLinear|^(Round|Floor|Ceil|Sign|Cast|Arg...|TopK|Less.*|Greater.*|Equal)$")
 
@@ -123,7 +130,7 @@ class MixingTest:
             if not all(each.values for each in results):
                 continue
             rows = Rows(results[0], [results[1], *self._earlier])
-            self._find_random(rows, many)
+            self._random |= rows.changed(self._results(many))
             for other in (
                 Batch(blended(kept, others, self._axis, slice(WATCHED, WATCHED + 1)), self._rows),
                 few,
@@ -134,9 +141,8 @@ class MixingTest:
                 if other is not few and not _are_equal(kept, other.values):
                     self._compared += 1
                 outputs = rows.differing(result)
-                if not self._random.issuperset(outputs):  # A random label may have come twice by chance.
-                    for _ in range(_REPEATS):
-                        self._find_random(rows, many)
+                # A random label may have come twice by chance, so here the graph counts too.
+                self._random.update(name for name in outputs if self._is_drawn(name))
                 outputs = [name for name in outputs if name not in self._random]
                 if outputs:
                     yield _Difference(many, few, other, outputs)
@@ -144,8 +150,13 @@ class MixingTest:
     def _results(self, call: Batch) -> Batch:
         return call._replace(values=self._subject.run(call.values).outputs)
 
-    def _find_random(self, rows: Rows, many: Batch) -> None:
-        self._random |= rows.changed(self._results(many))
+    def _is_drawn(self, path: str) -> bool:
+        graph = self._subject.graph
+        drawing = [
+            node for node in graph.node if any(is_op(each, *_DRAWING) for each in nested_nodes([node]))
+        ]
+        drawn = computed_from(graph, [name for node in drawing for name in node.output])
+        return path in drawn or path.partition("[")[0] in drawn
 
     def _kept_and_others(self, feeds: Values) -> Iterator[tuple[Values, Values]]:
         """Pairs of calls: one for the watched row, and one for the rest. A real call may be all zeros."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from onnxbind.auditing._agreement import OTHER_SHAPES, SAME_SHAPES, agree, tensors_of
 from onnxbind.auditing._subject import Subject
@@ -84,17 +84,23 @@ def _watched(array: Any, axes: list[int], batch: Batch) -> tuple[Any, Any]:
     return block, strided
 
 
+def computed_from(graph: GraphProto, sources: Iterable[str]) -> set[str]:
+    """`sources`, and every value of the graph that depends on one."""
+    reached = set(sources)
+    for node in sorted_nodes(graph):
+        if not reached.isdisjoint(used_names(node)):
+            reached.update(filter(None, node.output))
+    return reached
+
+
 def inner_values(subject: Subject, model: ModelProto, calls: list[Batch]) -> list[Batch]:
     """Every value of the main graph that depends on an input, in each of `calls`."""
     exposed = ModelProto()
     exposed.CopyFrom(model)
-    reached = set(calls[0].values)
+    inputs = calls[0].values.keys()
     outputs = {value.name for value in model.graph.output}
-    for node in sorted_nodes(model.graph):
-        if not reached.isdisjoint(used_names(node)):
-            reached.update(node.output)
-            for name in set(node.output) - outputs - {""}:
-                exposed.graph.output.add(name=name)
+    for name in sorted(computed_from(model.graph, inputs) - inputs - outputs):
+        exposed.graph.output.add(name=name)
     with subject.replaced_by(exposed):
         return [call._replace(values=subject.run(call.values).outputs) for call in calls]
 
@@ -110,7 +116,7 @@ def mixing_node(model: ModelProto, output: str, many: Batch, few: Batch, other: 
     # The row changes where a mean is taken from it, but the fault lies where the mean was made.
     spoiled = {name for name in rows.changed(other) if not rows.has_rows(name)}
     while node is not None:
-        sources = [name for name in used_names(node) if name in spoiled and name in index.places]
+        sources = [name for name in used_names(node) if name in spoiled]
         if not sources:
             break
         node = index.producer(sources[0])

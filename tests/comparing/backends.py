@@ -128,6 +128,14 @@ def _spoil_neg_beside_abs(model):
         _scaling("Neg", 1.05)(model)
 
 
+def _spoil_neg_of_abs(model):
+    """A fusion that goes on though the value between the nodes is an output."""
+    sizes = {node.output[0] for node in _nodes(model.graph, "Abs")}
+    for node in _nodes(model.graph, "Neg"):
+        if node.input[0] in sizes:
+            _follow(model.graph, node, "Mul", np.float32(1.05))
+
+
 def _reshape_neg_beside_abs(model):
     if _nodes(model.graph, "Abs"):
         _scaling("Neg", [[1]])(model)
@@ -211,6 +219,7 @@ WrongConv = _backend(_scaling("Conv", 1.05))
 FusesDivAndErf = _backend(_scaling("Erf", 1.05, after="Div"))
 FusesAbsAndNeg = _backend(_fused_neg)
 WrongNegBesideAbs = _backend(_spoil_neg_beside_abs)
+FusesAbsAndNegAlways = _backend(_spoil_neg_of_abs)
 ReshapesNegBesideAbs = _backend(_reshape_neg_beside_abs)
 FusesAbsAndAdd = _backend(_scaling("Add", 1.05, after="Abs"))
 

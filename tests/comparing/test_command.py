@@ -62,7 +62,7 @@ def test_undecided_exits_with_1_and_asks_for_real_inputs(cli, folder):
     assert result.exit_code == 1
     assert result.stdout.endswith(
         "Could not tell: no output answered to the made-up inputs\n"
-        "Give a real call with --inputs FILE.\n"
+        "Note: made-up inputs do not settle this, so give a real call with --inputs\n"
         "Verdict: undecided\n"
     )
 

@@ -152,8 +152,7 @@ def test_a_node_that_only_magnifies_rounding():
 
 
 def test_a_fusion_that_goes_on_though_its_inner_values_are_outputs_does_not_magnify():
-    result = located(CHAIN, "WrongNegBesideAbs")
-    assert fault(result) == ("fused", ("size", "minus"))
+    assert fault(located(CHAIN, "FusesAbsAndNegAlways")) == ("fused", ("size", "minus"))
 
 
 def test_a_wrong_shape_is_not_taken_for_magnified_rounding():

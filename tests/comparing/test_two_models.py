@@ -170,6 +170,13 @@ def test_rounding_that_a_later_step_magnifies(tmp_path):
     assert saved_call(tmp_path)[1]["whole"].tolist() == [1, 2, 3]
 
 
+def test_a_fusion_in_one_of_two_models_is_not_taken_for_magnified_rounding():
+    ours = graph("size = Abs(x) y = Neg(size)")
+    fusing = named("FusesAbsAndNegAlways")
+    result = located(ours, graph("size = Relu(x) y = Neg(size)"), backend=fusing, against=fusing)
+    assert (result.cause.kind, result.cause.nodes) == ("fused", ("size", "y"))
+
+
 def test_two_models_on_two_backends_are_searched_for_a_fault_of_the_backend():
     ours = graph("size = Abs(x) y = Neg(size)")
     result = located(ours, ours.replace("size", "other"), backend=named("FusesAbsAndNeg"))

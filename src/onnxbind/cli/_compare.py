@@ -116,8 +116,6 @@ def _lines(result: Comparison, is_located: bool) -> Iterator[str]:
         yield f"From B to A: {loss}"
     for doubt in result.doubts:
         yield f"Could not tell: {doubt}"
-    if result.doubts and result.made_up:
-        yield "Give a real call with --inputs FILE."
     for note in result.notes:
         yield f"Note: {note}"
     if result.cause is not None:

@@ -2,7 +2,7 @@ from ._comparison import compare_models as compare_models
 from ._measure import Judge as Judge
 from ._measure import Judgment as Judgment
 from ._measure import Run as Run
-from ._measure import opener as opener
+from ._measure import opened as opened
 from ._results import Cause as Cause
 from ._results import Comparison as Comparison
 from ._results import Layer as Layer

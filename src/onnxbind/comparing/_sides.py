@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple
 
 from onnx import ModelProto
 
-from onnxbind.comparing._measure import opener
+from onnxbind.comparing._measure import opened
 from onnxbind.errors import OnnxBindError
-from onnxbind.graphs import ModelSource, data_folder, load_model, save_model
+from onnxbind.graphs import ModelSource, data_folder, external_tensors, load_model, save_model
 from onnxbind.sessions import checked_settings
 from onnxbind.typeinfo import Signature
 from onnxbind.workers import Reply, Values, WorkerSession, core_count, provider_choices
@@ -103,13 +103,18 @@ class Side(WorkerSession):
     def open_shaken(self, model: ModelProto) -> Callable[[Values], Values]:
         """Load a copy of the model or of a part. One that this backend cannot run goes to the default one."""
         self._whole = None
-        folder = data_folder(self.path)
+        folder = None
+        source: ModelSource = model
+        if any(external_tensors(model)):
+            folder = data_folder(self.path)
+        else:
+            source = self.store(model)  # A part may hold more weights than one message can.
         if self._stand_in is None:
             try:
-                return opener(self, folder)(model)
+                return opened(self, folder, source)
             except OnnxBindError:
                 self._stand_in = WorkerSession(timeout=self.timeout)
-        return opener(self._stand_in, folder)(model)
+        return opened(self._stand_in, folder, source)
 
     def store(self, model: ModelProto) -> Path:
         """Write a model where workers can load it. It replaces the one stored before."""

@@ -18,6 +18,8 @@ from onnxbind.errors import ExecutionError
 from onnxbind.graphs import load_model
 from onnxbind.workers import Reply, Sizes, Trial, Values
 
+_ADVICE = "made-up inputs do not settle this, so give a real call with --inputs"
+
 Outcome = tuple[Comparison, Evidence]
 
 
@@ -53,7 +55,9 @@ class WholeRun:
                 result, evidence = self._on(shared)
         elif not result.failure:
             doubts = list(self._unshown(maker))
-        return attrs.evolve(with_doubts(result, doubts), made_up=len(calls) or 1), evidence
+        result = with_doubts(result, doubts)
+        advice = [_ADVICE] if result.verdict == "undecided" else []
+        return attrs.evolve(result, made_up=len(calls) or 1, notes=(*result.notes, *advice)), evidence
 
     def _on(self, calls: Sequence[Values]) -> Outcome:
         for_a = [self._boundary.feeds("a", call) for call in calls]

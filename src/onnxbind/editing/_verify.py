@@ -7,6 +7,7 @@ also show what its outputs should be declared as.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from onnx import ModelProto
 
 from onnxbind._util import StrPath
 from onnxbind.auditing import observed_type
-from onnxbind.comparing import Judge, Run, opener
+from onnxbind.comparing import Judge, Run, opened
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.graphs import dependencies, is_op, node_title
 from onnxbind.typeinfo import Dim, Signature, TensorInfo, TypeInfo, fixed_size, without_optional
@@ -150,7 +151,7 @@ class _Verifier:
         again = self._run_original(call).outputs or before  # If it fails, nothing shows that it is random.
         olds = {name: self._old_name(name) for name in after}
         expected = {old: self._as_edited(name, before[old], after[name]) for name, old in olds.items()}
-        tested = Run(self._models.edited, [call], [after], opener(self._edited, self._models.folder))
+        tested = Run(self._models.edited, [call], [after], partial(opened, self._edited, self._models.folder))
         trusted = Run(self._models.original, [self._for_original(call)], [expected], self._open_original)
         every_output = Judge(tested, trusted, olds)
         partners = {
@@ -164,7 +165,7 @@ class _Verifier:
                 raise _failed(f"gives another {name!r} than the original: {judgment}")
 
     def _open_original(self, model: ModelProto) -> Callable[[Values], Values]:
-        run = opener(self._original, self._models.folder)(model)
+        run = opened(self._original, self._models.folder, model)
         return lambda feeds: {name: self._without_zipmap(value) for name, value in run(feeds).items()}
 
     def _as_edited(self, name: str, value: Any, like: Any) -> Any:

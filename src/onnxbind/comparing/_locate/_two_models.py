@@ -26,7 +26,7 @@ from onnxbind.comparing._measure import (
     relative_error,
     rounded_sources,
 )
-from onnxbind.comparing._results import Layer
+from onnxbind.comparing._results import CauseKind, Layer
 from onnxbind.comparing._sides import Side
 from onnxbind.graphs import node_title
 from onnxbind.values import from_proto
@@ -99,12 +99,26 @@ class TwoModels:
         network = self._a.network
         for name, pair in self._overall.items():
             judgment = judge_by(pair, stated) if stated else judge_coarsely(pair, self._precision[name])
-            if judgment.differs:
-                piece = self._only(name, network.cut([network.places[name]], self._a.values))
-                detail = f"each step agrees with B, and here their rounding adds up: {judgment}"
-                cause = cause_of(name, "magnifies", detail, self._side, network, piece)
-                return Finding(cause, piece, self._theirs, judgment.tolerance)
+            if not judgment.differs:
+                continue
+            piece = self._only(name, network.cut([network.places[name]], self._a.values))
+            kind: CauseKind = "magnifies"
+            detail = f"each step agrees with B, and here their rounding adds up: {judgment}"
+            if not self._is_as_in_the_whole(name, piece):
+                piece = self._only(name, network.cut(network.ancestors(network.places[name]), self._a.values))
+                kind = "fused"
+                detail = f"it is right alone, and wrong beside the nodes before it: {judgment}"
+            cause = cause_of(name, kind, detail, self._side, network, piece)
+            return Finding(cause, piece, self._theirs, judgment.tolerance)
         return None
+
+    def _is_as_in_the_whole(self, name: str, alone: Piece) -> bool:
+        """Whether a node by itself makes the same of A's values. A runtime may have fused it in the whole."""
+        answer = self._side.answer(self._side.store(alone.model), [alone.feeds])
+        if answer.failure:
+            raise NotRecorded(f"A does not run {name!r} by itself: {answer.failure}")
+        pair = pair_up([answer.outputs[0][name]], [self._a.values[name]])
+        return not judge_coarsely(pair, self._precision[name]).differs
 
     def _as_in_a(self, name: str) -> Any:
         ours = self._a.values[name]

@@ -5,14 +5,13 @@ from onnxbind.comparing._measure._judgment import Judgment, Tolerance, judge_by,
 from onnxbind.comparing._measure._numbers import Pair, has_non_finite, is_number, pair_up, widened
 from onnxbind.comparing._measure._operators import jumps
 from onnxbind.comparing._measure._precision import SINGLE, Outline, Precision, put_in_order, rounded_sources
-from onnxbind.comparing._measure._spread import Opener, Run, opener
+from onnxbind.comparing._measure._spread import Run, opened
 from onnxbind.comparing._measure._statistics import cosine, difference, relative_error
 
 __all__ = [
     "SINGLE",
     "Judge",
     "Judgment",
-    "Opener",
     "Outline",
     "Pair",
     "Precision",
@@ -25,7 +24,7 @@ __all__ = [
     "judge_by",
     "judge_coarsely",
     "jumps",
-    "opener",
+    "opened",
     "pair_up",
     "put_in_order",
     "relative_error",

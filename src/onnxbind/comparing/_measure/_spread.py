@@ -12,6 +12,7 @@ from onnxbind.comparing._measure._noise import noise_table
 from onnxbind.comparing._measure._numbers import Floats, Pair, pair_up
 from onnxbind.comparing._measure._precision import Outline
 from onnxbind.comparing._measure._shaking import DEVIATIONS_ALLOWED, shaken
+from onnxbind.graphs import ModelSource
 from onnxbind.workers import Values, WorkerSession
 
 # Loads a model, and gives the function that calls it. Either raises `OnnxBindError` if it fails.
@@ -105,16 +106,13 @@ class Spread:
         moments.add(shifts)
 
 
-def opener(session: WorkerSession, folder: StrPath | None) -> Opener:
-    """Opens a model in a worker, in place of the one that it has. `folder` holds the external data."""
+def opened(session: WorkerSession, folder: StrPath | None, model: ModelSource) -> Callable[[Values], Values]:
+    """Load a model in a worker, in place of the one that it has. `folder` holds the external data."""
 
     def call(feeds: Values) -> Values:
         reply = session.run(feeds)
         reply.raise_failure()
         return reply.outputs
 
-    def open_model(model: ModelProto) -> Callable[[Values], Values]:
-        session.load(model, folder).raise_failure()
-        return call
-
-    return open_model
+    session.load(model, folder).raise_failure()
+    return call

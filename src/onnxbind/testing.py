@@ -45,6 +45,8 @@ from onnxbind.values import (
     choose_sizes,
     compare,
     declared,
+    fill_columns,
+    has_columns,
     held_choices,
     held_range,
     integer_range,
@@ -138,6 +140,10 @@ def feeds(signature: Signature, *, dims: Mapping[str, int] | None = None) -> Sea
         except FormatError:
             sizes = fallback
         drawn = {name: _draw_value(draw, info, sizes, rules[name]) for name, info in infos.items()}
+        for name, value in drawn.items():
+            if has_columns(value, name, signature.constraints):
+                picks = _draw_array(draw, ElementType.INT32, value.shape, ValueRule())
+                fill_columns(value, name, signature.constraints, picks)
         return NamedValues(drawn)
 
     return calls()

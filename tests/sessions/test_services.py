@@ -86,6 +86,21 @@ def test_an_ort_file_runs_and_shows_its_signature(cli, tmp_path):
     assert "float[n,3]" in cli("inspect", tmp_path / "m.ort").stdout
 
 
+def test_an_ort_file_keeps_its_denotations(tmp_path):
+    made = model(AFFINE)
+    declared = made.graph.input[0].type
+    declared.denotation = "TENSOR"
+    declared.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
+    declared.tensor_type.shape.dim[1].denotation = "DATA_FEATURE"
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "m.ort")
+    options.log_severity_level = 3
+    onnxruntime.InferenceSession(made.SerializeToString(), options)
+    entry = Signature.from_model(tmp_path / "m.ort", derive=True).to_json()["inputs"][0]
+    assert entry["denotations"] == ["TENSOR"]
+    assert entry["dim_denotations"] == ["DATA_BATCH", "DATA_FEATURE"]
+
+
 def test_a_profile_is_read_and_leaves_no_file(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     profiled = session(AFFINE, profile=True, optimization="disable")

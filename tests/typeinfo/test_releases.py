@@ -101,7 +101,10 @@ def test_a_file_records_that_no_categories_were_found():
 def test_constraints_of_format_2_are_read_and_a_newer_format_is_refused():
     constraints = Signature.from_model(FORMATS / "constraints-2.onnx").constraints
     assert constraints == Constraints(
-        ranges={"image": (0, 1)}, categories={"city": ["Oslo"], "id": [0, 2]}, multiples={"h": 32}
+        ranges={"image": (0, 1)},
+        categories={"city": ["Oslo"], "id": [0, 2]},
+        multiples={"h": 32},
+        column_categories={"id": {0: {"categories": [2], "lenient": False}}},
     )
     with pytest.raises(FormatError, match="format 3"):
         Constraints.from_json(constraints.to_json() | {"format": 3})

@@ -43,6 +43,7 @@ def restated(
         "columns": (inputs, new_names),
         "labels": (after.outputs, new_names),
         "categories": (inputs, new_names),
+        "column_categories": (inputs, new_names),
         "keys": (inputs, new_names),
         "multiples": (dims, new_dims),
     }
@@ -86,7 +87,7 @@ def _carried(
     inputs = before.inputs | before.overridable
     carried = {
         section: {new_names.get(name, name): item for name, item in getattr(old, section).items()}
-        for section in ("columns", "labels", "categories", "keys")
+        for section in ("columns", "labels", "categories", "column_categories", "keys")
     }
     ranges = {new_names.get(name, name): ends for name, ends in old.ranges.items() if name in inputs}
     multiples: dict[str, int] = {}
@@ -166,6 +167,12 @@ def _graph_misfits(constraints: Constraints, proven: Constraints) -> Iterator[Pr
         refused = [item for item in constraints.categories.get(name, ()) if item not in taken]
         if refused and name not in proven.lenient:
             yield Problem(name, f"categories that the model takes ({listed(known)})", listed(refused))
+    for name, stated in constraints.categories.items():
+        allowed = set(stated)
+        for column, entry in proven.column_categories.get(name, {}).items():
+            if not entry["lenient"] and allowed.isdisjoint(entry["categories"]):
+                expected = f"a category that column {column} takes ({listed(entry['categories'])})"
+                yield Problem(name, expected, listed(stated))
 
 
 def _size_misfits(constraints: Constraints, inputs: Mapping[str, TypeInfo | None]) -> Iterator[Problem]:

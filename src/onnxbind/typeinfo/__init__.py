@@ -22,6 +22,8 @@ from onnxbind.typeinfo._types import (
 from onnxbind.typeinfo._constraints import METADATA_KEY as METADATA_KEY
 from onnxbind.typeinfo._constraints import Choices as Choices
 from onnxbind.typeinfo._constraints import Range as Range
+from onnxbind.typeinfo._constraints import column_lists as column_lists
+from onnxbind.typeinfo._constraints import column_path as column_path
 from onnxbind.typeinfo._constraints import stated_in as stated_in
 from onnxbind.typeinfo._denotations import denotations_of as denotations_of
 from onnxbind.typeinfo._denotations import denotations_to_json as denotations_to_json

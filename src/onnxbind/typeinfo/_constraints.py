@@ -2,9 +2,10 @@
 
 import math
 import numbers
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import attrs
 
@@ -14,12 +15,18 @@ from onnxbind.errors import FormatError, Problem, ValidationError
 METADATA_KEY = "onnxbind.constraints"
 _FORMATS = (1, 2)
 _FIRST_SECTIONS = ("ranges", "columns", "labels")
-_LATER_SECTIONS = ("categories", "keys", "multiples", "lenient")  # Since format 2.
+_LATER_SECTIONS = ("categories", "keys", "multiples", "lenient", "column_categories")  # Since format 2.
 _SECTIONS = (*_FIRST_SECTIONS, *_LATER_SECTIONS)
 _TOO_LONG = 10**4300  # Python neither prints nor parses an integer of more digits.
+_COLUMN_NUMBER = re.compile("0|[1-9][0-9]{0,17}")  # JSON's keys are texts.
 
 Range: TypeAlias = tuple[int | float | None, int | float | None]
 Choices: TypeAlias = tuple[str | int, ...]
+
+
+class CategoryList(TypedDict):
+    categories: Choices
+    lenient: bool
 
 
 def _refused(path: str, expected: str, value: object) -> ValidationError:
@@ -132,6 +139,27 @@ def _lenient(given: Iterable[str]) -> frozenset[str]:
     return frozenset(names)
 
 
+def _column_categories(given: Mapping[str, Mapping[Any, Any]]) -> dict[str, dict[int, CategoryList]]:
+    if not isinstance(given, Mapping):
+        raise _refused("column_categories", "a mapping by name", given)
+    found: dict[str, dict[int, CategoryList]] = {}
+    for name, columns in given.items():
+        path = f"column_categories[{name!r}]"
+        if not isinstance(name, str) or not isinstance(columns, Mapping):
+            raise _refused(path, "a mapping by column under a name", columns)
+        for column, entry in columns.items():
+            number = str(_whole(column, path)) if isinstance(column, numbers.Integral) else column
+            if not isinstance(number, str) or not _COLUMN_NUMBER.fullmatch(number):
+                raise _refused(path, "columns that are counted from 0", column)
+            match entry:
+                case {"categories": items, "lenient": bool(lenient)} if len(entry) == 2:
+                    categories = tuple(dict.fromkeys(_choices(path, {number: items})[number]))
+                    found.setdefault(name, {})[int(number)] = {"categories": categories, "lenient": lenient}
+                case _:
+                    raise _refused(f"{path}[{number!r}]", "'categories', and 'lenient' as a boolean", entry)
+    return found
+
+
 @public
 @attrs.frozen(kw_only=True)
 class Constraints:
@@ -146,6 +174,8 @@ class Constraints:
         keys: The keys that a map input knows. The model ignores any other key, so that is no error.
         multiples: The number that the size of a named dimension must be a multiple of.
         lenient: The inputs whose model ignores a value outside their categories, so that is no error.
+        column_categories: For single columns of an input, by their position on its last axis, the
+            `categories` and whether the column is `lenient`. They hold beside those of the whole input.
         derived: Whether the ranges and labels that the graph proves were looked for. Equality ignores it.
         derived_categories: The same, for categories, keys and multiples.
     """
@@ -159,6 +189,9 @@ class Constraints:
     keys: dict[str, tuple[str | int, ...]] = attrs.field(factory=dict, converter=_keys, hash=False)
     multiples: dict[str, int] = attrs.field(factory=dict, converter=_multiples, hash=False)
     lenient: frozenset[str] = attrs.field(factory=frozenset, converter=_lenient)
+    column_categories: dict[str, dict[int, CategoryList]] = attrs.field(
+        factory=dict, converter=_column_categories, hash=False
+    )
     derived: bool = attrs.field(default=False, eq=False, repr=False)
     derived_categories: bool = attrs.field(default=False, eq=False, repr=False)
 
@@ -179,6 +212,13 @@ class Constraints:
             data["keys"] = _as_lists(self.keys)
             data["multiples"] = dict(self.multiples)
             data["lenient"] = sorted(self.lenient)
+            data["column_categories"] = {
+                name: {
+                    str(column): {**entry, "categories": list(entry["categories"])}
+                    for column, entry in columns.items()
+                }
+                for name, columns in self.column_categories.items()
+            }
         if self.derived:
             data["derived"] = True
         return data
@@ -202,6 +242,22 @@ class Constraints:
 
 def _as_lists(section: Mapping[str, Iterable[object]]) -> dict[str, list[object]]:
     return {name: list(items) for name, items in section.items()}
+
+
+def column_lists(name: str, constraints: Constraints) -> dict[int, CategoryList]:
+    """The categories of an input's columns, without those that a strict list of the whole input forbids."""
+    columns = constraints.column_categories.get(name, {})
+    if not columns or name not in constraints.categories or name in constraints.lenient:
+        return columns
+    allowed = set(constraints.categories[name])
+    return {
+        column: {**entry, "categories": tuple(filter(allowed.__contains__, entry["categories"]))}
+        for column, entry in columns.items()
+    }
+
+
+def column_path(name: str, column: int) -> str:
+    return f"{name}[:, {column}]"
 
 
 def stated_in(properties: Mapping[str, str]) -> Constraints:

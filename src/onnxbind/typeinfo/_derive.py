@@ -137,6 +137,7 @@ def with_derived(stated: Constraints, graph: GraphProto) -> Constraints:
         keys=listed.keys | stated.keys,
         multiples=_multiples(tracer) | stated.multiples,
         lenient=listed.lenient.difference(stated.categories) | stated.lenient,
+        column_categories=listed.column_categories | stated.column_categories,
         derived=True,
         derived_categories=True,
     )

@@ -118,8 +118,8 @@ class Change:
     """One difference between two signatures, as `Signature.diff` gives it.
 
     `rule` is a stable id, such as `input-size-fixed`. `path` is the name of the input or output, with
-    `[*]` for each step into a sequence or map; or else that of a dimension, a domain or a metadata entry.
-    `breaking` tells whether a caller of the old model may fail.
+    `[*]` for each step into a sequence or map and `[:, 2]` for a column; or else that of a dimension, a
+    domain or a metadata entry. `breaking` tells whether a caller of the old model may fail.
     """
 
     rule: str

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from onnxbind._util import listed
-from onnxbind.typeinfo._constraints import Choices, Constraints, Range
+from onnxbind.typeinfo._constraints import Choices, Constraints, Range, column_lists, column_path
 from onnxbind.typeinfo._diff_sizes import Axis, names_in
 from onnxbind.typeinfo._dims import fixed_size, is_anonymous, parse_expression
 from onnxbind.typeinfo._types import Dim
@@ -125,37 +125,65 @@ def _step_text(step: int) -> str:
     return "any size" if step == 1 else f"multiples of {step}"
 
 
+class _Known(NamedTuple):
+    """The categories of an input or a column, if it has any."""
+
+    values: Choices | None = None
+    is_strict: bool = False
+
+
+def _known(name: str, constraints: Constraints) -> tuple[_Known, dict[int, _Known]]:
+    """The categories of a whole input, and those of its columns."""
+    values = constraints.categories.get(name)
+    whole = _Known(values, values is not None and name not in constraints.lenient)
+    columns = {
+        column: _Known(entry["categories"], whole.is_strict or not entry["lenient"])
+        for column, entry in column_lists(name, constraints).items()
+    }
+    return whole, columns
+
+
 def _category_changes(name: str, successor: str, old: Constraints, new: Constraints) -> Iterator[Difference]:
-    before = old.categories.get(name)
-    after = new.categories.get(successor)
-    subject = f"input {name!r}"
-    if after is None:
-        if before is not None:
-            yield Difference("categories-dropped", name, f"{subject} no longer names its categories")
+    old_whole, old_columns = _known(name, old)
+    new_whole, new_columns = _known(successor, new)
+    found: list[Difference] = []
+    for column in sorted(old_columns.keys() | new_columns.keys()):
+        before = old_columns.get(column, _Known()) if old_columns else old_whole
+        after = new_columns.get(column, _Known()) if new_columns else new_whole
+        found += _known_changes(column_path(name, column), f"input {name!r} column {column}", before, after)
+    yield from found
+    told = {difference.rule for difference in found}
+    for difference in _known_changes(name, f"input {name!r}", old_whole, new_whole):
+        if difference.rule not in told:
+            yield difference
+
+
+def _known_changes(path: str, subject: str, old: _Known, new: _Known) -> Iterator[Difference]:
+    if new.values is None:
+        if old.values is not None:
+            yield Difference("categories-dropped", path, f"{subject} no longer names its categories")
         return
-    was_strict = before is not None and name not in old.lenient
-    is_strict = successor not in new.lenient
-    if is_strict and not was_strict:
-        yield Difference(
-            "categories-enforced", name, f"{subject} took any value, and now only {listed(after)}"
-        )
-    elif was_strict and not is_strict:
-        yield Difference("categories-relaxed", name, f"{subject} now ignores a value outside its categories")
-    elif before is None:
-        yield Difference("categories-stated", name, f"{subject} now knows the categories {listed(after)}")
-    if before is not None:
-        yield from _member_changes("category", "categories", name, before, after)
+    if new.is_strict and not old.is_strict:
+        message = f"{subject} took any value, and now only {listed(new.values)}"
+        yield Difference("categories-enforced", path, message)
+    elif old.is_strict and not new.is_strict:
+        yield Difference("categories-relaxed", path, f"{subject} now ignores a value outside its categories")
+    elif old.values is None:
+        message = f"{subject} now knows the categories {listed(new.values)}"
+        yield Difference("categories-stated", path, message)
+    if old.values is not None:
+        yield from _member_changes("category", "categories", path, subject, old.values, new.values)
 
 
 def _key_changes(name: str, old: Choices | None, new: Choices | None) -> Iterator[Difference]:
     if old is not None and new is not None:
-        yield from _member_changes("key", "keys", name, old, new)
+        yield from _member_changes("key", "keys", name, f"input {name!r}", old, new)
     else:
         yield from _list_change("keys", f"input {name!r}", name, old, new)
 
 
 def _member_changes(
-    singular: str, plural: str, name: str, old: Choices, new: Choices
+    singular: str, plural: str, path: str, subject: str, old: Choices, new: Choices
 ) -> Iterator[Difference]:
     """For a list whose order means nothing to a caller."""
     for event, verb, members, others in (
@@ -166,7 +194,7 @@ def _member_changes(
         if changed:
             noun = singular if len(changed) == 1 else plural
             yield Difference(
-                f"{singular}-{event}", name, f"input {name!r} has {verb} the {noun} {listed(changed)}"
+                f"{singular}-{event}", path, f"{subject} has {verb} the {noun} {listed(changed)}"
             )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 from onnx import GraphProto, NodeProto
 
+from onnxbind.typeinfo._elements import BY_CODE
 from onnxbind.typeinfo._forward import ForwardTracer, Rule, Unreadable
 from onnxbind.typeinfo._nodes import field
 from onnxbind.typeinfo._strands import MISSING, Flow, InputPlace, Strand
@@ -25,7 +26,8 @@ class Categories:
         encoded: Whether an encoder reads the column. Otherwise they are only compared with, or replaced.
         accepted: If an encoder fails on unknown values, those on which none fails.
         refused: The values that an encoder turns into one on which the graph fails.
-        proven: Whether the graph is sure to fail on any other value.
+        proven: Whether the graph is sure to fail on any other text or whole number.
+        fractions: Whether the input holds floats, which may be rounded to an accepted value.
         open: Whether the column is also read in a way that tells unknown values apart.
     """
 
@@ -34,6 +36,7 @@ class Categories:
     accepted: set[Any] | None = None
     refused: set[Any] = attrs.field(factory=set)
     proven: bool = True
+    fractions: bool = False
     open: bool = False
 
     @property
@@ -42,8 +45,12 @@ class Categories:
         return self.accepted is not None or (self.encoded and not self.open)
 
     @property
-    def is_strict(self) -> bool:
+    def is_enforced(self) -> bool:
         return self.accepted is not None and self.proven
+
+    @property
+    def is_strict(self) -> bool:
+        return self.is_enforced and not self.fractions
 
     @property
     def values(self) -> list[Any]:
@@ -171,12 +178,16 @@ class EncoderTracer(ForwardTracer):
             allowed = set(values)
             accepted = {key for key, value in strand.table.items() if _as_category(value) in allowed}
             if _as_category(strand.default) in allowed:
-                categories.refused |= strand.table.keys() - accepted
+                refused = strand.table.keys() - accepted
+                categories.refused |= refused
+                categories.proven &= not refused or _is_sure(strand, refused)
                 return
         accepted |= strand.spared
-        largest = max((abs(value) for value in accepted - {MISSING} if not isinstance(value, str)), default=0)
+        # An imputer or encoder of the whole input has named some of a column's values.
+        categories.known.update(dict.fromkeys(sorted(accepted.difference(categories.known), key=str)))
         categories.accepted = accepted if categories.accepted is None else accepted & categories.accepted
-        categories.proven &= strand.complete and largest < strand.exact
+        categories.proven &= _is_sure(strand, accepted)
+        categories.fractions = BY_CODE[self.element_type(strand.place)].is_floating
 
     def _vectorize_map(self, node: NodeProto) -> list[Flow]:
         name = self.before(node.input[0], "Identity")
@@ -240,6 +251,12 @@ class EncoderTracer(ForwardTracer):
             strands.append(spared._replace(exact=min(strand.exact, test.exact), complete=complete))
         self.end(node.input[3 - kept], node)
         return [flow._replace(strands=tuple(strands))]
+
+
+def _is_sure(strand: Strand, values: set[Any]) -> bool:
+    """Whether each element of the place arrives, and no other whole number arrives as one of `values`."""
+    largest = max((abs(value) for value in values - {MISSING} if not isinstance(value, str)), default=0)
+    return strand.complete and largest < strand.exact
 
 
 def _as_category(value: Any) -> Any:

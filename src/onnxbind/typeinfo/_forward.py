@@ -373,6 +373,6 @@ def _flow_of_input(name: str, declared: TypeProto) -> Flow:
     shape = None
     if tensor.HasField("shape"):
         shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
-    exact = 0 if element_type.is_floating else math.inf
+    exact = _EXACT_INTEGERS[TensorProto.DOUBLE] if element_type.is_floating else math.inf
     flow = Flow((Strand(InputPlace(name), exact=exact),), shape)
     return flow._replace(spans=flow.width != 1)

@@ -25,7 +25,10 @@ from ._validate import validate as validate
 # Not public: for the other packages of onnxbind.
 from ._allowed import ValueRule as ValueRule
 from ._allowed import as_elements as as_elements
+from ._allowed import choices_text as choices_text
 from ._allowed import constraint_notes as constraint_notes
+from ._allowed import fill_columns as fill_columns
+from ._allowed import has_columns as has_columns
 from ._allowed import held_choices as held_choices
 from ._allowed import held_range as held_range
 from ._allowed import innermost as innermost

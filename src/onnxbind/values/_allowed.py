@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from onnxbind._util import capped, is_unicode, listed, shortened
+from onnxbind._util import capped, is_unicode, listed, naming, shortened
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo import (
     Choices,
@@ -18,6 +18,7 @@ from onnxbind.typeinfo import (
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    column_lists,
     levels,
 )
 from onnxbind.values._coerce import Array, integer_range, overflow_threshold
@@ -88,13 +89,23 @@ def constraint_notes(name: str, types: Mapping[str, TypeInfo | None], constraint
         rule = size_rule(dim, constraints, types)
         if rule != ANY_SIZE:
             notes.append(f"{dim} is {rule}")
+    columns = column_lists(name, constraints)
+    is_lenient = name in constraints.lenient and not columns  # Each column tells for itself.
     for kind in ("columns", "labels", "categories", "keys"):
         items = getattr(constraints, kind).get(name)
         if items is not None:
-            texts = capped([shortened(repr(item)) for item in items], _MOST_SHOWN)
-            is_open = kind == "keys" or (kind == "categories" and name in constraints.lenient)
-            notes.append(f"{kind} {', '.join(texts)}" + (" (any other is ignored)" if is_open else ""))
-    return notes
+            is_open = kind == "keys" or (kind == "categories" and is_lenient)
+            notes.append(f"{kind} {choices_text(items, is_open)}")
+    texts = [
+        f"column {column} has the categories {choices_text(entry['categories'], entry['lenient'])}"
+        for column, entry in columns.items()
+    ]
+    return [*notes, *capped(texts, _MOST_SHOWN)]
+
+
+def choices_text(items: Choices, is_open: bool, most: int = _MOST_SHOWN) -> str:
+    texts = capped([shortened(repr(item)) for item in items], most)
+    return ", ".join(texts) + (" (any other is ignored)" if is_open else "")
 
 
 @lru_cache(maxsize=256)
@@ -195,6 +206,28 @@ def value_rule(name: str, constraints: Constraints) -> ValueRule:
     )
 
 
+def fill_columns(array: Array, name: str, constraints: Constraints, picks: Array) -> None:
+    """Write categories into those columns of an input's array that have their own.
+
+    An integer of `picks` chooses for each element. In a lenient column, a negative one changes nothing.
+    """
+    element_type = ElementType.from_dtype(array.dtype)
+    for column, entry in column_lists(name, constraints).items():
+        rule = ValueRule(constraints.ranges.get(name), entry["categories"], is_strict=not entry["lenient"])
+        with naming(f"input {name!r} column {column}"):
+            known = as_elements(rule.known_values(element_type), element_type)
+        if known.size:
+            cells = np.s_[..., column : column + 1]  # A call may be too narrow to have the column.
+            is_kept = (picks[cells] < 0) & entry["lenient"]
+            array[cells] = np.where(is_kept, array[cells], known[picks[cells] % known.size])
+
+
+def has_columns(value: object, name: str, constraints: Constraints) -> bool:
+    """Whether an input's value is an array in which single columns have categories."""
+    return name in constraints.column_categories and isinstance(value, np.ndarray) and value.ndim > 0
+
+
 def names_with_checked_values(constraints: Constraints) -> set[str]:
     """The names under which a call's elements must be read, and not only its shapes."""
-    return constraints.ranges.keys() | (constraints.categories.keys() - constraints.lenient)
+    strict = constraints.categories.keys() - constraints.lenient
+    return constraints.ranges.keys() | strict | constraints.column_categories.keys()

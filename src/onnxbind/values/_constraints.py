@@ -12,6 +12,7 @@ from onnxbind.values._allowed import (
     ANY_SIZE,
     SizeRule,
     as_doubles,
+    has_columns,
     innermost,
     names_with_checked_values,
     range_text,
@@ -37,6 +38,8 @@ class ConstraintChecker:
         self._sizes: list[tuple[str, int, object, SizeRule]] = []
         self._ranges: dict[str, Range] = {}
         self._categories: dict[str, tuple[Choices, frozenset[object]]] = {}
+        self._columns: list[tuple[str, int, Choices, frozenset[object]]] = []
+        self._constraints = constraints
         self._dtypes: dict[str, np.dtype[Any]] = {}
         if not checked and not constraints.multiples:
             return
@@ -51,9 +54,12 @@ class ConstraintChecker:
                 self._ranges[name] = rule.limits
             if rule.is_strict:
                 self._categories[name] = rule.categories, frozenset(rule.categories)
+            for column, entry in constraints.column_categories.get(name, {}).items():
+                if not entry["lenient"]:
+                    self._columns.append((name, column, entry["categories"], frozenset(entry["categories"])))
 
     def __bool__(self) -> bool:
-        return bool(self._sizes or self._ranges or self._categories)
+        return bool(self._sizes or self._ranges or self._categories or self._columns)
 
     def problems(self, values: Mapping[str, Any]) -> list[Problem]:
         """What the constraints refuse in canonical values. A value on a device shows only its shape."""
@@ -61,11 +67,23 @@ class ConstraintChecker:
         for name, limits in self._ranges.items():
             for path, array in self._arrays(name, values):
                 problems += outside_range(array, limits, path)
+        refused = set()  # The list of the whole input would repeat what a column has told.
+        for name, column, categories, known in self._columns:
+            matrix: Any = values.get(name)
+            if has_columns(matrix, name, self._constraints) and column < matrix.shape[-1]:
+                cells = matrix[..., column]
+                unknown = None if _all_known(cells, known) else _unknown_if_rounded(cells, known)
+                if unknown is not None and unknown.any():
+                    suggest = len(problems) < MOST_SUGGESTIONS
+                    problems.append(_unknown_category(unknown, cells, categories, name, suggest, column))
+                    refused.add(name)
         for name, (categories, known) in self._categories.items():
             for path, array in self._arrays(name, values):
-                if not _all_known(array, known):
+                if name not in refused and not _all_known(array, known):
                     suggest = len(problems) < MOST_SUGGESTIONS
-                    problems.append(_unknown_category(array, categories, known, path, suggest))
+                    problems.append(
+                        _unknown_category(_unknown(array, known), array, categories, path, suggest)
+                    )
         return problems
 
     def _size_problems(self, values: Mapping[str, Any]) -> list[Problem]:
@@ -133,14 +151,30 @@ def _all_known(array: Array, known: frozenset[object]) -> bool:
     return all(map(known.issuperset, _chunks(array)))
 
 
-def _unknown_category(
-    array: Array, categories: Choices, known: frozenset[object], path: str, suggest: bool
-) -> Problem:
+def _unknown(array: Array, known: frozenset[object]) -> Array:
     marks = (item not in known for chunk in _chunks(array) for item in chunk)
-    unknown = np.fromiter(marks, bool, array.size)
+    return np.fromiter(marks, bool, array.size)
+
+
+def _unknown_if_rounded(array: Array, known: frozenset[object]) -> Array:
+    """An encoder's column of floats is rounded on its way, up or down, and NaN may be imputed."""
+    if not ElementType.from_dtype(array.dtype).is_floating:
+        return _unknown(array, known)
+    numbers = array.astype(np.float64).ravel()
+    return np.asarray(
+        _unknown(np.floor(numbers), known) & _unknown(np.ceil(numbers), known) & ~np.isnan(numbers)
+    )
+
+
+def _unknown_category(
+    unknown: Array, array: Array, categories: Choices, path: str, suggest: bool, column: int | None = None
+) -> Problem:
     first = array.flat[np.argmax(unknown)]
     note = _near_miss(first, categories) if suggest and isinstance(first, str) else ""
-    return _first_of(unknown, array, path, f"one of the categories ({listed(categories)})", note)
+    whose = "" if column is None else f" of column {column}"
+    return _first_of(
+        unknown, array, path, f"one of the categories{whose} ({listed(categories)})", note, column
+    )
 
 
 def _near_miss(text: str, categories: Choices) -> str:
@@ -151,8 +185,12 @@ def _near_miss(text: str, categories: Choices) -> str:
     return suggestion(text, candidates)
 
 
-def _first_of(refused: Array, array: Array, path: str, expected: str, note: str = "") -> Problem:
+def _first_of(
+    refused: Array, array: Array, path: str, expected: str, note: str = "", column: int | None = None
+) -> Problem:
+    """With `column`, `array` is that column of the value at `path`."""
     first = np.unravel_index(np.argmax(refused), array.shape)
-    where = f"[{', '.join(map(str, first))}]" if array.ndim else ""
+    index = first if column is None else (*first, column)
+    where = f"[{', '.join(map(str, index))}]" if index else ""
     actual = shown(array[first]) + and_more(int(np.count_nonzero(refused)) - 1, " ({})")
     return Problem(path + where, expected, actual, note)

@@ -32,6 +32,8 @@ from onnxbind.values._allowed import (
     SizeRule,
     ValueRule,
     as_elements,
+    fill_columns,
+    has_columns,
     held_choices,
     held_range,
     size_rule,
@@ -71,6 +73,9 @@ def sample(info: TypeInfo | Signature, *, seed: int = 0, dims: Mapping[str, int]
     if not isinstance(info, Signature):
         return values[""]
     _make_plausible(values, signature.constraints)
+    for name, value in values.items():
+        if has_columns(value, name, signature.constraints):
+            fill_columns(value, name, signature.constraints, rng.integers(2**31, size=value.shape))
     return values
 
 

@@ -14,16 +14,26 @@ from onnxbind.cli._shared_options import printed_json
 from onnxbind.errors import FormatError
 from onnxbind.typeinfo import (
     METADATA_KEY,
-    Choices,
     ElementType,
     Signature,
     TensorInfo,
     TypeInfo,
+    column_lists,
+    column_path,
     denotations_of,
     parse,
     read_signature,
 )
-from onnxbind.values import SparseTensor, describe, load, load_guessing, range_text, stored_name, to_json
+from onnxbind.values import (
+    SparseTensor,
+    choices_text,
+    describe,
+    load,
+    load_guessing,
+    range_text,
+    stored_name,
+    to_json,
+)
 
 _SHOWN_ITEMS = 20
 _NAME_COLUMN = 48
@@ -95,11 +105,9 @@ class _SignatureView:
             texts = {name: capped(list(map(str, items)), _SHOWN_ITEMS) for name, items in lists.items()}
             yield from _section(title, {name: ", ".join(items) for name, items in texts.items()})
         yield from _section("multiples", constraints.multiples)
-        categories = {name: _quoted(items) for name, items in constraints.categories.items()}
-        for name in constraints.lenient & categories.keys():
-            categories[name] += " (any other is ignored)"
-        yield from _section("categories", categories)
-        yield from _section("keys", {name: _quoted(items) for name, items in constraints.keys.items()})
+        yield from _section("categories", dict(self._categories()))
+        keys = {name: choices_text(items, False, _SHOWN_ITEMS) for name, items in constraints.keys.items()}
+        yield from _section("keys", keys)
         yield from _section("denotations", dict(self._denotations()))
         about = self.signature.metadata
         facts = {
@@ -115,15 +123,24 @@ class _SignatureView:
         others = {key: text for key, text in about.properties.items() if key != METADATA_KEY}
         yield from _section("metadata", {key: shortened(str(text), 200) for key, text in others.items()})
 
+    def _categories(self) -> Iterator[tuple[str, str]]:
+        constraints = self.signature.constraints
+        for name in constraints.categories | constraints.column_categories:
+            columns = column_lists(name, constraints)
+            if name in constraints.categories:
+                is_lenient = name in constraints.lenient and not columns  # Each column tells for itself.
+                yield name, choices_text(constraints.categories[name], is_lenient, _SHOWN_ITEMS)
+            for column, entry in columns.items():
+                yield (
+                    column_path(name, column),
+                    choices_text(entry["categories"], entry["lenient"], _SHOWN_ITEMS),
+                )
+
     def _denotations(self) -> Iterator[tuple[str, str]]:
         signature = self.signature
         for name, info in (signature.inputs | signature.overridable | signature.outputs).items():
             for (steps, axis), text in denotations_of(info).items():
                 yield name + steps + ("" if axis is None else f" axis {axis}"), text
-
-
-def _quoted(items: Choices) -> str:
-    return ", ".join(capped([shortened(repr(item)) for item in items], _SHOWN_ITEMS))
 
 
 @attrs.frozen

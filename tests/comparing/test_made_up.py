@@ -95,12 +95,83 @@ def test_a_model_that_ignores_its_mask_is_different(declared):
     assert compared(head + "{ y = Identity(x) }", masked, samples=2).verdict == "different"
 
 
-def test_padding_is_at_the_end_of_a_row_and_leaves_a_token():
-    masks = [call["mask"] for call in made_up("g(int64[b,s] mask) => (int64[b,s] y) { y = Identity(mask) }")]
-    assert all((mask[:, 0] == 1).all() and (np.diff(mask) <= 0).all() for mask in masks)
-    assert all(mask[0].all() for mask in masks if len(mask) > 1)
-    assert any(mask.all() for mask in masks)
-    assert not all(mask.all() for mask in masks)
+def masks_of(nodes):
+    graph = f"g(int64[b,s] mask, float[b,s,4] x) => (int64[b,s] y) {{ y = Identity(mask) {nodes} }}"
+    return [call["mask"] for call in made_up(graph)]
+
+
+def has_gaps(mask):
+    return (np.diff(mask) > 0).any()
+
+
+def test_a_mask_is_full_or_ends_in_padding_or_has_gaps():
+    masks = masks_of("")
+    assert all(mask[:, 0].all() for mask in masks)
+    assert masks[0].all()
+    assert masks[1][0].all()
+    assert not masks[1][1:, -1].any()
+    assert not has_gaps(masks[1])
+    assert has_gaps(masks[5])
+
+
+def test_a_fused_attention_gets_no_gaps():
+    masks = masks_of("attended = com.microsoft.MultiHeadAttention<num_heads=1>(x, x, x)")
+    assert not any(map(has_gaps, masks))
+
+
+def test_a_causal_model_that_ignores_its_mask_is_different():
+    graph = """g(float[b,s] x, int64[b,s] mask) => (float[b,s] y) <int64 along = {{1}}> {{
+        kept = Cast<to=1>(mask) seen = Mul(x, kept) so_far = CumSum({}, along) y = Mul(so_far, kept) }}"""
+    assert compared(graph.format("x"), graph.format("seen")).verdict == "different"
+
+
+def test_lengths_are_shortened_where_a_mask_would_be_padded():
+    graph = "g(float[b,s] x, int64[b] lengths) => (int64[b] y) { y = Gather<axis=0>(lengths, lengths) }"
+    padded = made_up(graph)[1]
+    lengths = padded["lengths"].tolist()
+    assert lengths == sorted(lengths, reverse=True)
+    assert lengths[0] == padded["x"].shape[1]
+    assert lengths[-1] == 1
+
+
+def test_a_length_in_a_table_is_not_shortened():
+    graph = "g(int64[n] length) => (float[n] y) { y = Cast<to=1>(length) }"
+    assert np.diff(made_up(graph)[1]["length"]).max() > 0
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ("lifted = Add(x, c) y = Floor(lifted)", "same = Neg(x) back = Neg(same) y = Round(back)"),
+        ("s = ReduceL2(x, across) y = Div(x, s)", "s = ReduceL2(x, across) t = Max(s, tiny) y = Div(x, t)"),
+    ],
+    ids=["halves", "row of zeros"],
+)
+def test_two_models_get_round_numbers(ours, theirs):
+    weights = ", float c = {0.5}, float tiny = {1e-12}, int64[1] across = {1}"
+    assert compared(unary(ours, weights=weights), unary(theirs, weights=weights)).verdict == "different"
+
+
+def test_one_model_gets_no_round_numbers():
+    assert all(call["x"].all() for call in made_up(unary("y = Neg(x)")))
+
+
+def test_rows_are_drawn_between_the_examples_that_a_model_stores():
+    graph = """g(float[n,2] x) => (float[n,2] y) <float[2,2] rows = {700, 3, 800, 4}> {
+        y = com.microsoft.CDist<metric="euclidean">(x, rows) }"""
+    x = made_up(graph)[2]["x"]
+    assert len(x) == 256
+    assert ((x[:, 0] >= 700) & (x[:, 0] <= 800) & (x[:, 1] >= 3)).sum() == 128
+
+
+def test_an_image_stays_small_enough_for_attention_over_its_pixels():
+    assert max(call["x"][0, 0].size for call in made_up(unary("y = Neg(x)", "float[n,1,h,w]"))) == 1024
+
+
+def test_sound_is_long_enough_for_a_wide_kernel():
+    subject = model("g(float[n,1,t] x) => (float[n,1,?] y) { y = Conv(x, kernel) }")
+    subject.graph.initializer.append(numpy_helper.from_array(np.ones((1, 1, 400), np.float32), "kernel"))
+    assert compare_models(subject).verdict == "same"
 
 
 def test_a_row_of_booleans_is_never_all_true_where_it_is_padded():
@@ -141,7 +212,7 @@ def test_a_cache_its_mask_and_its_positions_agree(names):
         assert call["attention_mask"].shape[1] == past + new
         assert call["position_ids"][-1].tolist() == list(range(past, past + new))
         assert call["use_cache_branch"][0] == (past > 0)
-        assert call["attention_mask"].all() or not past
+        assert call["attention_mask"][:, 0].all()
     assert sum(call["past_key"].size > 0 for call in calls) == 2
 
 
@@ -224,7 +295,7 @@ def test_the_row_of_a_table_that_changed_is_asked_for():
 def test_a_changed_row_that_no_call_reaches_gives_no_pass():
     result = compare_models(embedding(123_456, "size"), embedding(None, "size"))
     assert result.verdict == "undecided"
-    assert result.doubts == ("B looks up other values in 'y', and no made-up call showed them",)
+    assert result.doubts == ("B has other values or settings in 'y', but no made-up call showed that",)
     assert compare_models(embedding(123_456, "size"), embedding(None, "size"), atol=1e6).verdict == "same"
 
 
@@ -234,6 +305,56 @@ def test_a_changed_entry_of_an_encoder_that_no_call_reaches_gives_no_pass(value,
         extra = ai.onnx.ml.LabelEncoder<keys_int64s=[9999], values_floats=[{}], default_float=0.0>(count)
         y = Add(x, extra) }}"""
     assert compared(graph.format(value), graph.format("7.0")).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("nodes", "ours", "theirs"),
+    [
+        ("far = Constant<value_int={}>() y = Mod(size, far)", 100_000, 102_400),
+        ("far = Constant<value = int64[1] {{{}}}>() y = Slice(size, start, far)", 5000, 6000),
+        ("far = Constant<value_int=5000>() y = Mod{}(size, far)", "<fmod=1>", ""),
+    ],
+    ids=["operand", "end of a slice", "default of an attribute"],
+)
+def test_a_changed_setting_that_no_call_reaches_gives_no_pass(nodes, ours, theirs):
+    def graph(setting):
+        head = "g(int64[n] x) => (int64[?] y) <int64[1] start = {0}>"
+        return f"{head} {{ size = Abs(x) {nodes.format(setting)} }}"
+
+    assert compared(graph(ours), graph(theirs)).verdict == "undecided"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "ours", "theirs"),
+    [
+        ("y = Softmax<axis={}>(x)", -1, 1),
+        ("y = LeakyRelu{}(x)", "<alpha=0.01>", ""),
+        ("shape = Constant<value_ints=[{}, 4]>() y = Reshape(x, shape)", 0, -1),
+        ("end = Constant<value_ints=[{}]>() y = Slice(x, start, end)", 2**31 - 1, 2**63 - 1),
+        ("axis = Constant<value_ints=[{}]>() y = Slice(x, start, all, axis)", -1, 1),
+        ("c = Constant<value_float={}>() lifted = Add(x, c) y = Sub(lifted, c)", "1.0", "1.5"),
+    ],
+    ids=["axis", "default", "shape", "to the end", "axis of a slice", "rounding that shows"],
+)
+def test_another_spelling_of_a_setting_is_no_doubt(nodes, ours, theirs):
+    weights = ", int64[1] start = {0}, int64[1] all = {9}"
+    result = compared(
+        unary(nodes.format(ours), weights=weights), unary(nodes.format(theirs), weights=weights)
+    )
+    assert result.verdict in ("same", "rounding")
+
+
+def test_an_input_that_a_ignores_and_b_reads_gives_no_pass():
+    graph = "g(float[n] x, float heat) => (float[n] y) <float heat = {{1}}> {{ y = {} }}"
+    result = compared(graph.format("Identity(x)"), graph.format("Div(x, heat)"))
+    assert result.verdict == "undecided"
+    assert result.doubts[0].startswith("A ignores the input 'heat' and B reads it")
+    assert compared(graph.format("Div(x, heat)"), graph.format("Identity(x)")).verdict == "same"
+
+
+def test_a_weight_that_was_folded_away_is_no_ignored_input():
+    graph = "g(float[2] x, float[2] w) => (float[2] y) <float[2] w = {{1, 1}}> {{ y = {} }}"
+    assert compared(graph.format("Identity(x)"), graph.format("Mul(x, w)")).verdict == "same"
 
 
 @pytest.mark.parametrize(
@@ -329,19 +450,6 @@ def test_the_default_backend_is_not_blamed_for_sizes_that_another_does_not_check
     result = compared(UNCHECKED, optimization="disable", against=named("WrapsIndices"))
     assert result.verdict == "undecided"
     assert result.doubts[0].startswith("the backends disagree on which sizes are valid. A fails")
+    assert result.outputs[0].verdict == "same"
     result = compared(UNCHECKED, backend=named("WrapsIndices"), against_optimization="disable")
     assert result.verdict in ("same", "rounding")
-
-
-QUANTISED = """g(float[n,50] x) => (float[n,50] y) <float step = {0.01}> {
-    near = Neg(x) q = QuantizeLinear(near, step) y = DequantizeLinear(q, step) }"""
-
-
-def test_a_quantiser_may_round_a_value_on_the_edge_of_a_step_either_way():
-    result = compared(QUANTISED, backend=named("RoundsNegUp"), samples=40)
-    assert result.outputs[0].max_abs == pytest.approx(0.01, rel=1e-3)
-    assert result.verdict == "rounding"
-
-
-def test_a_quantiser_excuses_no_step_away_from_an_edge():
-    assert compared(QUANTISED, backend=named("BarelyWrongNeg"), samples=40).verdict == "different"

@@ -40,7 +40,7 @@ def test_an_element_may_be_off_by_1024_epsilons_of_itself(dtype, epsilon, size):
 def test_the_tolerance_that_gave_the_verdict_is_reported():
     output = difference(ONES * 8.5, ONES * 8)
     assert output.rtol == pytest.approx(1024 * EPSILON)
-    assert output.atol < 1e-37
+    assert output.atol < 1e-30
 
 
 def test_zeros_excuse_nothing():
@@ -258,6 +258,13 @@ def test_a_type_that_is_only_stored_does_not_widen_the_tolerance(ours, theirs):
     assert compare_models(tested, trusted).verdict == "different"
 
 
+def test_a_cast_to_the_type_that_a_weight_is_stored_in_rounds_nothing():
+    stored = WEIGHTS.astype(np.float16)
+    graph = STORED.replace("v = Cast<to=1>(w)", "same = Cast<to=10>(w) v = Cast<to=1>(same)")
+    tested = with_weights(graph, w=stored, k=np.float32(1.001))
+    assert compare_models(tested, with_weights(graph, w=stored, k=np.float32(1))).verdict == "different"
+
+
 def test_an_input_in_half_precision_on_both_sides_does_not_widen_the_tolerance():
     graph = "g(float16[n] x) => (float[n] y) <float k = {{{}}}> {{ v = Cast<to=1>(x) y = Mul(v, k) }}"
     assert compared(graph.format(1.001), graph.format(1)).verdict == "different"
@@ -279,14 +286,14 @@ def test_quantisation_is_not_rounding():
 def test_a_saturating_function_is_accurate_relative_to_one():
     x = ONES * 1e-6
     assert verdict(1e-6, "h = Tanh(x)", x) == "rounding"
-    assert verdict(2e-5, "h = Tanh(x)", x) == "different"
+    assert verdict(5e-5, "h = Tanh(x)", x) == "different"
     assert verdict(1e-6, "h = Abs(x)", x) == "different"
 
 
 def test_a_gated_function_is_accurate_relative_to_its_operand():
-    x = ONES * -50
+    x = np.float32([-50, 3])
     assert verdict(5e-5, "h = Gelu(x)", x) == "rounding"
-    assert verdict(2e-3, "h = Gelu(x)", x) == "different"
+    assert verdict(5e-3, "h = Gelu(x)", x) == "different"
 
 
 @pytest.mark.parametrize(
@@ -302,6 +309,23 @@ def test_a_classical_model_computes_in_float32_whatever_its_types(node, expected
 
     result = compared(graph(1.00001), graph(1.0), inputs={"x": [[1.0]]}, **ON_REFERENCE)
     assert result.verdict == expected
+
+
+def test_the_leaves_of_a_forest_may_be_a_tensor():
+    nodes = """h = ai.onnx.ml.TreeEnsembleRegressor<n_targets=1, nodes_treeids=[0, 1], nodes_nodeids=[0, 0],
+        nodes_featureids=[0, 0], nodes_modes=["LEAF", "LEAF"], nodes_values=[0.0, 0.0],
+        nodes_truenodeids=[0, 0], nodes_falsenodeids=[0, 0], target_treeids=[0, 1], target_nodeids=[0, 0],
+        target_ids=[0, 0], target_weights_as_tensor=float[2] {900.5, -900.0}>(x)"""
+    assert off_by([3e-3], nodes, np.float32([[1]])).verdict == "rounding"
+
+
+def test_the_integers_of_an_unknown_operator_are_not_taken_for_floats():
+    nodes = """step = Constant<value = float {10}>() zero = Constant<value = uint8 {0}>()
+        q = QuantizeLinear(x, step, zero)
+        sum = com.microsoft.QLinearAdd(q, step, zero, q, step, zero, step, zero)
+        twice = Add(sum, sum) wide = Cast<to=1>(twice)
+        big = Constant<value = float {39.5}>() h = Sub(wide, big)"""
+    assert verdict(1e-4, nodes, ONES * 100) == "rounding"
 
 
 def test_each_target_of_a_forest_is_accurate_relative_to_its_own_leaves():

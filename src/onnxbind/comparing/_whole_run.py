@@ -9,7 +9,7 @@ from onnxbind._util import listed
 from onnxbind.comparing._boundary import Boundary
 from onnxbind.comparing._locate import CLEAR_EXCESS, Evidence
 from onnxbind.comparing._losses import retyped_outputs
-from onnxbind.comparing._made_up import CallMaker, unseen_changes
+from onnxbind.comparing._made_up import CallMaker, ignored_inputs, unseen_changes
 from onnxbind.comparing._measure import Judge, Judgment, Run, Tolerance, has_non_finite, pair_up
 from onnxbind.comparing._results import Comparison
 from onnxbind.comparing._sides import Answer, Side, answer_together
@@ -54,7 +54,7 @@ class WholeRun:
                 doubts = [f"the backends disagree on which sizes are valid. {result.failure}"]
                 result, evidence = self._on(shared)
         elif not result.failure:
-            doubts = list(self._unshown(maker))
+            doubts = list(self._unshown(maker, result))
         result = with_doubts(result, doubts)
         advice = [_ADVICE] if result.verdict == "undecided" else []
         return attrs.evolve(result, made_up=len(calls) or 1, notes=(*result.notes, *advice)), evidence
@@ -66,9 +66,11 @@ class WholeRun:
         ours, theirs = self._answers([*for_a, for_a[0]], [*for_b, for_b[0]])
         if ours.failure or theirs.failure:
             return self._failed(calls, ours, theirs)
-        valid = self._within_the_domain(ours.outputs[:-1], theirs.outputs[:-1])
-        tested = Run(self._models["a"], for_a, ours.outputs, self._a.open_shaken).only(valid)
-        trusted = Run(self._models["b"], for_b, theirs.outputs, self._b.open_shaken).only(valid)
+        tested = Run(self._models["a"], for_a, ours.outputs[:-1], self._a.open_shaken)
+        trusted = Run(self._models["b"], for_b, theirs.outputs[:-1], self._b.open_shaken)
+        valid = self._fair_calls(tested, trusted)
+        tested = tested.only(valid)
+        trusted = trusted.only(valid)
         judge = Judge(tested, trusted, self._boundary.outputs, self._stated)
         random = set()
         for name, partner in self._boundary.outputs.items():
@@ -77,8 +79,8 @@ class WholeRun:
             if judge.is_random(name, theirs.outputs[0][partner], theirs.outputs[-1][partner]):
                 random.add("b")
         judgments = judge.judgments(is_random=bool(random))
-        if self._is_one_model and not random:
-            judgments = judge.beyond_flips(judgments)
+        if len(calls) > 1 and self._stated is None and any(each.differs for each in judgments.values()):
+            judgments = judge.flips().allowed_for(judgments)
         losses = self._retyped(ours.outputs[0], theirs.outputs[0])
         result = with_outputs(
             attrs.evolve(self.difference(), boundary=losses, random=tuple(sorted(random))), judgments
@@ -114,26 +116,47 @@ class WholeRun:
         is_stricter = self._a.identity()[0] == "onnxruntime" != self._b.identity()[0]
         return is_stricter and evidence.failure.has_loaded and Trial({}, evidence.failure.last).blames_sizes
 
-    def _within_the_domain(self, ours: Sequence[Values], theirs: Sequence[Values]) -> list[int]:
-        """The calls to judge. Where B gives NaN or infinity for some calls only, A need not give the same."""
-        spoiled = {call for call, outputs in enumerate(theirs) if has_non_finite(dict(outputs))}
-        outside = {call for call in spoiled if self._has_problem(ours[call], theirs[call])}
-        return [call for call in range(len(theirs)) if call not in outside or len(spoiled) == len(theirs)]
+    def _fair_calls(self, tested: Run, trusted: Run) -> list[int]:
+        """All calls but those whose other shapes, texts or NaN are no fault of A's. Some call must be left.
 
-    def _has_problem(self, ours: Values, theirs: Values) -> bool:
+        Where B gives NaN or infinity for some calls only, those lie outside its domain.
+        """
+        everyone = list(range(len(trusted.calls)))
+        troubled = {call: self._troubled(tested.outputs[call], trusted.outputs[call]) for call in everyone}
+        if all(troubled.values()) or not any(troubled.values()):
+            return everyone
+        spoiled = [has_non_finite(dict(outputs)) for outputs in trusted.outputs]
+        flips = Judge(tested, trusted, self._boundary.outputs).flips()
+
+        def is_excused(call: int) -> bool:
+            return (spoiled[call] and not all(spoiled)) or flips.explain(call, troubled[call])
+
+        return [call for call in everyone if not troubled[call] or not is_excused(call)]
+
+    def _troubled(self, ours: Values, theirs: Values) -> Values:
+        """Those of A's outputs that differ in more than the size of their numbers."""
         names = self._boundary.outputs.items()
-        return any(pair_up([ours[name]], [theirs[partner]]).problem for name, partner in names)
+        return {
+            name: ours[name] for name, partner in names if pair_up([ours[name]], [theirs[partner]]).problem
+        }
 
-    def _unshown(self, maker: CallMaker) -> Iterator[str]:
+    def _unshown(self, maker: CallMaker, result: Comparison) -> Iterator[str]:
         if not maker.responds:
             yield "no output answered to the made-up inputs"
-        elif self._stated is None and (changed := unseen_changes(self._models["a"], self._models["b"])):
-            yield f"B looks up other values in {listed(changed)}, and no made-up call showed them"
+        if self._is_one_model or result.verdict == "different":
+            return
+        ours, theirs = self._models.values()
+        if ignored := ignored_inputs(ours, theirs, self._boundary.inputs):
+            yield f"A ignores the input {listed(ignored)} and B reads it, but no made-up call showed that"
+        if self._stated is None and (
+            changed := unseen_changes(ours, theirs, are_equal=result.verdict == "same")
+        ):
+            yield f"B has other values or settings in {listed(changed)}, but no made-up call showed that"
 
     def _failed(self, calls: Sequence[Values], ours: Answer, theirs: Answer) -> Outcome:
         """One side's failure is a difference. If both fail, there is no comparison."""
         if ours.failure and theirs.failure:
-            remedy = "if made-up inputs make no sense to the model, give real ones"
+            remedy = "if made-up inputs make no sense to the model, give real ones, or sizes with --dim"
             raise ExecutionError(f"both sides fail ({remedy}). A: {ours.failure} B: {theirs.failure}")
         side, answer = (self._a, ours) if ours.failure else (self._b, theirs)
         failure = f"{side.letter.upper()} fails: {answer.failure}"
@@ -164,7 +187,7 @@ class WholeRun:
     ) -> int:
         """The first call that shows a fault clearly, or else at all, or else that gives NaN."""
         if any(each.pair.problem for each in judgments.values()):
-            return next(call for call in range(len(ours)) if self._has_problem(ours[call], theirs[call]))
+            return next(call for call in range(len(ours)) if self._troubled(ours[call], theirs[call]))
         for bound in (CLEAR_EXCESS, 1):
             calls = [
                 call for each in judgments.values() for call in each.pair.calls_of(each.excesses > bound)

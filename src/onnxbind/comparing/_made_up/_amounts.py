@@ -1,6 +1,8 @@
-"""Which inputs may be given large numbers."""
+"""Which inputs may be given large numbers, and which have examples in the graph."""
 
-from onnx import GraphProto, NodeProto
+from typing import Any
+
+from onnx import GraphProto, NodeProto, numpy_helper
 
 from onnxbind.comparing._measure import Outline
 from onnxbind.graphs import GraphIndex, Moving, is_op, nested_nodes, used_names
@@ -27,6 +29,22 @@ def sizing_values(graph: GraphProto) -> set[str]:
             found.update(used_names(node))
         elif is_op(node, *_SIZING):
             found.update(node.input[1:])
+    return found
+
+
+def stored_examples(graph: GraphProto) -> dict[str, Any]:
+    """For each input whose distance to stored rows is measured, as by nearest neighbours: those rows."""
+    index = GraphIndex(graph)
+    found = {}
+    for node in index.nodes:
+        if node.op_type not in ("Scan", "CDist") or len(node.input) != 2:
+            continue
+        name = index.before(node.input[0], *Moving.KEEP_SHAPE)
+        rows = index.stored(node.input[1])
+        if name in index.inputs and rows is not None and not rows.external_data and len(rows.dims) == 2:
+            dims = index.inputs[name].type.tensor_type.shape.dim
+            if [dim.dim_value for dim in dims[1:]] == rows.dims[1:]:
+                found[name] = numpy_helper.to_array(rows)
     return found
 
 

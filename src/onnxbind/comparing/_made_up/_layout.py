@@ -1,7 +1,7 @@
 """What each free size of a call counts, and the inputs whose values must agree with those sizes."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from onnx import GraphProto
@@ -10,7 +10,10 @@ from onnxbind.graphs import GraphIndex, InputRoles
 from onnxbind.typeinfo import NameHint, Signature, TensorInfo, fixed_size, parse_expression
 from onnxbind.workers import Sizes, Space, Values
 
-_Axis = tuple[str, int]
+Padding: TypeAlias = Literal["none", "end", "gaps"]
+_Axis: TypeAlias = tuple[str, int]
+
+_GAPS = 0.3
 
 
 class CallSize(NamedTuple):
@@ -63,14 +66,18 @@ class Layout:
         return sizes
 
     def consistent(
-        self, call: Values, sizes: Sizes, rng: np.random.Generator, *, is_padded: bool
+        self, call: Values, sizes: Sizes, rng: np.random.Generator, padding: Padding
     ) -> dict[str, Any]:
-        """The masks, positions and cache switch that go with the rest of `call`."""
+        """The masks, lengths, positions and cache switch that go with the rest of `call`."""
         past = self._size(self._past, sizes)
         found: dict[str, Any] = {}
         for name in self._masks:
-            # Fused attention takes padding only at the end of a row, and so not after a cache.
-            found[name] = _mask(call[name], rng if is_padded and not past else None)
+            found[name] = _mask(call[name], rng, "none" if past and padding == "end" else padding)
+        has_rows_to_cut = any(len(self._shape(name)) > 1 for name in self._signature.inputs)
+        for name in self._having("length") if has_rows_to_cut and padding != "none" else ():
+            if call[name].ndim == 1:  # The longest comes first, as PyTorch's packing needs.
+                shorter = np.sort(rng.integers(1, np.maximum(call[name], 1), endpoint=True))[::-1]
+                found[name] = np.concatenate([call[name][:1], shorter[1:]]).astype(call[name].dtype)
         for name in self._having("positions"):
             is_column = self._shape(name)[-1:] == (1,) and not self.has_cache
             if call[name].ndim and call[name].dtype.kind in "iu" and not is_column:
@@ -142,12 +149,16 @@ class Layout:
         return max((sizes[name] for name in names), default=default)
 
 
-def _mask(like: Any, rng: np.random.Generator | None) -> Any:
-    """All ones. With `rng`, rows end in padding, and a batch is as long as its longest row."""
+def _mask(like: Any, rng: np.random.Generator, padding: Padding) -> Any:
+    """Each row keeps its first token, or a causal model would have nothing to attend to there."""
     length = like.shape[-1]
-    if rng is None or length < 2:
+    if padding == "none" or length < 2:
         return np.ones_like(like)
-    kept = rng.integers(1, length, (*like.shape[:-1], 1))
-    if kept.size > 1 and like.dtype != bool:  # Booleans may mark the padding, and a row must keep a token.
-        kept.flat[0] = length
-    return (np.arange(length) < kept).astype(like.dtype)
+    if padding == "gaps":  # A causal model cannot see padding at the end.
+        kept = rng.random(like.shape) > _GAPS
+        kept[..., :2] = True, False
+        return kept.astype(like.dtype)
+    ends = rng.integers(1, length, (*like.shape[:-1], 1))
+    if ends.size > 1 and like.dtype != bool:  # Booleans may mark the padding, and a row must keep a token.
+        ends.flat[0] = length  # A batch is as long as its longest row.
+    return (np.arange(length) < ends).astype(like.dtype)

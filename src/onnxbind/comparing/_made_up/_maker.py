@@ -26,21 +26,24 @@ _Form: TypeAlias = Literal["few rows", "many rows", "long", "step", "continued"]
 
 _RECIPES: tuple[tuple[_Form, Style], ...] = (
     ("few rows", Style()),
-    ("many rows", Style(8, is_padded=True)),
+    ("many rows", Style(8, "end")),
     ("many rows", Style(has_strangers=True)),
     ("step", Style(100)),
     ("long", Style(0.05)),
-    ("few rows", Style(is_padded=True)),
-    ("continued", Style(1e4, is_padded=True)),
-    ("many rows", Style(3, has_strangers=True)),
+    ("few rows", Style(1, "gaps")),
+    ("continued", Style(1e4, "gaps")),
+    ("many rows", Style(3, has_strangers=True, is_round=True)),
 )
 
 _USUAL_ROWS = 64
 _FEW_FACTS = 8  # The usual rows visit each of so many categories or intervals several times.
+_ROWS_NEAR_EXAMPLES = 256
 _MOST_ROWS = 4096
 _MOST_CALLS = 1024
 _SHORT = 7
 _LONGEST = 160
+_MOST_POSITIONS = 1024  # Of an image or a volume. Attention over them takes the square of that.
+_FOR_WIDE_KERNELS = (512, 4096, 16000)  # Lengths of sound.
 _MOST_ELEMENTS = 1 << 21  # In the inputs and outputs of one call.
 _MOST_PRODUCTS = 1 << 32  # Of weights with rows or tokens, in one call.
 
@@ -73,7 +76,9 @@ class CallMaker:
         self._rng = np.random.default_rng(seed)
         self._layout = Layout(boundary.signature, self._trusted.graph, boundary.names("b"), dims)
         self._values = ValueMaker(boundary, models, self._layout, self._rng)
-        self._rows_wanted = _MOST_ROWS if self._values.known.rows_wanted > _FEW_FACTS else _USUAL_ROWS
+        self._rows_wanted = _ROWS_NEAR_EXAMPLES if self._values.examples else _USUAL_ROWS
+        if self._values.known.rows_wanted > _FEW_FACTS:
+            self._rows_wanted = _MOST_ROWS
         self._room = 0.0  # The rows times tokens that a call may have.
         self._sure_sizes: Sizes = {}
         self._has_timed_out = False
@@ -92,11 +97,12 @@ class CallMaker:
 
     def _count(self) -> int:
         """A model that takes one row at a time gets its rows as calls."""
-        if not self.any_call:
-            return 1
         if self._layout.rows - self._dims.keys():
             return len(_RECIPES)
-        return int(max(len(_RECIPES), min(self._rows_wanted, self._room, _MOST_CALLS)))
+        return max(len(_RECIPES), min(self._rows_of(_SHORT), _MOST_CALLS))
+
+    def _rows_of(self, length: int) -> int:
+        return min(self._rows_wanted, int(self._room / length ** len(self._layout.lengths)))
 
     def _room_after(self, first: _ValidCall) -> float:
         rows = max((first.sizes[name] for name in self._layout.rows), default=1)
@@ -112,9 +118,10 @@ class CallMaker:
         axes = len(self._layout.lengths)
         match form:
             case "many rows":
-                return CallSize(max(rows, min(self._rows_wanted, int(self._room / length**axes))), length)
+                return CallSize(max(rows, self._rows_of(length)), length)
             case "long":
-                return CallSize(1, max(length, min(_LONGEST, int(self._room ** (1 / max(axes, 1))))))
+                side = int(min(self._room, _MOST_POSITIONS) ** (1 / max(axes, 1)))
+                return CallSize(1, max(length, min(_LONGEST, side)))
             case "step" if self._layout.has_cache:
                 return CallSize(rows, 1, past=length)
             case "continued" if self._layout.has_cache:
@@ -152,6 +159,8 @@ class CallMaker:
         yield layout.sizes(size, dict.fromkeys(layout.free, size.length), self._dims)
         yield layout.sizes(size, self._sure_sizes or self._searched_sizes, self._dims)
         yield self._sure_sizes or self._searched_sizes
+        for length in _FOR_WIDE_KERNELS if len(layout.free) == 1 else ():
+            yield layout.sizes(size, dict.fromkeys(layout.free, length), self._dims)
 
     @cached_property
     def _searched_sizes(self) -> Sizes:

@@ -8,10 +8,11 @@ coarser type, its own rounding counts too, up to the coarse rule.
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
+from onnxbind.comparing._measure._flips import Flips
 from onnxbind.comparing._measure._judgment import (
     Judgment,
     Tolerance,
@@ -21,23 +22,19 @@ from onnxbind.comparing._measure._judgment import (
     own_share,
 )
 from onnxbind.comparing._measure._numbers import Pair, pair_up
-from onnxbind.comparing._measure._operators import quantises
 from onnxbind.comparing._measure._precision import SINGLE, Outline, Precision, rounded_sources
-from onnxbind.comparing._measure._shaking import shaken_at_quantisers
+from onnxbind.comparing._measure._shaking import shaken
 from onnxbind.comparing._measure._spread import Run, Spread
 from onnxbind.errors import OnnxBindError
-from onnxbind.graphs import model_nodes
 from onnxbind.typeinfo import NameHint
 
-_SMALLEST_SINGLE = 2.0**-125  # Runtimes may flush smaller numbers to zero.
+_SMALLEST_SINGLE = 2.0**-106  # Runtimes flush numbers below 2**-126 to zero, and weights then multiply that.
 _SMALLEST_HALF = 2.0**-22  # Four steps between the smallest numbers of float16.
 _BLUNT = 0.25  # A tolerance of this share of the largest element would let most faults through.
 
 # Three samples tell the noise of most elements. More are taken of the calls in which some element is still
 # too far off, and the most only if that is a near thing.
-_ROUNDS = ((3, math.inf), (8, math.inf), (16, 10.0))
-_SAMPLES_OF_FLIPS = 16
-_OF_FLIPS = 3  # The real flips move an element as far as the sampled ones do, so they need a wider margin.
+_ROUNDS = ((3, math.inf), (8, 1000.0), (16, 10.0))
 
 
 class Judge:
@@ -80,28 +77,11 @@ class Judge:
         except OnnxBindError as error:
             return judgments | self._doubted(unexplained, str(error))
 
-    def beyond_flips(self, judgments: Mapping[str, Judgment]) -> dict[str, Judgment]:
-        """The judgments once a quantiser may round either way where a value lies on the edge of a step.
-
-        That moves all that follows from the value, so it is allowed only if some call agrees without it.
-        """
-        differing = {name: each for name, each in judgments.items() if each.differs}
-        calls = {call for each in differing.values() for call in each.pair.calls_of(each.excesses > 1)}
-        is_told_apart = any(each.pair.problem or each.pair.is_whole for each in differing.values())
-        if not calls or len(calls) == len(self._trusted.calls) or is_told_apart or self._stated:
-            return dict(judgments)
-        if not any(map(quantises, model_nodes(self._trusted.model))):
-            return dict(judgments)
-        names = [self._partners[name] for name in differing]
-        flips = Spread(self._trusted, self._theirs, names, shaken_at_quantisers)
-        try:
-            flips.measure(sorted(calls), _SAMPLES_OF_FLIPS)
-        except OnnxBindError:
-            return dict(judgments)
-        return dict(judgments) | {
-            name: each._replace(atol=each.atol + _OF_FLIPS * flips.allowed(self._partners[name], each.pair))
-            for name, each in differing.items()
-        }
+    def flips(self) -> Flips:
+        """What ties and steps in the trusted model can do to these outputs."""
+        epsilon = max(self._precision(name).epsilon for name in self._partners)
+        is_one_model = self._ours is self._theirs
+        return Flips(self._trusted, self._theirs, self._partners, epsilon, is_one_model=is_one_model)
 
     def is_random(self, name: str, first: object, again: object) -> bool:
         """Whether an output differs from itself when the call is made again."""
@@ -154,8 +134,9 @@ class Judge:
         if not pairs:
             return {}
         coarser = [name for name in pairs if self._is_coarser_in_tested(name)]
-        theirs = Spread(self._trusted, self._theirs, [self._partners[name] for name in pairs])
-        ours = Spread(self._tested, self._ours, coarser)
+        partners = [self._partners[name] for name in pairs]
+        theirs = Spread(self._trusted, partners, partial(shaken, self._theirs, partners))
+        ours = Spread(self._tested, coarser, partial(shaken, self._ours, coarser))
         judgments = {name: self._unmeasured(name, pair) for name, pair in pairs.items()}
         for samples, furthest in _ROUNDS:
             pending = [name for name, each in judgments.items() if 1 < each.excess <= furthest]

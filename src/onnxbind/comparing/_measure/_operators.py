@@ -56,6 +56,12 @@ SHORT = frozenset(
 # Their other operands are settings, such as an exponent or the scales of a resize.
 ONE_OPERAND = frozenset({"Pow", "Resize", "Upsample", "RoiAlign", "MaxRoiPool", "Dropout"})
 
+# Any runtime gives the nearest float to their exact result.
+ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Sqrt", "Scaler", "DequantizeLinear"})
+
+# They choose among elements, and so are as sensitive to a tie as a jump is to its edge.
+CHOOSING = frozenset({"TopK", "NonMaxSuppression"})
+
 TREES = frozenset({"TreeEnsemble", "TreeEnsembleRegressor", "TreeEnsembleClassifier"})
 
 _INT8_ACCURACY = 4

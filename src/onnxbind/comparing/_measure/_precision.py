@@ -10,7 +10,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from onnxbind.comparing._measure._noise import FIRST_OPSET
-from onnxbind.comparing._measure._operators import CASTS, EXACT
+from onnxbind.comparing._measure._operators import ARITHMETIC, CASTS, EXACT
 from onnxbind.errors import UnsupportedError
 from onnxbind.graphs import (
     GraphIndex,
@@ -42,10 +42,14 @@ CLASSICAL = "ai.onnx.ml"  # Its operators compute in float32, whatever their inp
 
 
 class Precision(NamedTuple):
-    """The epsilon of the coarsest type that rounded a value, and the nodes on the longest way to it."""
+    """The epsilon of the coarsest type that rounded a value, and the nodes on the longest way to it.
+
+    `may_vary` says that runtimes may differ in it, as they do in a sum but not in a single product.
+    """
 
     epsilon: float = 0.0
     depth: int = 0
+    may_vary: bool = False
 
     @property
     def is_half(self) -> bool:
@@ -53,7 +57,9 @@ class Precision(NamedTuple):
 
     def joined(self, other: "Precision") -> "Precision":
         """The precision that covers both."""
-        return Precision(max(self.epsilon, other.epsilon), max(self.depth, other.depth))
+        return Precision(
+            max(self.epsilon, other.epsilon), max(self.depth, other.depth), self.may_vary or other.may_vary
+        )
 
 
 class Outline:
@@ -109,7 +115,7 @@ class Outline:
             epsilon = max(epsilon, SINGLE)
         elif node.op_type in EXACT:
             return reached
-        return Precision(max(reached.epsilon, epsilon), reached.depth + 1)
+        return reached.joined(Precision(epsilon, reached.depth + 1, node.op_type not in ARITHMETIC))
 
 
 def put_in_order(model: ModelProto) -> None:

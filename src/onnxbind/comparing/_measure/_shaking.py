@@ -23,6 +23,7 @@ from onnxbind.graphs import (
     graphs_of,
     initializer_names,
     is_op,
+    nested_nodes,
     remove_unused_nodes,
     replace_all,
     subgraphs,
@@ -35,7 +36,9 @@ DEVIATIONS_ALLOWED = 6
 _OF_SHORT = 32
 _OF_SUM = 128
 _OF_HALF = 10  # Half precision is summed in float32.
-_AT_A_QUANTISER = 16  # The deviation of the noise there, in epsilons of the largest element.
+# The deviation of the noise at a tie or a step, in epsilons of the largest element.
+_AT_AN_EDGE = 16
+_AT_AN_EDGE_IN_HALF = 2
 
 _Twins = ChainMap[str, str]  # The shaken twin of each value that has one.
 
@@ -49,16 +52,32 @@ def shaken(outline: Outline, outputs: Collection[str]) -> ModelProto:
     return _completed(model, outline, noise)
 
 
-def shaken_at_quantisers(outline: Outline, outputs: Collection[str]) -> ModelProto:
-    """A copy in which a value on the edge between two steps of a quantiser takes either."""
+def edges(outline: Outline, *, with_quantisers: bool) -> set[str]:
+    """The floats whose last bits may differ between honest runs, and then decide a tie or a step."""
+    found: set[str] = set()
+    for node in nested_nodes(outline.model.graph.node):
+        if operators.quantises(node):
+            found.update(node.input[:1] if with_quantisers else ())
+        elif operators.jumps(node) or node.op_type in operators.CHOOSING:
+            found.update(name for name in node.input if outline.precisions[name].may_vary)
+    return {name for name in found if outline.epsilon(name)}
+
+
+def shaken_at_edges(
+    outline: Outline, outputs: Collection[str], moved: set[str], epsilon: float
+) -> ModelProto:
+    """A copy in which the `moved` values go up and down by a few `epsilon` of their largest element."""
     model = _with_outputs(outline, outputs)
     build = NodeBuilder(model, "shaken")
     noise = Noise(build)
+    deviation = epsilon * (_AT_AN_EDGE_IN_HALF if epsilon > SINGLE else _AT_AN_EDGE)
     for graph in graphs_of(model.graph):
         for node in graph.node:
-            if operators.quantises(node) and outline.epsilon(node.input[0]):
-                code = outline.types[node.input[0]]
-                node.input[0] = noise.jittered(node.input[0], code, _AT_A_QUANTISER * EPSILON[code])
+            if operators.jumps(node) or node.op_type in operators.CHOOSING:
+                node.input[:] = [
+                    noise.jittered(name, outline.types[name], deviation) if name in moved else name
+                    for name in node.input
+                ]
             build.nodes.append(node)
         replace_all(graph.node, build.take())
     return _completed(model, outline, noise)
@@ -182,7 +201,7 @@ class _Shaker:
         size = node.input[0] if node.op_type in operators.GATED else _inner_terms(node)
         if size is None or not self._outline.epsilon(name):
             return twin
-        deviation = _deviation(min(self._epsilon(node, name), SINGLE), is_sum=node.domain == CLASSICAL)
+        deviation = _deviation(min(self._epsilon(node, name), SINGLE), is_sum=True)
         return self._noise.shifted(twin, self._outline.types[name], deviation, size)
 
 

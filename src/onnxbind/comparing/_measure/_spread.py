@@ -1,7 +1,7 @@
 """Running the shaken copy of a model, and measuring how far each element of its outputs moves."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,14 +10,12 @@ from onnx import ModelProto
 from onnxbind._util import StrPath
 from onnxbind.comparing._measure._noise import noise_table
 from onnxbind.comparing._measure._numbers import Floats, Pair, pair_up
-from onnxbind.comparing._measure._precision import Outline
-from onnxbind.comparing._measure._shaking import DEVIATIONS_ALLOWED, shaken
+from onnxbind.comparing._measure._shaking import DEVIATIONS_ALLOWED
 from onnxbind.graphs import ModelSource
 from onnxbind.workers import Values, WorkerSession
 
 # Loads a model, and gives the function that calls it. Either raises `OnnxBindError` if it fails.
 Opener: TypeAlias = Callable[[ModelProto], Callable[[Values], Mapping[str, Any]]]
-_Shake: TypeAlias = Callable[[Outline, Sequence[str]], ModelProto]
 
 
 class Run(NamedTuple):
@@ -55,12 +53,12 @@ class _Moments:
 
 
 class Spread:
-    """What rounding in one model can do to the outputs with these `names`. `shake` makes the copy."""
+    """What rounding can do to the outputs of a `run` with these `names`. `shake` makes the shaken copy."""
 
-    def __init__(self, run: Run, outline: Outline, names: Sequence[str], shake: _Shake = shaken) -> None:
+    def __init__(self, run: Run, names: Sequence[str], shake: Callable[[], ModelProto]) -> None:
         self._run = run
         self._names = names
-        self._shake = partial(shake, outline, names)
+        self._shake = shake
         self._moments: dict[tuple[str, int], _Moments] = {}
         self._samples = [0] * len(run.calls)
         self._rng = np.random.default_rng(0)
@@ -69,9 +67,15 @@ class Spread:
         """Make each of these calls until there are this many `samples` of it."""
         for call in calls if self._names else ():
             while self._samples[call] < samples:
-                for name, value in zip(self._names, self._sample(self._run.calls[call]), strict=True):
+                for name, value in self.sample(call).items():
                     self._add(name, call, value)
                 self._samples[call] += 1
+
+    def sample(self, call: int) -> dict[str, Any]:
+        """The outputs of the shaken copy for one of the calls, with new noise."""
+        table, twins, run = self._opened
+        outputs = run({**self._run.calls[call], table: noise_table(self._rng)})
+        return {name: outputs[twin] for name, twin in zip(self._names, twins, strict=True)}
 
     def allowed(self, name: str, pair: Pair) -> Floats:
         """How far each element of an output's `pair` may be off; 0 in a call that was not measured."""
@@ -82,17 +86,10 @@ class Spread:
         return found[pair.finite]
 
     @cached_property
-    def _sample(self) -> Callable[[Values], list[Any]]:
+    def _opened(self) -> tuple[str, list[str], Callable[[Values], Values]]:
+        """The copy's input for the noise, its outputs, and the way to call it."""
         model = self._shake()
-        table = model.graph.input[-1].name
-        twins = [value.name for value in model.graph.output]
-        run = self._run.open(model)
-
-        def sample(feeds: Values) -> list[Any]:
-            outputs = run({**feeds, table: noise_table(self._rng)})
-            return [outputs[twin] for twin in twins]
-
-        return sample
+        return model.graph.input[-1].name, [value.name for value in model.graph.output], self._run.open(model)
 
     def _add(self, name: str, call: int, value: Any) -> None:
         plain = self._run.outputs[call][name]

@@ -1,0 +1,76 @@
+"""A made-up row on a tie or on the edge of a step is no evidence against a backend."""
+
+import pytest
+
+from tests.comparing.backends import named
+from tests.comparing.models import ON_REFERENCE, compared
+
+QUANTISED = """g(float[n,50] x) => (float[n,50] y) <float step = {0.01}> {
+    near = Neg(x) q = QuantizeLinear(near, step) y = DequantizeLinear(q, step) }"""
+
+
+def test_a_quantiser_may_round_a_value_on_the_edge_of_a_step_either_way():
+    result = compared(QUANTISED, backend=named("RoundsNegUp"), samples=40)
+    assert result.outputs[0].max_abs == pytest.approx(0.01, rel=1e-3)
+    assert result.verdict == "rounding"
+
+
+def test_a_quantiser_excuses_no_step_away_from_an_edge():
+    assert compared(QUANTISED, backend=named("BarelyWrongNeg"), samples=40).verdict == "different"
+
+
+def test_a_quantiser_excuses_nothing_between_two_models():
+    other = QUANTISED.replace("near = Neg(x)", "size = Identity(x) near = Neg(size)")
+    assert compared(other, QUANTISED, backend=named("RoundsNegUp"), samples=40).verdict == "different"
+
+
+def choosing(output, nodes):
+    """Large inputs saturate the scores, and then they tie."""
+    weights = """int64[1] one = {1}, float half = {0.5}, float full = {1}, int64[1] flat = {-1},
+        string[4] words = {"a", "b", "c", "d"}"""
+    head = f"g(float[n,4] x) => ({output} y) <{weights}>"
+    return f"{head} {{ small = Mul(x, half) scores = Sigmoid(small) {nodes} }}"
+
+
+CHOICES = [
+    ("int64[n,1]", "y = ArgMax<axis=1>(scores)"),
+    ("float[n,1]", "top, place = TopK(scores, one) y = GatherElements<axis=1>(x, place)"),
+    ("string[n,1]", "place = ArgMax<axis=1>(scores) y = Gather(words, place)"),
+    (
+        "float[?]",
+        """is_full = GreaterOrEqual(scores, full) chosen = Reshape(is_full, flat) some = Compress(x, chosen)
+        all = Reshape(x, flat) y = Concat<axis=0>(all, some)""",
+    ),
+]
+IDS = ["index", "picked element", "text", "shape"]
+
+
+@pytest.mark.parametrize(("output", "nodes"), CHOICES, ids=IDS)
+def test_a_tie_may_be_broken_either_way(output, nodes):
+    graph = choosing(output, nodes)
+    assert compared(graph, backend=named("RoundsSigmoid")).verdict in ("same", "rounding")
+
+
+@pytest.mark.parametrize(("output", "nodes"), CHOICES, ids=IDS)
+def test_a_tie_in_a_real_call_is_a_difference(output, nodes):
+    result = compared(
+        choosing(output, nodes), backend=named("RoundsSigmoid"), inputs={"x": [[96, 97, 98, 99]]}
+    )
+    assert result.verdict == "different"
+
+
+@pytest.mark.parametrize(("output", "nodes"), CHOICES[:3], ids=IDS[:3])
+def test_a_tie_excuses_no_other_row(output, nodes):
+    assert compared(choosing(output, nodes), backend=named("TiltsSigmoid")).verdict == "different"
+
+
+def test_a_value_that_every_runtime_gives_alike_has_no_edge():
+    graph = """g(float[n,4] x) => (bool[n,4] y) <float two = {{2}}> {{
+        twice = Mul(x, two) y = {}(twice, two) }}"""
+    assert compared(graph.format("Greater"), graph.format("GreaterOrEqual")).verdict == "different"
+
+
+def test_a_copy_in_half_precision_may_break_a_near_tie():
+    exact = "g(float[n,300] x) => (int64[n,1] y) { scores = Tanh(x) y = ArgMax<axis=1>(scores) }"
+    half = exact.replace("y = ArgMax<axis=1>(scores)", "half = Cast<to=10>(scores) y = ArgMax<axis=1>(half)")
+    assert compared(half, exact, **ON_REFERENCE).verdict == "rounding"

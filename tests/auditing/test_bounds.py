@@ -92,6 +92,13 @@ def test_values_that_change_an_outputs_length_are_no_cut():
     assert findings(audited(text)) == []
 
 
+def test_values_that_change_the_number_of_an_outputs_items_are_no_cut():
+    text = f"""g(float[seq] x) => (seq(float[?]) y) <{NUMBERS}, int64[1] three = {{3}}, float low = {{0}}> {{
+        unread = Slice(x, zero, three) kept = Greater(x, low) few = Compress(x, kept) same = Sign(few)
+        y = SplitToSequence(same) }}"""
+    assert findings(audited(text)) == []
+
+
 def test_a_cut_is_not_blamed_for_an_output_that_is_untrue_anyway():
     result = audited(sliced(0, 100, "float[n,7]"))
     assert problems(result) == [("bounded", "seq"), ("output", "y")]

@@ -163,11 +163,11 @@ def test_a_random_output_is_a_note_and_hides_no_other():
     assert mixers(audited(graph(f"{noise} {CENTRED}", outputs))) == [("batch", "mix")]
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_label_that_is_seldom_random_is_no_mixing(seed):
-    nodes = f"""noise = RandomUniformLike<seed={seed}.0>(x) rare = Constant<value_float=0.03>()
-        h = Less(noise, rare) y = SequenceConstruct(h)"""
-    assert audited(graph(nodes, "seq(bool[batch,4]) y")).ok
+def test_a_difference_behind_a_random_node_may_be_chance_though_a_second_call_agrees():
+    nodes = """noise = RandomUniformLike(x) never = Constant<value_float=0.0>() rare = Less(noise, never)
+        s = Softmax<axis=0>(x) h = Where(rare, x, s) y = SequenceConstruct(h)"""
+    result = audited(graph(nodes, "seq(float[batch,4]) y"))
+    assert findings(result) == ["the rows of 'y[0]' are random, and were not compared"]
 
 
 def test_an_output_that_loses_its_batch_axis_at_one_row_has_no_rows():
@@ -178,6 +178,14 @@ def test_a_call_with_other_rows_may_fail():
     """Only the loud rows leave the table."""
     nodes = "row = Cast<to=7>(x) table = Constant<value_floats=[1.0, 2.0, 3.0]>() y = Gather(table, row)"
     assert findings(audited(graph(nodes), inputs={"x": np.zeros((1, 4))})) == []
+
+
+def test_rows_are_undecided_if_no_row_works_alone():
+    """Two rows must differ, or the divisor is 0. The least batch is two, so one row is given twice."""
+    nodes = """high = ReduceMax(x, zero) low = ReduceMin(x, zero) differ = Greater(high, low)
+        divisor = Cast<to=7>(differ) unit = Div(divisor, divisor) real = Cast<to=1>(unit) y = Mul(x, real)"""
+    result = audited(graph(nodes), ranges={"batch": (2, 8)})
+    assert result.undecided == ["whether the rows of batch mix, as no call with others works"]
 
 
 def test_a_mask_of_rows_is_not_padded():
@@ -268,6 +276,11 @@ def test_dynamic_quantisation_is_a_note(name):
 def test_a_slight_mixing_is_found_beside_dynamic_quantisation(name):
     then = "[mix] mean = ReduceMean(h, zero) part = Mul(mean, little) y = Add(h, part)"
     assert mixers(audited(quantised(name, then))) == [("batch", "mix")]
+
+
+def test_a_quantiser_that_moves_no_row_is_no_note():
+    nodes = "q, scale, point = DynamicQuantizeLinear(little) y = Add(x, scale)"
+    assert findings(audited(graph(nodes))) == []
 
 
 def test_a_static_quantiser_is_not_said_to_mix_rows():

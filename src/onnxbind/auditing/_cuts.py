@@ -29,6 +29,11 @@ class Cut(NamedTuple):
     constant: Constant | None
 
 
+class _Call(NamedTuple):
+    feeds: Values
+    outputs: Values
+
+
 def cut_of(subject: Subject, axis: Axis, step: int, constants: Sequence[Constant]) -> Cut | None:
     working = axis.working(step)
     constants = [each for each in constants if each.number >= _SHORTEST_CUT]
@@ -39,14 +44,13 @@ def cut_of(subject: Subject, axis: Axis, step: int, constants: Sequence[Constant
     shorter = longest * 3 // 4 // step * step
     if not axis.allows(longest + step):
         shorter = max([shorter, *(each.length for each in constants if each.length < longest)])
-    shapes = _shapes(axis.at(longest).reply.outputs)
-    is_costly = sum(map(math.prod, shapes.values())) > _MOST_CHEAP_ELEMENTS
-    if is_costly and shapes != _shapes(axis.at(shorter).reply.outputs):
-        return None  # Outputs that still grow are seldom cut.
-    call = subject.working_call(axis.trials, axis.sizes(longest))
-    if call is None:
+    earlier = axis.at(shorter).reply.outputs
+    if _grow_and_are_costly(axis.at(longest).reply.outputs, earlier):
         return None
-    calls = _LongCalls(subject, axis, _unpadded(subject, call, longest), longest)
+    first = _long_call(subject, axis, longest)
+    if first is None or _grow_and_are_costly(first.outputs, earlier):
+        return None
+    calls = _LongCalls(subject, axis, first, longest)
     if calls.is_start_enough(shorter):
         length = last_that_holds(calls.is_start_enough, shorter, 0, step)
         near = [each for each in constants if _explains(each, length, step)]
@@ -65,27 +69,34 @@ def _explains(constant: Constant, length: int, step: int) -> bool:
     return is_near or length == constant.length * step
 
 
-def _unpadded(subject: Subject, feeds: Values, length: int) -> Values:
-    """What lies past the length that a call gives for a row is ignored rightly."""
-    full = dict(feeds)
-    for name, value in feeds.items():
-        if holds_lengths(name, value):
-            full[name] = np.full(value.shape, length).astype(value.dtype)
-    return feeds if subject.run(full).failure else full
+def _grow_and_are_costly(outputs: Values, earlier: Values) -> bool:
+    """Outputs that still grow with the axis are seldom cut, so they are tested only where that is cheap."""
+    shapes = _shapes(outputs)
+    return shapes != _shapes(earlier) and sum(map(math.prod, shapes.values())) > _MOST_CHEAP_ELEMENTS
 
 
-class _Call(NamedTuple):
-    feeds: Values
-    outputs: Values
+def _long_call(subject: Subject, axis: Axis, length: int) -> _Call | None:
+    """Its rows are full if that works, as what lies past a row's given length is ignored rightly."""
+    for feeds in axis.trials.feeds(axis.sizes(length)):
+        full = dict(feeds)
+        for name, value in feeds.items():
+            if holds_lengths(name, value):
+                full[name] = np.full(value.shape, length).astype(value.dtype)
+        for each in (full, feeds):
+            reply = subject.run(each)
+            if not reply.failure:
+                return _Call(each, reply.outputs)
+    return None
 
 
 class _LongCalls:
     """One call, and others of its shape that give other outputs."""
 
-    def __init__(self, subject: Subject, axis: Axis, feeds: Values, length: int) -> None:
+    def __init__(self, subject: Subject, axis: Axis, first: _Call, length: int) -> None:
         self._subject = subject
         self._axis = axis
-        self._first = self._called(feeds)
+        self._first = first
+        feeds = first.feeds
         # Tokens are only reversed by `louder`, which a maximum over many of them does not notice.
         changed = [louder(feeds, axis), louder(feeds, axis, -1), taken(feeds, axis, [0] * length)]
         others = map(self._called, changed)

@@ -126,7 +126,6 @@ def _look_past_failure(axis: Axis, multiples: list[int]) -> None:
         size = (failed // step + 1) * step
         # A small multiple would have shown while the size grew, and a huge one costs much to try.
         if grown // 2 <= step <= max(4 * failed, 256) and axis.works(size):
-            axis.at(2 * size)
             axis.at(3 * size)
             return
 

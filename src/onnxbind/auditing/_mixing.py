@@ -131,14 +131,12 @@ class MixingTest:
                 continue
             rows = Rows(results[0], [results[1], *self._earlier])
             self._random |= rows.changed(self._results(many))
-            for other in (
-                Batch(blended(kept, others, self._axis, slice(WATCHED, WATCHED + 1)), self._rows),
-                few,
-            ):
+            among_others = Batch(blended(kept, others, self._axis, slice(WATCHED, WATCHED + 1)), self._rows)
+            for other in (among_others, few):
                 result = results[1] if other is few else self._results(other)
                 if not result.values:
                     continue
-                if other is not few and not _are_equal(kept, other.values):
+                if other is among_others and not _are_equal(kept, other.values):
                     self._compared += 1
                 outputs = rows.differing(result)
                 # A random label may have come twice by chance, so here the graph counts too.

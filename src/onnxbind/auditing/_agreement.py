@@ -9,7 +9,7 @@ import numpy as np
 from onnxbind.workers import Values
 
 
-class Tolerance(NamedTuple):
+class Slack(NamedTuple):
     """A share of each element, and a share of the largest."""
 
     of_each: float
@@ -17,12 +17,12 @@ class Tolerance(NamedTuple):
 
 
 # Calls of one shape run the same kernels. Other shapes sum in another order, or take a kernel of fewer bits.
-SAME_SHAPES = Tolerance(1e-4, 1e-6)
-OTHER_SHAPES = Tolerance(0, 2e-2)
+SAME_SHAPES = Slack(1e-4, 1e-6)
+OTHER_SHAPES = Slack(0, 2e-2)
 _ROUNDINGS = 8
 
 
-def agree(one: Any, other: Any, tolerance: Tolerance) -> bool:
+def agree(one: Any, other: Any, tolerance: Slack) -> bool:
     if one.shape != other.shape:
         return False
     if not is_floating(one):

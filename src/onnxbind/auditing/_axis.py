@@ -30,7 +30,7 @@ def last_that_holds(holds: Callable[[int], bool], good: int, bad: int, step: int
     return good
 
 
-class Axis:
+class VariedAxis:
     """The variable `name` around the working call `anchor`. `step` is its stated multiple."""
 
     def __init__(self, trials: Trials, name: str, anchor: Sizes, true_dims: Mapping[str, Dim]) -> None:

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from onnxbind.auditing._agreement import is_floating
-from onnxbind.auditing._axis import Axis
+from onnxbind.auditing._axis import VariedAxis
 from onnxbind.workers import Values, dims_of
 
 _LOUDNESS = 3
 
 
-def taken(feeds: Values, axis: Axis, places: Sequence[int]) -> Values:
+def taken(feeds: Values, axis: VariedAxis, places: Sequence[int]) -> Values:
     return _changed(feeds, feeds, axis, lambda _name, at, array, _other: array.take(places, at))
 
 
-def blended(kept: Values, others: Values, axis: Axis, part: slice) -> Values:
+def blended(kept: Values, others: Values, axis: VariedAxis, part: slice) -> Values:
     """`kept` within `part` of the axis, and `others` elsewhere."""
 
     def blend(_name: str, at: int, array: Any, other: Any) -> Any:
@@ -27,7 +27,7 @@ def blended(kept: Values, others: Values, axis: Axis, part: slice) -> Values:
     return _changed(kept, others, axis, blend)
 
 
-def louder(feeds: Values, axis: Axis, sign: int = 1) -> Values:
+def louder(feeds: Values, axis: VariedAxis, sign: int = 1) -> Values:
     """Floats beyond all of `feeds`, to move a maximum or a minimum. What must stay valid is reversed."""
     constraints = axis.trials.space.declared.constraints
 
@@ -44,7 +44,7 @@ def louder(feeds: Values, axis: Axis, sign: int = 1) -> Values:
 
 
 def _changed(
-    feeds: Values, others: Values, axis: Axis, change: Callable[[str, int, Any, Any], Any]
+    feeds: Values, others: Values, axis: VariedAxis, change: Callable[[str, int, Any, Any], Any]
 ) -> Values:
     """`feeds`, where each array that has the axis is `change(input, place of the axis, array, its other)`."""
     result = dict(feeds)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from onnxbind.auditing._axis import Axis
+from onnxbind.auditing._axis import VariedAxis
 from onnxbind.auditing._causes import failing_node, may_be_the_values
 from onnxbind.auditing._constants import Constant
 from onnxbind.auditing._cuts import cut_of
@@ -29,7 +29,7 @@ class Bounds:
         self._constants = constants
         self._findings = findings
 
-    def judged(self, axis: Axis) -> Extent | None:
+    def judged(self, axis: VariedAxis) -> Extent | None:
         name = axis.name
         extent = extent_of(axis, self._constants)
         if extent is None:
@@ -63,7 +63,7 @@ class Bounds:
         expressions = filter(None, map(parse_expression, map(str, dims)))
         return any(name in each.names and cut in each.steps for each in expressions)
 
-    def _report_cut(self, axis: Axis, cut: int, constant: Constant) -> None:
+    def _report_cut(self, axis: VariedAxis, cut: int, constant: Constant) -> None:
         cause = f"the model takes a longer {axis.name}, but uses only {cut} of it: see {constant}"
         declared = self._space.declared
         untrue = misfits(declared, axis.at(axis.working()[-1]))
@@ -76,7 +76,7 @@ class Bounds:
         if not untrue:
             self._findings.add(self._bounded(axis.name, cut, cause, constant.node))
 
-    def _judge_highest(self, axis: Axis, extent: Extent, highest: int) -> Extent:
+    def _judge_highest(self, axis: VariedAxis, extent: Extent, highest: int) -> Extent:
         failed = axis.at(highest + extent.step)
         cause = failed.describe_failure(self._graph)
         node = failing_node(failed, self._graph)
@@ -95,7 +95,7 @@ class Bounds:
         expected = f"a size up to {stated}" if stated < math.inf else "any size"
         return Untruth("bounded", name, expected, f"at most {highest}", cause, node)
 
-    def _judge_reach(self, axis: Axis, step: int) -> None:
+    def _judge_reach(self, axis: VariedAxis, step: int) -> None:
         """Say where the calls had to stop short."""
         working = axis.working(step)
         longest = max(working, default=0)

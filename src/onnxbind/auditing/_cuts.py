@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxbind.auditing._agreement import are_equal, tensors_of
-from onnxbind.auditing._axis import Axis, last_that_holds
+from onnxbind.auditing._axis import VariedAxis, last_that_holds
 from onnxbind.auditing._blending import blended, louder, taken
 from onnxbind.auditing._constants import Constant
 from onnxbind.auditing._subject import Subject
@@ -34,7 +34,7 @@ class _Call(NamedTuple):
     outputs: Values
 
 
-def cut_of(subject: Subject, axis: Axis, step: int, constants: Sequence[Constant]) -> Cut | None:
+def cut_of(subject: Subject, axis: VariedAxis, step: int, constants: Sequence[Constant]) -> Cut | None:
     working = axis.working(step)
     constants = [each for each in constants if each.number >= _SHORTEST_CUT]
     if not constants or len(working) < 2:
@@ -75,7 +75,7 @@ def _grow_and_are_costly(outputs: Values, earlier: Values) -> bool:
     return shapes != _shapes(earlier) and sum(map(math.prod, shapes.values())) > _MOST_CHEAP_ELEMENTS
 
 
-def _long_call(subject: Subject, axis: Axis, length: int) -> _Call | None:
+def _long_call(subject: Subject, axis: VariedAxis, length: int) -> _Call | None:
     """Its rows are full if that works, as what lies past a row's given length is ignored rightly."""
     for feeds in axis.trials.feeds(axis.sizes(length)):
         full = dict(feeds)
@@ -92,7 +92,7 @@ def _long_call(subject: Subject, axis: Axis, length: int) -> _Call | None:
 class _LongCalls:
     """One call, and others of its shape that give other outputs."""
 
-    def __init__(self, subject: Subject, axis: Axis, first: _Call, length: int) -> None:
+    def __init__(self, subject: Subject, axis: VariedAxis, first: _Call, length: int) -> None:
         self._subject = subject
         self._axis = axis
         self._first = first

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxbind.auditing._axis import Axis, last_that_holds
+from onnxbind.auditing._axis import VariedAxis, last_that_holds
 from onnxbind.auditing._constants import Constant
 
 _LEAST_REACH = 32
@@ -39,7 +39,7 @@ class Extent(NamedTuple):
         return min(size, self.highest or size)
 
 
-def extent_of(axis: Axis, constants: Sequence[Constant]) -> Extent | None:
+def extent_of(axis: VariedAxis, constants: Sequence[Constant]) -> Extent | None:
     """None if the sizes that work follow no such rule."""
     for size in (axis.step, axis.start + axis.step, 2 * axis.start - axis.step):
         axis.at(max(size, axis.step))
@@ -61,7 +61,7 @@ def extent_of(axis: Axis, constants: Sequence[Constant]) -> Extent | None:
     return Extent(step, lowest, highest)
 
 
-def _step_of(axis: Axis, constants: Sequence[Constant]) -> int | None:
+def _step_of(axis: VariedAxis, constants: Sequence[Constant]) -> int | None:
     """7, 14 and 21 may all work by luck. So a multiple stands only once no larger size comes to work."""
     multiples = _multiples_to_try(axis)
     step = None
@@ -76,7 +76,7 @@ def _step_of(axis: Axis, constants: Sequence[Constant]) -> int | None:
     return step
 
 
-def _climb(axis: Axis, step: int, constants: Sequence[Constant]) -> None:
+def _climb(axis: VariedAxis, step: int, constants: Sequence[Constant]) -> None:
     """Try the size just past each power of two, which is the least likely to work by luck."""
     reach = max(
         [
@@ -109,13 +109,13 @@ def _next_is_too_slow(seconds: list[float]) -> bool:
     return growth * (seconds[-1] - seconds[0]) > _MOST_SECONDS
 
 
-def _multiples_to_try(axis: Axis) -> list[int]:
+def _multiples_to_try(axis: VariedAxis) -> list[int]:
     small = [each for each in range(1, math.isqrt(axis.start) + 1) if axis.start % each == 0]
     numbers = {*_USUAL_MULTIPLES, *small, *(axis.start // each for each in small), axis.step}
     return sorted(each for each in numbers if each % axis.step == 0)
 
 
-def _look_past_failure(axis: Axis, multiples: list[int]) -> None:
+def _look_past_failure(axis: VariedAxis, multiples: list[int]) -> None:
     """A detector takes 1 to 4 and not 5, which looks like a bound until 32 is tried."""
     largest = max(axis.working(), default=0)
     failed = next((size for size in axis.failing() if size > largest), None)
@@ -130,7 +130,7 @@ def _look_past_failure(axis: Axis, multiples: list[int]) -> None:
             return
 
 
-def _all_work(axis: Axis, step: int) -> bool:
+def _all_work(axis: VariedAxis, step: int) -> bool:
     """Whether the multiples of `step` work, from the smallest size that did to the largest."""
     working = [size for size in axis.working() if size > 1]
     if not working:

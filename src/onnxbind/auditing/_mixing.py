@@ -8,12 +8,12 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from onnxbind._util import listed
-from onnxbind.auditing._axis import Axis
+from onnxbind.auditing._axis import VariedAxis
 from onnxbind.auditing._blending import blended, louder, taken
 from onnxbind.auditing._findings import Findings
 from onnxbind.auditing._quantisers import dynamic_quantisers, fix_scales, unfused
 from onnxbind.auditing._results import Untruth
-from onnxbind.auditing._rows import WATCHED, Batch, Rows, computed_from, inner_values, mixing_node
+from onnxbind.auditing._rows import WATCHED, BatchAxis, Rows, computed_from, inner_values, mixing_node
 from onnxbind.auditing._subject import Subject
 from onnxbind.errors import FormatError, UnsupportedError
 from onnxbind.graphs import is_op, nested_nodes, node_title
@@ -47,16 +47,16 @@ def is_batch(space: Space, variable: str) -> bool:
 class _Difference(NamedTuple):
     """The feeds of three calls, and the outputs whose watched row differs between `many` and `other`."""
 
-    many: Batch
-    few: Batch
-    other: Batch
+    many: BatchAxis
+    few: BatchAxis
+    other: BatchAxis
     outputs: list[str]
 
 
 class MixingTest:
     """`sizes` are numbers of rows that work, in order."""
 
-    def __init__(self, subject: Subject, axis: Axis, sizes: list[int], findings: Findings) -> None:
+    def __init__(self, subject: Subject, axis: VariedAxis, sizes: list[int], findings: Findings) -> None:
         self._subject = subject
         self._axis = axis
         self._space = axis.trials.space
@@ -64,7 +64,7 @@ class MixingTest:
         self._rows = next((size for size in sizes[1:] if size >= _USUAL_ROWS), sizes[-1])
         self._few = sizes[0]
         # A size that follows the values may equal the number of rows once, but not in all of these calls.
-        self._earlier = [Batch(axis.at(size).reply.outputs, size) for size in sizes]
+        self._earlier = [BatchAxis(axis.at(size).reply.outputs, size) for size in sizes]
         self._compared = 0
         self._random: set[str] = set()
 
@@ -124,14 +124,16 @@ class MixingTest:
     def _differences(self, feeds: Values) -> Iterator[_Difference]:
         """Other values come first, as they show the least doubtful difference."""
         for kept, others in self._kept_and_others(feeds):
-            many = Batch(kept, self._rows)
-            few = Batch(taken(kept, self._axis, [WATCHED] * self._few), self._few, 0)
+            many = BatchAxis(kept, self._rows)
+            few = BatchAxis(taken(kept, self._axis, [WATCHED] * self._few), self._few, 0)
             results = [self._results(many), self._results(few)]
             if not all(each.values for each in results):
                 continue
             rows = Rows(results[0], [results[1], *self._earlier])
             self._random |= rows.changed(self._results(many))
-            among_others = Batch(blended(kept, others, self._axis, slice(WATCHED, WATCHED + 1)), self._rows)
+            among_others = BatchAxis(
+                blended(kept, others, self._axis, slice(WATCHED, WATCHED + 1)), self._rows
+            )
             for other in (among_others, few):
                 result = results[1] if other is few else self._results(other)
                 if not result.values:
@@ -145,7 +147,7 @@ class MixingTest:
                 if outputs:
                     yield _Difference(many, few, other, outputs)
 
-    def _results(self, call: Batch) -> Batch:
+    def _results(self, call: BatchAxis) -> BatchAxis:
         return call._replace(values=self._subject.run(call.values).outputs)
 
     def _is_drawn(self, path: str) -> bool:

@@ -15,7 +15,7 @@ from onnxbind.workers import Values
 WATCHED = 1
 
 
-class Batch(NamedTuple):
+class BatchAxis(NamedTuple):
     """The feeds or the results of a call of `rows` rows, with the place of the watched one."""
 
     values: Values
@@ -29,7 +29,7 @@ class Rows:
     Such an axis may merge the batch with another, and either of the two may come first.
     """
 
-    def __init__(self, many: Batch, others: Iterable[Batch]) -> None:
+    def __init__(self, many: BatchAxis, others: Iterable[BatchAxis]) -> None:
         self._many = many
         self._arrays = tensors_of(many.values)
         self._axes = {name: list(range(array.ndim)) for name, array in self._arrays.items()}
@@ -45,7 +45,7 @@ class Rows:
         whole = [axis for axis in self._axes[name] if first.shape[axis] % self._many.rows == 0]
         return [axis for axis in whole if first.shape[axis] // self._many.rows * rows == array.shape[axis]]
 
-    def differing(self, other: Batch) -> list[str]:
+    def differing(self, other: BatchAxis) -> list[str]:
         """The results whose watched row is another in `other`. A row of another shape is only padded."""
         tolerance = SAME_SHAPES if other.rows == self._many.rows else OTHER_SHAPES
         names = []
@@ -59,7 +59,7 @@ class Rows:
                 names.append(name)
         return names
 
-    def changed(self, other: Batch) -> set[str]:
+    def changed(self, other: BatchAxis) -> set[str]:
         """The results that differ anywhere in `other`."""
         arrays = tensors_of(other.values)
         same = [
@@ -73,7 +73,7 @@ class Rows:
         return bool(self._axes[name])
 
 
-def _watched(array: Any, axes: list[int], batch: Batch) -> tuple[Any, Any]:
+def _watched(array: Any, axes: list[int], batch: BatchAxis) -> tuple[Any, Any]:
     """The watched row if the batch comes first in a merged axis, and if it comes last."""
     block = array
     strided = array
@@ -93,7 +93,7 @@ def computed_from(graph: GraphProto, sources: Iterable[str]) -> set[str]:
     return reached
 
 
-def inner_values(subject: Subject, model: ModelProto, calls: list[Batch]) -> list[Batch]:
+def inner_values(subject: Subject, model: ModelProto, calls: list[BatchAxis]) -> list[BatchAxis]:
     """Every value of the main graph that depends on an input, in each of `calls`."""
     exposed = ModelProto()
     exposed.CopyFrom(model)
@@ -105,7 +105,9 @@ def inner_values(subject: Subject, model: ModelProto, calls: list[Batch]) -> lis
         return [call._replace(values=subject.run(call.values).outputs) for call in calls]
 
 
-def mixing_node(model: ModelProto, output: str, many: Batch, few: Batch, other: Batch) -> NodeProto | None:
+def mixing_node(
+    model: ModelProto, output: str, many: BatchAxis, few: BatchAxis, other: BatchAxis
+) -> NodeProto | None:
     """The node that first takes from other rows, given the `inner_values` of three calls."""
     rows = Rows(many, [few])
     differing = set(rows.differing(other))

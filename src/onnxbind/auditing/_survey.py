@@ -6,7 +6,7 @@ is pinned or tied to others. Each that can is then followed to its ends, and a b
 
 from collections.abc import Mapping, Sequence
 
-from onnxbind.auditing._axis import Axis, obeying
+from onnxbind.auditing._axis import VariedAxis, obeying
 from onnxbind.auditing._bounds import Bounds
 from onnxbind.auditing._causes import failing_node
 from onnxbind.auditing._constants import Constant
@@ -56,14 +56,14 @@ class Survey:
             has_failed = verdicts[name].kind == "limited" and name not in followed
             if has_failed or not self._trials.at(anchor).works:
                 anchor = home
-            extent = self._bounds.judged(Axis(self._trials, name, anchor, self.true_dims))
+            extent = self._bounds.judged(VariedAxis(self._trials, name, anchor, self.true_dims))
             if extent is None:
                 self.irregular.add(name)
             else:
                 self.extents[name] = extent
         home = self._vary_within_extents(home)
         for name in self.extents:
-            equals = Axis(self._trials, name, home, self.true_dims).equals
+            equals = VariedAxis(self._trials, name, home, self.true_dims).equals
             if any(is_batch(self._space, each) for each in equals):
                 self._test_rows(name, [home, least])
 
@@ -162,7 +162,7 @@ class Survey:
             self._findings.note(f"the rows of {name} were not compared, as another size is computed from it")
             return
         for anchor in anchors:
-            axis = Axis(self._trials, name, anchor, self.true_dims)
+            axis = VariedAxis(self._trials, name, anchor, self.true_dims)
             wanted = {extent.nearest(size) for size in (1, 2, 3, 4, extent.nearest(1) + extent.step)}
             sizes = sorted({*filter(axis.works, wanted), *filter(extent.allows, axis.working())})
             if len(sizes) > 1:

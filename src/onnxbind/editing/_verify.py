@@ -20,7 +20,7 @@ from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.graphs import dependencies, is_op, node_title
 from onnxbind.typeinfo import Dim, Signature, TensorInfo, TypeInfo, fixed_size, without_optional
 from onnxbind.values import FeedChecker
-from onnxbind.workers import Reply, Sizes, Space, Trial, Trials, Values, WorkerSession, with_dims
+from onnxbind.workers import KnownValues, Reply, Sizes, Space, Trial, Trials, Values, WorkerSession, with_dims
 
 _TIMEOUT = 300.0
 
@@ -61,7 +61,7 @@ class _Verifier:
         self._edited = edited
         self._old = Signature.from_model(models.original, derive=True)
         self._new = Signature.from_model(models.edited, derive=True)
-        self._space = Space(self._new)
+        self._space = Space(self._new, known=KnownValues([models.edited.graph]))
 
     def run(self, feeds: Values | None) -> dict[str, TypeInfo | None]:
         freed = self._freed_sizes()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnxbind.auditing._axis import Axis
+from onnxbind.auditing._axis import VariedAxis
 from onnxbind.auditing._constants import Constant
 from onnxbind.auditing._extents import Extent, extent_of
 from onnxbind.typeinfo import Signature, parse
@@ -19,7 +19,7 @@ def explored(works, start, constant=100):
 
     trials = Trials(Space(Signature({"x": parse("bool[n]")}, {})), run, real={})
     assert trials.at({"n": start}).works
-    return extent_of(Axis(trials, "n", {"n": start}, {}), [Constant(constant, 1, "", "Slice")]), sizes
+    return extent_of(VariedAxis(trials, "n", {"n": start}, {}), [Constant(constant, 1, "", "Slice")]), sizes
 
 
 RULES = {

@@ -94,6 +94,7 @@ def test_a_column_that_loses_a_category_breaks(element_type, first, before, afte
     ("old", "new", "expected"),
     [
         ((hot(1), hot(2)), (hot(1), hot(2)), []),
+        ((NUMBERS, NUMBERS), (NUMBERS, hot(2, lenient=True)), [("categories-stated", "x[:, 1]")]),
         ((hot(1), hot(2, 3)), (hot(1), hot(2)), [("category-removed", "x[:, 1]")]),
         ((hot(1), hot(2)), (hot(1), hot(2, lenient=True)), [("categories-relaxed", "x[:, 1]")]),
         ((NUMBERS, hot(2, lenient=True)), (NUMBERS, hot(2)), [("categories-enforced", "x[:, 1]")]),

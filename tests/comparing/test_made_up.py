@@ -417,6 +417,21 @@ def test_a_backend_is_not_blamed_where_the_trusted_side_overflows():
     assert compared(growing, against=named("OverflowsQuietly")).verdict == "different"
 
 
+@pytest.mark.parametrize("low", ["value = float {-inf}", "value_float = -inf"])
+def test_an_infinity_that_a_mask_gives_on_purpose_is_no_overflow(low):
+    head = "g(float[b,s] x, int64[b,s] mask) => (float[b,s] y) { kept = Cast<to=9>(mask)"
+    masked = f"{head} low = Constant<{low}>() y = Where(kept, x, low) }}"
+    assert compared(f"{head} y = Where(kept, x, x) }}", masked).verdict == "different"
+
+
+def test_nan_is_outside_the_domain_of_a_model_that_stores_infinity():
+    weights = ", float low = {-inf}, float far = {50}"
+    roomy = f"{MIXED} size = Abs(mixed) room = Sub(far, size) "
+    ours = unary(roomy + "held = Abs(room) y = Sqrt(held)", weights=weights)
+    theirs = unary(roomy + "held = Max(room, low) y = Sqrt(held)", weights=weights)
+    assert compared(ours, theirs).verdict == "same"
+
+
 def test_a_call_that_the_trusted_side_refuses_is_left_out():
     assert compared(unary("y = Neg(x)", "float[1]"), against=named("RaisesOnLarge")).verdict == "same"
 

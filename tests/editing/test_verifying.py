@@ -6,7 +6,7 @@ import pytest
 from onnxbind import FormatError, UnsupportedError, ValidationError
 from onnxbind.editing import edit
 from tests.editing.models import bare, checked_types, edited, types
-from tests.paths import EXPORTED_MODELS
+from tests.paths import EXPORTED_MODELS, PIPELINES
 from tests.sessions.models import AFFINE, model
 
 
@@ -257,3 +257,15 @@ def test_a_real_call_verifies_where_made_up_values_fail(tmp_path):
 def test_a_real_call_must_fit_the_edited_model():
     with pytest.raises(ValidationError, match="text"):
         edited(PICKY, rename={"i": "text"}, inputs={"i": ["1"]})
+
+
+def test_a_pipeline_that_refuses_unknown_categories_is_verified_without_inputs():
+    result = edit(PIPELINES / "matrix_mixed_ridge.onnx", rename={"variable": "price"})
+    assert [value.name for value in result.graph.output] == ["price"]
+
+
+def test_a_small_output_beside_a_large_one_is_held_to_its_own_size():
+    constants = ", float[2] step = {0, 0.01}, float[2] size = {500000, 0.2}"
+    changing = misdeclared("float[2]", "change = Mul(drift, step) y = Add(size, change)", constants)
+    with pytest.raises(ValidationError, match="another 'y' than the original"):
+        edited(changing, dims={"n": 4})

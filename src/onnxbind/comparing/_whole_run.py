@@ -1,16 +1,17 @@
 """Running the whole model on both sides, and giving the verdict."""
 
 import filecmp
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
 from onnxbind._util import listed
 from onnxbind.comparing._boundary import Boundary
-from onnxbind.comparing._locate import CLEAR_EXCESS, Evidence
+from onnxbind.comparing._choice import fair_calls, telling_call
+from onnxbind.comparing._locate import Evidence
 from onnxbind.comparing._losses import retyped_outputs
 from onnxbind.comparing._made_up import CallMaker, ignored_inputs, unseen_changes
-from onnxbind.comparing._measure import Judge, Judgment, Run, Tolerance, has_non_finite, pair_up
+from onnxbind.comparing._measure import Judge, Run, Tolerance
 from onnxbind.comparing._results import Comparison
 from onnxbind.comparing._sides import Answer, Side, answer_together
 from onnxbind.comparing._verdict import with_doubts, with_outputs, worst
@@ -68,29 +69,32 @@ class WholeRun:
             return self._failed(calls, ours, theirs)
         tested = Run(self._models["a"], for_a, ours.outputs[:-1], self._a.open_shaken)
         trusted = Run(self._models["b"], for_b, theirs.outputs[:-1], self._b.open_shaken)
-        valid = self._fair_calls(tested, trusted)
-        tested = tested.only(valid)
-        trusted = trusted.only(valid)
-        judge = Judge(tested, trusted, self._boundary.outputs, self._stated)
-        random = set()
-        for name, partner in self._boundary.outputs.items():
-            if judge.is_random(name, ours.outputs[0][name], ours.outputs[-1][name]):
-                random.add("a")
-            if judge.is_random(name, theirs.outputs[0][partner], theirs.outputs[-1][partner]):
-                random.add("b")
+        partners = self._boundary.outputs
+        fair = fair_calls(tested, trusted, partners)
+        tested = tested.only(fair)
+        trusted = trusted.only(fair)
+        judge = Judge(tested, trusted, partners, self._stated)
+        random = tuple(self._random_sides(judge, ours, theirs))
         judgments = judge.judgments(is_random=bool(random))
         if len(calls) > 1 and self._stated is None and any(each.differs for each in judgments.values()):
             judgments = judge.flips().allowed_for(judgments)
-        losses = self._retyped(ours.outputs[0], theirs.outputs[0])
-        result = with_outputs(
-            attrs.evolve(self.difference(), boundary=losses, random=tuple(sorted(random))), judgments
-        )
-        telling = valid[self._telling_call(judgments, tested.outputs, trusted.outputs)]
+        losses = self._boundary.losses or retyped_outputs(ours.outputs[0], theirs.outputs[0], partners)
+        result = attrs.evolve(self.difference(), boundary=tuple(losses), random=random)
+        result = with_outputs(result, judgments)
+        telling = fair[telling_call(tested, trusted, partners, judgments)]
         return result, self._evidence(calls[telling])._replace(
             verdict=worst(each.verdict for each in judgments.values()),
             random=result.random,
             outputs={"a": ours.outputs[telling], "b": theirs.outputs[telling]},
         )
+
+    def _random_sides(self, judge: Judge, ours: Answer, theirs: Answer) -> Iterator[str]:
+        partners = self._boundary.outputs
+        if any(judge.is_random(name, ours.outputs[0][name], ours.outputs[-1][name]) for name in partners):
+            yield "a"
+        first, *_, again = theirs.outputs
+        if any(judge.is_random(name, first[partner], again[partner]) for name, partner in partners.items()):
+            yield "b"
 
     def _answers(self, for_a: Sequence[Values], for_b: Sequence[Values]) -> list[Answer]:
         """After a refusal there is no comparison."""
@@ -116,30 +120,6 @@ class WholeRun:
         is_stricter = self._a.identity()[0] == "onnxruntime" != self._b.identity()[0]
         return is_stricter and evidence.failure.has_loaded and Trial({}, evidence.failure.last).blames_sizes
 
-    def _fair_calls(self, tested: Run, trusted: Run) -> list[int]:
-        """All calls but those whose other shapes, texts or NaN are no fault of A's. Some call must be left.
-
-        Where B gives NaN or infinity for some calls only, those lie outside its domain.
-        """
-        everyone = list(range(len(trusted.calls)))
-        troubled = {call: self._troubled(tested.outputs[call], trusted.outputs[call]) for call in everyone}
-        if all(troubled.values()) or not any(troubled.values()):
-            return everyone
-        spoiled = [has_non_finite(dict(outputs)) for outputs in trusted.outputs]
-        flips = Judge(tested, trusted, self._boundary.outputs).flips()
-
-        def is_excused(call: int) -> bool:
-            return (spoiled[call] and not all(spoiled)) or flips.explain(call, troubled[call])
-
-        return [call for call in everyone if not troubled[call] or not is_excused(call)]
-
-    def _troubled(self, ours: Values, theirs: Values) -> Values:
-        """Those of A's outputs that differ in more than the size of their numbers."""
-        names = self._boundary.outputs.items()
-        return {
-            name: ours[name] for name, partner in names if pair_up([ours[name]], [theirs[partner]]).problem
-        }
-
     def _unshown(self, maker: CallMaker, result: Comparison) -> Iterator[str]:
         if not maker.responds:
             yield "no output answered to the made-up inputs"
@@ -148,9 +128,8 @@ class WholeRun:
         ours, theirs = self._models.values()
         if ignored := ignored_inputs(ours, theirs, self._boundary.inputs):
             yield f"A ignores the input {listed(ignored)} and B reads it, but no made-up call showed that"
-        if self._stated is None and (
-            changed := unseen_changes(ours, theirs, are_equal=result.verdict == "same")
-        ):
+        changed = unseen_changes(ours, theirs, are_equal=result.verdict == "same")
+        if changed and self._stated is None:
             yield f"B has other values or settings in {listed(changed)}, but no made-up call showed that"
 
     def _failed(self, calls: Sequence[Values], ours: Answer, theirs: Answer) -> Outcome:
@@ -174,27 +153,8 @@ class WholeRun:
             notes=(*self._boundary.notes, *notes),
         )
 
-    def _retyped(self, ours: Values, theirs: Values) -> tuple[str, ...]:
-        """What the boundary loses by declaration, or else by the element types that the backends give."""
-        found = retyped_outputs(ours, theirs, self._boundary.outputs)
-        return tuple(self._boundary.losses or found)
-
     def _evidence(self, call: Values) -> Evidence:
         return Evidence(self._a, self._b, self._is_one_model, self._boundary, call, self._stated)
-
-    def _telling_call(
-        self, judgments: Mapping[str, Judgment], ours: Sequence[Values], theirs: Sequence[Values]
-    ) -> int:
-        """The first call that shows a fault clearly, or else at all, or else that gives NaN."""
-        if any(each.pair.problem for each in judgments.values()):
-            return next(call for call in range(len(ours)) if self._troubled(ours[call], theirs[call]))
-        for bound in (CLEAR_EXCESS, 1):
-            calls = [
-                call for each in judgments.values() for call in each.pair.calls_of(each.excesses > bound)
-            ]
-            if calls:
-                return min(calls)
-        return next((call for call, outputs in enumerate(theirs) if has_non_finite(dict(outputs))), 0)
 
 
 def _is_same_file(a: Side, b: Side) -> bool:

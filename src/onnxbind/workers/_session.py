@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self, TypeAlias
 
+import attrs
 from onnx import parser
 
 from onnxbind._util import StrPath, shortened
@@ -99,11 +100,19 @@ class WorkerSession:
         return self._pool.wait_until_started()
 
     def load(
-        self, model: ModelSource, folder: StrPath | None = None, *, timeout: float | None = _SECONDS_TO_LOAD
+        self,
+        model: ModelSource,
+        folder: StrPath | None = None,
+        *,
+        timeout: float | None = _SECONDS_TO_LOAD,
+        optimised: bool = True,
     ) -> Reply:
-        """Replace the model. `folder` has the external data of one that is not given by its path."""
+        """Replace the model. `folder` has the external data of one that is not given by its path.
+
+        A model that is not `optimised` loads sooner, on a backend that can turn that off.
+        """
         self.loads += 1
-        self._loading = partial(_load, id(self), model, folder, self.backend, self.settings)
+        self._loading = partial(_load, id(self), model, folder, self.backend, self.settings, optimised)
         self._seconds_to_load = timeout
         self._is_loaded = False
         return self._ensure_loaded()
@@ -180,17 +189,28 @@ class _LoadedModel:
         model = self._stored.parse()
         for node in model.graph.node:
             node.name = node_title(node)
-        can_fuse = "optimization" in resolve(self._backend).engine.switches
-        settings = EngineSettings(optimization="disable" if can_fuse else None)
+        settings = _unoptimised(self._backend, EngineSettings())
         return open_for_judging(self._stored.derive(model), self._backend, settings)
+
+
+def _unoptimised(backend: str | None, settings: EngineSettings) -> EngineSettings:
+    can_fuse = "optimization" in resolve(backend).engine.switches
+    return attrs.evolve(settings, optimization="disable") if can_fuse else settings
 
 
 _loaded: dict[int, _LoadedModel] = {}
 
 
 def _load(
-    key: int, model: ModelSource, folder: StrPath | None, backend: str | None, settings: EngineSettings
+    key: int,
+    model: ModelSource,
+    folder: StrPath | None,
+    backend: str | None,
+    settings: EngineSettings,
+    optimised: bool,
 ) -> Reply:
+    if not optimised:
+        settings = _unoptimised(backend, settings)
     if key in _loaded:
         _loaded.pop(key).session.close()
     _loaded[key] = _LoadedModel(StoredModel(model, folder), backend, settings)

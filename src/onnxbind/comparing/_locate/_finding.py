@@ -3,19 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from onnxbind._util import StrPath
 from onnxbind.comparing._locate._network import Network, Piece
 from onnxbind.comparing._measure import (
     Judgment,
     Outline,
     Tolerance,
+    has_nan,
     has_non_finite,
-    is_number,
     judge_coarsely,
     pair_up,
-    widened,
 )
 from onnxbind.comparing._results import Cause, CauseKind
 from onnxbind.comparing._sides import Side
@@ -81,10 +78,10 @@ def first_non_finite(side: Side, network: Network, feeds: Values, progress: Prog
             spoiled.add(name)
     # A mask of minus infinity is there on purpose, so a node that is handed one is not the first at fault.
     made_from_finite = [name for name in suspects if _is_made_from_finite(name, network, spoiled)]
-    with_nan = [name for name in suspects if _has_nan(values[name])]
+    with_nan = [name for name in suspects if has_nan(values[name])]
     value = (made_from_finite or with_nan or suspects)[0]
     piece = network.cut([network.places[value]], values)
-    what = "NaN" if _has_nan(values[value]) else "infinity"
+    what = "NaN" if has_nan(values[value]) else "infinity"
     detail = f"it gives the first {what}"
     if given := spoiled.intersection(network.sources(value)):
         detail += f", from {min(given)!r}, which is not finite"
@@ -93,10 +90,6 @@ def first_non_finite(side: Side, network: Network, feeds: Values, progress: Prog
 
 def _is_made_from_finite(value: str, network: Network, spoiled: set[str]) -> bool:
     return value not in network.static and spoiled.isdisjoint(network.sources(value))
-
-
-def _has_nan(value: Any) -> bool:
-    return is_number(value) and bool(np.isnan(widened(value)).any())
 
 
 def first_random(side: Side, network: Network, feeds: Values, progress: Progress) -> Finding | None:

@@ -2,7 +2,7 @@
 
 from onnxbind.comparing._measure._judge import Judge
 from onnxbind.comparing._measure._judgment import Judgment, Tolerance, judge_by, judge_coarsely
-from onnxbind.comparing._measure._numbers import Pair, has_non_finite, is_number, pair_up, widened
+from onnxbind.comparing._measure._numbers import Pair, has_nan, has_non_finite, is_number, pair_up, widened
 from onnxbind.comparing._measure._operators import jumps
 from onnxbind.comparing._measure._precision import SINGLE, Outline, Precision, put_in_order, rounded_sources
 from onnxbind.comparing._measure._spread import Run, opened
@@ -19,6 +19,7 @@ __all__ = [
     "Tolerance",
     "cosine",
     "difference",
+    "has_nan",
     "has_non_finite",
     "is_number",
     "judge_by",

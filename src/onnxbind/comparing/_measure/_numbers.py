@@ -91,6 +91,11 @@ def has_non_finite(value: Any) -> bool:
     return is_number(value) and not _is_whole(value) and not np.isfinite(widened(value)).all()
 
 
+def has_nan(value: Any) -> bool:
+    """Whether `value` is a tensor with a NaN."""
+    return is_number(value) and bool(np.isnan(widened(value)).any())
+
+
 def _is_whole(array: NDArray[Any]) -> bool:
     element_type = ElementType.from_dtype(array.dtype)
     return not (element_type.is_floating or element_type.is_complex)

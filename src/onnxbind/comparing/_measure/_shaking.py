@@ -160,7 +160,8 @@ class _Shaker:
         around = self._build.take()
         for body in subgraphs(twin):
             self.shake(body, twins)
-        self._build.nodes = [*around, twin]
+        around.append(twin)
+        self._build.nodes = around
         return dict(zip(node.output, twin.output, strict=True))
 
     def _rounded_operands(self, node: NodeProto) -> list[int]:

@@ -111,5 +111,5 @@ def opened(session: WorkerSession, folder: StrPath | None, model: ModelSource) -
         reply.raise_failure()
         return reply.outputs
 
-    session.load(model, folder).raise_failure()
+    session.load(model, folder, optimised=False).raise_failure()
     return call

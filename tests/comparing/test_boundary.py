@@ -83,6 +83,12 @@ def test_a_narrower_stated_range_is_a_loss():
     assert compare_models(wide, narrow).verdict == "same"
 
 
+def test_a_category_that_one_column_has_lost_is_a_loss():
+    graph = """g(float[n,2] x) => (float[] y) <int64[1] last = {{1}}> {{ codes = Gather<axis=1>(x, last)
+        y = ai.onnx.ml.OneHotEncoder<cats_int64s=[1, {}]>(codes) }}"""
+    assert "lost the category 3" in compared(graph.format(2), graph.format(3)).boundary[0]
+
+
 def lookup(rows, ids="ids"):
     table = ", ".join(map(str, range(rows)))
     head = f"g(int64[n] ids) => (float[n] y) <float[{rows}] table = {{{table}}}>"

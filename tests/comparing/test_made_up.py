@@ -216,6 +216,16 @@ def test_a_cache_its_mask_and_its_positions_agree(names):
     assert sum(call["past_key"].size > 0 for call in calls) == 2
 
 
+def test_a_fused_attention_gets_no_padding_after_a_cache():
+    fused = "rows = Squeeze(fresh, first) unread = com.microsoft.MultiHeadAttention<num_heads=1>(rows, rows, rows)"
+    graph = (
+        decoder()
+        .replace("{1, 3}", "{1, 3}, int64[1] first = {1}")
+        .replace("present = ", f"{fused} present = ")
+    )
+    assert all(call["attention_mask"].all() for call in made_up(graph) if call["past_key"].size)
+
+
 def test_a_given_size_of_a_cache_counts_in_its_mask():
     for call in made_up(decoder(), past=9):
         assert call["attention_mask"].shape[1] == 9 + call["input_ids"].shape[1]

@@ -90,7 +90,7 @@ def _comparable(a: Signature, b: Signature, names: Mapping[str, str]) -> Constra
     """A's constraints under B's names. What only A's graph proves may be hidden in B's, and is left out."""
     stated = stated_in(a.metadata.properties)
     sections: dict[str, Any] = {}
-    for section in ("ranges", "columns", "labels", "categories", "keys", "multiples"):
+    for section in ("ranges", "columns", "labels", "categories", "column_categories", "keys", "multiples"):
         sections[section] = {
             names.get(name, name): item
             for name, item in getattr(a.constraints, section).items()

@@ -66,6 +66,66 @@ def test_a_cut_is_found_from_a_real_call_of_zeros():
     assert bounds(result) == [("bounded", "seq", "at most 50")]
 
 
+def test_a_cut_is_found_from_a_real_call_of_one_token():
+    text = f"""g(int64[seq] ids) => (int64[1] y) <{NUMBERS}, int64[1] end = {{50}}> {{
+        part = Slice(ids, zero, end) y = ReduceSum(part) }}"""
+    assert bounds(audited(text, inputs={"ids": [7, 7]})) == [("bounded", "seq", "at most 50")]
+
+
+def test_a_cut_is_found_behind_noise():
+    then = (
+        "Identity(noisy) mean = ReduceMean(part, one) noise = RandomNormalLike(mean) noisy = Add(mean, noise)"
+    )
+    assert bounds(audited(sliced(0, 50, "float[n,1]", then))) == [("bounded", "seq", "at most 50")]
+
+
+def test_a_cut_of_one_input_is_found_beside_another_that_is_read_whole():
+    text = f"""g(float[seq] x, float[seq] weights) => (float[1] y) <{NUMBERS}, int64[1] end = {{50}}> {{
+        part = Slice(x, zero, end) sum = ReduceSum(part) total = ReduceSum(weights) y = Div(sum, total) }}"""
+    (problem,) = audited(text).problems
+    assert "uses only 50 of it in 'x'" in problem.note
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        "part = CenterCropPad<axes=[1]>(x, widths)",
+        "parts = SplitToSequence<axis=1>(x, width) part = SequenceAt(parts, first)",
+        "real = Unsqueeze(x, two) both = DFT(real, width) part = ReduceMax<keepdims=0>(both, two)",
+    ],
+)
+def test_other_operators_cut_too(cut):
+    constants = ", int64[1] widths = {40}, int64 width = {40}, int64[1] two = {2}"
+    result = audited(graph(f"{cut} y = Neg(part)", constants=constants))
+    assert bounds(result) == [("bounded", "seq", "at most 40")]
+
+
+@pytest.mark.parametrize(("source", "length"), [("x", 100), ("joined", 99)])
+def test_a_cut_has_the_length_of_its_constant_unless_a_token_was_put_first(source, length):
+    """Without that token, the weights stand for a network that forgets the last few."""
+    weights = np.ones(100, np.float32)
+    if source == "x":
+        weights[95:] = 0
+    text = f"""g(float[seq] x) => (float[?] y) <{NUMBERS}, int64[1] end = {{100}}, float[1] token = {{1}}> {{
+        joined = Concat<axis=0>(token, x) part = Slice({source}, zero, end)
+        size = Shape(part) used = Slice(weights, zero, size) y = Mul(part, used) }}"""
+    result = audited(with_weights(text, weights=weights))
+    assert bounds(result) == [("bounded", "seq", f"at most {length}")]
+
+
+@pytest.mark.parametrize("length", [5, 197])
+def test_a_table_that_is_added_pins_the_size_though_one_is_broadcast(length):
+    subject = with_weights(graph("y = Add(x, table)", "float[n,seq]"), table=np.ones(length, np.float32))
+    assert bounds(audited(subject)) == [("pinned", "seq", f"only {length}")]
+
+
+def test_a_kernel_of_hundreds_of_samples_needs_no_hint():
+    text = "g(float[n,1,samples] x) => (float[n,1,?] y) { y = Conv<strides=[160]>(x, kernel) }"
+    result = audited(with_weights(text, kernel=np.ones((1, 1, 400), np.float32)))
+    assert result.ok
+    assert ranges(result) == {"samples": (400, None)}
+
+
 def test_the_nearest_constant_is_blamed():
     nodes = """[wide] a = Slice(x, zero, wide, one) [cut] b = Slice(a, zero, end, one)
         [other] y = Slice(b, zero, less, zero)"""

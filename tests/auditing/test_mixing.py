@@ -34,6 +34,8 @@ MIXING = {
     "first row": "[mix] head = Gather(x, zero) y = Add(x, head)",
     "slight": "[mix] mean = ReduceMean(x, zero) part = Mul(mean, little) y = Add(x, part)",
     "merged axis": "h = Reshape(x, pairs) [mix] s = Softmax<axis=0>(h) y = Reshape(s, fours)",
+    "floor under the loudest": """[mix] top = ReduceMax(x) gap = Constant<value_float=8.0>()
+        floor = Sub(top, gap) y = Max(x, floor)""",
     "number of rows": "[mix] rows = Shape<end=1>(x) count = Cast<to=1>(rows) y = Div(x, count)",
 }
 
@@ -159,13 +161,43 @@ def test_a_random_output_is_a_note_and_hides_no_other():
     noise = "noise = RandomNormalLike(x) z = Add(x, noise)"
     outputs = "float[batch,4] z, float[batch,4] y"
     result = audited(graph(f"{noise} y = Neg(x)", outputs))
-    assert findings(result) == ["the rows of 'z' are random, and were not compared"]
+    assert findings(result) == ["the rows of 'z' are random, and were compared without the noise"]
     assert mixers(audited(graph(f"{noise} {CENTRED}", outputs))) == [("batch", "mix")]
 
 
+@pytest.mark.parametrize(
+    "noise",
+    [
+        "n = RandomNormalLike<scale=2.0>(h) y = Add(h, n)",
+        "n = RandomUniform<shape=[4]>() y = Mul(h, n)",
+        "half = Constant<value_float=0.5>() on = Constant<value=bool {1}>() y = Dropout(h, half, on)",
+    ],
+)
+def test_noise_neither_hides_mixing_nor_passes_for_it(noise):
+    assert mixers(audited(graph(f"[mix] h = Softmax<axis=0>(x) {noise}"))) == [("batch", "mix")]
+    assert audited(graph(f"h = Softmax<axis=1>(x) {noise}")).ok
+
+
+@pytest.mark.parametrize(
+    "given", ["int64[batch,4] mask", "int64[batch] lengths", "uint8[batch,3,32,32] image"]
+)
+def test_a_maximum_that_every_full_row_holds_is_found(given):
+    name = given.split()[1]
+    over = "c, zero" if name == "mask" else "c"
+    nodes = f"c = Cast<to=1>({name}) [mix] top = ReduceMax<keepdims=0>({over}) y = Mul(x, top)"
+    result = audited(graph(nodes, inputs=f"float[batch,4] x, {given}"))
+    assert mixers(result) == [("batch", "mix")]
+
+
+@pytest.mark.parametrize("name", ["inputBatchSize", "minibatch", "bs"])
+def test_other_spellings_of_a_batch_are_tested(name):
+    result = audited(graph(CENTRED, f"float[{name},4] y", f"float[{name},4] x"))
+    assert mixers(result) == [(name, "mix")]
+
+
 def test_a_difference_behind_a_random_node_may_be_chance_though_a_second_call_agrees():
-    nodes = """noise = RandomUniformLike(x) never = Constant<value_float=0.0>() rare = Less(noise, never)
-        s = Softmax<axis=0>(x) h = Where(rare, x, s) y = SequenceConstruct(h)"""
+    nodes = """never = Sub(x, x) noise = Bernoulli(never) rare = Cast<to=9>(noise)
+        s = Softmax<axis=0>(x) h = Where(rare, s, s) y = SequenceConstruct(h)"""
     result = audited(graph(nodes, "seq(float[batch,4]) y"))
     assert findings(result) == ["the rows of 'y[0]' are random, and were not compared"]
 

@@ -114,9 +114,9 @@ def test_an_output_is_not_held_to_calls_that_broadcast_an_untied_size():
     assert [problem.kind for problem in result.problems] == ["untied"]
 
 
-def test_an_output_that_follows_a_limited_size_need_fit_only_some_calls():
+def test_an_output_is_not_held_to_a_call_that_broadcasts_a_pinned_size():
     nodes = "table = Constant<value_floats=[1.0, 2.0]>() y = Add(x, table)"
-    assert output("float[n]", nodes).problems == []
+    assert problems(output("float[n]", nodes)) == [("pinned", "n")]
     longer = "table = Constant<value_floats=[1.0, 2.0]>() h = Add(x, table) y = Concat<axis=0>(h, h)"
     assert ("output", "y") in problems(output("float[n]", longer))
 

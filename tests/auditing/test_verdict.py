@@ -9,6 +9,16 @@ from tests.auditing.backends import named
 from tests.auditing.models import NEEDS_A_RATE, audited, findings, observed, problems, with_weights
 
 
+def test_a_model_that_returns_only_nan_is_undecided():
+    result = audited("g(float[n] x) => (float[n] y) { zero = Sub(x, x) y = Div(zero, zero) }")
+    assert result.undecided == ["whether the model works, as every call returned only NaN"]
+
+
+def test_a_large_output_that_starts_with_nan_holds_numbers():
+    text = "g(float[5000] x) => (float[5000] y) { y = Div(x, x) }"
+    assert audited(text, inputs={"x": np.arange(5000.0)}).ok
+
+
 def test_a_model_that_never_ran_is_undecided():
     result = audited(NEEDS_A_RATE)
     assert not result.ok

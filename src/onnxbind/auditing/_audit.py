@@ -14,6 +14,7 @@ import numpy as np
 from onnx import GraphProto
 
 from onnxbind._util import listed
+from onnxbind.auditing._agreement import is_floating, tensors_of
 from onnxbind.auditing._causes import failing_node, fails_any_call, ran_out
 from onnxbind.auditing._constants import constants_of
 from onnxbind.auditing._findings import Findings
@@ -145,6 +146,8 @@ class _Auditor:
             self.working_calls += len(explored.trials.working())
             for problem in untrue_outputs(self._declared, survey.working(), survey.irregular):
                 self._findings.add(problem)
+            if not any(map(_gave_a_number, explored.trials.working())):
+                self._findings.leave_open("", "whether the model works, as every call returned only NaN")
 
     def _space_with(self, apart: Collection[str]) -> Space:
         return Space(self._declared, apart, known=self._known)
@@ -231,6 +234,14 @@ class _Auditor:
         node = failing_node(trial, self._graph)
         cause = trial.describe_failure(self._graph)
         self._findings.add(Untruth("fails", node or "", "a call that works", summary, cause, node))
+
+
+def _gave_a_number(trial: Trial) -> bool:
+    """Text, empty results and containers count: only NaN shows nothing."""
+    arrays = tensors_of(trial.reply.outputs).values()
+    return not arrays or any(
+        not is_floating(each) or not each.size or not np.isnan(each).all() for each in arrays
+    )
 
 
 def _differ_freely(trial: Trial, axes: Collection[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import chain
 
 from onnxbind.auditing._causes import ran_out
 from onnxbind.typeinfo import Dim
@@ -38,6 +39,7 @@ class VariedAxis:
         self.name = name
         self.start = anchor[name]
         self.equals = [name, *(each for each, dim in true_dims.items() if dim == name)]
+        self.inputs = list(dict.fromkeys(chain(*map(trials.space.inputs_with, self.equals))))
         self.step = math.lcm(*map(trials.space.step, self.equals))
         self._anchor = anchor
         self._true_dims = true_dims

@@ -27,7 +27,11 @@ def blended(kept: Values, others: Values, axis: VariedAxis, part: slice) -> Valu
     return _changed(kept, others, axis, blend)
 
 
+<<<<<<< Updated upstream
 def louder(feeds: Values, axis: VariedAxis, sign: int = 1) -> Values:
+=======
+def louder(feeds: Values, axis: Axis, factor: int = 1) -> Values:
+>>>>>>> Stashed changes
     """Floats beyond all of `feeds`, to move a maximum or a minimum. What must stay valid is reversed."""
     constraints = axis.trials.space.declared.constraints
 
@@ -38,7 +42,24 @@ def louder(feeds: Values, axis: VariedAxis, sign: int = 1) -> Values:
         magnitudes = np.abs(moved.astype(np.float64))
         largest = magnitudes[np.isfinite(magnitudes)].max(initial=0) or 1
         with np.errstate(over="ignore"):
-            return (sign * _LOUDNESS * (magnitudes + largest)).astype(array.dtype)
+            return (factor * _LOUDNESS * (magnitudes + largest)).astype(array.dtype)
+
+    return _changed(feeds, feeds, axis, change)
+
+
+def made_up(feeds: Values, axis: Axis, size: int, seed: int) -> Values:
+    """What lacks the axis is shared along it, and stays."""
+    drawn = axis.trials.space.feeds(axis.sizes(size), seed)
+    return {**feeds, **{name: drawn[name] for name in axis.inputs}}
+
+
+def quieter(feeds: Values, axis: Axis) -> Values:
+    """Pixels at half their brightness, which leaves room for brighter ones."""
+    constraints = axis.trials.space.declared.constraints
+
+    def change(name: str, _at: int, array: Any, _other: Any) -> Any:
+        is_free = name not in constraints.categories and not constraints.ranges.get(name, (0,))[0]
+        return array // 2 if is_free and array.dtype.kind in "iu" and array.itemsize <= 2 else array
 
     return _changed(feeds, feeds, axis, change)
 

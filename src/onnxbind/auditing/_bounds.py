@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from onnxbind.auditing._axis import VariedAxis
 from onnxbind.auditing._causes import failing_node, may_be_the_values
 from onnxbind.auditing._constants import Constant
-from onnxbind.auditing._cuts import cut_of
+from onnxbind.auditing._cuts import Cut, cut_of
 from onnxbind.auditing._extents import Extent, extent_of
 from onnxbind.auditing._findings import Findings
 from onnxbind.auditing._outputs import misfits
@@ -49,7 +49,7 @@ class Bounds:
         if cut is not None and cut.constant is None:
             self._findings.note(f"only the first {cut.length} of {name} were seen to change an output")
         if cut is not None and cut.constant is not None and not self._declares_cut(name, cut.length):
-            self._report_cut(axis, cut.length, cut.constant)
+            self._report_cut(axis, cut, cut.constant)
             extent = extent._replace(highest=cut.length)
         elif extent.highest is not None:
             extent = self._judge_highest(axis, extent, extent.highest)
@@ -63,18 +63,24 @@ class Bounds:
         expressions = filter(None, map(parse_expression, map(str, dims)))
         return any(name in each.names and cut in each.steps for each in expressions)
 
+<<<<<<< Updated upstream
     def _report_cut(self, axis: VariedAxis, cut: int, constant: Constant) -> None:
         cause = f"the model takes a longer {axis.name}, but uses only {cut} of it: see {constant}"
+=======
+    def _report_cut(self, axis: Axis, cut: Cut, constant: Constant) -> None:
+        used = f"{cut.length} of it" if cut.input is None else f"{cut.length} of it in {cut.input!r}"
+        cause = f"the model takes a longer {axis.name}, but uses only {used}: see {constant}"
+>>>>>>> Stashed changes
         declared = self._space.declared
         untrue = misfits(declared, axis.at(axis.working()[-1]))
-        for name in misfits(declared, axis.at(cut)):
+        for name in misfits(declared, axis.at(cut.length)):
             untrue.pop(name, None)
         for name, problem in untrue.items():
             self._findings.add(
                 Untruth("output", name, problem.expected, problem.actual, cause, constant.node)
             )
         if not untrue:
-            self._findings.add(self._bounded(axis.name, cut, cause, constant.node))
+            self._findings.add(self._bounded(axis.name, cut.length, cause, constant.node))
 
     def _judge_highest(self, axis: VariedAxis, extent: Extent, highest: int) -> Extent:
         failed = axis.at(highest + extent.step)

@@ -34,7 +34,11 @@ _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
 _CLAMPS = ("Min", "Max", "Clip", "Sub", "Mod", *_COMPARISONS)
 _COUNTERS = ("CumSum", "NonZero", "ReduceSum")  # Positions and lengths are also counted from a mask.
 # The operands that fix how much of a value is taken, or how long a result is.
-_AMOUNTS = {"TopK": (1,), "Range": (0, 1), "Loop": (0,), "OneHot": (1,), "Split": (1,), "CenterCropPad": (1,)}
+_AMOUNTS = {
+    **dict.fromkeys(("TopK", "OneHot", "Split", "SplitToSequence", "CenterCropPad", "DFT"), (1,)),
+    "Range": (0, 1),
+    "Loop": (0,),
+}
 # The operands of fused operators that are tables with a row for each position.
 _POSITION_TABLES = {
     "EmbedLayerNormalization": (3,),
@@ -44,12 +48,13 @@ _POSITION_TABLES = {
 
 
 class Constant(NamedTuple):
-    """`stride` is how many elements of an input make one at the node."""
+    """`stride` is how many elements of an input make one at the node. `is_shifted` if others joined them."""
 
     number: int
     stride: int
     node: str
     op_type: str
+    is_shifted: bool = False
 
     @property
     def length(self) -> int:
@@ -68,6 +73,7 @@ class _Value(NamedTuple):
     number: int = 0
     length: int = 0
     stride: int = 1
+    is_shifted: bool = False
 
     @property
     def is_fixed(self) -> bool:
@@ -102,10 +108,11 @@ class _Finder:
             for graph in subgraphs(node):
                 self.read(graph, _Value(is_given=True, is_counted=True))
                 operands += [self._value(value.name) for value in graph.output]
-            result = _result(node, operands)
+            is_shifted = _lengthens(node, operands) or any(each.is_shifted for each in operands)
+            result = _result(node, operands)._replace(is_shifted=is_shifted)
             self._values.update((name, result) for name in node.output if name)
             for number in set(self._numbers(node)) - {0}:
-                self.found.append(Constant(number, result.stride, node_title(node), node.op_type))
+                self.found.append(Constant(number, result.stride, node_title(node), node.op_type, is_shifted))
 
     def _value(self, name: str) -> _Value:
         return self._values.get(name, _Value())
@@ -133,6 +140,10 @@ def _lookup_numbers(node: NodeProto, source: _Value, places: list[_Value]) -> It
         yield source.length
         if source.is_whole:
             yield source.number
+
+
+def _lengthens(node: NodeProto, operands: list[_Value]) -> bool:
+    return is_op(node, "Concat", "Pad") and any(each.is_given for each in operands)
 
 
 def _result(node: NodeProto, operands: list[_Value]) -> _Value:

@@ -1,24 +1,34 @@
 """A length past which the model silently ignores its input.
 
-Two long calls with different values exchange all but their start, or all but their end. If neither result
-changes, that part decides alone, and bisection finds how short it can be.
+Two long calls with different values exchange all but their start, their end or their middle. If neither
+result changes, that part decides alone, and bisection finds how short it can be. One input may be cut while
+another is not, so each is also changed alone.
 """
 
 import math
-from collections.abc import Sequence
-from itertools import permutations
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice, permutations
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxbind.auditing._agreement import are_equal, tensors_of
+<<<<<<< Updated upstream
 from onnxbind.auditing._axis import VariedAxis, last_that_holds
 from onnxbind.auditing._blending import blended, louder, taken
+=======
+from onnxbind.auditing._axis import Axis, last_that_holds
+from onnxbind.auditing._blending import blended, louder, made_up, taken
+>>>>>>> Stashed changes
 from onnxbind.auditing._constants import Constant
 from onnxbind.auditing._subject import Subject
+from onnxbind.errors import FormatError, UnsupportedError
+from onnxbind.typeinfo import NameHint
 from onnxbind.workers import Values, holds_lengths
 
 _MOST_CHEAP_ELEMENTS = 1 << 17
+_MOST_INPUTS_ALONE = 4
+_MOST_FILLINGS = 6
 _SHORTEST_CUT = 3  # Taking the first or the last element or two is a choice, and no limit on the length.
 
 
@@ -27,6 +37,7 @@ class Cut(NamedTuple):
 
     length: int
     constant: Constant | None
+    input: str | None = None  # If the others are not cut.
 
 
 class _Call(NamedTuple):
@@ -47,14 +58,33 @@ def cut_of(subject: Subject, axis: VariedAxis, step: int, constants: Sequence[Co
     earlier = axis.at(shorter).reply.outputs
     if _grow_and_are_costly(axis.at(longest).reply.outputs, earlier):
         return None
-    first = _long_call(subject, axis, longest)
-    if first is None or _grow_and_are_costly(first.outputs, earlier):
-        return None
-    calls = _LongCalls(subject, axis, first, longest)
+    with subject.steadied():
+        first = _long_call(subject, axis, longest)
+        if first is None or _grow_and_are_costly(first.outputs, earlier):
+            return None
+        cut = _cut_in(_LongCalls(subject, axis, first, longest, axis.inputs), shorter, step, constants)
+        if cut is not None or not 1 < len(axis.inputs) <= _MOST_INPUTS_ALONE:
+            return cut
+        for name in axis.inputs:
+            if NameHint.MASK.fits(name):
+                continue
+            cut = _cut_in(_LongCalls(subject, axis, first, longest, [name]), shorter, step, constants)
+            if cut is not None and cut.constant is not None:
+                return cut._replace(input=name)
+    return None
+
+
+def _cut_in(calls: "_LongCalls", shorter: int, step: int, constants: Sequence[Constant]) -> Cut | None:
+    for crop in constants:
+        if crop.op_type == "CenterCropPad" and crop.length <= shorter and calls.is_middle_enough(crop.length):
+            return Cut(crop.length, crop)
     if calls.is_start_enough(shorter):
         length = last_that_holds(calls.is_start_enough, shorter, 0, step)
         near = [each for each in constants if _explains(each, length, step)]
         constant = min(near, key=lambda each: abs(each.length - length), default=None)
+        if constant is not None and constant.stride == 1 and not constant.is_shifted:
+            # The last few elements before a cut may not move a label, a maximum or a network that forgets.
+            length = max(length, constant.length // step * step)
         return Cut(length, constant) if length >= _SHORTEST_CUT else None
     if calls.is_end_enough(shorter):
         length = last_that_holds(calls.is_end_enough, shorter, 0, step)
@@ -90,25 +120,50 @@ def _long_call(subject: Subject, axis: VariedAxis, length: int) -> _Call | None:
 
 
 class _LongCalls:
-    """One call, and others of its shape that give other outputs."""
+    """One call, and others of its shape that differ in the inputs `names`, and give other outputs."""
 
+<<<<<<< Updated upstream
     def __init__(self, subject: Subject, axis: VariedAxis, first: _Call, length: int) -> None:
+=======
+    def __init__(
+        self, subject: Subject, axis: Axis, first: _Call, length: int, names: Collection[str]
+    ) -> None:
+>>>>>>> Stashed changes
         self._subject = subject
         self._axis = axis
         self._first = first
+        self._length = length
+        self._names = names
         feeds = first.feeds
         # Tokens are only reversed by `louder`, which a maximum over many of them does not notice.
         changed = [louder(feeds, axis), louder(feeds, axis, -1), taken(feeds, axis, [0] * length)]
-        others = map(self._called, changed)
-        self._others = [
-            each for each in others if each.outputs and not _same(each.outputs, self._first.outputs)
-        ]
+        self._others = list(self._answering(changed)) or list(islice(self._answering(self._strangers()), 2))
+
+    def _answering(self, changed: Iterable[Values]) -> Iterator[_Call]:
+        for feeds in changed:
+            other = self._called({**self._first.feeds, **{name: feeds[name] for name in self._names}})
+            if other.outputs and not _same(other.outputs, self._first.outputs):
+                yield other
+
+    def _strangers(self) -> Iterator[Values]:
+        """A real call may be the same all along. And a label may move only if one token fills the axis."""
+        try:
+            feeds = made_up(self._first.feeds, self._axis, self._length, 1)
+        except (FormatError, UnsupportedError):
+            return
+        yield feeds
+        for place in range(min(_MOST_FILLINGS, self._length)):
+            yield taken(feeds, self._axis, [place] * self._length)
 
     def is_start_enough(self, length: int) -> bool:
         return self._is_enough(slice(length))
 
     def is_end_enough(self, length: int) -> bool:
         return self._is_enough(slice(-length, None))
+
+    def is_middle_enough(self, length: int) -> bool:
+        start = (self._length - length) // 2
+        return self._is_enough(slice(start, start + length))
 
     def _is_enough(self, part: slice) -> bool:
         pairs = [pair for other in self._others for pair in permutations((self._first, other))]

@@ -8,9 +8,15 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from onnxbind._util import listed
+<<<<<<< Updated upstream
 from onnxbind.auditing._axis import VariedAxis
 from onnxbind.auditing._blending import blended, louder, taken
+=======
+from onnxbind.auditing._axis import Axis
+from onnxbind.auditing._blending import blended, louder, made_up, quieter, taken
+>>>>>>> Stashed changes
 from onnxbind.auditing._findings import Findings
+from onnxbind.auditing._noise import DRAWING
 from onnxbind.auditing._quantisers import dynamic_quantisers, fix_scales, unfused
 from onnxbind.auditing._results import Untruth
 from onnxbind.auditing._rows import WATCHED, BatchAxis, Rows, computed_from, inner_values, mixing_node
@@ -21,21 +27,15 @@ from onnxbind.typeinfo import NameHint, without_optional
 from onnxbind.workers import Space, Values, dims_of, holds_lengths
 
 _USUAL_ROWS = 4
-_DRAWING = (
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-    "Multinomial",
-    "Bernoulli",
-)
+_DEAFENING = 10  # Whisper's features are held to within 8 of the loudest, and pixels over 1 are rescaled.
+_BATCH = re.compile(r"batch|^(bs|bsz)$", re.IGNORECASE)
 # These turn a last bit into a whole step, and the last bits do change with the number of rows.
 _STEPPING = re.compile(r"Quantiz|^QLinear|^(Round|Floor|Ceil|Sign|Cast|Arg...|TopK|Less.*|Greater.*|Equal)$")
 
 
 def is_batch(space: Space, variable: str) -> bool:
-    """Whether the signature names this variable as a batch, by a word or by ONNX's denotation."""
-    if variable not in space.unnamed and any(map(NameHint.BATCH.fits, re.split(r"[\W_]", variable))):
+    """Whether the signature names this variable as a batch, by its name or by ONNX's denotation."""
+    if variable not in space.unnamed and _BATCH.search(variable):
         return True
     for name, info in space.inputs.items():
         denotations = getattr(without_optional(space.declared.inputs[name]), "dim_denotations", ())
@@ -59,7 +59,6 @@ class MixingTest:
     def __init__(self, subject: Subject, axis: VariedAxis, sizes: list[int], findings: Findings) -> None:
         self._subject = subject
         self._axis = axis
-        self._space = axis.trials.space
         self._findings = findings
         self._rows = next((size for size in sizes[1:] if size >= _USUAL_ROWS), sizes[-1])
         self._few = sizes[0]
@@ -72,7 +71,9 @@ class MixingTest:
         name = self._axis.name
         call = self._subject.working_call(self._axis.trials, self._axis.sizes(self._rows))
         if call is not None:
-            self._judge(call)
+            with self._subject.steadied():
+                self._judge(call)
+            self._note_noise(Batch(call, self._rows))
         if self._random:
             self._findings.note(
                 f"the rows of {listed(sorted(self._random))} are random, and were not compared"
@@ -80,8 +81,17 @@ class MixingTest:
         if not self._compared:
             self._findings.leave_open(name, f"whether the rows of {name} mix, as no call with others works")
 
+    def _note_noise(self, call: Batch) -> None:
+        if self._subject.steady is self._subject.model:
+            return
+        noisy = sorted(Rows(self._results(call), []).changed(self._results(call)) - self._random)
+        if noisy:
+            self._findings.note(
+                f"the rows of {listed(noisy)} are random, and were compared without the noise"
+            )
+
     def _judge(self, feeds: Values) -> None:
-        model = self._subject.model
+        model = self._subject.steady
         difference = next(self._differences(feeds), None)
         if difference is None:
             return
@@ -152,9 +162,7 @@ class MixingTest:
 
     def _is_drawn(self, path: str) -> bool:
         graph = self._subject.graph
-        drawing = [
-            node for node in graph.node if any(is_op(each, *_DRAWING) for each in nested_nodes([node]))
-        ]
+        drawing = [node for node in graph.node if any(is_op(each, *DRAWING) for each in nested_nodes([node]))]
         drawn = computed_from(graph, [name for node in drawing for name in node.output])
         return path in drawn or path.partition("[")[0] in drawn
 
@@ -162,12 +170,14 @@ class MixingTest:
         """Pairs of calls: one for the watched row, and one for the rest. A real call may be all zeros."""
         yield feeds, louder(feeds, self._axis)
         try:
-            first, second = (self._made_up(feeds, seed) for seed in (1, 2))
+            first, second = (made_up(feeds, self._axis, self._rows, seed) for seed in (1, 2))
         except (FormatError, UnsupportedError):
             return
         yield feeds, first
         yield feeds, self._padded(first)
         yield first, louder(second, self._axis, -1)
+        # A maximum over the batch shows only in a row that is far from holding it.
+        yield self._padded(quieter(first, self._axis)), louder(second, self._axis, _DEAFENING)
 
     def _padded(self, feeds: Values) -> Values:
         """Rows that end early, by their masks and their lengths. Made-up rows are all full."""
@@ -179,12 +189,6 @@ class MixingTest:
                 padded[name] = value.copy()
                 padded[name][..., 1:] = 0
         return padded
-
-    def _made_up(self, feeds: Values, seed: int) -> Values:
-        """What has no batch axis is shared by the rows, and stays."""
-        drawn = self._space.feeds(self._axis.sizes(self._rows), seed)
-        batched = {name for variable in self._axis.equals for name in self._space.inputs_with(variable)}
-        return {**feeds, **{name: drawn[name] for name in batched}}
 
 
 def _are_equal(feeds: Values, others: Values) -> bool:

@@ -1,12 +1,13 @@
 """The model under audit, in its worker."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto
 
+from onnxbind.auditing._noise import without_noise
 from onnxbind.graphs import ModelSource
 from onnxbind.sessions import StoredModel
 from onnxbind.workers import Reply, Sizes, Trials, Values, WorkerSession
@@ -15,7 +16,7 @@ _LARGEST_KEPT = 4096
 
 
 class Subject:
-    """`model` has no nodes if the file is in onnxruntime's own format."""
+    """`model` has no nodes if the file is in onnxruntime's own format. `steady` is it without noise."""
 
     def __init__(self, source: ModelSource, stored: StoredModel, session: WorkerSession) -> None:
         self._source = source
@@ -24,6 +25,7 @@ class Subject:
         self._loaded = source
         self.model = ModelProto() if stored.is_ort_format else stored.parse()
         self.graph = self.model.graph
+        self.steady = without_noise(self.model)
         session.load(source).raise_failure()
 
     def run(self, feeds: Values) -> Reply:
@@ -36,6 +38,10 @@ class Subject:
 
     def working_call(self, trials: Trials, sizes: Sizes) -> Values | None:
         return next((feeds for feeds in trials.feeds(sizes) if not self.run(feeds).failure), None)
+
+    def steadied(self) -> AbstractContextManager[None]:
+        """Run `steady` for the length of the block, to compare values."""
+        return nullcontext() if self.steady is self.model else self.replaced_by(self.steady)
 
     @contextmanager
     def replaced_by(self, model: ModelProto) -> Iterator[None]:
@@ -52,5 +58,6 @@ class Subject:
 
 def _hollow(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.size > _LARGEST_KEPT:
-        return np.broadcast_to(value.ravel()[:1].copy(), value.shape)
+        first_number = np.argmax(value == value)  # A NaN differs from itself.
+        return np.broadcast_to(value.take([first_number]), value.shape)
     return value

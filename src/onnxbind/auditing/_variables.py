@@ -54,9 +54,14 @@ def _without_ones(trials: Trials, sizes: Sizes) -> Sizes:
     """Working sizes of which as few as can be are 0 or 1, since those hide a disagreement."""
     small = [name for name in trials.space.variables if sizes[name] < 2]
     for names in (small, *([name] for name in small)):
-        larger = {**sizes, **dict.fromkeys(names, 2)}
-        if trials.at(larger).works:
-            sizes = larger
+        trial = trials.at({**sizes, **dict.fromkeys(names, 2)})
+        if (
+            "broadcast" in trial.reply.runtime_message
+        ):  # 1 is spread over a table, and the error has its size.
+            told = [size for size in trial.told_sizes[:2] if size > 2]
+            trial = trials.at({**sizes, **dict.fromkeys(names, max(told, default=2))})
+        if trial.works:
+            sizes = trial.sizes
     return sizes
 
 
@@ -141,11 +146,17 @@ def _doubling(size: int, times: int) -> int:
 
 def _moves_by_a_stride(trials: Trials, sizes: Sizes, name: str) -> bool:
     """The last try before a size is called pinned: a U-Net may take 1 and 32, or 572 and 588."""
-    if changing([name], [trial.sizes for trial in trials.working()]):
+    if len(_working_sizes(trials, name)) > 1:
         return False
     size = sizes[name]
     others = [other for stride in _STRIDES for other in (size + stride - size % stride, size + stride)]
     return any(trials.at({**sizes, name: other}).works for other in others)
+
+
+def _working_sizes(trials: Trials, name: str) -> set[int]:
+    """Beside another size, 1 does not count, as it is broadcast."""
+    sizes = {trial.sizes[name] for trial in trials.working()}
+    return sizes - {1} or sizes
 
 
 def _verdict(
@@ -160,10 +171,11 @@ def _verdict(
             return SizeVerdict("unknown", trial)
     if not is_stuck:
         return SizeVerdict("limited", failed)
+    working = _working_sizes(trials, name)
+    if len(working) == 1:
+        return SizeVerdict("pinned", failed, working.pop())
     calls = [trial.sizes for trial in trials.working()]
     varied = changing(trials.space.variables, calls)
-    if name not in varied:
-        return SizeVerdict("pinned", failed, calls[0][name])
     unbroadcast = [sizes for sizes in calls if all(sizes[each] != 1 for each in varied)]
     others = [each for each in varied if each != name]
     same_as = formula([sizes[name] for sizes in unbroadcast], unbroadcast, others)

@@ -23,6 +23,7 @@ from onnxbind.workers._session import Reply, Values
 from onnxbind.workers._sizes import Sizes, Space, dims_of, size_of
 
 _USUAL_SIZES = (2, 1, 3, 8, 32, 64, 256)
+_LONG_SIGNAL = 2048  # The first kernel of an audio model spans hundreds of samples.
 _MOST_SEARCHED = 400
 _MOST_ELEMENTS = 1 << 24
 _LARGEST_SIZE = 1 << 16
@@ -48,6 +49,11 @@ class Trial(NamedTuple):
     def blames_sizes(self) -> bool:
         """Whether the runtime says that it failed for a size, or took too long for these."""
         return self.reply.timed_out or _ABOUT_SIZES.search(self.reply.runtime_message) is not None
+
+    @property
+    def told_sizes(self) -> list[int]:
+        """The numbers in the runtime's error, the last first."""
+        return [int(digits) for digits in reversed(_NUMBER.findall(self.reply.runtime_message))]
 
     def describe_failure(self, graph: GraphProto) -> str:
         sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
@@ -163,6 +169,9 @@ class Trials:
                 sizes |= {name: 2 for name in sizes if may_be_batch(name, self.space.inputs.values())}
             yield sizes
             yield sizes | {name: 0 for name in sizes if NameHint.PAST_LENGTH.fits(name)}
+        lengths = [name for name in sizes if not may_be_batch(name, self.space.inputs.values())]
+        if len(lengths) == 1:
+            yield dict.fromkeys(sizes, 2) | {lengths[0]: _LONG_SIGNAL}
 
 
 def _unmade(sizes: Sizes, reason: str) -> Trial:
@@ -179,11 +188,10 @@ def _shortened(sizes: Sizes) -> Iterator[Sizes]:
 def _neighbours(trial: Trial, hints: list[int]) -> Iterator[Sizes]:
     """The trial's sizes with one of them changed, or with all that are equal changed alike."""
     sizes = trial.sizes
-    told = [int(digits) for digits in _NUMBER.findall(trial.reply.runtime_message)]
     sums = [first + second for first, second in combinations(list(sizes.values())[:8], 2)]
     groups = [[name] for name in sizes]
     groups += [[name for name in sizes if sizes[name] == size] for size in dict.fromkeys(sizes.values())]
-    for size in dict.fromkeys([*reversed(told), *sums, 1, *hints, 0]):
+    for size in dict.fromkeys([*trial.told_sizes, *sums, 1, *hints, 0]):
         if size <= _LARGEST_SIZE:
             for names in groups:
                 yield {**sizes, **dict.fromkeys(names, size)}

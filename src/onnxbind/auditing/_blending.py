@@ -27,11 +27,7 @@ def blended(kept: Values, others: Values, axis: VariedAxis, part: slice) -> Valu
     return _changed(kept, others, axis, blend)
 
 
-<<<<<<< Updated upstream
-def louder(feeds: Values, axis: VariedAxis, sign: int = 1) -> Values:
-=======
-def louder(feeds: Values, axis: Axis, factor: int = 1) -> Values:
->>>>>>> Stashed changes
+def louder(feeds: Values, axis: VariedAxis, factor: int = 1) -> Values:
     """Floats beyond all of `feeds`, to move a maximum or a minimum. What must stay valid is reversed."""
     constraints = axis.trials.space.declared.constraints
 
@@ -47,13 +43,13 @@ def louder(feeds: Values, axis: Axis, factor: int = 1) -> Values:
     return _changed(feeds, feeds, axis, change)
 
 
-def made_up(feeds: Values, axis: Axis, size: int, seed: int) -> Values:
+def made_up(feeds: Values, axis: VariedAxis, size: int, seed: int) -> Values:
     """What lacks the axis is shared along it, and stays."""
     drawn = axis.trials.space.feeds(axis.sizes(size), seed)
     return {**feeds, **{name: drawn[name] for name in axis.inputs}}
 
 
-def quieter(feeds: Values, axis: Axis) -> Values:
+def quieter(feeds: Values, axis: VariedAxis) -> Values:
     """Pixels at half their brightness, which leaves room for brighter ones."""
     constraints = axis.trials.space.declared.constraints
 

@@ -63,14 +63,9 @@ class Bounds:
         expressions = filter(None, map(parse_expression, map(str, dims)))
         return any(name in each.names and cut in each.steps for each in expressions)
 
-<<<<<<< Updated upstream
-    def _report_cut(self, axis: VariedAxis, cut: int, constant: Constant) -> None:
-        cause = f"the model takes a longer {axis.name}, but uses only {cut} of it: see {constant}"
-=======
-    def _report_cut(self, axis: Axis, cut: Cut, constant: Constant) -> None:
+    def _report_cut(self, axis: VariedAxis, cut: Cut, constant: Constant) -> None:
         used = f"{cut.length} of it" if cut.input is None else f"{cut.length} of it in {cut.input!r}"
         cause = f"the model takes a longer {axis.name}, but uses only {used}: see {constant}"
->>>>>>> Stashed changes
         declared = self._space.declared
         untrue = misfits(declared, axis.at(axis.working()[-1]))
         for name in misfits(declared, axis.at(cut.length)):

@@ -13,13 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxbind.auditing._agreement import are_equal, tensors_of
-<<<<<<< Updated upstream
 from onnxbind.auditing._axis import VariedAxis, last_that_holds
-from onnxbind.auditing._blending import blended, louder, taken
-=======
-from onnxbind.auditing._axis import Axis, last_that_holds
 from onnxbind.auditing._blending import blended, louder, made_up, taken
->>>>>>> Stashed changes
 from onnxbind.auditing._constants import Constant
 from onnxbind.auditing._subject import Subject
 from onnxbind.errors import FormatError, UnsupportedError
@@ -122,13 +117,9 @@ def _long_call(subject: Subject, axis: VariedAxis, length: int) -> _Call | None:
 class _LongCalls:
     """One call, and others of its shape that differ in the inputs `names`, and give other outputs."""
 
-<<<<<<< Updated upstream
-    def __init__(self, subject: Subject, axis: VariedAxis, first: _Call, length: int) -> None:
-=======
     def __init__(
-        self, subject: Subject, axis: Axis, first: _Call, length: int, names: Collection[str]
+        self, subject: Subject, axis: VariedAxis, first: _Call, length: int, names: Collection[str]
     ) -> None:
->>>>>>> Stashed changes
         self._subject = subject
         self._axis = axis
         self._first = first

@@ -8,13 +8,8 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from onnxbind._util import listed
-<<<<<<< Updated upstream
 from onnxbind.auditing._axis import VariedAxis
-from onnxbind.auditing._blending import blended, louder, taken
-=======
-from onnxbind.auditing._axis import Axis
 from onnxbind.auditing._blending import blended, louder, made_up, quieter, taken
->>>>>>> Stashed changes
 from onnxbind.auditing._findings import Findings
 from onnxbind.auditing._noise import DRAWING
 from onnxbind.auditing._quantisers import dynamic_quantisers, fix_scales, unfused
@@ -73,7 +68,7 @@ class MixingTest:
         if call is not None:
             with self._subject.steadied():
                 self._judge(call)
-            self._note_noise(Batch(call, self._rows))
+            self._note_noise(BatchAxis(call, self._rows))
         if self._random:
             self._findings.note(
                 f"the rows of {listed(sorted(self._random))} are random, and were not compared"
@@ -81,7 +76,7 @@ class MixingTest:
         if not self._compared:
             self._findings.leave_open(name, f"whether the rows of {name} mix, as no call with others works")
 
-    def _note_noise(self, call: Batch) -> None:
+    def _note_noise(self, call: BatchAxis) -> None:
         if self._subject.steady is self._subject.model:
             return
         noisy = sorted(Rows(self._results(call), []).changed(self._results(call)) - self._random)

@@ -217,7 +217,7 @@ def test_a_cache_its_mask_and_its_positions_agree(names):
 
 
 def test_a_fused_attention_gets_no_padding_after_a_cache():
-    fused = "rows = Squeeze(fresh, first) unread = com.microsoft.MultiHeadAttention<num_heads=1>(rows, rows, rows)"
+    fused = "r = Squeeze(fresh, first) unread = com.microsoft.MultiHeadAttention<num_heads=1>(r, r, r)"
     graph = (
         decoder()
         .replace("{1, 3}", "{1, 3}, int64[1] first = {1}")

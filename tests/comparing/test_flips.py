@@ -70,6 +70,15 @@ def test_a_value_that_every_runtime_gives_alike_has_no_edge():
     assert compared(graph.format("Greater"), graph.format("GreaterOrEqual")).verdict == "different"
 
 
+def test_whole_numbers_tie_exactly_and_have_no_edge():
+    """The models part where both votes are 1, which happens in the calls of large numbers alone."""
+    head = """g(float[n,2] x) => (int64[n,1] y) <float far = {0.99}, int64[1] across = {1}> {
+        scores = Tanh(x) is_far = Greater(scores, far) votes = Cast<to=1>(is_far)
+        first = ArgMax<axis=1>(votes)"""
+    ours = f"{head} count = Cast<to=7>(is_far) both = ReduceMin(count, across) y = Add(first, both) }}"
+    assert compared(ours, f"{head} y = Abs(first) }}").verdict == "different"
+
+
 def test_a_copy_in_half_precision_may_break_a_near_tie():
     exact = "g(float[n,300] x) => (int64[n,1] y) { scores = Tanh(x) y = ArgMax<axis=1>(scores) }"
     half = exact.replace("y = ArgMax<axis=1>(scores)", "half = Cast<to=10>(scores) y = ArgMax<axis=1>(half)")

@@ -104,7 +104,9 @@ class Outline:
                 for value in body.output:
                     reached = reached.joined(self.precisions[value.name])
             for name in node.output:
-                self.precisions[name] = self._after(node, name, reached)
+                after = self._after(node, name, reached)
+                is_whole = name in self.types and not self.epsilon(name)
+                self.precisions[name] = after._replace(may_vary=after.may_vary and not is_whole)
 
     def _after(self, node: NodeProto, name: str, reached: Precision) -> Precision:
         epsilon = self.epsilon(name)

@@ -126,6 +126,42 @@ def test_a_kernel_of_hundreds_of_samples_needs_no_hint():
     assert ranges(result) == {"samples": (400, None)}
 
 
+def test_a_text_that_loses_its_middle_is_cut():
+    nodes = """head = Slice(x, zero, end, one) tail = Slice(x, start, last, one)
+        both = Concat<axis=1>(head, tail) y = ReduceSum(both, one)"""
+    constants = f", int64[1] end = {{20}}, int64[1] start = {{-50}}, int64[1] last = {{{LAST}}}"
+    assert bounds(audited(graph(nodes, constants=constants))) == [("bounded", "seq", "at most 70")]
+
+
+@pytest.mark.parametrize(
+    ("frames", "length"),
+    [("frames = Slice(x, zero, last, one, steps)", 291), ("frames = STFT(x, hop, , hop)", 300)],
+)
+def test_a_cut_of_frames_is_found_in_the_samples(frames, length):
+    constants = (
+        f", int64[1] end = {{30}}, int64[1] last = {{{LAST}}}, int64[1] steps = {{10}}, int64 hop = {{10}}"
+    )
+    nodes = f"{frames} part = Slice(frames, zero, end, one) y = ReduceSum<keepdims=0>(part)"
+    result = audited(graph(nodes, "float", constants))
+    assert bounds(result) == [("bounded", "seq", f"at most {length}")]
+
+
+def test_a_limit_on_given_lengths_is_a_cut():
+    text = f"""g(float[n,seq] x, int64[n] lengths) => (float[n,1] y)
+        <{NUMBERS}, int64 most = {{200}}, float nothing = {{0}}> {{
+        shape = Shape(x) size = Gather(shape, second) places = Range(first, size, second)
+        held = Min(lengths, most) ends = Unsqueeze(held, one) inside = Less(places, ends)
+        part = Where(inside, x, nothing) y = ReduceSum(part, one) }}"""
+    assert bounds(audited(text)) == [("bounded", "seq", "at most 200")]
+
+
+def test_a_cut_of_wide_features_that_are_padded_again_is_found():
+    text = f"""g(float[seq,512] x) => (float[seq,512] y) <{NUMBERS}, int64[1] end = {{300}}> {{
+        part = Slice(x, zero, end) whole = Shape<end=1>(x) kept = Shape<end=1>(part) lost = Sub(whole, kept)
+        pads = Concat<axis=0>(zero, zero, lost, zero) y = Pad(part, pads) }}"""
+    assert bounds(audited(text)) == [("bounded", "seq", "at most 300")]
+
+
 def test_the_nearest_constant_is_blamed():
     nodes = """[wide] a = Slice(x, zero, wide, one) [cut] b = Slice(a, zero, end, one)
         [other] y = Slice(b, zero, less, zero)"""

@@ -16,7 +16,7 @@ def taken(feeds: Values, axis: VariedAxis, places: Sequence[int]) -> Values:
     return _changed(feeds, feeds, axis, lambda _name, at, array, _other: array.take(places, at))
 
 
-def blended(kept: Values, others: Values, axis: VariedAxis, part: slice) -> Values:
+def blended(kept: Values, others: Values, axis: VariedAxis, part: slice | list[int]) -> Values:
     """`kept` within `part` of the axis, and `others` elsewhere."""
 
     def blend(_name: str, at: int, array: Any, other: Any) -> Any:

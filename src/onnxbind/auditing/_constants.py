@@ -24,6 +24,7 @@ from onnxbind.graphs import (
     sorted_nodes,
     subgraphs,
 )
+from onnxbind.typeinfo import NameHint
 
 _SENTINEL = 2**31 - 1  # Exporters write this or more for "to the end".
 _MOST_READ = 1 << 16
@@ -95,7 +96,9 @@ class _Finder:
         self._taken = every_name(model.graph)
 
     def read(self, graph: GraphProto, each_input: _Value) -> None:
-        self._values.update((value.name, each_input) for value in graph.input)
+        for value in graph.input:
+            is_counted = each_input.is_counted or NameHint.LENGTH.fits(value.name)
+            self._values[value.name] = each_input._replace(is_counted=is_counted)
         self._values.update((tensor.name, _stored(tensor)) for tensor in graph.initializer)
         self._read_nodes(sorted_nodes(graph))
 
@@ -111,8 +114,9 @@ class _Finder:
             is_shifted = _lengthens(node, operands) or any(each.is_shifted for each in operands)
             result = _result(node, operands)._replace(is_shifted=is_shifted)
             self._values.update((name, result) for name in node.output if name)
+            stride = max((each.stride for each in operands), default=1)
             for number in set(self._numbers(node)) - {0}:
-                self.found.append(Constant(number, result.stride, node_title(node), node.op_type, is_shifted))
+                self.found.append(Constant(number, stride, node_title(node), node.op_type, is_shifted))
 
     def _value(self, name: str) -> _Value:
         return self._values.get(name, _Value())
@@ -152,8 +156,7 @@ def _result(node: NodeProto, operands: list[_Value]) -> _Value:
     stride = max((each.stride for each in operands), default=1)
     if is_op(node, "Shape", "Size"):
         return _Value(is_counted=not operands[0].is_fixed, number=operands[0].length, stride=stride)
-    if not is_op(node, "ConvTranspose"):
-        stride *= max(attribute(node, "strides") or [1])
+    stride *= _stride_of(node, operands)
     length = max((each.length for each in operands), default=0)
     if is_op(node, "Range", "ConstantOfShape", "Expand", "Tile", "Reshape"):  # A table may be computed.
         length = max([length, *(each.number for each in operands if each.is_whole)])
@@ -166,6 +169,16 @@ def _result(node: NodeProto, operands: list[_Value]) -> _Value:
     number = 0 if is_counted else _computed(node, [each.number for each in operands])
     is_whole = any(each.is_whole for each in operands[:1])
     return _Value(is_given, is_counted, is_whole, number, length, stride)
+
+
+def _stride_of(node: NodeProto, operands: list[_Value]) -> int:
+    if is_op(node, "ConvTranspose"):
+        return 1
+    if is_op(node, "STFT"):
+        return operands[1].number or 1
+    if is_op(node, "Slice") and len(operands) > 4:
+        return operands[4].number or 1
+    return int(max(attribute(node, "strides") or [1]))
 
 
 def _computed(node: NodeProto, numbers: list[int]) -> int:

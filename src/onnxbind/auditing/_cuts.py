@@ -1,8 +1,8 @@
 """A length past which the model silently ignores its input.
 
-Two long calls with different values exchange all but their start, their end or their middle. If neither
-result changes, that part decides alone, and bisection finds how short it can be. One input may be cut while
-another is not, so each is also changed alone.
+Two long calls with different values exchange all but their start, their end, both, or their middle. If
+neither result changes, that part decides alone, and bisection finds how short it can be. One input may be cut
+while another is not, so each is also changed alone.
 """
 
 import math
@@ -22,6 +22,7 @@ from onnxbind.typeinfo import NameHint
 from onnxbind.workers import Values, holds_lengths
 
 _MOST_CHEAP_ELEMENTS = 1 << 17
+_MOST_ELEMENTS = 1 << 21
 _MOST_INPUTS_ALONE = 4
 _MOST_FILLINGS = 6
 _SHORTEST_CUT = 3  # Taking the first or the last element or two is a choice, and no limit on the length.
@@ -51,11 +52,16 @@ def cut_of(subject: Subject, axis: VariedAxis, step: int, constants: Sequence[Co
     if not axis.allows(longest + step):
         shorter = max([shorter, *(each.length for each in constants if each.length < longest)])
     earlier = axis.at(shorter).reply.outputs
-    if _grow_and_are_costly(axis.at(longest).reply.outputs, earlier):
+    if _grown_elements(axis.at(longest).reply.outputs, earlier) > _MOST_ELEMENTS:
         return None
     with subject.steadied():
         first = _long_call(subject, axis, longest)
-        if first is None or _grow_and_are_costly(first.outputs, earlier):
+        if first is None:
+            return None
+        elements = _grown_elements(first.outputs, earlier)
+        if elements > _MOST_ELEMENTS:
+            return None
+        if elements > _MOST_CHEAP_ELEMENTS and _reads_past(subject, axis, first, shorter):
             return None
         cut = _cut_in(_LongCalls(subject, axis, first, longest, axis.inputs), shorter, step, constants)
         if cut is not None or not 1 < len(axis.inputs) <= _MOST_INPUTS_ALONE:
@@ -85,7 +91,17 @@ def _cut_in(calls: "_LongCalls", shorter: int, step: int, constants: Sequence[Co
         length = last_that_holds(calls.is_end_enough, shorter, 0, step)
         # A recurrent network forgets with no cut, so here the constant must fit exactly.
         return next((Cut(length, each) for each in constants if each.length == length), None)
-    return None
+    return _head_and_tail(calls, shorter // 2, constants)
+
+
+def _head_and_tail(calls: "_LongCalls", most: int, constants: Sequence[Constant]) -> Cut | None:
+    """A long text may lose its middle. Here too the constants must fit exactly."""
+    if not calls.are_ends_enough(most, most):
+        return None
+    head = last_that_holds(lambda length: calls.are_ends_enough(length, most), most, 0)
+    tail = last_that_holds(lambda length: calls.are_ends_enough(head, length), most, 0)
+    by_length = {each.length: each for each in constants}
+    return Cut(head + tail, by_length[head]) if head in by_length and tail in by_length else None
 
 
 def _explains(constant: Constant, length: int, step: int) -> bool:
@@ -94,10 +110,15 @@ def _explains(constant: Constant, length: int, step: int) -> bool:
     return is_near or length == constant.length * step
 
 
-def _grow_and_are_costly(outputs: Values, earlier: Values) -> bool:
-    """Outputs that still grow with the axis are seldom cut, so they are tested only where that is cheap."""
+def _grown_elements(outputs: Values, earlier: Values) -> int:
+    """Outputs that still grow with the axis are seldom cut, so the larger they are, the less is tested."""
     shapes = _shapes(outputs)
-    return shapes != _shapes(earlier) and sum(map(math.prod, shapes.values())) > _MOST_CHEAP_ELEMENTS
+    return 0 if shapes == _shapes(earlier) else sum(map(math.prod, shapes.values()))
+
+
+def _reads_past(subject: Subject, axis: VariedAxis, first: _Call, length: int) -> bool:
+    changed = blended(first.feeds, louder(first.feeds, axis), axis, slice(length))
+    return not _same(first.outputs, subject.run(changed).outputs)
 
 
 def _long_call(subject: Subject, axis: VariedAxis, length: int) -> _Call | None:
@@ -152,15 +173,18 @@ class _LongCalls:
     def is_end_enough(self, length: int) -> bool:
         return self._is_enough(slice(-length, None))
 
+    def are_ends_enough(self, head: int, tail: int) -> bool:
+        return self._is_enough(list(range(-tail, head)))
+
     def is_middle_enough(self, length: int) -> bool:
         start = (self._length - length) // 2
         return self._is_enough(slice(start, start + length))
 
-    def _is_enough(self, part: slice) -> bool:
+    def _is_enough(self, part: slice | list[int]) -> bool:
         pairs = [pair for other in self._others for pair in permutations((self._first, other))]
         return bool(pairs) and all(self._stays(kept, other, part) for kept, other in pairs)
 
-    def _stays(self, kept: _Call, other: _Call, part: slice) -> bool:
+    def _stays(self, kept: _Call, other: _Call, part: slice | list[int]) -> bool:
         return _same(kept.outputs, self._called(blended(kept.feeds, other.feeds, self._axis, part)).outputs)
 
     def _called(self, feeds: Values) -> _Call:

@@ -155,6 +155,11 @@ def _wrap_indices(model):
             node.input[1] = "wrapped"
 
 
+def _ignore_unknowns(model):
+    for node in _nodes(model.graph, "OneHotEncoder"):
+        node.attribute.pop()
+
+
 def _refuse_noise(model):
     if _nodes(model.graph, "Tile"):
         raise RuntimeError("no Tile here")
@@ -239,6 +244,7 @@ DeclinesNeg = _backend(_meeting("Neg", _raising(unittest.SkipTest("no kernel for
 RaisesAtNegAndDeclinesTheRest = _backend(_all_of(_decline_without_neg, _meeting("Neg", _fail)))
 RaisesAtNegAndPanicsAtTheRest = _backend(_all_of(_panic_without_neg, _meeting("Neg", _fail)))
 WrapsIndices = _backend(_wrap_indices)
+IgnoresUnknowns = _backend(_ignore_unknowns)
 LacksTile = _backend(_refuse_noise)
 OverflowsQuietly = _backend(spoil=_overflow_quietly)
 DeclinesAllButNeg = _backend(_decline_without_neg)

@@ -68,6 +68,19 @@ def test_what_a_caller_does_not_miss(ours, theirs):
     assert result.boundary == ()
 
 
+def test_a_sequence_in_the_place_of_a_tensor_is_a_loss():
+    ours = "g(seq(float[2]) x) => (seq(float[2]) y) { y = Identity(x) }"
+    theirs = "g(float[2] x) => (float[2] y) { y = Identity(x) }"
+    assert len(compared(ours, theirs).boundary) == 2
+    assert len(compared(theirs, ours).boundary) == 2
+
+
+def test_a_tensor_that_comes_for_an_absent_optional_is_different():
+    head = "g(float[2] x) => (optional(float[2]) y) "
+    result = compared(head + "{ y = Optional(x) }", head + "{ y = Optional<type=float[2]>() }")
+    assert result.verdict == "different"
+
+
 def test_a_weight_that_can_no_longer_be_overridden_is_no_loss():
     graph = "g(float[n] x{}) => (float[n] y) <float w = {{2}}> {{ y = Mul(x, w) }}"
     assert compared(graph.format(""), graph.format(", float w")).verdict == "same"

@@ -10,6 +10,7 @@ from onnxbind.editing import edit
 from onnxbind.values import sample
 from tests.comparing.backends import named
 from tests.comparing.models import compared
+from tests.in_process import InProcessPool
 from tests.sessions.models import AFFINE, model
 
 NEGATING = "g(float[n] x) => (float[n] y) { y = Neg(x) }"
@@ -23,6 +24,16 @@ def echo(declared, name="x"):
 
 def test_a_timeout_of_none_is_no_limit():
     assert compared(AFFINE, timeout=None).verdict == "same"
+
+
+@pytest.mark.parametrize("against", ["Honest", "LacksTile"])
+def test_every_worker_is_closed(against, monkeypatch):
+    events = []
+    monkeypatch.setattr(InProcessPool, "start", lambda _: events.append("start"))
+    monkeypatch.setattr(InProcessPool, "close", lambda _: events.append("close"))
+    compared(NEGATING, backend=named("WrongNeg"), against=named(against), inputs=[[1.0]])
+    compared(DIFFERENCE, DIFFERENCE.replace("Sub", "Add"), against=named(against), inputs=[[1.0], [2.0]])
+    assert events.count("start") == events.count("close") == (4 if against == "Honest" else 5)
 
 
 def test_a_model_may_be_a_path_bytes_or_a_proto(tmp_path):

@@ -64,6 +64,25 @@ def test_a_tie_excuses_no_other_row(output, nodes):
     assert compared(choosing(output, nodes), backend=named("TiltsSigmoid")).verdict == "different"
 
 
+def test_a_tie_in_every_call_is_a_difference():
+    graph = choosing(
+        "int64[n,1]", "tied = Div(scores, scores) again = Sigmoid(tied) y = ArgMax<axis=1>(again)"
+    )
+    assert compared(graph, backend=named("RoundsSigmoid")).verdict == "different"
+
+
+def test_a_stated_tolerance_excuses_no_tie():
+    assert compared(choosing(*CHOICES[0]), backend=named("RoundsSigmoid"), atol=0).verdict == "different"
+
+
+def test_a_tie_explains_no_other_sequence():
+    nodes = (
+        "is_full = GreaterOrEqual(scores, full) chosen = Reshape(is_full, flat) some = Compress(x, chosen)"
+    )
+    graph = choosing("seq(float[])", nodes + " y = SequenceConstruct(x, some)")
+    assert compared(graph, backend=named("RoundsSigmoid")).verdict == "different"
+
+
 def test_a_value_that_every_runtime_gives_alike_has_no_edge():
     graph = """g(float[n,4] x) => (bool[n,4] y) <float two = {{2}}> {{
         twice = Mul(x, two) y = {}(twice, two) }}"""

@@ -1,6 +1,7 @@
 """Made-up calls show what a real call would, are valid, and give no pass where they show nothing."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 
@@ -9,9 +10,10 @@ from onnxbind.comparing._boundary import Boundary
 from onnxbind.comparing._made_up import CallMaker
 from onnxbind.conformance import compare_models
 from onnxbind.typeinfo import Signature
-from onnxbind.workers import WorkerSession
+from onnxbind.workers import Reply, WorkerSession
 from tests.comparing.backends import named
 from tests.comparing.models import compared
+from tests.paths import PIPELINES
 from tests.sessions.models import model
 
 
@@ -134,6 +136,11 @@ def test_lengths_are_shortened_where_a_mask_would_be_padded():
     assert lengths[-1] == 1
 
 
+def test_lengths_are_full_where_a_mask_would_be():
+    graph = "g(float[b,s] x, int64[b] lengths) => (float[b] y) { y = Gather<axis=0>(x, lengths) }"
+    assert len(set(made_up(graph.replace("float[b] y", "float[] y"), b=9, s=5)[0]["lengths"])) == 1
+
+
 def test_a_length_in_a_table_is_not_shortened():
     graph = "g(int64[n] length) => (float[n] y) { y = Cast<to=1>(length) }"
     assert np.diff(made_up(graph)[1]["length"]).max() > 0
@@ -150,6 +157,54 @@ def test_a_length_in_a_table_is_not_shortened():
 def test_two_models_get_round_numbers(ours, theirs):
     weights = ", float c = {0.5}, float tiny = {1e-12}, int64[1] across = {1}"
     assert compared(unary(ours, weights=weights), unary(theirs, weights=weights)).verdict == "different"
+
+
+def test_a_copy_in_half_precision_gets_no_row_of_zeros():
+    ours = unary("half = Cast<to=10>(x) back = Cast<to=1>(half) y = Div(back, back)")
+    theirs = unary("nothing = Sub(x, x) y = Exp(nothing)")
+    assert compared(ours, theirs, backend="reference").outputs[0].verdict == "same"
+
+
+def test_integers_near_the_bounds_of_a_graph_are_not_drawn_again():
+    graph = "g(int64[n] x) => (int64[n] y) <int64 far = {5000}> { y = Min(x, far) }"
+    assert made_up(graph)[1]["x"].max() > 255
+
+
+def test_a_graph_with_many_thresholds_gets_many_rows():
+    assert len(made_up(onnx.load(PIPELINES / "xgboost_gaps.onnx"), 2)[1]["X"]) == 4096
+
+
+def counted(graph, reply):
+    """The calls that are tried on a side which answers each with `reply`."""
+    subject = model(graph)
+    signature = Signature.from_model(subject)
+    tried = []
+    maker = CallMaker(
+        Boundary(signature, signature),
+        dict.fromkeys("ab", subject),
+        lambda call: tried.append(call) or reply,
+        {},
+        0,
+    )
+    assert maker.calls(None) == []
+    return tried
+
+
+def test_no_call_is_tried_after_one_that_ran_out_of_time():
+    assert len(counted(unary("y = Neg(x)", "float[2]"), Reply(failure="late", timed_out=True))) == 1
+
+
+def test_sizes_that_are_refused_are_not_tried_again_with_other_values():
+    refusal = Reply(failure="bad shape", error=ExecutionError("bad shape"))
+    assert len(counted(unary("y = Neg(x)", "float[2]"), refusal)) == 2  # One is the search's.
+
+
+def test_sizes_that_must_go_together_are_searched_for():
+    graph = (
+        """g(float[n,a] x, float[n,b] w) => (float[] y) { both = Concat<axis=1>(x, x, x) y = Add(both, w) }"""
+    )
+    assert all(call["w"].shape[1] in (1, 3 * call["x"].shape[1]) for call in made_up(graph))
+    assert len(made_up(graph)[1]["x"]) == 64
 
 
 def test_one_model_gets_no_round_numbers():
@@ -224,6 +279,48 @@ def test_a_fused_attention_gets_no_padding_after_a_cache():
         .replace("present = ", f"{fused} present = ")
     )
     assert all(call["attention_mask"].all() for call in made_up(graph) if call["past_key"].size)
+
+
+def test_a_given_length_of_a_mask_is_kept():
+    assert {call["attention_mask"].shape[1] for call in made_up(decoder(), total=9)} == {9}
+
+
+def test_the_tokens_tell_the_new_length_though_another_input_comes_first():
+    graph = decoder().replace("g(", "g(float[batch,frames] sound, ")
+    for call in made_up(graph):
+        assert call["attention_mask"].shape[1] == call["past_key"].shape[2] + call["input_ids"].shape[1]
+
+
+def test_a_mask_of_another_input_keeps_that_length_beside_a_cache():
+    graph = decoder().replace("g(", "g(float[batch,frames,2] states, int64[batch,frames] source_mask, ")
+    calls = made_up(graph)
+    assert any(call["source_mask"].shape[1] != call["attention_mask"].shape[1] for call in calls)
+
+
+def test_a_cache_that_nothing_joins_to_new_tokens_is_never_empty():
+    graph = "g(float[batch,1,frames,2] cache, int64[batch,seq] input_ids) => (float[] y) { y = Neg(cache) }"
+    assert all(call["cache"].size for call in made_up(graph))
+
+
+def test_a_size_that_a_cache_does_not_grow_along_is_kept_in_the_long_call():
+    graph = decoder().replace("float[batch,1,past,1] past_key", "float[batch,1,past,width] past_key")
+    assert max(call["input_ids"].shape[1] for call in made_up(graph)) == 160
+
+
+@pytest.mark.parametrize(("declared", "is_mask"), [("float[b,s]", True), ("float[b,1,s]", False)])
+def test_floats_of_a_higher_rank_are_no_mask(declared, is_mask):
+    calls = made_up(f"g({declared} mask) => ({declared} y) {{ y = Neg(mask) }}")
+    assert all(np.isin(call["mask"], (0, 1)).all() for call in calls) == is_mask
+
+
+def test_a_text_is_no_mask():
+    calls = made_up("g(string[b,s] mask) => (string[b,s] y) { y = Identity(mask) }")
+    assert len(set(calls[1]["mask"].flat)) > 2
+
+
+def test_a_mask_of_one_token_has_no_padding():
+    calls = made_up("g(int64[b,s] mask) => (int64[b,s] y) { y = Neg(mask) }", s=1)
+    assert all(call["mask"].all() for call in calls)
 
 
 def test_a_given_size_of_a_cache_counts_in_its_mask():
@@ -442,6 +539,15 @@ def test_nan_is_outside_the_domain_of_a_model_that_stores_infinity():
     assert compared(ours, theirs).verdict == "same"
 
 
+def test_nan_in_every_call_excuses_nothing():
+    head = "g(float[n,4] x) => (float[n,4] y, float[n,4] z) <float far = {50}> { z = Sqrt(x) "
+    theirs = head + "y = Neg(x) }"
+    ours = (
+        head + "size = Abs(x) room = Sub(far, size) root = Sqrt(room) no = Sub(root, root) y = Sub(no, x) }"
+    )
+    assert compared(ours, theirs).verdict == "different"
+
+
 def test_a_call_that_the_trusted_side_refuses_is_left_out():
     assert compared(unary("y = Neg(x)", "float[1]"), against=named("RaisesOnLarge")).verdict == "same"
 
@@ -459,6 +565,20 @@ def test_a_trusted_model_that_takes_no_made_up_call_is_not_blamed():
 
 def test_a_trusted_side_that_does_not_load_is_different():
     assert compared(unary("y = Neg(x)"), against=named("RaisesAtNeg")).verdict == "different"
+
+
+def test_a_failure_that_is_not_about_sizes_is_a_difference_on_the_default_backend_too():
+    graph = """g(float[n] x) => (float[] y) { whole = Cast<to=7>(x) size = Abs(whole)
+        y = ai.onnx.ml.OneHotEncoder<cats_int64s=[0], zeros=0>(size) }"""
+    assert compared(graph, against=named("IgnoresUnknowns")).verdict == "different"
+
+
+def test_two_models_do_not_disagree_on_what_is_valid():
+    ours = UNCHECKED.replace("y = Add(x, total)", "y = Add(total, x)")
+    assert (
+        compared(ours, UNCHECKED, optimization="disable", against=named("WrapsIndices")).verdict
+        == "different"
+    )
 
 
 def test_a_model_that_takes_no_made_up_call_is_an_error():

@@ -202,6 +202,13 @@ def test_the_node_at_which_a_backend_raises(tmp_path):
     np.testing.assert_array_equal(outputs["negative"], -inputs["size"])
 
 
+def test_a_failure_that_no_start_of_the_model_shows_is_a_note():
+    subject = model(CHAIN)
+    helper.set_model_props(subject, {"author": "someone"})
+    result = located(subject, "RaisesAtMetadata", against=named("GivesOneOutput"))
+    assert result.notes == ("no node was located: no part of the model shows the fault",)
+
+
 def test_a_failure_that_takes_two_nodes():
     assert fault(located(CHAIN, "RaisesAtAbsAndNeg")) == ("fails", ("size", "minus"))
 

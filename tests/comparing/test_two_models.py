@@ -200,7 +200,10 @@ def test_a_step_of_several_nodes_is_saved_whole_with_one_output(tmp_path):
 def test_a_model_that_fails_on_any_backend_is_located_in_itself(tmp_path):
     sizes = ", int64[2] square = {2, 2}"
     failing = graph("h = Neg(x) size = Abs(h) rows = Reshape(size, square) y = ReduceSum(rows)", sizes)
-    result = located(failing.replace("float[?] y", "float[] y"), graph("y = Abs(x)"), save=tmp_path)
+    steps = []
+    ours = failing.replace("float[?] y", "float[] y")
+    result = located(ours, graph("y = Abs(x)"), save=tmp_path, progress=steps.append)
+    assert steps[-1].startswith("looking for the failure: ")
     assert (result.cause.kind, result.cause.value, result.cause.side) == ("fails", "rows", "a")
     assert "cannot be reshaped" in result.cause.detail
     assert saved_nodes(tmp_path) == ["Neg", "Abs", "Reshape"]

@@ -115,10 +115,11 @@ class WholeRun:
 
     def _may_be_invalid(self, evidence: Evidence) -> bool:
         """Whether the default backend refuses sizes that another, which may not check them, takes."""
-        if not self._is_one_model or evidence.failing is not self._a or evidence.failure is None:
+        if evidence.failing is None or not self._is_one_model:
             return False
+        _, answer = evidence.failing
         is_stricter = self._a.identity()[0] == "onnxruntime" != self._b.identity()[0]
-        return is_stricter and evidence.failure.has_loaded and Trial({}, evidence.failure.last).blames_sizes
+        return is_stricter and Trial({}, answer.last).blames_sizes
 
     def _unshown(self, maker: CallMaker, result: Comparison) -> Iterator[str]:
         if not maker.responds:
@@ -140,7 +141,7 @@ class WholeRun:
         side, answer = (self._a, ours) if ours.failure else (self._b, theirs)
         failure = f"{side.letter.upper()} fails: {answer.failure}"
         call = calls[min(len(answer.outputs), len(calls) - 1)]
-        evidence = self._evidence(call)._replace(failing=side, failure=answer)
+        evidence = self._evidence(call)._replace(failing=(side, answer))
         return attrs.evolve(self.difference(), failure=failure), evidence
 
     def difference(self, *notes: str) -> Comparison:

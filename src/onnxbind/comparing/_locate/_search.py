@@ -33,8 +33,7 @@ class Evidence(NamedTuple):
     verdict: Verdict = "different"
     outputs: Mapping[str, Values] = {}
     random: tuple[str, ...] = ()
-    failing: Side | None = None
-    failure: Answer | None = None
+    failing: tuple[Side, Answer] | None = None
 
 
 @attrs.define
@@ -71,8 +70,8 @@ class _Searcher:
 
     def find(self) -> Finding | None:
         evidence = self._evidence
-        if evidence.failing is not None and evidence.failure is not None:
-            return self._failing(evidence.failing, evidence.failure)
+        if evidence.failing is not None:
+            return self._failing(*evidence.failing)
         if evidence.random:
             letter = evidence.random[0]
             finding = first_random(

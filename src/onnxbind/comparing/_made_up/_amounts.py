@@ -5,7 +5,7 @@ from typing import Any
 from onnx import GraphProto, NodeProto, numpy_helper
 
 from onnxbind.comparing._measure import Outline
-from onnxbind.graphs import GraphIndex, Moving, is_op, nested_nodes, used_names
+from onnxbind.graphs import GraphIndex, Moving, is_op, nested_nodes, operand, used_names
 from onnxbind.typeinfo import BY_CODE
 
 _SIZING = ("Expand", "Tile", "Resize", "Upsample", "OneHot")
@@ -37,11 +37,11 @@ def stored_examples(graph: GraphProto) -> dict[str, Any]:
     index = GraphIndex(graph)
     found = {}
     for node in index.nodes:
-        if node.op_type not in ("Scan", "CDist") or len(node.input) != 2:
+        if node.op_type not in ("Scan", "CDist"):
             continue
         name = index.before(node.input[0], *Moving.KEEP_SHAPE)
-        rows = index.stored(node.input[1])
-        if name in index.inputs and rows is not None and not rows.external_data and len(rows.dims) == 2:
+        rows = index.stored(operand(node, 1))
+        if name in index.inputs and rows is not None and not rows.external_data:
             dims = index.inputs[name].type.tensor_type.shape.dim
             if [dim.dim_value for dim in dims[1:]] == rows.dims[1:]:
                 found[name] = numpy_helper.to_array(rows)

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import GraphProto
 
 from onnxbind.graphs import GraphIndex, InputRoles
-from onnxbind.typeinfo import NameHint, Signature, TensorInfo, fixed_size, parse_expression
+from onnxbind.typeinfo import ElementType, NameHint, Signature, TensorInfo, fixed_size, parse_expression
 from onnxbind.workers import Sizes, Space, Values
 
 Padding: TypeAlias = Literal["none", "end", "gaps"]
@@ -51,7 +51,7 @@ class Layout:
         self.rows = self._variables([(name, 0) for name in self.space.shapes]) - counted
         self.rows |= {name for name in self.space.variables if NameHint.BATCH.fits(name)}
         self.free = [name for name in self.space.variables if name not in counted | self.rows]
-        self.lengths = [*self._new, *self.free]
+        self.lengths = list(self._new if self._past else self.free)
         self.has_cache = bool(self._past)
 
     def sizes(self, size: CallSize, others: Sizes, given: Sizes) -> dict[str, int]:
@@ -97,12 +97,11 @@ class Layout:
 
     def _is_mask(self, name: str, info: object) -> bool:
         """Floats of a higher rank are more often a bias, and a single column is a table's."""
-        if not isinstance(info, TensorInfo) or not info.shape or info.element_type.dtype.kind == "O":
+        if not isinstance(info, TensorInfo) or not info.shape or info.element_type is ElementType.STRING:
             return False
         if info.shape[-1] == 1:
             return False
-        is_named = NameHint.MASK.fits(name) or name in self._having("mask")
-        return is_named and not (info.element_type.is_floating and len(info.shape) > 2)
+        return NameHint.MASK.fits(name) and not (info.element_type.is_floating and len(info.shape) > 2)
 
     def _shape(self, name: str) -> tuple[Any, ...]:
         return tuple(getattr(self._signature.inputs[name], "shape", None) or ())
@@ -111,10 +110,10 @@ class Layout:
         found = []
         for own, name in self._names.items():
             growing = self._roles.growing_axis(own)
-            if growing is None or name in self._masks:
+            if growing is None:
                 continue
             is_named = NameHint.PAST_LENGTH.fits(str(self._shape(name)[growing.value]))
-            is_cache = NameHint.CACHE.fits(own) or name in self._having("cache")
+            is_cache = NameHint.CACHE.fits(own)
             if is_named or (is_cache and growing.evidence != "name"):
                 found.append((name, growing.value))
         return found

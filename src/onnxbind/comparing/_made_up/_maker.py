@@ -81,7 +81,6 @@ class CallMaker:
             self._rows_wanted = _MOST_ROWS
         self._room = 0.0  # The rows times tokens that a call may have.
         self._sure_sizes: Sizes = {}
-        self._has_timed_out = False
 
     def calls(self, count: int | None) -> Sequence[Values]:
         """That many calls, or as many as the graphs need. Empty if the trusted side takes none."""
@@ -135,10 +134,9 @@ class CallMaker:
                 continue
             refused.append(sizes)
             for values in self._values.choices(sizes, style):
-                if self._has_timed_out:  # Each further try might take as long.
-                    return None
                 trial = Trial(sizes, self._run(values))
-                self._has_timed_out = trial.reply.timed_out
+                if trial.reply.timed_out:  # Each further try might take as long.
+                    return None
                 if trial.works:
                     return _ValidCall(values, sizes, trial.reply.outputs)
                 if trial.blames_sizes:

@@ -79,7 +79,8 @@ class ValueMaker:
         scale = float(np.clip(style.scale, *_HALF_SCALES)) if self._is_half else style.scale
         constraints = self._boundary.signature.constraints
         call = self.known.drawn(sampled, constraints, rng, scale=scale, strangers=style.has_strangers)
-        ruled = {*self._restricted, *constraints.ranges, *constraints.categories}
+        listed = {*constraints.ranges, *constraints.categories}
+        ruled = listed | self._restricted
         for name, value in call.items():
             is_integer = isinstance(value, np.ndarray) and value.dtype.kind in "iu"
             is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim > 0
@@ -90,7 +91,7 @@ class ValueMaker:
                 call[name] = np.where(rng.random(value.shape) < 0.5, rows, value)
             elif is_integer and scale > 1 and name not in ruled and np.array_equal(value, sampled[name]):
                 call[name] = self._integers(value, scale)
-            elif is_float and name not in constraints.ranges and name not in constraints.categories:
+            elif is_float and name not in listed:
                 call[name] = self._floats(name, value, style)
         padding = "end" if style.padding == "gaps" and not self._takes_gaps else style.padding
         call |= self._layout.consistent(call, sizes, rng, padding)

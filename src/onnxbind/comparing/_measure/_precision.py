@@ -71,7 +71,6 @@ class Outline:
 
     def __init__(self, model: ModelProto, rounded: Collection[str] = ()) -> None:
         self.source = model
-        self.rounded = rounded
         self.model = without_weights(model)
         if model.functions or (default_opset(model) or 0) < FIRST_OPSET:
             with suppress(UnsupportedError):  # Its types can still be read.
@@ -94,7 +93,7 @@ class Outline:
 
     def _follow(self, graph: GraphProto) -> None:
         for node in graph.node:
-            if is_op(node, "Shape", "Size", "Constant"):
+            if is_op(node, "Shape", "Size"):
                 continue
             reached = Precision()
             for name in used_names(node):
@@ -188,7 +187,7 @@ def _rounded_weights(ours: ModelProto, theirs: ModelProto) -> set[str]:
 def _float_weights(model: ModelProto) -> dict[str, TensorProto]:
     found = {tensor.name: tensor for graph in nested_graphs(model.graph) for tensor in graph.initializer}
     for node in nested_nodes(model.graph.node):
-        if is_op(node, "Constant") and node.attribute:
+        if is_op(node, "Constant"):
             found[node.output[0]] = node.attribute[0].t
     return {name: tensor for name, tensor in found.items() if tensor.data_type in EPSILON}
 

@@ -130,10 +130,8 @@ class _Shaker:
         if self._weights.issuperset(used_names(node)):
             self._weights.update(node.output)
         carried = [name for name in node.output if self._may_hold_floats(name)]
-        if not carried or is_op(node, "Constant") or node.op_type.startswith("Random"):
-            return
         results = {name: name for name in carried}
-        if not operators.jumps(node):
+        if carried and not operators.jumps(node):
             results = self._rerun(node, twins) or results
         for name in carried:
             twins[name] = self._off_by_an_amount(results[name], name, node)
@@ -168,10 +166,11 @@ class _Shaker:
         floats = [place for place, name in enumerate(node.input) if self._outline.epsilon(name)]
         if node.op_type in operators.EXACT or node.op_type == "DequantizeLinear":
             return []
+        first = [place for place in floats if place == 0]
         if node.op_type in operators.CASTS:
-            return [0] if 0 in floats and self._is_rounding_cast(node) else []
+            return first if self._is_rounding_cast(node) else []
         if node.op_type in operators.ONE_OPERAND:
-            return [0] if 0 in floats else []
+            return first
         # Noise on one factor does for both. A folded normalisation rounds its weights into new ones.
         computed = [place for place in floats if node.input[place] not in self._weights]
         return floats if is_op(node, "BatchNormalization") else computed or floats

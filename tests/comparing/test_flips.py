@@ -71,6 +71,11 @@ def test_a_tie_in_every_call_is_a_difference():
     assert compared(graph, backend=named("RoundsSigmoid")).verdict == "different"
 
 
+def test_a_changed_setting_is_not_taken_for_a_tie():
+    last = choosing("int64[n,1]", "y = ArgMax<axis=1, select_last_index=1>(scores)")
+    assert compared(last, choosing(*CHOICES[0])).verdict == "different"
+
+
 def test_a_stated_tolerance_excuses_no_tie():
     assert compared(choosing(*CHOICES[0]), backend=named("RoundsSigmoid"), atol=0).verdict == "different"
 

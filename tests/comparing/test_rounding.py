@@ -143,6 +143,8 @@ def test_a_size_has_not_been_rounded():
         ("near = Tanh(x) more = Add(x, near) y = Floor(more)", {"more"}),
         ("near = Tanh(x) more = Add(near, x) y = Floor(more)", {"more"}),
         ("near = Tanh(x) y = Abs(near)", set()),
+        ("near = Tanh(x) whole = Floor(near) y = Round(whole)", {"near"}),
+        ("column = ai.onnx.ml.ArrayFeatureExtractor(x, two) y = Floor(column)", set()),
         ("near = Mul(x, two) y = Floor(near)", set()),
         ("y = com.microsoft.MatMulNBits<accuracy_level=4>(x, two)", {"x"}),
         ("y = com.microsoft.MatMulNBits<accuracy_level=1>(x, two)", set()),

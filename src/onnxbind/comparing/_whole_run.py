@@ -10,7 +10,7 @@ from onnxbind.comparing._boundary import Boundary
 from onnxbind.comparing._choice import fair_calls, telling_call
 from onnxbind.comparing._locate import Evidence
 from onnxbind.comparing._losses import retyped_outputs
-from onnxbind.comparing._made_up import CallMaker, ignored_inputs, unseen_changes
+from onnxbind.comparing._made_up import CallMaker, ignored_inputs, is_edit, unseen_changes
 from onnxbind.comparing._measure import Judge, Run, Tolerance
 from onnxbind.comparing._results import Comparison
 from onnxbind.comparing._sides import Answer, Side, answer_together
@@ -76,7 +76,7 @@ class WholeRun:
         judge = Judge(tested, trusted, partners, self._stated)
         random = tuple(self._random_sides(judge, ours, theirs))
         judgments = judge.judgments(is_random=bool(random))
-        if len(calls) > 1 and self._stated is None and any(each.differs for each in judgments.values()):
+        if any(each.differs for each in judgments.values()) and self._may_be_flips(calls):
             judgments = judge.flips().allowed_for(judgments)
         losses = self._boundary.losses or retyped_outputs(ours.outputs[0], theirs.outputs[0], partners)
         result = attrs.evolve(self.difference(), boundary=tuple(losses), random=random)
@@ -87,6 +87,10 @@ class WholeRun:
             random=result.random,
             outputs={"a": ours.outputs[telling], "b": theirs.outputs[telling]},
         )
+
+    def _may_be_flips(self, calls: Sequence[Values]) -> bool:
+        """Where a setting or a weight was changed, that is the likelier cause."""
+        return len(calls) > 1 and self._stated is None and not is_edit(*self._models.values())
 
     def _random_sides(self, judge: Judge, ours: Answer, theirs: Answer) -> Iterator[str]:
         partners = self._boundary.outputs

@@ -69,25 +69,40 @@ def _needed(model: ModelProto) -> set[str]:
     return GraphIndex(model.graph).dependencies(value.name for value in model.graph.output)[1]
 
 
+def is_edit(ours: ModelProto, theirs: ModelProto) -> bool:
+    """Whether the models are wired alike, and differ in a setting or a weight."""
+    return any(
+        _is_other(our_setting, their_setting, floats_count=True, order_counts=True)
+        for _, our_setting, their_setting in _settings_side_by_side(ours, theirs)
+    )
+
+
 def unseen_changes(ours: ModelProto, theirs: ModelProto, *, are_equal: bool) -> list[str]:
     """The nodes with other settings or weights, in two models that are wired alike.
 
     If the outputs `are_equal`, no change has shown. Otherwise other floats count only in a lookup, as
     elsewhere they may be what made the rounding.
     """
+    found = []
+    for node, our_setting, their_setting in _settings_side_by_side(ours, theirs):
+        floats_count = are_equal or node.op_type.startswith(("Gather", *_LOOKING_UP))
+        order_counts = node.op_type.startswith("Tree")
+        if _is_other(our_setting, their_setting, floats_count=floats_count, order_counts=order_counts):
+            found.append(node_title(node))
+    return list(dict.fromkeys(found))
+
+
+def _settings_side_by_side(ours: ModelProto, theirs: ModelProto) -> Iterator[tuple[NodeProto, Any, Any]]:
+    """Each setting or weight of our nodes, with theirs. There is none unless they are wired alike."""
     our_steps = _Steps(ours)
     their_steps = _Steps(theirs)
     if our_steps.wiring != their_steps.wiring:
-        return []
-    found = []
+        return
     for node, partner in zip(our_steps.nodes, their_steps.nodes, strict=True):
-        floats_count = are_equal or node.op_type.startswith(("Gather", *_LOOKING_UP))
-        our_settings = dict(our_steps.settings(node))
         their_settings = dict(their_steps.settings(partner))
-        names = our_settings.keys() & their_settings.keys()
-        if any(_is_other(our_settings[name], their_settings[name], node, floats_count) for name in names):
-            found.append(node_title(node))
-    return found
+        for name, setting in dict(our_steps.settings(node)).items():
+            if name in their_settings:
+                yield node, setting, their_settings[name]
 
 
 class _Steps:
@@ -125,7 +140,7 @@ class _Steps:
                 yield place, self._stored[name]
 
 
-def _is_other(ours: Any, theirs: Any, node: NodeProto, floats_count: bool) -> bool:
+def _is_other(ours: Any, theirs: Any, *, floats_count: bool, order_counts: bool) -> bool:
     if isinstance(ours, TensorProto) and isinstance(theirs, TensorProto) and not _can_differ(ours, theirs):
         return False
     our_items = _items(ours)
@@ -134,7 +149,7 @@ def _is_other(ours: Any, theirs: Any, node: NodeProto, floats_count: bool) -> bo
         return False
     if our_items.size != their_items.size:
         return True
-    if our_items.size <= _ALL_TRIED and not node.op_type.startswith("Tree"):
+    if our_items.size <= _ALL_TRIED and not order_counts:
         our_items = np.sort(our_items)
         their_items = np.sort(their_items)
     return bool(_differs(our_items, their_items).any())

@@ -82,3 +82,8 @@ def quantises(node: NodeProto) -> bool:
 def jumps(node: NodeProto) -> bool:
     """Whether the last bit of an operand can change the result by a whole step."""
     return node.op_type in _JUMPING or quantises(node)
+
+
+def is_stepped(node: NodeProto) -> bool:
+    """Whether its results are a few exact values, whatever the last bits of its operands were."""
+    return node.op_type in _JUMPING and node.op_type not in TREES

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from onnxbind.comparing._measure._noise import FIRST_OPSET
-from onnxbind.comparing._measure._operators import ARITHMETIC, CASTS, EXACT
+from onnxbind.comparing._measure._operators import ARITHMETIC, CASTS, EXACT, is_stepped
 from onnxbind.errors import UnsupportedError
 from onnxbind.graphs import (
     GraphIndex,
@@ -104,8 +104,7 @@ class Outline:
                     reached = reached.joined(self.precisions[value.name])
             for name in node.output:
                 after = self._after(node, name, reached)
-                is_whole = name in self.types and not self.epsilon(name)
-                self.precisions[name] = after._replace(may_vary=after.may_vary and not is_whole)
+                self.precisions[name] = after._replace(may_vary=after.may_vary and not is_stepped(node))
 
     def _after(self, node: NodeProto, name: str, reached: Precision) -> Precision:
         epsilon = self.epsilon(name)
@@ -116,7 +115,8 @@ class Outline:
             epsilon = max(epsilon, SINGLE)
         elif node.op_type in EXACT:
             return reached
-        return reached.joined(Precision(epsilon, reached.depth + 1, node.op_type not in ARITHMETIC))
+        may_vary = node.op_type not in ARITHMETIC and node.op_type not in EXACT
+        return reached.joined(Precision(epsilon, reached.depth + 1, may_vary))
 
 
 def put_in_order(model: ModelProto) -> None:

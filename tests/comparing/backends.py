@@ -185,6 +185,12 @@ def _fail_on_large(outputs, inputs):
     return outputs
 
 
+def _hold_to_names(outputs, inputs):
+    if inputs[0].shape[1] != inputs[3].shape[2]:
+        raise RuntimeError("clashing sizes for seq")
+    return outputs
+
+
 def _double_on_large(outputs, inputs):
     return [output * 2 for output in outputs] if inputs[0].max() > 0.5 else outputs
 
@@ -254,6 +260,7 @@ GivesOneOutput = _backend(_refuse_inner_values)
 MisreadsMetadata = _backend(_misread_metadata)
 RaisesAtMetadata = _backend(_fail_at_metadata)
 RaisesOnLarge = _backend(spoil=_fail_on_large)
+HoldsToNames = _backend(spoil=_hold_to_names)
 DoublesLarge = _backend(spoil=_double_on_large)
 Noisy = _backend(spoil=_add_noise)
 Widens = _backend(spoil=lambda outputs, inputs: [output.astype(np.float64) for output in outputs])

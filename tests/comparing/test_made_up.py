@@ -281,6 +281,11 @@ def test_a_fused_attention_gets_no_padding_after_a_cache():
     assert all(call["attention_mask"].all() for call in made_up(graph) if call["past_key"].size)
 
 
+def test_a_backend_is_not_blamed_for_holding_a_call_to_untrue_names():
+    assert compared(decoder("seq", "seq", "seq"), backend=named("HoldsToNames")).verdict == "same"
+    assert compared(decoder(), backend=named("HoldsToNames")).verdict == "different"
+
+
 def test_a_given_length_of_a_mask_is_kept():
     assert {call["attention_mask"].shape[1] for call in made_up(decoder(), total=9)} == {9}
 

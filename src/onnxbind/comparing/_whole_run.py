@@ -49,6 +49,12 @@ class WholeRun:
         if result.failure and theirs.has_loaded and not calls:
             doubts = ["B takes none of the made-up calls"]
             evidence = evidence._replace(failing=None)
+        elif result.failure and maker.breaks_names and self._is_one_model:
+            # A backend may hold a call to the names that the model declares, true or not.
+            maker = CallMaker(self._boundary, self._models, self._on_both, dims, seed)
+            if shared := maker.calls(count):
+                result, evidence = self._on(shared)
+                doubts = list(self._unshown(maker, result))
         elif self._may_be_invalid(evidence):
             shared = CallMaker(self._boundary, self._models, self._on_both, dims, seed).calls(count)
             if shared:

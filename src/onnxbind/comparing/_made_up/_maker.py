@@ -57,6 +57,7 @@ class _ValidCall(NamedTuple):
 class CallMaker:
     """`run` tries a call on the side that says whether it is valid. `dims` fixes some sizes.
 
+    `breaks_names` says that the calls give one dimension's name several sizes, as the model needs.
     After `calls`, `responds` says whether any output followed the inputs.
     """
 
@@ -75,6 +76,7 @@ class CallMaker:
         self._dims = dims
         self._rng = np.random.default_rng(seed)
         self._layout = Layout(boundary.signature, self._trusted.graph, boundary.names("b"), dims)
+        self.breaks_names = bool(self._layout.space.apart)
         self._values = ValueMaker(boundary, models, self._layout, self._rng)
         self._rows_wanted = _ROWS_NEAR_EXAMPLES if self._values.examples else _USUAL_ROWS
         if self._values.known.rows_wanted > _FEW_FACTS:

@@ -45,21 +45,18 @@ class WholeRun:
         _, theirs = self._answers([], [])
         calls = maker.calls(count) if theirs.has_loaded else []
         result, evidence = self._on(calls or [maker.any_call])
+        # A backend may hold a call to the names that the model declares, true or not.
+        breaks_names = bool(result.failure) and maker.breaks_names and self._is_one_model
         doubts = []
         if result.failure and theirs.has_loaded and not calls:
             doubts = ["B takes none of the made-up calls"]
             evidence = evidence._replace(failing=None)
-        elif result.failure and maker.breaks_names and self._is_one_model:
-            # A backend may hold a call to the names that the model declares, true or not.
+        elif breaks_names or self._may_be_invalid(evidence):
+            disagreement = f"the backends disagree on which sizes are valid. {result.failure}"
             maker = CallMaker(self._boundary, self._models, self._on_both, dims, seed)
             if shared := maker.calls(count):
                 result, evidence = self._on(shared)
-                doubts = list(self._unshown(maker, result))
-        elif self._may_be_invalid(evidence):
-            shared = CallMaker(self._boundary, self._models, self._on_both, dims, seed).calls(count)
-            if shared:
-                doubts = [f"the backends disagree on which sizes are valid. {result.failure}"]
-                result, evidence = self._on(shared)
+                doubts = list(self._unshown(maker, result)) if breaks_names else [disagreement]
         elif not result.failure:
             doubts = list(self._unshown(maker, result))
         result = with_doubts(result, doubts)

@@ -24,9 +24,8 @@ from onnxbind.graphs import (
     sorted_nodes,
     subgraphs,
 )
-from onnxbind.typeinfo import NameHint
+from onnxbind.typeinfo import TO_THE_END, NameHint
 
-_SENTINEL = 2**31 - 1  # Exporters write this or more for "to the end".
 _MOST_READ = 1 << 16
 
 _LOOKUPS = ("Slice", "Gather", "GatherElements", "GatherND", "GatherBlockQuantized")
@@ -215,4 +214,4 @@ def _stored(tensor: TensorProto) -> _Value:
 
 def _largest(numbers: object) -> int:
     magnitudes = np.abs(np.asarray(numbers, np.float64))
-    return int(magnitudes[magnitudes < _SENTINEL].max(initial=0))
+    return int(magnitudes[magnitudes < TO_THE_END].max(initial=0))

@@ -40,6 +40,7 @@ from onnxbind.typeinfo._encoders import Categories as Categories
 from onnxbind.typeinfo._encoders import EncoderTracer as EncoderTracer
 from onnxbind.typeinfo._forward import Rule as Rule
 from onnxbind.typeinfo._forward import Unreadable as Unreadable
+from onnxbind.typeinfo._nodes import TO_THE_END as TO_THE_END
 from onnxbind.typeinfo._nodes import Moving as Moving
 from onnxbind.typeinfo._nodes import Producers as Producers
 from onnxbind.typeinfo._nodes import attribute as attribute

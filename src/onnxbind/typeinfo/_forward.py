@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
 from onnxbind.typeinfo._elements import BY_CODE
-from onnxbind.typeinfo._nodes import Producers, field, operand
+from onnxbind.typeinfo._nodes import TO_THE_END, Producers, field, operand
 from onnxbind.typeinfo._strands import Flow, InputPlace, Sizes, Strand
 
 Rule: TypeAlias = Callable[[NodeProto], list[Flow]]
@@ -306,7 +306,7 @@ class ForwardTracer(Producers):
         axes = self.integers(node, 3, "axes") or range(len(starts))
         steps = self.integers(node, 4, "") or [1] * len(starts)
         for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-            if start == 0 and end >= 2**31 - 1 and step == 1:
+            if start == 0 and end >= TO_THE_END and step == 1:
                 continue
             if flow.is_last(axis) and flow.width is not None and step > 0:
                 flow = self._chosen(flow, range(flow.width)[start:end:step])

@@ -9,6 +9,7 @@ from typing import Any
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
+TO_THE_END = 2**31 - 1  # Exporters write this, or more, for the end of an axis.
 
 
 class Moving:

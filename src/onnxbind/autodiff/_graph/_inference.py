@@ -12,10 +12,10 @@ from onnxbind.autodiff._graph import _dims
 from onnxbind.autodiff._graph._dims import Dim, Symbol
 from onnxbind.autodiff._graph._ir import Node, Type, Value, items
 from onnxbind.autodiff._graph._registry import OUTPUT_TYPES
+from onnxbind.typeinfo import TO_THE_END
 
 _Partial = Sequence[Dim | None] | None
 _REFUSALS = (InferenceError, checker.ValidationError, defs.SchemaError, RuntimeError, ValueError)
-_FAR = 2**31 - 1  # Exporters write this, or more, for "to the end".
 
 
 def type_proto(kind: Type, name_of: Callable[[Symbol], str | None] = lambda _: None) -> TypeProto:
@@ -212,7 +212,7 @@ def _sliced(dim: Dim, start: Dim | None, end: Dim | None, step: Dim | None) -> D
     if isinstance(dim, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
         return len(slice_range(dim, start, end, step))
     if isinstance(end, int) and (
-        ((start, step) == (0, 1) and end >= _FAR) or ((start, step) == (-1, -1) and end <= -_FAR)
+        ((start, step) == (0, 1) and end >= TO_THE_END) or ((start, step) == (-1, -1) and end <= -TO_THE_END)
     ):
         return dim
     if (start, step) == (0, 1) and isinstance(end, Symbol):

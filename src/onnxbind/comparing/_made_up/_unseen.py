@@ -19,11 +19,11 @@ from onnxbind.graphs import (
     opset_versions,
     standard_domain,
 )
+from onnxbind.typeinfo import TO_THE_END
 
 _ROUNDING = 1e-4
 _LOOKING_UP = ("TreeEnsemble", "OneHotEncoder", "LabelEncoder", "CategoryMapper", "DictVectorizer", "TfIdf")
 _ALL_TRIED = 512  # The calls try each of so few categories, and so show whether a new order matters.
-_TO_THE_END = 2**31 - 1
 
 # These have several spellings for one meaning, and a change of meaning shows in any call.
 _SHAPING = (*Moving.RESHAPES, "Expand", "Reduce")
@@ -163,7 +163,7 @@ def _can_differ(ours: TensorProto, theirs: TensorProto) -> bool:
 
 def _items(value: Any) -> NDArray[Any]:
     items = np.ravel(numpy_helper.to_array(value) if isinstance(value, TensorProto) else value)
-    return items.clip(-_TO_THE_END, _TO_THE_END) if items.dtype == np.int64 else items
+    return items.clip(-TO_THE_END, TO_THE_END) if items.dtype == np.int64 else items
 
 
 def _differs(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[np.bool_]:

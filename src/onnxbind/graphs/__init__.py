@@ -8,6 +8,7 @@ from onnxbind.graphs._boundary import remove_zipmaps as remove_zipmaps
 from onnxbind.graphs._boundary import rename_values as rename_values
 from onnxbind.graphs._boundary import replace_dimension as replace_dimension
 from onnxbind.graphs._boundary import set_dim as set_dim
+from onnxbind.graphs._containers import lower_containers as lower_containers
 from onnxbind.graphs._cut import FIRST_IR_WITH_OVERRIDES as FIRST_IR_WITH_OVERRIDES
 from onnxbind.graphs._cut import annotate_types as annotate_types
 from onnxbind.graphs._cut import bodies as bodies

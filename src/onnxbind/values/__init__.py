@@ -21,11 +21,13 @@ __all__ = [
     "json_schema",
     "load",
     "loads",
+    "pack_inputs",
     "sample",
     "save",
     "to_json",
     "to_ort",
     "to_proto",
+    "unpack_outputs",
     "validate",
 ]
 

@@ -11,6 +11,8 @@ from ._json import to_json as to_json
 from ._json_schema import json_schema as json_schema
 from ._ortvalue import from_ort as from_ort
 from ._ortvalue import to_ort as to_ort
+from ._packed_calls import pack_inputs as pack_inputs
+from ._packed_calls import unpack_outputs as unpack_outputs
 from ._proto import dumps as dumps
 from ._proto import from_proto as from_proto
 from ._proto import load as load
@@ -96,6 +98,12 @@ from ._table_feeds import matrix_width as matrix_width
 from ._table_feeds import plan_columns as plan_columns
 from ._table_feeds import record_type as record_type
 from ._table_feeds import split_table as split_table
+from ._tensor_form import RECORD_KEY as RECORD_KEY
+from ._tensor_form import Record as Record
+from ._tensor_form import TensorForm as TensorForm
+from ._tensor_form import is_container as is_container
+from ._tensor_form import original_signature as original_signature
+from ._tensor_form import tensor_types as tensor_types
 from ._validate import CheckedFeeds as CheckedFeeds
 from ._validate import DimsMode as DimsMode
 from ._validate import FeedChecker as FeedChecker

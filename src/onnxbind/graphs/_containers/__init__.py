@@ -1,0 +1,3 @@
+"""Giving the sequences, maps and optionals at a model's boundary the form of plain tensors."""
+
+from onnxbind.graphs._containers._lowering import lower_containers as lower_containers

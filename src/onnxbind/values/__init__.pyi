@@ -99,7 +99,7 @@ from ._table_feeds import plan_columns as plan_columns
 from ._table_feeds import record_type as record_type
 from ._table_feeds import split_table as split_table
 from ._tensor_form import RECORD_KEY as RECORD_KEY
-from ._tensor_form import Record as Record
+from ._tensor_form import LoweredBoundary as LoweredBoundary
 from ._tensor_form import TensorForm as TensorForm
 from ._tensor_form import is_container as is_container
 from ._tensor_form import original_signature as original_signature

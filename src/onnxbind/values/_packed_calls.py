@@ -24,7 +24,7 @@ from onnxbind.values._containers import NamedValues
 from onnxbind.values._infer import describe
 from onnxbind.values._sample import choose_sizes, dimension_names
 from onnxbind.values._shapes import key_path
-from onnxbind.values._tensor_form import Record, TensorForm, is_container, record_of
+from onnxbind.values._tensor_form import LoweredBoundary, TensorForm, is_container, record_of
 
 _NO_AXIS = -1  # Fills the row of `shapes` of an item whose rank is lower than the others'.
 
@@ -81,7 +81,7 @@ def unpack_outputs(signature: Signature, results: Mapping[str, Any]) -> dict[str
     return outputs
 
 
-def _record(signature: Signature) -> Record:
+def _record(signature: Signature) -> LoweredBoundary:
     record = record_of(signature)
     if record is not None:
         return record
@@ -91,7 +91,7 @@ def _record(signature: Signature) -> Record:
                 f"{name!r} has the type {info}: give the signature of the model that"
                 " `onnxbind edit --tensors-only` writes"
             )
-    return Record(signature, {}, {})
+    return LoweredBoundary(signature, {}, {})
 
 
 def _absent_shape(stacked: TensorInfo, original: Signature, sizes: Mapping[str, int]) -> list[int]:

@@ -73,7 +73,7 @@ class TensorForm:
 
 
 @attrs.frozen(eq=False, slots=False)
-class Record:
+class LoweredBoundary:
     """The signature that a model had, and the form of each container in it."""
 
     original: Signature
@@ -97,7 +97,7 @@ class Record:
         return json.dumps(data)
 
 
-def record_of(signature: Signature) -> Record | None:
+def record_of(signature: Signature) -> LoweredBoundary | None:
     """The record of a lowered model. Raises `FormatError` if it is damaged, or does not fit the model."""
     text = signature.metadata.properties.get(RECORD_KEY)
     if text is None:
@@ -123,12 +123,12 @@ def original_signature(signature: Signature) -> Signature | None:
 
 
 @lru_cache(maxsize=32)
-def _parsed(text: str) -> Record:
+def _parsed(text: str) -> LoweredBoundary:
     data = parse_json(text)
     if isinstance(data, dict) and data.get("format", _FORMAT) != _FORMAT:
         raise FormatError(f"it has format {data['format']!r}; this onnxbind reads format {_FORMAT}")
     original = Signature.from_json(data)
-    return Record(
+    return LoweredBoundary(
         original, _forms(data["inputs"], original.inputs), _forms(data["outputs"], original.outputs)
     )
 

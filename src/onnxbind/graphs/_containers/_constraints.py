@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from onnxbind.typeinfo import Constraints, Signature
-from onnxbind.values import Record, dimension_names
+from onnxbind.values import LoweredBoundary, dimension_names
 
 _T = TypeVar("_T")
 
 
-def carried_constraints(record: Record, lowered: Signature) -> Constraints:
+def carried_constraints(record: LoweredBoundary, lowered: Signature) -> Constraints:
     """What was stated about a container's elements holds for the tensor that has them."""
     stated = record.original.constraints
     plain = {name: name for name in (*lowered.inputs, *lowered.overridable)}
@@ -33,7 +33,7 @@ def carried_constraints(record: Record, lowered: Signature) -> Constraints:
     return Constraints(
         ranges=_moved(stated.ranges, dims) | _moved(stated.ranges, holders) | counts,
         columns=_moved(stated.columns, plain),
-        labels=labels | _moved(stated.labels, {name: name for name in lowered.outputs}),
+        labels=_moved(stated.labels, {name: name for name in lowered.outputs}) | labels,
         categories=_moved(stated.categories, holders) | known_keys,
         multiples=_moved(stated.multiples, dims),
         lenient={holders[name] for name in stated.lenient if name in holders} | known_keys.keys(),

@@ -14,7 +14,7 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from onnxbind._util import printable
 from onnxbind.errors import UnsupportedError
-from onnxbind.graphs._containers._builder import Builder, Refusal, described
+from onnxbind.graphs._containers._builder import BoundaryBuilder, Obstacle, described
 from onnxbind.graphs._containers._constraints import carried_constraints
 from onnxbind.graphs._containers._maps import (
     is_ml_op,
@@ -45,7 +45,7 @@ from onnxbind.graphs._walk import every_name, fresh_name, model_nodes, nested_gr
 from onnxbind.typeinfo import MapInfo, Signature, TensorInfo, TypeInfo, is_op, levels
 from onnxbind.values import (
     RECORD_KEY,
-    Record,
+    LoweredBoundary,
     TensorForm,
     boxes_scalars,
     dimension_names,
@@ -83,8 +83,8 @@ def lower_containers(model: ModelProto) -> None:
 def _naming(side: str, name: str, info: TypeInfo) -> Iterator[None]:
     try:
         yield
-    except Refusal as refusal:
-        message = f"the {side} {name!r} of type {info} cannot become plain tensors: {refusal}"
+    except Obstacle as obstacle:
+        message = f"the {side} {name!r} of type {info} cannot become plain tensors: {obstacle}"
         raise UnsupportedError(printable(message)) from None
 
 
@@ -145,8 +145,8 @@ class _Lowering:
     def __init__(self, model: ModelProto, original: Signature) -> None:
         self._model = model
         self._index = GraphIndex(model.graph)
-        self._op = Builder(model)
-        self._record = Record(original, {}, {})
+        self._op = BoundaryBuilder(model)
+        self._record = LoweredBoundary(original, {}, {})
         sections = (original.inputs, original.overridable, original.outputs)
         self._dims = {name for section in sections for name in dimension_names(section.values())}
         self._types: dict[str, TensorInfo] = {}
@@ -156,7 +156,7 @@ class _Lowering:
 
     def lower_input(self, name: str, info: TypeInfo) -> None:
         if name in self._record.original.overridable:
-            raise Refusal("it has an initializer")
+            raise Obstacle("it has an initializer")
         form = self._new_form(name, info)
         self._record.inputs[name] = form
         count = fresh_name(re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII) + "_count", self._dims)
@@ -182,7 +182,7 @@ class _Lowering:
                 self._replaced.append((graph, node, []))
                 continue
             if not isinstance(form.info, MapInfo):
-                raise Refusal(f"{described(node)} reads it")
+                raise Obstacle(f"{described(node)} reads it")
             rewrite_reader(self._op, graph, node, form.info, form.tensors["keys"], form.tensors["values"])
             self._replaced.append((graph, node, self._op.take()))
             is_read = True
@@ -190,32 +190,34 @@ class _Lowering:
         assert isinstance(inner, MapInfo)
         assert isinstance(inner.value, TensorInfo)
         if inner.value.shape and not boxes_scalars(inner) and not is_read:
-            raise Refusal("a map's values must be scalars")
+            raise Obstacle("a map's values must be scalars")
 
     def lower_output(self, name: str, info: TypeInfo) -> None:
         source = self._index.before(name, "Identity")
         given = self._record.inputs.get(source)
         producer = self._index.producer(source)
+        if given is not None and not _travel_alike(given.info, info):
+            given = None
         if given is not None and source == name:
-            self._record.outputs[name] = given
+            self._record.outputs[name] = TensorForm(info, given.tensors)
             return
+        self._op.require_any_opset()
         if producer is not None and is_ml_op(producer, "ZipMap"):
             self._replace_zipmap(name, info, producer)
             return
         form = self._new_form(name, info)
-        if given is not None and _travel_alike(given.info, info):
+        if given is not None:
             results = given.tensors
             types = {role: self._types[tensor] for role, tensor in given.tensors.items()}
         elif "keys" in form.tensors:
             maker = "an input of another type" if producer is None else described(producer)
-            raise Refusal(f"{maker} gives it, and only a ZipMap can do without a map")
+            raise Obstacle(f"{maker} gives it, and only a ZipMap can do without a map")
         else:
             results = taken_apart(self._op, info, name)
             types = {role: _without_names(each) for role, each in form.types().items()}
         for role, tensor in form.tensors.items():
             self._op("Identity", results[role], out=tensor)
             self._types[tensor] = types[role]
-        self._op.require_opset(1)
         self._last += self._op.take()
         self._record.outputs[name] = form
 
@@ -223,11 +225,13 @@ class _Lowering:
         self._replaced.append((self._model.graph, zipmap, []))
         for graph, node in readers_of(self._model.graph, zipmap.output[0]):
             if not is_op(node, "Identity"):
-                raise Refusal(f"{described(node)} reads it too")
+                raise Obstacle(f"{described(node)} reads it too")
             self._replaced.append((graph, node, []))
-        if "counts" not in tensor_types(info):
-            raise Refusal(f"{described(zipmap)} gives a sequence of maps")
-        form = TensorForm(info, {"matrix": name}, zipmap_keys(zipmap))
+        keys = zipmap_keys(zipmap)
+        roles = tensor_types(info)
+        if "counts" not in roles or roles["keys"].element_type.dtype != keys.dtype:
+            raise Obstacle(f"{described(zipmap)} gives another type")
+        form = TensorForm(info, {"matrix": name}, keys)
         zipmap_matrix(self._op, self._model, zipmap, name)
         self._types[name] = form.types()["matrix"]
         self._last += self._op.take()
@@ -238,7 +242,7 @@ class _Lowering:
         if not roles:
             nodes = [*filter(None, [self._index.producer(name)]), *self._index.readers(name)]
             where = f", at {described(nodes[0])}" if nodes else ""
-            raise Refusal(f"this nesting has no such form{where}")
+            raise Obstacle(f"this nesting has no such form{where}")
         return TensorForm(info, {role: self._op.fresh(f"{name}.{role}") for role in roles})
 
     def apply(self) -> None:

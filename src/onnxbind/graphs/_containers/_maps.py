@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
-from onnxbind.graphs._containers._builder import Builder, Refusal, described
+from onnxbind.graphs._containers._builder import BoundaryBuilder, Obstacle, described
 from onnxbind.graphs._cut import inferred_declarations
 from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._walk import captured_names, subgraphs
@@ -42,7 +42,7 @@ def readers_of(graph: GraphProto, name: str) -> Iterator[tuple[GraphProto, NodeP
                 if alias not in captured_names(body):
                     continue
                 if {value.name for value in body.output} & {*GraphIndex(body).after(alias, "Identity")}:
-                    raise Refusal(f"{described(node)} returns it from a subgraph")
+                    raise Obstacle(f"{described(node)} returns it from a subgraph")
                 yield from readers_of(body, alias)
 
 
@@ -51,22 +51,21 @@ def zipmap_keys(zipmap: NodeProto) -> Array:
     return string_array(texts) if texts else np.array(field(zipmap, "classlabels_int64s").ints, np.int64)
 
 
-def zipmap_matrix(op: Builder, model: ModelProto, zipmap: NodeProto, out: str) -> None:
+def zipmap_matrix(op: BoundaryBuilder, model: ModelProto, zipmap: NodeProto, out: str) -> None:
     """A ZipMap also takes a vector, as one row."""
     scores = zipmap.input[0]
-    declared = inferred_declarations(model).get(scores)
-    rank = len(declared.type.tensor_type.shape.dim) if declared else 0
-    op.require_opset(op.opset or _FIRST_WITH_SCATTER)
-    if rank == 1:
-        op("Flatten", scores, out=out, axis=0)
-    elif rank == 0 and op.opset >= _FIRST_WITH_NEGATIVE_AXES:
+    if op.opset >= _FIRST_WITH_NEGATIVE_AXES:
         op("Flatten", scores, out=out, axis=-1)
+        return
+    declared = inferred_declarations(model).get(scores)
+    if declared is not None and len(declared.type.tensor_type.shape.dim) == 1:
+        op("Flatten", scores, out=out, axis=0)
     else:
         op("Identity", scores, out=out)
 
 
 def rewrite_reader(
-    op: Builder, graph: GraphProto, node: NodeProto, info: MapInfo, keys: str, values: str
+    op: BoundaryBuilder, graph: GraphProto, node: NodeProto, info: MapInfo, keys: str, values: str
 ) -> None:
     """Add the nodes that give the result of `node` from a map's `keys` and `values`."""
     assert isinstance(info.value, TensorInfo)
@@ -75,12 +74,12 @@ def rewrite_reader(
     elif is_ml_op(node, "CastMap"):
         row = _cast_map(op, graph, node, info.value.element_type, keys, values)
     else:
-        raise Refusal(f"{described(node)} reads it, and only DictVectorizer and CastMap can do without a map")
+        raise Obstacle(f"{described(node)} reads it, and is neither DictVectorizer nor CastMap")
     op("Flatten", row, out=node.output[0], axis=0)
 
 
 def _vectorized(
-    op: Builder, node: NodeProto, key_type: ElementType, element: ElementType, keys: str, values: str
+    op: BoundaryBuilder, node: NodeProto, key_type: ElementType, element: ElementType, keys: str, values: str
 ) -> str:
     op.require_opset(_FIRST_WITH_SCATTER)
     vocabulary = list(field(node, "string_vocabulary").strings)
@@ -88,7 +87,7 @@ def _vectorized(
         vocabulary = [b"%d" % key for key in field(node, "int64_vocabulary").ints]
         keys = op("Cast", keys, to=TensorProto.STRING)
     if not vocabulary:
-        raise Refusal(f"{described(node)} has no vocabulary for keys of type {key_type}")
+        raise Obstacle(f"{described(node)} has no vocabulary for keys of type {key_type}")
     slot_of = {word: slot for slot, word in enumerate(dict.fromkeys(vocabulary))}
     count = len(slot_of)
     table: dict[str, Any] = {"cats_strings": list(slot_of), "cats_int64s": range(count)}
@@ -100,12 +99,12 @@ def _vectorized(
 
 
 def _cast_map(
-    op: Builder, graph: GraphProto, node: NodeProto, element: ElementType, keys: str, values: str
+    op: BoundaryBuilder, graph: GraphProto, node: NodeProto, element: ElementType, keys: str, values: str
 ) -> str:
     op.require_opset(_FIRST_WITH_SORTING)
     target = _CAST_TARGETS.get(attribute(node, "cast_to", b"TO_FLOAT"))
     if target is None:
-        raise Refusal(f"{described(node)} has an unknown 'cast_to'")
+        raise Obstacle(f"{described(node)} has an unknown 'cast_to'")
     if target is ElementType.STRING and element is not ElementType.STRING:
         _require_read_back(graph, node)
         target = ElementType.DOUBLE
@@ -136,10 +135,12 @@ def _require_read_back(graph: GraphProto, node: NodeProto) -> None:
         if is_op(reader, "Cast") and attribute(reader, "to") in (TensorProto.FLOAT, TensorProto.DOUBLE)
     ]
     if len(parsers) < index.uses[text]:
-        raise Refusal(f"{described(node)} writes numbers as text, and no other operator spells them alike")
+        raise Obstacle(f"{described(node)} writes numbers as text, and no other operator spells them alike")
 
 
-def _scattered(op: Builder, slots: str, values: str, count: int, element: ElementType, gap: str) -> str:
+def _scattered(
+    op: BoundaryBuilder, slots: str, values: str, count: int, element: ElementType, gap: str
+) -> str:
     """A vector of `count` zeros, or texts `gap`, with `values` in their slots. Slot `count` is dropped."""
     blank = op.constant(gap if element is ElementType.STRING else 0, element.dtype)
     row = op("Expand", blank, op.constant([count + 1]))

@@ -3,8 +3,6 @@
 onnxruntime copies a sequence's list of items for each SequenceInsert, so a loop that builds a long one takes
 quadratic time. A sequence is therefore taken apart in blocks, and built by SplitToSequence where that can do
 it. No operator joins two sequences, so blocks are no help in building.
-
-A condition or a position in these functions is a tensor of one element, unless its name says otherwise.
 """
 
 from collections.abc import Mapping
@@ -12,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import GraphProto, ValueInfoProto, helper
 
-from onnxbind.graphs._containers._builder import Builder, Refusal
+from onnxbind.graphs._containers._builder import BoundaryBuilder, Obstacle
 from onnxbind.graphs._inline import find_schema
 from onnxbind.typeinfo import ElementType, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo, fixed_size
 
@@ -71,8 +69,8 @@ _INSERT_EACH = """insert_each (values, shapes, sizes) => (items) {
     }>
 }"""
 
-# Whether there is an element, and the items have a first axis and agree in all the others.
-_DIFFER_IN_LENGTH = """differ_in_length (values, shapes) => (answer, lengths, joined_shape) {
+# `can_split` says that there is an element, and that the items have a first axis and agree in all the others.
+_CLASSIFY = """classify (values, shapes) => (can_split, are_scalars, lengths, joined_shape) {
     $constants
     end = Constant<value = int64[1] {9223372036854775807}>()
     first_column = Slice(shapes, zero, one, one)
@@ -89,7 +87,10 @@ _DIFFER_IN_LENGTH = """differ_in_length (values, shapes) => (answer, lengths, jo
     objections = Concat<axis = 0>(flat_unlike, scalars, no_element)
     weights = Abs(objections)
     weight = ReduceSum(weights)
-    answer = Equal(weight, zero)
+    can_split = Equal(weight, zero)
+    scalar_count = ReduceSum(scalars)
+    count = Shape(lengths)
+    are_scalars = Equal(scalar_count, count)
     tail = Reshape(first_tail, minus_one)
     is_axis = Greater(tail, minus_one)
     sizes = Compress<axis = 0>(tail, is_axis)
@@ -108,7 +109,7 @@ _FLATTEN = """flatten (items) => (values, shapes) {
         is_higher = Greater(rank, so_far)
         highest = Where(is_higher, rank, so_far)
     }>
-    padding = Expand(minus_one, width)
+    padding = ConstantOfShape<value = int64[1] {-1}>(width)
     block = Constant<value = int64 {128}>()
     almost_a_block = Constant<value = int64 {127}>()
     rounded_up = Add(count, almost_a_block)
@@ -148,7 +149,7 @@ _FLATTEN = """flatten (items) => (values, shapes) {
 }"""
 
 
-def built(op: Builder, info: TypeInfo, tensors: Mapping[str, str]) -> str:
+def built(op: BoundaryBuilder, info: TypeInfo, tensors: Mapping[str, str]) -> str:
     """The sequence or the optional that `tensors` stand for."""
     if not isinstance(info, OptionalInfo):
         return _sequence(op, info, tensors)
@@ -170,7 +171,7 @@ def built(op: Builder, info: TypeInfo, tensors: Mapping[str, str]) -> str:
     return op("If", is_present, then_branch=present, else_branch=absent)
 
 
-def taken_apart(op: Builder, info: TypeInfo, name: str) -> dict[str, str]:
+def taken_apart(op: BoundaryBuilder, info: TypeInfo, name: str) -> dict[str, str]:
     """The tensors that stand for the sequence or the optional `name`, by role."""
     if not isinstance(info, OptionalInfo):
         values, shapes = op.expand(_FLATTEN, name, **_texts(op, info))
@@ -195,7 +196,7 @@ def taken_apart(op: Builder, info: TypeInfo, name: str) -> dict[str, str]:
     return taken_apart(op, SequenceInfo(item), items) | {"present": flag}
 
 
-def _sequence(op: Builder, info: TypeInfo, tensors: Mapping[str, str]) -> str:
+def _sequence(op: BoundaryBuilder, info: TypeInfo, tensors: Mapping[str, str]) -> str:
     texts = _texts(op, info)
     shapes = tensors["shapes"]
     product = "ReduceProd<keepdims = 0>(factors, one)"
@@ -204,15 +205,17 @@ def _sequence(op: Builder, info: TypeInfo, tensors: Mapping[str, str]) -> str:
     values, sizes = op.expand(_MEASURE, tensors["values"], shapes, product_of_each_row=product, **texts)
     if texts["element"] not in _SPLITTABLE:
         return op.expand(_INSERT_EACH, values, shapes, sizes, **texts)[0]
-    can_split, lengths, joined_shape = op.expand(_DIFFER_IN_LENGTH, values, shapes, **texts)
+    can_split, are_scalars, lengths, joined_shape = op.expand(_CLASSIFY, values, shapes, **texts)
     before = op.take()
     split = _branch(op, op("SplitToSequence", op("Reshape", values, joined_shape), lengths))
+    scalars = _branch(op, op("SplitToSequence", values, keepdims=0))
     inserted = _branch(op, op.expand(_INSERT_EACH, values, shapes, sizes, **texts)[0])
+    others = _branch(op, op("If", are_scalars, then_branch=scalars, else_branch=inserted))
     op.nodes = before
-    return op("If", can_split, then_branch=split, else_branch=inserted)
+    return op("If", can_split, then_branch=split, else_branch=others)
 
 
-def _branch(op: Builder, result: str) -> GraphProto:
+def _branch(op: BoundaryBuilder, result: str) -> GraphProto:
     """The nodes that `op` has collected, as a branch of an If."""
     return helper.make_graph(op.take(), "branch", [], [ValueInfoProto(name=result)])
 
@@ -223,13 +226,13 @@ def _item_type(info: TypeInfo) -> TensorInfo:
     return item
 
 
-def _texts(op: Builder, info: TypeInfo) -> dict[str, object]:
+def _texts(op: BoundaryBuilder, info: TypeInfo) -> dict[str, object]:
     """The words that the functions above leave open."""
     op.require_opset(_FIRST_WITH_SEQUENCES)
     element = _item_type(info).element_type
     schema = find_schema("SequenceInsert", "", op.opset)
     if schema is None or f"tensor({element})" not in schema.type_constraints[0].allowed_type_strs:
-        raise Refusal(f"SequenceInsert takes no {element} at opset {op.opset}")
+        raise Obstacle(f"SequenceInsert takes no {element} at opset {op.opset}")
     blank = "0, 0" if element.is_complex else "0"
     if element is ElementType.STRING:
         blank = '""'

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from onnxbind._util import listed, suggestion, warn
-from onnxbind.errors import Problem, SignatureWarning, UnsupportedError, ValidationError
+from onnxbind.errors import FormatError, Problem, SignatureWarning, UnsupportedError, ValidationError
 from onnxbind.typeinfo import (
     MapInfo,
     OptionalInfo,
@@ -98,7 +99,9 @@ def _absent_shape(stacked: TensorInfo, original: Signature, sizes: Mapping[str, 
     """No items, but of a shape that agrees with the rest of the call and with the constraints."""
     known = {name: sizes[name] for name in dimension_names([stacked]) if name in sizes}
     alone = Signature({"": stacked}, {}, constraints=original.constraints)
-    chosen: Mapping[Any, int] = choose_sizes(alone, known, pick=lambda least: least)
+    chosen: Mapping[Any, int] = known
+    with suppress(FormatError):  # A size such as `n - 6` may be negative in a call that does not need it.
+        chosen = choose_sizes(alone, known, pick=lambda least: least)
     return [chosen.get(dim, fixed_size(dim) or 0) for dim in stacked.shape or ()]
 
 
@@ -152,7 +155,9 @@ def _unpacked(form: TensorForm, parts: dict[str, Array]) -> Any:
         rows = parts["matrix"][:, list(columns.values())].tolist()
         return [dict(zip(columns, row, strict=True)) for row in rows]
     if "item" in parts:
-        stacked = np.atleast_1d(parts["item"])
+        stacked = parts["item"]
+        if not stacked.ndim:
+            raise ValidationError(Problem(form.tensors["item"], "an axis of 0 or 1 items", "a scalar"))
         items: list[Any] = [stacked[index, ...] for index in range(len(stacked))]
     elif "keys" in parts:
         items = _maps(form, parts)
@@ -174,7 +179,10 @@ def _items(form: TensorForm, parts: dict[str, Array]) -> list[Array]:
         raise ValidationError(Problem(form.tensors["shapes"], "sizes, or -1", str(parts["shapes"].min())))
     shapes = [[size for size in row if size != _NO_AXIS] for row in parts["shapes"].tolist()]
     pieces = _pieces(form.tensors["values"], parts["values"], [math.prod(shape) for shape in shapes])
-    return [piece.reshape(shape).copy() for piece, shape in zip(pieces, shapes, strict=True)]
+    try:
+        return [piece.reshape(shape).copy() for piece, shape in zip(pieces, shapes, strict=True)]
+    except ValueError as error:  # An empty item may have sizes that no array can.
+        raise ValidationError(Problem(form.tensors["shapes"], "shapes of arrays", str(error))) from None
 
 
 def _maps(form: TensorForm, parts: dict[str, Array]) -> list[dict[Any, Any]]:

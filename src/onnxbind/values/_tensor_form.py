@@ -128,9 +128,10 @@ def _parsed(text: str) -> LoweredBoundary:
     if isinstance(data, dict) and data.get("format", _FORMAT) != _FORMAT:
         raise FormatError(f"it has format {data['format']!r}; this onnxbind reads format {_FORMAT}")
     original = Signature.from_json(data)
-    return LoweredBoundary(
-        original, _forms(data["inputs"], original.inputs), _forms(data["outputs"], original.outputs)
-    )
+    inputs = _forms(data["inputs"], original.inputs)
+    if any(form.keys is not None for form in inputs.values()):
+        raise FormatError("only an output can have 'keys'")
+    return LoweredBoundary(original, inputs, _forms(data["outputs"], original.outputs))
 
 
 def _forms(entries: list[dict[str, Any]], types: Mapping[str, TypeInfo | None]) -> dict[str, TensorForm]:
@@ -168,9 +169,14 @@ def _require_fit(
     actual: Mapping[str, TypeInfo | None],
     section: str,
 ) -> None:
-    """A tool that renames or adds a tensor leaves the record behind."""
-    recorded = {name for name in original if name not in forms}
-    recorded.update(name for form in forms.values() for name in form.tensors.values())
-    if recorded != actual.keys():
-        differing = sorted(recorded ^ actual.keys())
-        raise FormatError(f"it does not fit the model's {section}: only one of them has {listed(differing)}")
+    """A tool that renames, adds or casts a tensor leaves the record behind."""
+    recorded = {name: info for name, info in original.items() if name not in forms}
+    for form in forms.values():
+        recorded |= {form.tensors[role]: info for role, info in form.types().items()}
+    differing = {name for name, _ in _element_types(recorded) ^ _element_types(actual)}
+    if differing:
+        raise FormatError(f"it does not fit the model's {section}: see {listed(sorted(differing))}")
+
+
+def _element_types(types: Mapping[str, TypeInfo | None]) -> set[tuple[str, object]]:
+    return {(name, getattr(info, "element_type", None)) for name, info in types.items()}

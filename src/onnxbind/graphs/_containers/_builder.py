@@ -1,14 +1,12 @@
-"""New nodes at the model's own opset, and the refusal of what cannot be built."""
+"""Making new nodes, putting them in place, and saying why that cannot be done."""
 
 from string import Template
 
-from onnx import ModelProto, NodeProto, helper, parser
+from onnx import GraphProto, ModelProto, NodeProto, helper, parser
 
 from onnxbind.graphs._edit import NodeBuilder
-from onnxbind.graphs._inline import describe_node, find_schema, instantiate, standard_domain
+from onnxbind.graphs._inline import describe_node, instantiate
 from onnxbind.graphs._walk import model_nodes, used_names
-
-_USUAL_OLD_OPSET = 9
 
 
 class Obstacle(Exception):
@@ -20,25 +18,12 @@ def described(node: NodeProto) -> str:
 
 
 class BoundaryBuilder(NodeBuilder):
-    """`opset` rises where the new nodes need that, and the model's own nodes keep their meaning."""
+    """Its new names also avoid those of nodes, and of stale declarations."""
 
     def __init__(self, model: ModelProto) -> None:
         super().__init__(model, "containers")
-        self._model = model
         self._taken.update(node.name for node in model_nodes(model))
         self._taken.update(value.name for value in model.graph.value_info)
-
-    def require_any_opset(self) -> None:
-        """A model of classical operators alone need not import the standard ones."""
-        self.require_opset(self.opset or _USUAL_OLD_OPSET)
-
-    def require_opset(self, needed: int) -> None:
-        if self.opset >= needed:
-            return
-        for node in model_nodes(self._model):
-            if not standard_domain(node.domain) and not _means_the_same(node, self.opset, needed):
-                raise Obstacle(f"it needs opset {needed}, which would change {described(node)}")
-        self.opset = needed
 
     def expand(self, source: str, *inputs: str, **texts: object) -> list[str]:
         """Add the body of a function in ONNX's text syntax, and give the names of its results.
@@ -55,14 +40,12 @@ class BoundaryBuilder(NodeBuilder):
         return outputs
 
 
-def _means_the_same(node: NodeProto, opset: int, later: int) -> bool:
-    """From opset 6 to 11, an operator that changed its meaning also changed its operands, but for three."""
-    old = find_schema(node.op_type, "", opset)
-    new = find_schema(node.op_type, "", later)
-    if old is None or new is None or new.deprecated:
-        return False
-    if old.since_version == new.since_version:
-        return True
-    if opset < 6 or later > 11 or node.op_type in ("Dropout", "OneHot", "PRelu"):
-        return False
-    return old.attributes.keys() <= new.attributes.keys() and old.min_input == new.min_input
+def splice(graph: GraphProto, changes: list[tuple[NodeProto, list[NodeProto]]]) -> None:
+    """Put nodes in the place of others, which are known by their outputs."""
+    new = {tuple(old.output): nodes for old, nodes in changes}
+    for place in reversed(range(len(graph.node))):
+        nodes = new.get(tuple(graph.node[place].output))
+        if nodes is not None:
+            del graph.node[place]
+            for node in reversed(nodes):
+                graph.node.insert(place, node)

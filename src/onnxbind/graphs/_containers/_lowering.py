@@ -14,7 +14,7 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from onnxbind._util import printable
 from onnxbind.errors import UnsupportedError
-from onnxbind.graphs._containers._builder import BoundaryBuilder, Obstacle, described
+from onnxbind.graphs._containers._builder import BoundaryBuilder, Obstacle, described, splice
 from onnxbind.graphs._containers._constraints import carried_constraints
 from onnxbind.graphs._containers._maps import (
     is_ml_op,
@@ -23,25 +23,18 @@ from onnxbind.graphs._containers._maps import (
     zipmap_keys,
     zipmap_matrix,
 )
+from onnxbind.graphs._containers._preparing import needed_opset, prepare
 from onnxbind.graphs._containers._sequences import built, taken_apart
 from onnxbind.graphs._cut import inferred_declarations
 from onnxbind.graphs._edit import (
+    graphs_of,
     remove_metadata,
     remove_named,
     replace_all,
-    standard_opset,
     state_constraints,
 )
 from onnxbind.graphs._index import GraphIndex
-from onnxbind.graphs._inline import (
-    FunctionKey,
-    call_key,
-    instantiate,
-    local_functions,
-    opset_versions,
-    standard_domain,
-)
-from onnxbind.graphs._walk import every_name, fresh_name, model_nodes, nested_graphs, nested_nodes
+from onnxbind.graphs._walk import fresh_name
 from onnxbind.typeinfo import MapInfo, Signature, TensorInfo, TypeInfo, is_op, levels
 from onnxbind.values import (
     RECORD_KEY,
@@ -53,8 +46,6 @@ from onnxbind.values import (
     tensor_types,
 )
 
-_MAP_OPERATORS = ("DictVectorizer", "CastMap", "ZipMap")
-
 
 def lower_containers(model: ModelProto) -> None:
     """Give each sequence, map and optional among the inputs and outputs the form of plain tensors, in place.
@@ -63,20 +54,26 @@ def lower_containers(model: ModelProto) -> None:
     cannot be lowered; the model then still has its boundary and its meaning.
     """
     original = _typed_signature(model)
-    types = [*original.inputs.values(), *original.overridable.values(), *original.outputs.values()]
-    if not any(map(is_container, types)):
+    inputs = _containers(original.inputs | original.overridable)
+    outputs = _containers(original.outputs)
+    if not inputs and not outputs:
         return
-    _inline_functions_with_maps(model)
+    containers = [("input", *entry) for entry in inputs] + [("output", *entry) for entry in outputs]
+    side, name, info = max(containers, key=lambda entry: needed_opset(model, entry[2]))
+    with _naming(side, name, info):
+        prepare(model, needed_opset(model, info))
     lowering = _Lowering(model, original)
-    for name, info in (original.inputs | original.overridable).items():
-        if info is not None and is_container(info):
-            with _naming("input", name, info):
-                lowering.lower_input(name, info)
-    for name, info in original.outputs.items():
-        if info is not None and is_container(info):
-            with _naming("output", name, info):
-                lowering.lower_output(name, info)
+    for name, info in inputs:
+        with _naming("input", name, info):
+            lowering.lower_input(name, info)
+    for name, info in outputs:
+        with _naming("output", name, info):
+            lowering.lower_output(name, info)
     lowering.apply()
+
+
+def _containers(types: Mapping[str, TypeInfo | None]) -> list[tuple[str, TypeInfo]]:
+    return [(name, info) for name, info in types.items() if info is not None and is_container(info)]
 
 
 @contextmanager
@@ -99,44 +96,6 @@ def _typed_signature(model: ModelProto) -> Signature:
     found = {name: info for name, info in inferred.items() if is_container(info)}
     outputs = {name: info or found.get(name) for name, info in signature.outputs.items()}
     return attrs.evolve(signature, outputs=outputs)
-
-
-def _inline_functions_with_maps(model: ModelProto) -> None:
-    """Put the operators that know maps into the graph, where they can be replaced."""
-    functions = local_functions(model)
-    wanted: set[FunctionKey] = set()
-    for _ in functions:  # Each round reaches the callers of those found before.
-        known = len(wanted)
-        for key, function in functions.items():
-            nodes = nested_nodes(function.node)
-            if any(node.op_type in _MAP_OPERATORS or call_key(node) in wanted for node in nodes):
-                wanted.add(key)
-        if len(wanted) == known:
-            break
-    taken = every_name(model.graph) | {node.name for node in model_nodes(model)}
-    for _ in wanted:  # No chain of calls is longer, unless it is a circle.
-        for graph in reversed(list(nested_graphs(model.graph))):
-            calls = [node for node in graph.node if call_key(node) in wanted]
-            _splice(graph, [(call, instantiate(functions[call_key(call)], call, taken)) for call in calls])
-    for key in sorted(wanted):
-        for domain, version in opset_versions(functions[key]).items():
-            if domain not in opset_versions(model):
-                model.opset_import.add(domain=domain, version=version)
-    for place in reversed(range(len(model.functions))):
-        function = model.functions[place]
-        if (function.domain, function.name, function.overload) in wanted:
-            del model.functions[place]
-
-
-def _splice(graph: GraphProto, changes: list[tuple[NodeProto, list[NodeProto]]]) -> None:
-    """Put nodes in the place of others, which are known by their outputs."""
-    new = {tuple(old.output): nodes for old, nodes in changes}
-    for place in reversed(range(len(graph.node))):
-        nodes = new.get(tuple(graph.node[place].output))
-        if nodes is not None:
-            del graph.node[place]
-            for node in reversed(nodes):
-                graph.node.insert(place, node)
 
 
 class _Lowering:
@@ -201,7 +160,6 @@ class _Lowering:
         if given is not None and source == name:
             self._record.outputs[name] = TensorForm(info, given.tensors)
             return
-        self._op.require_any_opset()
         if producer is not None and is_ml_op(producer, "ZipMap"):
             self._replace_zipmap(name, info, producer)
             return
@@ -251,17 +209,14 @@ class _Lowering:
         # What was declared about a container may be untrue, and a runtime would fold our Shape nodes by it.
         stale = {*self._record.inputs, *self._record.outputs}
         stale.update(name for _, node, _ in self._replaced for name in node.output)
-        for scope in reversed(list(nested_graphs(graph))):
-            _splice(scope, [(node, nodes) for owner, node, nodes in self._replaced if owner is scope])
+        for scope in graphs_of(graph):
+            splice(scope, [(node, nodes) for owner, node, nodes in self._replaced if owner is scope])
             remove_named(scope.value_info, stale)
         for node in reversed(self._first):
             graph.node.insert(0, node)
         graph.node.extend(self._last)
         replace_all(graph.input, self._declarations(graph.input, self._record.inputs))
         replace_all(graph.output, self._declarations(graph.output, self._record.outputs))
-        if self._op.opset > standard_opset(model):
-            others = [entry for entry in model.opset_import if standard_domain(entry.domain)]
-            replace_all(model.opset_import, [helper.make_opsetid("", self._op.opset), *others])
         state_constraints(model, carried_constraints(self._record, Signature.from_model(model)))
         remove_metadata(model, RECORD_KEY)
         model.metadata_props.add(key=RECORD_KEY, value=self._record.to_text())

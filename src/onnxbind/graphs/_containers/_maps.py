@@ -17,9 +17,9 @@ from onnxbind.typeinfo import ElementType, MapInfo, TensorInfo, attribute, field
 from onnxbind.values import Array, string_array
 
 ML_DOMAIN = "ai.onnx.ml"
-_FIRST_WITH_SCATTER = 9
 _FIRST_WITH_NEGATIVE_AXES = 11
-_FIRST_WITH_SORTING = 11  # It also has Round and ScatterElements.
+_FIRST_WITH_SCATTER_ELEMENTS = 11
+_FIRST_WITH_BOUNDS_AS_INPUTS = 10
 _CAST_TARGETS = {
     b"TO_FLOAT": ElementType.FLOAT,
     b"TO_INT64": ElementType.INT64,
@@ -81,7 +81,6 @@ def rewrite_reader(
 def _vectorized(
     op: BoundaryBuilder, node: NodeProto, key_type: ElementType, element: ElementType, keys: str, values: str
 ) -> str:
-    op.require_opset(_FIRST_WITH_SCATTER)
     vocabulary = list(field(node, "string_vocabulary").strings)
     if key_type is not ElementType.STRING:  # LabelEncoder would need a later opset for integer keys.
         vocabulary = [b"%d" % key for key in field(node, "int64_vocabulary").ints]
@@ -101,7 +100,6 @@ def _vectorized(
 def _cast_map(
     op: BoundaryBuilder, graph: GraphProto, node: NodeProto, element: ElementType, keys: str, values: str
 ) -> str:
-    op.require_opset(_FIRST_WITH_SORTING)
     target = _CAST_TARGETS.get(attribute(node, "cast_to", b"TO_FLOAT"))
     if target is None:
         raise Obstacle(f"{described(node)} has an unknown 'cast_to'")
@@ -144,10 +142,10 @@ def _scattered(
     """A vector of `count` zeros, or texts `gap`, with `values` in their slots. Slot `count` is dropped."""
     blank = op.constant(gap if element is ElementType.STRING else 0, element.dtype)
     row = op("Expand", blank, op.constant([count + 1]))
-    if op.opset >= _FIRST_WITH_SORTING:
+    if op.opset >= _FIRST_WITH_SCATTER_ELEMENTS:
         row = op("ScatterElements", row, slots, values)
     else:
         row = op("Scatter", row, slots, values)
-    if op.opset == _FIRST_WITH_SCATTER:
+    if op.opset < _FIRST_WITH_BOUNDS_AS_INPUTS:
         return op("Slice", row, starts=[0], ends=[count])
     return op("Slice", row, op.constant([0]), op.constant([count]))

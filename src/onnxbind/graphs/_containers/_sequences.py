@@ -14,8 +14,6 @@ from onnxbind.graphs._containers._builder import BoundaryBuilder, Obstacle
 from onnxbind.graphs._inline import find_schema
 from onnxbind.typeinfo import ElementType, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo, fixed_size
 
-_FIRST_WITH_SEQUENCES = 11
-_FIRST_WITH_OPTIONALS = 15
 _FIRST_WITH_AXES_AS_INPUT = 18
 _SPLITTABLE = ("float", "float16", "double", "int32", "int64", "bool", "string")  # In onnxruntime 1.32.
 
@@ -39,7 +37,7 @@ _MEASURE = """measure (values, shapes) => (fitting, sizes) {
     [shapes_must_fit_values] fitting = Reshape(values, target)
 }"""
 
-# Before opset 14, Reshape cannot make an empty tensor: it reads a size of 0 as "the same".
+# In opset 13, Reshape cannot make an empty tensor: it reads a size of 0 as "the same".
 _INSERT_EACH = """insert_each (values, shapes, sizes) => (items) {
     $constants
     length = Shape(sizes)
@@ -153,7 +151,6 @@ def built(op: BoundaryBuilder, info: TypeInfo, tensors: Mapping[str, str]) -> st
     """The sequence or the optional that `tensors` stand for."""
     if not isinstance(info, OptionalInfo):
         return _sequence(op, info, tensors)
-    op.require_opset(_FIRST_WITH_OPTIONALS)
     if "item" in tensors:
         count = op("Gather", op("Shape", tensors["item"]), op.constant(0))
         is_present = op("Greater", count, op.constant(0))
@@ -176,7 +173,6 @@ def taken_apart(op: BoundaryBuilder, info: TypeInfo, name: str) -> dict[str, str
     if not isinstance(info, OptionalInfo):
         values, shapes = op.expand(_FLATTEN, name, **_texts(op, info))
         return {"values": values, "shapes": shapes}
-    op.require_opset(_FIRST_WITH_OPTIONALS)
     item = _item_type(info.element)
     is_tensor = isinstance(info.element, TensorInfo)
     is_present = op("OptionalHasElement", name)
@@ -228,7 +224,6 @@ def _item_type(info: TypeInfo) -> TensorInfo:
 
 def _texts(op: BoundaryBuilder, info: TypeInfo) -> dict[str, object]:
     """The words that the functions above leave open."""
-    op.require_opset(_FIRST_WITH_SEQUENCES)
     element = _item_type(info).element_type
     schema = find_schema("SequenceInsert", "", op.opset)
     if schema is None or f"tensor({element})" not in schema.type_constraints[0].allowed_type_strs:

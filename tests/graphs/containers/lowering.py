@@ -17,7 +17,7 @@ from tests.small_graphs import runtime
 def model(text, opset=17):
     """Operators of ai.onnx.ml need no prefix. With the opset 0, the standard ones are not imported."""
     standard = f'"": {opset}, ' if opset else ""
-    text = re.sub(r"\b(ZipMap|DictVectorizer|CastMap)\b", r"ai.onnx.ml.\1", text).replace(";", "\n")
+    text = re.sub(r"(?<![\w.])(ZipMap|DictVectorizer|CastMap)\b", r"ai.onnx.ml.\1", text).replace(";", "\n")
     return onnx.parser.parse_model(
         f'<ir_version: 8, opset_import: [{standard}"ai.onnx.ml": 1, "local": 1]> {text}'
     )

@@ -71,6 +71,11 @@ def test_names_that_are_taken():
     assert_keeps_meaning(original, {"x": [counted(1)], "x.values": counted(2), "m": {1: 2.0}})
 
 
+def test_a_name_that_only_a_stale_declaration_has():
+    original = model('g (float[n] x) => (seq(float[1]) y) <string[2] "y.values"> { y = SplitToSequence(x) }')
+    assert list(signature_of(original).outputs) == ["y.values_1", "y.shapes"]
+
+
 def test_a_name_that_looks_like_arithmetic_gives_a_plain_dimension():
     original = model('g (map(int64, float) "2-a") => (float[1,?] y) { y = CastMap("2-a") }')
     assert signature_of(original).inputs["2-a.keys"].shape == ("_2_a_count",)
@@ -145,6 +150,8 @@ REFUSED = {
     ),
     "g (float x) => (seq(optional(float)) y) { [n] y = local.F(x) }": r"output 'y' .* nesting .*\(node 'n'\)",
     "g (map(int64, float) x) => (float y) { [n] y = local.F(x) }": r"input 'x' .*\(node 'n'\) reads it",
+    "g (map(int64, float) x) => (float y) { y = local.CastMap(x) }": "local.CastMap .* reads it",
+    "g (map(int64, float) x) => (seq(map(int64, float)) x) {}": "an input of another type gives it",
     "g (seq(map(int64, float)) x) => (float y) { [n] y = CastMap(x) }": r"\(node 'n'\) reads it",
     "g (float x) => (map(int64, float) y) { [n] y = local.F(x) }": r"output 'y' .*\(node 'n'\) gives it",
     "g (map(int64, float[2]) x) => (map(int64, float[2]) x) {}": "values must be scalars",
@@ -191,6 +198,16 @@ def test_a_body_that_has_its_own_value_of_the_maps_name():
         }>
     }""")
     assert through_tensors(lowered(original), {"x": {}, "n": 1, "start": [2]})["y"].tolist() == [-2]
+
+
+def test_a_map_that_only_one_branch_reads_while_the_other_has_its_own_value():
+    original = model("""g (map(int64, float) x, bool flag) => (float[1,1] y) {
+        y = If(flag) <
+            then_branch = a () => (float[1,1] row) { row = CastMap(x) },
+            else_branch = b () => (float[1,1] other) <float[1,1] x = {2}> { other = Neg(x) }
+        >
+    }""")
+    assert through_tensors(lowered(original), {"x": {}, "flag": False})["y"].tolist() == [[-2]]
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,11 @@ def test_a_dictvectorizer_with_missing_unknown_and_repeated_keys(key, element, o
     assert_keeps_meaning(original, {"x": full}, {"x": {words[1]: kind(9)}}, {"x": {}})
 
 
+def test_a_dictvectorizer_whose_values_are_declared_as_vectors():
+    original = model(f"g (map(string, float[?]) x) => (float[1,2] y) {{ y = {VECTORIZE}(x) }}")
+    assert through_tensors(lowered(original), {"x": {"a": [3]}})["y"].tolist() == [[0, 3]]
+
+
 def test_a_large_vocabulary():
     original = model("g (map(string, float[1]) x) => (float[1,?] y) { y = DictVectorizer(x) }")
     words = [f"word {number}" for number in range(100_000)]

@@ -161,6 +161,15 @@ def test_the_model_refuses_an_optional_of_two_items(count, works):
     assert runs(runtime(lowered(original)), {"x.item": counted(count, 3)}) is works
 
 
+def test_an_optional_output_need_not_have_its_declared_shape():
+    original = model("g (float[?,?] x) => (optional(float[3]) y) { y = Optional(x) }")
+    assert_keeps_meaning(original, {"x": counted(2, 2)})
+
+
+def test_complex_items_give_a_valid_model():
+    onnx.checker.check_model(lowered(rebuilding("complex64")), full_check=True)
+
+
 def test_an_element_type_that_no_operator_puts_into_a_sequence():
     original = model("g (seq(bfloat16[?]) x) => (int64 y) { y = local.Count(x) }")
     with pytest.raises(UnsupportedError, match=r"'x' of type seq\(bfloat16\[\?\]\).*takes no bfloat16"):

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import GraphProto
+from onnx import GraphProto, ModelProto
 
-from onnxbind._util import listed
+from onnxbind._util import StrPath, listed
 from onnxbind.auditing._agreement import is_floating, tensors_of
 from onnxbind.auditing._causes import failing_node, fails_any_call, ran_out
 from onnxbind.auditing._constants import constants_of
@@ -34,6 +34,7 @@ from onnxbind.values import FeedChecker
 from onnxbind.workers import KnownValues, Sizes, Space, Trial, Trials, Values, WorkerSession
 
 _MOST_SUSPECTS = 3
+_TIMEOUT = 120.0
 
 
 def audit(
@@ -44,7 +45,7 @@ def audit(
     ignore: str | Iterable[str] = (),
     backend: str | None = None,
     dims: Mapping[str, int] | None = None,
-    timeout: float | None = 120.0,
+    timeout: float | None = _TIMEOUT,
 ) -> Audit:
     """Run a model at many sizes of each dimension, and report where its signature is untrue.
 
@@ -66,25 +67,51 @@ def audit(
     signature = Signature.from_model(model, derive=True)
     real = None if inputs is None else _real_call(inputs, encoding, signature, findings)
     with WorkerSession(backend, timeout=timeout) as session:
-        subject = Subject(model, stored, session)
-        auditor = _Auditor(subject, signature, real, dims or {}, findings)
-        try:
-            auditor.run()
-        except UnsupportedError as error:
-            findings.leave_open("", f"no call can be made up: {error}")
+        return _observed(Subject(model, stored, session), signature, real, dims or {}, findings).audit
+
+
+class Observation(NamedTuple):
+    """An audit, with what is needed to declare its signature.
+
+    `unnamed` are the names that it made up for axes. `lost` has the sizes of a call that worked and that the
+    observed signature refuses, under the dimension or the input that refuses it.
+    """
+
+    audit: Audit
+    unnamed: frozenset[str]
+    lost: Mapping[str, Sizes]
+
+
+def observe(model: ModelProto, folder: StrPath | None, *, real: Values | None) -> Observation:
+    """The audit of a model whose external data is in `folder`."""
+    with WorkerSession(timeout=_TIMEOUT) as session:
+        subject = Subject(model, StoredModel(model, folder), session)
+        return _observed(subject, Signature.from_model(model, derive=True), real, {}, Findings(()))
+
+
+def _observed(
+    subject: Subject, signature: Signature, real: Values | None, dims: Sizes, findings: Findings
+) -> Observation:
+    auditor = _Auditor(subject, signature, real, dims, findings)
+    try:
+        auditor.run()
+    except UnsupportedError as error:
+        findings.leave_open("", f"no call can be made up: {error}")
     for name in _unused_inputs(signature, subject.graph):
         findings.add(
             Untruth("unused", name, "an input that some output depends on", "one that nothing reads")
         )
-    return Audit(
+    result = Audit(
         observed=observed_signature(auditor.space, auditor.surveys) if auditor.surveys else signature,
         problems=findings.problems(),
         undecided=findings.undecided,
         notes=findings.notes,
-        calls=session.calls,
+        calls=subject.calls,
         working_calls=auditor.working_calls,
         ignored=findings.ignored,
     )
+    lost = {name: sizes for survey in auditor.surveys for name, sizes in survey.lost_calls()}
+    return Observation(result, frozenset(auditor.space.unnamed), lost)
 
 
 def _real_call(inputs: Any, encoding: str | None, signature: Signature, findings: Findings) -> Values:

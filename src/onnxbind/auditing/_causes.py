@@ -4,19 +4,10 @@ import re
 
 from onnx import GraphProto
 
-from onnxbind.graphs import dependencies, is_op, nested_nodes, node_title, operand, used_names
+from onnxbind.graphs import dependencies, is_op, nested_nodes, node_title, sizing_operands, used_names
 from onnxbind.values import dimension_names
 from onnxbind.workers import Trial, Trials
 
-# The operands whose values, and not only their shapes, decide the shape of the result.
-_SIZING_OPERANDS = {
-    **dict.fromkeys(("Reshape", "Expand", "Tile", "Split", "Pad", "TopK", "OneHot", "Compress"), (1,)),
-    **dict.fromkeys(("ConstantOfShape", "NonZero", "Unique"), (0,)),
-    **dict.fromkeys(("Squeeze", "Unsqueeze", "SplitToSequence", "SequenceAt", "Upsample"), (1,)),
-    **dict.fromkeys(("Range", "Loop", "NonMaxSuppression"), (0, 1, 2)),
-    "Slice": (1, 2, 3, 4),
-    "Resize": (2, 3),
-}
 _BAD_VALUE = re.compile(r"out of (data )?(bounds|range)|indices|sequence_lens|invalid value", re.IGNORECASE)
 _NO_MEMORY = re.compile(r"alloc|memory|SIGKILL", re.IGNORECASE)
 _TWO_SIZES = re.compile(r"(?<![\w:.])\d+\b.*(?<![\w:.])\d+\b")
@@ -43,7 +34,7 @@ def may_be_the_values(trial: Trial, trials: Trials, graph: GraphProto) -> bool:
     for node in nested_nodes(on_the_way):
         if is_op(node, "If") and node.input[0] in from_changing:
             return True
-        if any(operand(node, place) in from_values for place in _SIZING_OPERANDS.get(node.op_type, ())):
+        if not from_values.isdisjoint(sizing_operands(node)):
             return True
         for reached in (from_values, from_changing):
             if not is_op(node, "Shape", "Size") and not reached.isdisjoint(used_names(node)):

@@ -19,14 +19,17 @@ class Subject:
     """`model` has no nodes if the file is in onnxruntime's own format. `steady` is it without noise."""
 
     def __init__(self, source: ModelSource, stored: StoredModel, session: WorkerSession) -> None:
-        self._source = source
         self._stored = stored
         self._session = session
         self._loaded = source
         self.model = ModelProto() if stored.is_ort_format else stored.parse()
         self.graph = self.model.graph
         self.steady = without_noise(self.model)
-        session.load(source).raise_failure()
+        session.load(source, stored.folder).raise_failure()
+
+    @property
+    def calls(self) -> int:
+        return self._session.calls
 
     def run(self, feeds: Values) -> Reply:
         return self._session.run(feeds)
@@ -53,7 +56,7 @@ class Subject:
 
     def _load(self, model: ModelSource) -> None:
         self._loaded = model
-        self._session.load(model, None if model is self._source else self._stored.folder)
+        self._session.load(model, self._stored.folder)
 
 
 def _hollow(value: Any) -> Any:

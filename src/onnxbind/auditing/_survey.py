@@ -4,7 +4,7 @@ The survey starts from one call that works, and changes each free size in it. A 
 is pinned or tied to others. Each that can is then followed to its ends, and a batch is tested for mixing.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnxbind.auditing._axis import VariedAxis, obeying
 from onnxbind.auditing._bounds import Bounds
@@ -71,6 +71,16 @@ class Survey:
         """The calls that worked, but for those that did only by luck, as by broadcasting."""
         working = self._trials.working()
         return [trial for trial in working if self._is_regular(trial.sizes)] or working
+
+    def lost_calls(self) -> Iterator[tuple[str, Sizes]]:
+        """Each call that worked only by luck, with the dimension or the input whose true sizes refuse it."""
+        for trial in self._trials.working():
+            tied = obeying(trial.sizes, self.true_dims)
+            for name, size in trial.sizes.items():
+                if tied[name] != size:
+                    yield from ((each, trial.sizes) for each in self._space.inputs_with(name))
+                elif name in self.extents and not self.extents[name].allows(size):
+                    yield name, trial.sizes
 
     def _is_regular(self, sizes: Sizes) -> bool:
         is_within = all(extent.allows(sizes[name]) for name, extent in self.extents.items())

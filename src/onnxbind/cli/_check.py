@@ -123,8 +123,10 @@ def _audit_lines(result: "Audit") -> Iterator[str]:
 def _conclusion(result: "Audit") -> str:
     if any(problem.kind in ("fails", "mixed") for problem in result.problems):
         return "the model does not work as its signature says"
+    if any(problem.kind != "unused" for problem in result.problems):
+        return "the signature is untrue; `onnxbind edit --mend` can mend it"
     if result.problems:
-        return "the signature is untrue; `onnxbind edit` can mend it"
+        return "an input is unused; `onnxbind edit --output NAME` drops what the named outputs do not need"
     if result.undecided:
         return "undecided: give a real call with --inputs, or accept this with --ignore undecided"
     if result.ignored:

@@ -6,12 +6,15 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from onnxbind._util import printable, shortened
 from onnxbind.cli._shared_options import encoding_option, named_texts, printing_warnings
+
+if TYPE_CHECKING:
+    from onnxbind.editing import Correction
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,18})")
@@ -36,6 +39,8 @@ def _pairs(flag: str, name: str, metavar: str, help: str) -> Callable[[_Command]
 @_pairs("--labels", "labels", "NAME=A,B", "The classes of an output.")
 @_pairs("--categories", "categories", "NAME=A,B", "The only values that an input takes.")
 @_pairs("--multiple", "multiples", "DIM=32", "The number that a dimension's size must be a multiple of.")
+@click.option("--mend", is_flag=True, help="Audit the model, and declare what the audit observed.")
+@click.option("--tensors-only", is_flag=True, help="Give sequences, maps and optionals the form of tensors.")
 @click.option(
     "--inputs",
     type=click.Path(path_type=Path),
@@ -48,8 +53,9 @@ def _pairs(flag: str, name: str, metavar: str, help: str) -> Callable[[_Command]
 def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> None:
     """Write a changed copy of MODEL, and print how its signature differs.
 
-    Every option but -o may be repeated. The result is first run beside the original, and at new sizes of each
-    freed dimension. If that fails, nothing is written and the exit status is 1.
+    Every option that takes a name may be repeated. The graph is rewritten for a freed batch. The result is first
+    run beside the original, and at new sizes of each freed dimension. If that fails, nothing is written and
+    the exit status is 1.
 
     \b
     Example:
@@ -57,9 +63,8 @@ def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> No
     """
     from onnxbind._util import refuse_overwriting
     from onnxbind.cli._diff import print_changes
-    from onnxbind.editing import Changes, EditFails, edited_model
-    from onnxbind.graphs import checked_source, data_folder, files_of, save_model
-    from onnxbind.typeinfo import Signature
+    from onnxbind.editing import Changes, Edit, EditFails
+    from onnxbind.graphs import checked_source, files_of
 
     refuse_overwriting([out], [*files_of(model), *filter(None, [options["inputs"]])])
     changes = Changes(
@@ -73,25 +78,39 @@ def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> No
         labels={name: _labels(text) for name, text in options["labels"].items()},
         categories={name: _items(text) for name, text in options["categories"].items()},
         multiples={name: _multiple(text) for name, text in options["multiples"].items()},
+        mend=options["mend"],
+        tensors_only=options["tensors_only"],
     )
     if not any(changes):
         raise click.UsageError("Give at least one change.", ctx)
-    source = checked_source(model)
+    verify = not options["no_verify"]
+    job = Edit(checked_source(model), inputs=options["inputs"], encoding=options["encoding"], verify=verify)
     try:
-        with printing_warnings():
-            edited = edited_model(
-                source,
-                changes,
-                inputs=options["inputs"],
-                encoding=options["encoding"],
-                verify=not options["no_verify"],
-            )
+        with job, printing_warnings():
+            job.store.save(job.run(changes), out)
     except EditFails as error:
         click.echo(f"{error}\nNothing was written.", err=True)
         ctx.exit(1)
-    save_model(edited, out, data_folder(model))
     click.echo(printable(f"wrote {out}"))
-    print_changes(Signature.from_model(source, derive=True).diff(Signature.from_model(out, derive=True)))
+    for note in job.notes:
+        click.echo(printable(f"note: {note}"))
+    if any(changes._replace(mend=False)):
+        print_changes(job.changes)
+    if changes.mend:
+        _print_corrections(job.corrections)
+
+
+def _print_corrections(corrections: "list[Correction]") -> None:
+    for correction in corrections:
+        label = "corrected " if correction.lost is None else click.style("breaking  ", fg="red")
+        click.echo(f"{label}  {correction}")
+    narrowed = sum(correction.lost is not None for correction in corrections)
+    if not corrections:
+        click.echo("nothing to mend")
+    elif narrowed:
+        click.echo(f"{len(corrections) - narrowed} corrected, {narrowed} breaking; the results are the same")
+    else:
+        click.echo(f"{len(corrections)} corrected; every call that worked still does, with the same results")
 
 
 def _dim(text: str) -> int | str | None:
@@ -130,7 +149,11 @@ def _range(text: str) -> list[int | float | None]:
 
 def _items(text: str) -> list[str]:
     """As a row of a CSV file, so that quotes can hold a comma."""
-    return next(csv.reader([text], skipinitialspace=True), [])
+    try:
+        return next(csv.reader([text], skipinitialspace=True), [])
+    except csv.Error:
+        hint = "put an item that holds a line break or a comma in double quotes"
+        raise click.BadParameter(f"{shortened(text)!r} is not a list such as A,B; {hint}.") from None
 
 
 def _labels(text: str) -> list[Any]:

@@ -1,4 +1,6 @@
+from ._choice import fair_calls as fair_calls
 from ._comparison import compare_models as compare_models
+from ._made_up import made_up_calls as made_up_calls
 from ._measure import Judge as Judge
 from ._measure import Judgment as Judgment
 from ._measure import Run as Run

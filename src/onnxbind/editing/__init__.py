@@ -4,8 +4,9 @@ from onnxbind.editing._edit import edit
 
 # isort: split
 # Not public: for the other packages of onnxbind.
+from onnxbind.editing._bench import EditFails as EditFails
 from onnxbind.editing._changes import Changes as Changes
-from onnxbind.editing._edit import edited_model as edited_model
-from onnxbind.editing._verify import EditFails as EditFails
+from onnxbind.editing._mend import Correction as Correction
+from onnxbind.editing._steps import Edit as Edit
 
 __all__ = ["edit"]

@@ -4,10 +4,14 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 from onnx import ModelProto, ValueInfoProto
 
-from onnxbind._util import listed, suggestion
+from onnxbind._util import listed, shortened, suggestion
+from onnxbind.editing._batch import freed_batches
+from onnxbind.editing._casts import casts_between, known_misfits
 from onnxbind.editing._constraints import restated
+from onnxbind.editing._declaring import declare
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import (
     cast_at_boundary,
@@ -19,7 +23,7 @@ from onnxbind.graphs import (
     prune,
     remove_zipmaps,
     rename_values,
-    replace_dimension,
+    replace_dimensions,
     set_dim,
     state_constraints,
 )
@@ -29,13 +33,13 @@ from onnxbind.typeinfo import (
     Signature,
     TensorInfo,
     TypeInfo,
-    denotations_to_json,
     parse,
-    with_denotations,
 )
 from onnxbind.values import dimension_names
+from onnxbind.workers import dims_of
 
-_AXIS = re.compile(r"(.+?)(?:\[(-?[0-9]+)\]|[:.](-?[0-9]+))", re.DOTALL)
+_AXIS = re.compile(r"(.+?)(?:\[(-?[0-9]{1,9})\]|[:.](-?[0-9]{1,9}))", re.DOTALL)
+_LARGEST_SIZE = 2**63 - 1
 
 
 class Changes(NamedTuple):
@@ -51,9 +55,8 @@ class Changes(NamedTuple):
     labels: Mapping[str, Iterable[str | int]]
     categories: Mapping[str, Iterable[str | int]]
     multiples: Mapping[str, int]
-
-    def touch_the_graph(self) -> bool:
-        return bool(self.rename or self.types or self.dims or self.outputs or self.no_zipmap)
+    mend: bool
+    tensors_only: bool
 
 
 def _unknown(argument: str, name: str, what: str, known: Collection[str]) -> ValidationError:
@@ -62,27 +65,97 @@ def _unknown(argument: str, name: str, what: str, known: Collection[str]) -> Val
     )
 
 
+def _require_dim(path: str, dim: object) -> None:
+    is_size = type(dim) is int and 0 <= dim <= _LARGEST_SIZE
+    if not is_size and not isinstance(dim, str | None):
+        raise ValidationError(Problem(path, "a size, a name or None", shortened(repr(dim))))
+
+
 class ModelEditor:
-    """`original` has the chosen outputs and no other change. `model` has all the changes."""
+    """`original` has the chosen outputs and no other change. `signature` is that with all the changes.
+
+    `model` has them too, but each of the freed `batches` is held at its traced size, as it needs a new graph.
+    """
 
     def __init__(self, source: ModelProto, changes: Changes) -> None:
         self._changes = changes
-        self._old_names = {new: old for old, new in changes.rename.items()}
+        self.old_names = {new: old for old, new in changes.rename.items()}
         self._asked: dict[tuple[str, int], Dim] = {}  # The axes that the user has set.
-        self._is_resized = False
+        self._resized: set[tuple[str, int]] = set()
         self.original = source if changes.outputs is None else self._with_outputs(source, changes.outputs)
         self.model = ModelProto()
         self.model.CopyFrom(self.original)
         before = Signature.from_model(self.original)
-        self._untyped = {self._new_name(name) for name, info in before.outputs.items() if info is None}
         keys = self._without_zipmaps() if changes.no_zipmap else {}
         self._rename(before)
-        for name, info in changes.types.items():
+        self._set_types_and_dimensions()
+        self._restate(before, keys)
+        self.signature = Signature.from_model(self.model)
+        self.batches = list(freed_batches(before, self.signature, self.old_names))
+        for batch in self.batches:
+            batch.hold(self.model.graph)
+            self._resized -= {*batch.inputs.items(), *batch.outputs.items()}
+        self.is_resized = bool(self._resized)
+        self.needs_a_run = changes.outputs is not None or self._differs_from_original()
+
+    def declare_outputs(self, observed: Mapping[str, TypeInfo | None]) -> None:
+        """Declare each output as calls have shown it, if the edit has left its type open."""
+        for value in self.model.graph.output:
+            info = observed[value.name]
+            if info is not None and (self.is_resized or not has_type(value)):
+                declare(value, info, self.signature.outputs[value.name])
+
+    def finish(self, model: ModelProto) -> None:
+        """Hold the outputs of the whole result to the sizes that the user has asked of them."""
+        outputs = Signature.from_model(model).outputs
+        for (name, axis), dim in self._asked.items():
+            shape = getattr(outputs.get(name), "shape", None) or ()
+            if name in outputs and dim is not None and shape[axis : axis + 1] != (dim,):
+                raise ValidationError(
+                    Problem(name, f"{dim} on axis {axis}", str(outputs[name]), "calls show so")
+                )
+
+    def _differs_from_original(self) -> bool:
+        old = self.original.graph
+        new = self.model.graph
+        return old.input != new.input or old.output != new.output
+
+    def _set_types_and_dimensions(self) -> None:
+        uncast = ModelProto()
+        uncast.CopyFrom(self.model)
+        self._uncast = uncast
+        for name, info in self._changes.types.items():
             self._set_type(self._new_name(name), info)
-        for name, dim in changes.dims.items():
-            self._set_dimension(name, dim)
-        if self._is_resized:
+        for name, dim in self._changes.dims.items():
+            _require_dim(f"dims[{name!r}]", dim)
+        known = self._dimension_names()
+        replace_dimensions(
+            self.model.graph, {name: dim for name, dim in self._changes.dims.items() if name in known}
+        )
+        for name, dim in self._changes.dims.items():
+            if name not in known:
+                self._set_dimension(name, dim)
+        if self._resized:
             forget_inner_sizes(self.model.graph)
+            self._rename_orphans(Signature.from_model(uncast))
+
+    def _dimension_names(self) -> Collection[str]:
+        signature = Signature.from_model(self.model)
+        return dimension_names([*signature.inputs.values(), *signature.outputs.values()])
+
+    def _rename_orphans(self, before: Signature) -> None:
+        """Where no input has a dimension's name any longer, the outputs follow the axis that had it."""
+        after = Signature.from_model(self.model)
+        in_use = {*dimension_names(after.inputs.values()), *self._changes.dims, *self._asked.values()}
+        successors: dict[str, Dim] = {}
+        for name, info in after.inputs.items():
+            for was, dim in zip(dims_of(before.inputs[name]), dims_of(info), strict=False):
+                if isinstance(was, str) and was not in in_use:
+                    successors[was] = dim if successors.get(was, dim) == dim else None
+        replace_dimensions(self.model.graph, successors)
+
+    def _restate(self, before: Signature, keys: Mapping[str, list[str | int]]) -> None:
+        changes = self._changes
         asked = Constraints(
             ranges=changes.ranges,
             columns=changes.columns,
@@ -92,28 +165,24 @@ class ModelEditor:
         )
         new_dims = {name: dim for name, dim in changes.dims.items() if isinstance(dim, str)}
         state_constraints(self.model, Constraints())
-        after = Signature.from_model(self.model, derive=bool(asked.categories))
-        self._declared_outputs = after.outputs
-        state_constraints(self.model, restated(before, after, asked, changes.rename, new_dims))
-
-    def declare_output(self, value: ValueInfoProto, observed: TypeInfo | None) -> None:
-        """Declare an output as calls have shown it, if the edit has left its type open."""
-        if observed is None or not (self._is_resized or value.name in self._untyped):
-            return
-        shape = getattr(observed, "shape", None) or ()
-        for (name, axis), dim in self._asked.items():
-            if name == value.name and dim is not None and shape[axis : axis + 1] != (dim,):
-                raise ValidationError(Problem(name, f"{dim} on axis {axis}", str(observed), "calls show so"))
-        denotations = denotations_to_json(self._declared_outputs[value.name])
-        value.type.CopyFrom(with_denotations(observed, denotations).to_proto())
+        state_constraints(self._uncast, Constraints())
+        after = Signature.from_model(self.model, derive=bool(asked.categories or changes.labels))
+        proven = after.constraints.labels | {self._new_name(name): tuple(each) for name, each in keys.items()}
+        after = attrs.evolve(after, constraints=attrs.evolve(after.constraints, labels=proven))
+        constraints = restated(before, after, asked, changes.rename, new_dims)
+        state_constraints(self.model, constraints)
+        uncast = Signature.from_model(self._uncast)
+        casts = casts_between({**uncast.inputs, **uncast.outputs}, {**after.inputs, **after.outputs})
+        if casts and (misfits := list(known_misfits(self._uncast, casts, constraints))):
+            raise ValidationError(misfits)
 
     def _new_name(self, name: str) -> str:
-        return name if name in self._old_names else self._changes.rename.get(name, name)
+        return name if name in self.old_names else self._changes.rename.get(name, name)
 
     def _with_outputs(self, source: ModelProto, outputs: Sequence[str]) -> ModelProto:
         known = defined_names(source.graph)
         given = [outputs] if isinstance(outputs, str) else outputs
-        spelt_as_before = [name if name in known else self._old_names.get(name, name) for name in given]
+        spelt_as_before = [name if name in known else self.old_names.get(name, name) for name in given]
         names = list(dict.fromkeys(spelt_as_before))
         for name in names or [""]:
             if name not in known:
@@ -140,7 +209,7 @@ class ModelEditor:
         for old, new in names.items():
             if old not in boundary:
                 raise _unknown("rename", old, "an input or output", boundary)
-            if not new or (new in boundary and new not in names) or self._old_names[new] != old:
+            if not new or (new in boundary and new not in names) or self.old_names[new] != old:
                 raise ValidationError(
                     Problem("rename", "a name that no other input or output has", repr(new))
                 )
@@ -169,21 +238,15 @@ class ModelEditor:
             cast_at_boundary(self.model, name, info.element_type.code)
         shape = info.shape or ()
         for axis, dim in enumerate(shape):
+            _require_dim(f"types[{name!r}]", dim)
             self._set_axis(name, axis, dim, rank=len(shape))
 
     def _set_dimension(self, name: str, dim: Dim) -> None:
-        is_size = type(dim) is int and dim >= 0
-        if not is_size and not isinstance(dim, str | None):
-            raise ValidationError(Problem(f"dims[{name!r}]", "a size, a name or None", repr(dim)))
-        signature = Signature.from_model(self.model)
-        known = dimension_names([*signature.inputs.values(), *signature.outputs.values()])
         axis = _AXIS.fullmatch(name)
-        if name in known:
-            replace_dimension(self.model.graph, name, dim)
-        elif axis is not None:
-            self._set_axis(self._new_name(axis[1]), int(axis[2] or axis[3]), dim)
-        else:
+        if axis is None:
+            known = self._dimension_names()
             raise _unknown("dims", name, "an axis such as 'x[0]', or a dimension's name", known)
+        self._set_axis(self._new_name(axis[1]), int(axis[2] or axis[3]), dim)
 
     def _set_axis(self, name: str, axis: int, new: Dim, rank: int | None = None) -> None:
         is_input = any(value.name == name for value in self.model.graph.input)
@@ -200,6 +263,6 @@ class ModelEditor:
             old = dims[axis]
             was = old.dim_value if old.HasField("dim_value") else old.dim_param or None
             if new != was:
-                self._is_resized = True
+                self._resized.add((name, axis % len(dims)))
             set_dim(old, new)
             self._asked[name, axis % len(dims)] = new

@@ -71,6 +71,7 @@ def restated(
         *_fixed_misfits(before, after, new_names),
         *_value_misfits(constraints, inputs),
         *_graph_misfits(constraints, after.constraints),
+        *_label_misfits(constraints, after),
         *_size_misfits(constraints, inputs),
         *_list_misfits(constraints, after),
     ]
@@ -173,6 +174,22 @@ def _graph_misfits(constraints: Constraints, proven: Constraints) -> Iterator[Pr
             if not entry["lenient"] and allowed.isdisjoint(entry["categories"]):
                 expected = f"a category that column {column} takes ({listed(entry['categories'])})"
                 yield Problem(name, expected, listed(stated))
+
+
+def _label_misfits(constraints: Constraints, signature: Signature) -> Iterator[Problem]:
+    """Stated labels hide the graph's own. They may name its classes anew, but a map keeps its keys."""
+    for name, stated in constraints.labels.items():
+        proven = signature.constraints.labels.get(name, stated)
+        old = list(map(str, proven))
+        new = list(map(str, stated))
+        is_moved = any(label in old and label != own for label, own in zip(new, old, strict=False))
+        if old != new and not isinstance(without_optional(signature.outputs[name]), TensorInfo):
+            note = "no_zipmap gives a matrix, whose classes can have any names"
+            yield Problem(name, f"the keys of its maps ({listed(proven)})", listed(stated), note)
+        elif len(old) != len(new) or (is_moved and isinstance(proven[0], type(stated[0]))):
+            yield Problem(
+                name, f"labels for the model's classes, in order ({listed(proven)})", listed(stated)
+            )
 
 
 def _size_misfits(constraints: Constraints, inputs: Mapping[str, TypeInfo | None]) -> Iterator[Problem]:

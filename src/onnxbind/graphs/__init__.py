@@ -6,7 +6,7 @@ from onnxbind.graphs._boundary import declared_dims as declared_dims
 from onnxbind.graphs._boundary import forget_inner_sizes as forget_inner_sizes
 from onnxbind.graphs._boundary import remove_zipmaps as remove_zipmaps
 from onnxbind.graphs._boundary import rename_values as rename_values
-from onnxbind.graphs._boundary import replace_dimension as replace_dimension
+from onnxbind.graphs._boundary import replace_dimensions as replace_dimensions
 from onnxbind.graphs._boundary import set_dim as set_dim
 from onnxbind.graphs._containers import lower_containers as lower_containers
 from onnxbind.graphs._cut import FIRST_IR_WITH_OVERRIDES as FIRST_IR_WITH_OVERRIDES
@@ -59,6 +59,8 @@ from onnxbind.graphs._reading import read_external_data as read_external_data
 from onnxbind.graphs._reading import rereadable as rereadable
 from onnxbind.graphs._roles import InputRoles as InputRoles
 from onnxbind.graphs._roles import may_be_batch as may_be_batch
+from onnxbind.graphs._sizing import sized_by_values as sized_by_values
+from onnxbind.graphs._sizing import sizing_operands as sizing_operands
 from onnxbind.graphs._stubs import Weights as Weights
 from onnxbind.graphs._stubs import byte_size as byte_size
 from onnxbind.graphs._stubs import is_packed as is_packed

@@ -51,23 +51,25 @@ def cast_at_boundary(model: ModelProto, name: str, element_type: int) -> None:
         model.opset_import.add(domain="", version=_OLDEST_FULL_CAST)
 
 
-def replace_dimension(graph: GraphProto, name: str, new: Dim) -> None:
-    """Put a size or another name wherever a declaration has `name`, also inside arithmetic."""
+def replace_dimensions(graph: GraphProto, new: Mapping[str, Dim]) -> None:
+    """Put a size or another name wherever a declaration has one of these names, all at once."""
     for scope in nested_graphs(graph):
         for value in (*scope.input, *scope.output, *scope.value_info):
             for dim in declared_dims(value.type):
                 expression = parse_expression(dim.dim_param)
-                if dim.dim_param == name:
-                    set_dim(dim, new)
-                elif expression is not None and name in expression.names:
-                    set_dim(dim, _substituted(dim.dim_param, name, new))
+                if dim.dim_param in new:
+                    set_dim(dim, new[dim.dim_param])
+                elif expression is not None and (names := new.keys() & expression.names):
+                    set_dim(dim, _substituted(dim.dim_param, {name: new[name] for name in names}))
 
 
-def _substituted(text: str, name: str, new: Dim) -> Dim:
-    if new is None:
+def _substituted(text: str, new: Mapping[str, Dim]) -> Dim:
+    """In arithmetic."""
+    if None in new.values():
         return None
-    spelt = f"({new})" if parse_expression(str(new)) else str(new)
-    text = re.sub(rf"(?<![\w.]){re.escape(name)}(?![\w.])", lambda _: spelt, text)
+    spelt = {name: f"({dim})" if parse_expression(str(dim)) else str(dim) for name, dim in new.items()}
+    names = "|".join(map(re.escape, new))
+    text = re.sub(rf"(?<![\w.])({names})(?![\w.])", lambda found: spelt[found[0]], text)
     expression = parse_expression(text)
     size = expression.evaluate({}) if expression else None
     return text if size is None else int(size)

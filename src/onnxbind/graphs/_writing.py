@@ -1,7 +1,7 @@
 """Writing a model atomically. Past protobuf's 2 GiB its tensors go into a data file beside it."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -30,11 +30,16 @@ def serialize(model: ModelProto) -> bytes | None:
     return data if len(data) <= MESSAGE_LIMIT else None
 
 
-def save_model(model: ModelProto, path: StrPath, folder: StrPath | None = None) -> None:
-    """External data in `folder` is copied, a tensor at a time, to a data file beside `path`."""
+def save_model(
+    model: ModelProto, path: StrPath, folder: StrPath | None = None, *, keep: Collection[Path] = ()
+) -> None:
+    """External data in `folder` is copied, a tensor at a time, to a data file beside `path`.
+
+    The data file of the model that was at `path` is removed, unless it is one to `keep`.
+    """
     has_data = folder is not None and external_tensors(model)
     if not has_data and (data := serialize(model)) is not None:
-        write_message(path, [data])
+        write_message(path, [data], keep)
         return
     files = ExternalData(folder)
 
@@ -43,7 +48,7 @@ def save_model(model: ModelProto, path: StrPath, folder: StrPath | None = None) 
             return np.frombuffer(tensor.raw_data, np.uint8)
         return None if folder is None else files.view(tensor)
 
-    _write_apart(model, path, data_of)
+    _write_apart(model, path, data_of, keep)
 
 
 def write_model(model: ModelProto, weights: Weights, path: StrPath, *, aligned: bool = False) -> Places:
@@ -119,7 +124,10 @@ def _place(tensor: TensorProto, location: str, offset: int) -> TensorProto:
 
 
 def _write_apart(
-    model: ModelProto, path: StrPath, data_of: Callable[[TensorProto], Bytes | None]
+    model: ModelProto,
+    path: StrPath,
+    data_of: Callable[[TensorProto], Bytes | None],
+    keep: Collection[Path] = (),
 ) -> ModelProto:
     """Write a copy of `model`, and give that. A tensor for which `data_of` gives None stays as it is."""
     result = copy.deepcopy(model)
@@ -143,5 +151,5 @@ def _write_apart(
         return [message]
 
     with naming(path):
-        write_with_external_data(path, encode)
+        write_with_external_data(path, encode, keep)
     return result

@@ -3,6 +3,7 @@ from ._pool import Ending as Ending
 from ._pool import Pool as Pool
 from ._pool import Task as Task
 from ._resizing import holds_lengths as holds_lengths
+from ._resizing import resized as resized
 from ._session import Reply as Reply
 from ._session import Values as Values
 from ._session import WorkerSession as WorkerSession

@@ -18,6 +18,7 @@ from onnxbind.comparing._made_up._response import responds
 from onnxbind.comparing._made_up._values import Style, ValueMaker
 from onnxbind.comparing._measure import pair_up
 from onnxbind.graphs import stored_tensors
+from onnxbind.typeinfo import Signature
 from onnxbind.values import sample
 from onnxbind.workers import Reply, Sizes, Trial, Trials, Values
 
@@ -171,3 +172,10 @@ class CallMaker:
         """Whether other values at the sizes of the first call give other outputs."""
         replies = map(self._run, self._values.choices(first.sizes, Style(8)))
         return responds([first.outputs, *(reply.outputs for reply in replies if not reply.failure)])
+
+
+def made_up_calls(
+    model: ModelProto, signature: Signature, run: Callable[[Values], Reply], count: int
+) -> Sequence[Values]:
+    """Up to `count` calls for one model, which fit `signature` and which `run` takes."""
+    return CallMaker(Boundary(signature, signature), dict.fromkeys("ab", model), run, {}, 0).calls(count)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -209,17 +209,22 @@ def _within_limit(chunks: Chunks, remedy: str) -> Chunks:
     return chunks
 
 
-def write_message(path: StrPath, chunks: Iterable[bytes | memoryview]) -> None:
+def write_message(path: StrPath, chunks: Iterable[bytes | memoryview], keep: Collection[Path] = ()) -> None:
     # A search of all of a large file would cost as much as writing it.
-    stale = _own_data_file(Path(path), _SEARCHED_HEAD)
+    stale = _own_data_file(Path(path), _SEARCHED_HEAD, keep)
     _write(path, chunks)
     _remove(stale)
 
 
-def write_with_external_data(path: StrPath, encode: Callable[[Spill], Chunks]) -> None:
-    """Write the message that `encode` gives, and beside it the payloads that it spills."""
+def write_with_external_data(
+    path: StrPath, encode: Callable[[Spill], Chunks], keep: Collection[Path] = ()
+) -> None:
+    """Write the message that `encode` gives, and beside it the payloads that it spills.
+
+    The data file of the message that it replaces is removed, unless it is one to `keep`.
+    """
     target = Path(path)
-    stale = _own_data_file(target, None)
+    stale = _own_data_file(target, None, keep)
     # A new name each time: until the message is replaced, the old one still finds its own data.
     data_path = target.with_name(f"{target.name}.{os.urandom(6).hex()}.data")
     try:
@@ -250,7 +255,7 @@ def _spill(file: BinaryIO, location: str, payload: bytes | memoryview) -> bytes 
     return TensorProto(external_data=entries, data_location=TensorProto.EXTERNAL).SerializeToString()
 
 
-def _own_data_file(target: Path, searched: int | None) -> Path | None:
+def _own_data_file(target: Path, searched: int | None, keep: Collection[Path]) -> Path | None:
     """The data file that we wrote for the message now at `target`. One that it does not name is not ours."""
     try:
         if not target.is_file():
@@ -261,7 +266,9 @@ def _own_data_file(target: Path, searched: int | None) -> Path | None:
         return None
     named = (found[1] for found in _DATA_LOCATION.finditer(content))
     own = next((name for name in map(os.fsdecode, named) if name.rsplit(".", 2)[0] == target.name), None)
-    return None if own is None else target.with_name(own)
+    if own is None or os.path.realpath(target.with_name(own)) in map(os.path.realpath, keep):
+        return None
+    return target.with_name(own)
 
 
 def _remove(data_path: Path | None) -> None:

@@ -1,0 +1,96 @@
+"""Which of the axes that an edit frees count rows.
+
+The rows of a batch are independent, and the steps of a sequence are not. No graph that was traced at one
+step shows which of the two an axis is, so the name that the user gives it decides, and else its place.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from onnx import GraphProto
+
+from onnxbind.graphs import declared_dims, set_dim
+from onnxbind.typeinfo import Dim, Signature, TensorInfo, fixed_size, parse_expression
+
+_OF_ROWS = re.compile(r"batch|^(b|n|bs|bsz|rows?)$", re.IGNORECASE)
+_OF_STEPS = re.compile(r"seq|len|time|step|frame|token|past|cache|^[tsl]$", re.IGNORECASE)
+
+
+class Batch(NamedTuple):
+    """A batch of any size, in the place of `traced` rows. `name` is None if it is left anonymous.
+
+    `inputs` gives its axis in each input that has it, and `outputs` in each for which the user chose one.
+    """
+
+    name: str | None
+    traced: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+    def hold(self, graph: GraphProto) -> None:
+        """Declare the traced size again."""
+        self._declare(graph, {**self.outputs, **self.inputs}, self.traced)
+
+    def declare_inputs(self, graph: GraphProto) -> None:
+        self._declare(graph, self.inputs, self.name)
+
+    def declare_only(self, graph: GraphProto) -> None:
+        """For a graph that was not rewritten, and may or may not take the batch."""
+        self._declare(graph, {**self.outputs, **self.inputs}, self.name)
+
+    def _declare(self, graph: GraphProto, axes: Mapping[str, int], dim: Dim) -> None:
+        for value in (*graph.input, *graph.output):
+            if value.name in axes:
+                set_dim(list(declared_dims(value.type))[axes[value.name]], dim)
+
+
+class _Axis(NamedTuple):
+    """`was` is its size before the edit, if it had one."""
+
+    input: str
+    place: int
+    rank: int
+    was: int | None
+
+
+def freed_batches(before: Signature, after: Signature, old_names: Mapping[str, str]) -> Iterator[Batch]:
+    """`old_names` has the name in `before` of each input that was renamed."""
+    axes: dict[str | None, list[_Axis]] = {}
+    for name, info in after.inputs.items():
+        old = _shape(before.inputs[old_names.get(name, name)])
+        for place, (was, dim) in enumerate(zip(old, _shape(info), strict=False)):
+            is_freed_first = place == 0 and fixed_size(was) is not None
+            if isinstance(dim, str) or (dim is None and is_freed_first):
+                axes.setdefault(dim, []).append(_Axis(name, place, len(old), fixed_size(was)))
+    in_arithmetic = {name for dim in axes for name in getattr(parse_expression(dim or ""), "names", ())}
+    for dim, found in axes.items():
+        sizes = {axis.was for axis in found if axis.was is not None}
+        inputs = {axis.input: axis.place for axis in found}
+        if len(sizes) != 1 or len(inputs) != len(found) or dim in in_arithmetic:
+            continue
+        traced = sizes.pop()
+        if traced and _counts_rows(dim or "", traced, found):
+            yield Batch(dim, traced, inputs, _chosen_in_outputs(after, dim))
+
+
+def _counts_rows(name: str, traced: int, axes: list[_Axis]) -> bool:
+    """A vector of several numbers is more often a signal than a batch of scalars."""
+    if parse_expression(name):
+        return False
+    if "batch" in name.lower():
+        return True
+    if traced > 1 and all(axis.rank == 1 for axis in axes):
+        return False
+    return bool(_OF_ROWS.search(name)) or (
+        any(axis.place == 0 for axis in axes) and not _OF_STEPS.search(name)
+    )
+
+
+def _chosen_in_outputs(signature: Signature, name: str | None) -> dict[str, int]:
+    shapes = {output: _shape(info) for output, info in signature.outputs.items()}
+    return {output: shape.index(name) for output, shape in shapes.items() if name and name in shape}
+
+
+def _shape(info: object) -> tuple[Dim, ...]:
+    return tuple(info.shape or ()) if isinstance(info, TensorInfo) else ()

@@ -1,0 +1,154 @@
+"""Freeing a batch, and verifying that each of its rows is what the original gives for that row alone."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+from onnx import ModelProto
+
+from onnxbind._util import and_more, listed
+from onnxbind.editing._batch._axes import Batch
+from onnxbind.editing._batch._nodes import Obstacle
+from onnxbind.editing._batch._rewriting import Rewritten, RowAxis, rewritten
+from onnxbind.editing._bench import Bench, EditFails, failed, require_working
+from onnxbind.errors import Problem
+from onnxbind.graphs import fresh_name, node_title
+from onnxbind.typeinfo import Signature
+from onnxbind.values import dimension_names
+from onnxbind.workers import Reply, Trial, Values, with_dims
+
+_MOST_ROWS = 7  # The original takes them one by one.
+_ROWS_OF_A_REAL_CALL = 3
+
+
+class BatchFreeing:
+    """`held` is the model with the traced number of rows. A `real` call may have any number."""
+
+    def __init__(self, bench: Bench, held: ModelProto, batch: Batch, real: Values | None) -> None:
+        self._bench = bench
+        self._held = held
+        self._batch = batch
+        self._results: dict[int, tuple[Values, list[Values]]] = {}  # For each call, by its identity.
+        if real is not None and self._count(real) < _ROWS_OF_A_REAL_CALL:
+            real = self._rows_of(real, range(_ROWS_OF_A_REAL_CALL))
+        bench.load(bench.before, held).raise_failure()
+        self._calls = bench.calls(held, self._signature(), self._run_in_groups, real)
+
+    def rewrite(self) -> Rewritten:
+        """It traces the call whose other sizes are largest, since a size of 0 or 1 hides what it is."""
+        group = max((next(self._groups(call)) for call in self._calls), key=_fullness)
+        try:
+            return rewritten(
+                self._held, self._batch, group, lambda model, feeds: self._bench.open(model)(feeds)
+            )
+        except Obstacle as obstacle:
+            raise self._cannot(str(obstacle)) from None
+
+    def verify(self, result: Rewritten) -> None:
+        bench = self._bench
+        bench.load_edited(result.model)
+        groups = []
+        expected = []
+        actual = []
+        for call in self._calls:
+            count = self._count(call)
+            trial = Trial({self._batch.name or "rows": count}, bench.after.probe(call))
+            outputs = require_working(result.model, trial).reply.outputs
+            groups += self._groups(call)
+            expected += self._results[id(call)][1]
+            actual += [
+                _rows_of_outputs(outputs, result.outputs, count, picks) for picks in self._picks(count)
+            ]
+        again = bench.before.run(groups[0]).outputs
+        try:
+            shown = bench.require_agreement(bench.run_of(self._held, groups, expected), actual, again)
+        except EditFails:
+            if not result.remarks.sampled:
+                raise
+            first = result.remarks.sampled[0]
+            suspect = (
+                f"the {first.op_type} node {node_title(first)!r}{and_more(len(result.remarks.sampled) - 1)}"
+            )
+            raise self._cannot(f"the rows that it was traced with are not alike in {suspect}") from None
+        if (
+            result.outputs
+            and not shown
+            and not all("random" in bench.unverified[name] for name in result.outputs)
+        ):
+            unseen = listed(result.outputs)
+            raise failed(f"gave nothing to compare in {unseen}; give inputs that do, or turn the check off")
+
+    def _cannot(self, cause: str) -> EditFails:
+        expected = f"a model that can take a batch in {listed(self._batch.inputs)}"
+        note = "if the axis holds steps and not rows, give it a name such as 'seq' or 'length'"
+        return EditFails(
+            Problem("", expected, f"one in which {cause}", "" if self._is_called_batch() else note)
+        )
+
+    def _is_called_batch(self) -> bool:
+        return "batch" in (self._batch.name or "").lower()
+
+    def _signature(self) -> Signature:
+        """That of the calls: the held model's, with a few rows."""
+        signature = Signature.from_model(self._held, derive=True)
+        name = fresh_name("batch_of_rows", {*signature.inputs, *dimension_names(signature.inputs.values())})
+        inputs = dict(signature.inputs)
+        for each, own in self._batch.inputs.items():
+            inputs[each] = with_dims(inputs[each], lambda axis, dim, own=own: name if axis == own else dim)  # type: ignore[misc]
+        ranges = {**signature.constraints.ranges, name: (1, _MOST_ROWS)}
+        return attrs.evolve(
+            signature, inputs=inputs, constraints=attrs.evolve(signature.constraints, ranges=ranges)
+        )
+
+    def _run_in_groups(self, call: Values) -> Reply:
+        results = []
+        for group in self._groups(call):
+            reply = self._bench.before.probe(group)
+            if reply.failure:
+                return reply
+            results.append(reply.outputs)
+        self._results[id(call)] = (call, results)
+        return Reply(results[0])
+
+    def _count(self, call: Values) -> int:
+        name, axis = next(iter(self._batch.inputs.items()))
+        return int(call[name].shape[axis])
+
+    def _picks(self, count: int) -> list[list[int]]:
+        """The rows of each call of the held model. The last call is filled up from the first rows."""
+        size = self._batch.traced
+        return [[row % count for row in range(start, start + size)] for start in range(0, count, size)]
+
+    def _groups(self, call: Values) -> Iterator[Values]:
+        return (self._rows_of(call, picks) for picks in self._picks(self._count(call)))
+
+    def _rows_of(self, call: Values, picks: Sequence[int]) -> Values:
+        return {**call, **rows_in(call, self._batch, picks)}
+
+
+def rows_in(call: Values, batch: Batch, picks: Sequence[int]) -> dict[str, Any]:
+    """These rows of each input that has the batch. Past the last row come the first again."""
+    return {name: call[name].take(picks, axis, mode="wrap") for name, axis in batch.inputs.items()}
+
+
+def _fullness(call: Values) -> tuple[int, int]:
+    sizes = [size for value in call.values() for size in getattr(value, "shape", ())]
+    return sum(min(size, 2) for size in sizes), sum(sizes)
+
+
+def _rows_of_outputs(outputs: Values, axes: Mapping[str, RowAxis], count: int, picks: list[int]) -> Values:
+    return {
+        name: _rows_of_output(value, axes[name], count, picks) if name in axes else value
+        for name, value in outputs.items()
+    }
+
+
+def _rows_of_output(value: Any, where: RowAxis, count: int, picks: list[int]) -> Any:
+    if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
+        return [_rows_of_output(item, where, count, picks) for item in value]
+    if isinstance(value, list):
+        return [item for row in picks for item in np.array_split(np.array(value), count)[row]]
+    rows = np.array_split(value, count, where.axis)
+    picked = np.concatenate([rows[row] for row in picks], where.axis)
+    return picked.reshape(picked.shape[1:]) if where.is_new and len(picked) == 1 else picked

@@ -1,0 +1,109 @@
+"""Choosing the axis in which a batch passes through a node."""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
+
+from onnxbind.editing._batch._labels import BROADCASTING, Labelling, Site, labelling
+from onnxbind.editing._batch._moves import Batched
+
+_TAKE_ONE_FOR_ALL = BROADCASTING | {
+    "MatMul",
+    "MatMulInteger",
+    "Gemm",
+    "FusedGemm",
+    "QLinearAdd",
+    "QLinearMul",
+}
+
+
+class Lane(NamedTuple):
+    """The axis in each operand that must hold the rows, by position, and the axis in each output.
+
+    `outer` is where the rows lie within those axes. An operand that is broadcast along them is left out.
+    """
+
+    inputs: Mapping[int, int]
+    outputs: list[int]
+    outer: int = 1
+
+
+class Lanes:
+    """The ways through a node. `batched` has its operands that hold rows, of which there were `traced`."""
+
+    def __init__(self, site: Site, batched: Mapping[int, Batched], traced: int) -> None:
+        self._site = site
+        self._batched = batched
+        self._traced = traced
+        labels = labelling(site)
+        self._all = [lane for label in labels.outputs[0] for lane in self._lane(labels, label)]
+        self.is_fixed = labels.defines_the_batch
+
+    def where_it_lies(self) -> Lane | None:
+        """A lane in which some operand has its rows already."""
+        for position, value in sorted(self._batched.items(), key=lambda item: item[1].is_astray):
+            for lane in self._all:
+                if lane.inputs[position] == value.axis:
+                    return lane._replace(outer=value.outer)
+        return None
+
+    def nearest(self) -> Lane | None:
+        """A lane that a Reshape reaches, or else one whose axis holds nothing else."""
+        position, value = next(iter(self._batched.items()))
+
+        def effort(lane: Lane) -> tuple[bool, bool]:
+            axis = lane.inputs[position]
+            return math.prod(value.row[:axis]) != value.offset, value.row[axis] != 1
+
+        return min(self._all, key=effort, default=None)
+
+    def _lane(self, labels: Labelling, label: Hashable) -> Iterator[Lane]:
+        node, shapes, *_ = self._site
+        if label is None or not all(label in each for each in labels.outputs):
+            return
+        axes = [list(each).index(label) for each in labels.outputs]
+        axes += axes[-1:] * len(node.output)
+        inputs = {
+            position: list(each).index(label)
+            for position, (name, each) in enumerate(zip(node.input, labels.inputs, strict=False))
+            if label in each and (name in shapes or position in self._batched)
+        }
+        if not inputs.keys() >= self._batched.keys():
+            return
+        sizes = {self._size(position, axis) for position, axis in inputs.items() if position in self._batched}
+        sizes |= {shapes[name][axis] for name, axis in zip(node.output, axes, strict=False) if name in shapes}
+        if node.op_type in _TAKE_ONE_FOR_ALL:
+            inputs = {
+                position: axis
+                for position, axis in inputs.items()
+                if position in self._batched or self._size(position, axis) != 1
+            }
+        if len(sizes | {self._size(position, axis) for position, axis in inputs.items()}) == 1:
+            yield Lane(inputs, axes)
+
+    def _size(self, position: int, axis: int) -> int:
+        """As it was traced."""
+        if position not in self._batched:
+            return self._site.shapes[self._site.node.input[position]][axis]
+        value = self._batched[position]
+        return value.row[axis] * (self._traced if axis == value.axis else 1)
+
+
+def reshaped_place(value: Batched, shape: tuple[int, ...], traced: int) -> tuple[int, int] | None:
+    """Where a Reshape to the traced `shape` puts the rows. None if it tears them apart.
+
+    Between two axes, the rows may go with either. Any choice is right, and a good one saves a later move.
+    """
+    places = []
+    for axis, size in enumerate(shape):
+        outer, rest = divmod(value.offset, math.prod(shape[:axis]) or 1)
+        if outer and not rest and size % (outer * traced) == 0:
+            places.append((axis, outer))
+
+    def fitness(place: tuple[int, int]) -> tuple[bool, ...]:
+        axis, outer = place
+        is_kept = axis == value.axis and shape[:axis] == value.row[:axis]
+        is_of_features = 0 < axis == len(shape) - 1
+        return shape[axis] == traced, is_kept and shape[axis] == traced, not is_of_features, outer == 1
+
+    return max(places, key=fitness, default=None)

@@ -1,0 +1,175 @@
+"""Running a model beside what a step of an edit makes of it.
+
+The calls are those that `compare` makes up, and its judge says whether the results agree.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any
+
+from onnx import ModelProto
+
+from onnxbind.auditing import without_noise
+from onnxbind.comparing import Judge, Judgment, Run, fair_calls, made_up_calls, opened
+from onnxbind.editing._store import Store
+from onnxbind.errors import Problem, UnsupportedError, ValidationError
+from onnxbind.graphs import GraphIndex
+from onnxbind.testdata_loader import read_feeds
+from onnxbind.typeinfo import Signature
+from onnxbind.values import FeedChecker
+from onnxbind.workers import KnownValues, Reply, Space, Trial, Trials, Values, WorkerSession
+
+_TIMEOUT = 300.0
+_CALLS = 8  # One of each kind. The weights are the same on both sides, so many rows would show no more.
+
+
+class EditFails(ValidationError):
+    """The edit is a valid request, but it cannot be made or its result does not work."""
+
+
+def failed(how: str) -> EditFails:
+    return EditFails(Problem("", "an edited model that works", f"one that {how}"))
+
+
+class Bench:
+    """A worker for the model `before` a step, and one for that `after` it. Each starts when it is needed.
+
+    `unverified` gives the reason for each output that some step could not hold to its original.
+    """
+
+    def __init__(self, store: Store, inputs: Any, encoding: str | None) -> None:
+        self.store = store
+        self.unverified: dict[str, str] = {}
+        self._inputs = inputs
+        self._encoding = encoding
+        self._workers = ExitStack()
+
+    def close(self) -> None:
+        self._workers.close()
+
+    @cached_property
+    def before(self) -> WorkerSession:
+        return self._workers.enter_context(WorkerSession(timeout=_TIMEOUT))
+
+    @cached_property
+    def after(self) -> WorkerSession:
+        return self._workers.enter_context(WorkerSession(timeout=_TIMEOUT))
+
+    def real_call(self, signature: Signature) -> Values | None:
+        """The call that the user gave, which must fit `signature`."""
+        if self._inputs is None:
+            return None
+        if isinstance(self._inputs, str | os.PathLike):
+            self._inputs = read_feeds(self._inputs, signature, encoding=self._encoding, dims="ignore")
+        return dict(FeedChecker(signature, dims="ignore").check(self._inputs).values)
+
+    def load(self, session: WorkerSession, model: ModelProto, *, optimised: bool = True) -> Reply:
+        """Noise would hide a difference, so the model is loaded without any."""
+        return session.load(*self.store.for_workers(without_noise(model)), optimised=optimised)
+
+    def load_edited(self, model: ModelProto) -> None:
+        loading = self.load(self.after, model)
+        if isinstance(loading.error, UnsupportedError):
+            raise loading.error
+        if loading.failure:
+            raise failed(f"does not load: {loading.failure}")
+
+    def run_edited(self, model: ModelProto, call: Values, space: Space) -> Trial:
+        """A call of the `model` that is loaded, which must work."""
+        return require_working(model, Trial(space.sizes_in(call), self.after.probe(call)))
+
+    def open(self, model: ModelProto) -> Callable[[Values], Values]:
+        """Load a model in the place of the edited one. The function that calls it raises if it fails."""
+        loadable, folder = self.store.for_workers(model)
+        return opened(self.after, folder, loadable)
+
+    def calls(
+        self, model: ModelProto, signature: Signature, run: Callable[[Values], Reply], real: Values | None
+    ) -> list[Values]:
+        """The `real` call, and made-up ones for `signature` that `run` takes. `model` is the one that runs."""
+        space = Space(signature, known=KnownValues([model.graph]))
+        if real is not None:
+            _require_original(model, Trial(space.sizes_in(real), run(real)))
+        try:
+            made_up = made_up_calls(model, signature, run, _CALLS)
+        except UnsupportedError:
+            if real is None:
+                raise
+            made_up = []
+        if real is not None or made_up:
+            return [*filter(None, [real]), *made_up]
+        search = Trials(space, run)
+        _require_original(model, search.first_working(model.graph, {}))
+        return [search.good_feeds]
+
+    def require_agreement(self, trusted: Run, actual: Sequence[Values], again: Values) -> list[str]:
+        """Hold the `actual` outputs to the `trusted` ones. Gives the outputs of which that is evidence.
+
+        `again` is what the trusted side gave when its first call was repeated.
+        """
+        tested = trusted._replace(outputs=actual)
+        names = {name: name for name in actual[0]}
+        judge = Judge(tested, trusted, names)
+        doubts = {
+            name: "it is random"
+            for name in names
+            if name in again and judge.is_random(name, trusted.outputs[0][name], again[name])
+        }
+        steady = {name: name for name in names if name not in doubts}
+        for name, judgment in _judgments(tested, trusted, steady).items():
+            if judgment.differs:
+                raise failed(f"gives another {name!r} than the original: {judgment}")
+            if doubt := judgment.doubt or _lack_of_evidence(judgment):
+                doubts[name] = doubt
+        noisy = dict.fromkeys(
+            _noisy_outputs(trusted.model), "it is random, and was compared without its noise"
+        )
+        self.unverified |= noisy | doubts
+        return [name for name in names if name not in doubts]
+
+    def run_of(self, model: ModelProto, calls: Sequence[Values], outputs: Sequence[Values]) -> Run:
+        return Run(model, calls, outputs, lambda shaken: self.open(without_noise(shaken)))
+
+
+def require_working(model: ModelProto, trial: Trial) -> Trial:
+    if not trial.works:
+        raise failed(f"fails: {trial.describe_failure(model.graph)}")
+    return trial
+
+
+def _require_original(model: ModelProto, trial: Trial) -> None:
+    if not trial.works:
+        note = f"give inputs that work, or turn the check off; {trial.describe_failure(model.graph)}"
+        raise ValidationError(Problem("", "an original that runs on these inputs", "one that fails", note))
+
+
+def _judgments(tested: Run, trusted: Run, names: Mapping[str, str]) -> dict[str, Judgment]:
+    if not names:
+        return {}
+    fair = fair_calls(tested, trusted, names)
+    judge = Judge(tested.only(fair), trusted.only(fair), names)
+    judgments = judge.judgments()
+    if any(each.differs for each in judgments.values()):
+        return judge.flips().allowed_for(judgments)
+    return judgments
+
+
+def _lack_of_evidence(judgment: Judgment) -> str:
+    pair = judgment.pair
+    if pair.expected.size or pair.strings:
+        return ""
+    return "no call gave a finite number" if pair.shared_non_finite else "it was empty in every call"
+
+
+def _noisy_outputs(model: ModelProto) -> list[str]:
+    steady = without_noise(model)
+    if steady is model:
+        return []
+    pairs = zip(model.graph.node, steady.graph.node, strict=True)
+    drawn = {name for node, quiet in pairs if node != quiet for name in node.output}
+    index = GraphIndex(model.graph)
+    return [
+        each.name for each in model.graph.output if not drawn.isdisjoint(index.dependencies([each.name])[1])
+    ]

@@ -1,0 +1,181 @@
+"""Declaring what the audit observes, and the types without which a runtime refuses the model."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from onnx import ModelProto
+
+from onnxbind._util import printable
+from onnxbind.auditing import Observation, observe
+from onnxbind.editing._bench import Bench, EditFails, failed
+from onnxbind.editing._constraints import restated
+from onnxbind.editing._declaring import declare, without_chance
+from onnxbind.errors import Problem
+from onnxbind.graphs import (
+    annotate_types,
+    forget_inner_sizes,
+    fresh_name,
+    nested_graphs,
+    state_constraints,
+)
+from onnxbind.typeinfo import Constraints, Signature, TypeInfo
+from onnxbind.values import dimension_names, range_text
+from onnxbind.workers import Sizes, Values, with_dims
+
+_MOST_AUDITS = 4  # Once axes have names, the next audit may find a formula in them.
+_OF_BEHAVIOUR = ("mixed", "unused")  # No declaration mends these.
+_MADE_UP_NAME = re.compile(r"(.*)\[([0-9]+)\]", re.DOTALL)
+
+
+class Correction(NamedTuple):
+    """A declaration that was mended. A call with the sizes in `lost` ran before, and no longer fits."""
+
+    text: str
+    lost: Sizes | None = None
+
+    def __str__(self) -> str:
+        if self.lost is None:
+            return printable(self.text)
+        sizes = ", ".join(f"{name} = {size}" for name, size in self.lost.items())
+        return printable(f"{self.text}; a call with {sizes} ran before, and no longer fits")
+
+
+def with_true_types(bench: Bench, source: ModelProto) -> ModelProto:
+    """`source`, or a copy with the types that its nodes give, if the runtime refuses it only for its own."""
+    if not bench.load(bench.before, source).failure:
+        return source
+    model = ModelProto()
+    model.CopyFrom(source)
+    for graph in nested_graphs(model.graph):
+        del graph.value_info[:]
+        for value in graph.output:
+            value.ClearField("type")
+    annotate_types(model)
+    for graph, old in zip(nested_graphs(model.graph), nested_graphs(source.graph), strict=True):
+        del graph.value_info[:]
+        for value, was in zip(graph.output, old.output, strict=True):
+            if value.type.HasField("tensor_type") and was.type.HasField("tensor_type"):
+                element_type = value.type.tensor_type.elem_type
+                value.type.CopyFrom(was.type)
+                value.type.tensor_type.elem_type = element_type
+    return source if bench.load(bench.before, model).failure else model
+
+
+class Mender:
+    """After `run`, `remaining` says what `check` would still report."""
+
+    def __init__(self, bench: Bench, real: Values | None) -> None:
+        self.remaining: list[str] = []
+        self._bench = bench
+        self._real = real
+        self._lost: dict[str, Sizes] = {}
+
+    def run(self, source: ModelProto) -> ModelProto:
+        """A copy whose signature is that of its last audit."""
+        model = source
+        for _ in range(_MOST_AUDITS):
+            observation = observe(*self._bench.store.for_workers(model), real=self._real)
+            result = observation.audit
+            if not result.working_calls:
+                causes = [*map(str, result.problems), *result.undecided]
+                raise failed(f"works in none of the audit's calls: {causes[0]}")
+            audited = model
+            model = self._declared(audited, observation)
+            if Signature.from_model(model) == Signature.from_model(audited):
+                break
+        untrue = [each for each in result.problems if each.kind not in _OF_BEHAVIOUR]
+        if untrue:
+            note = "no declaration that the audit observed mends this"
+            raise EditFails(
+                Problem(each.path, each.expected, each.actual, each.note or note) for each in untrue
+            )
+        self.remaining = [
+            *map(str, result.problems),
+            *(f"could not tell {text}" for text in result.undecided),
+        ]
+        return audited
+
+    def corrections(self, before: Signature, after: Signature) -> Iterator[Correction]:
+        for side, old, new in (
+            ("input", before.inputs, after.inputs),
+            ("output", before.outputs, after.outputs),
+        ):
+            for name, info in new.items():
+                if info != old[name]:
+                    lost = self._lost.get(name) if side == "input" else None
+                    yield Correction(
+                        f"{side} {name!r} is {info}, and was declared as {old[name] or 'no type'}", lost
+                    )
+        dims = dimension_names(after.inputs.values())
+        for name, ends in after.constraints.ranges.items():
+            if name in dims and ends != before.constraints.ranges.get(name):
+                yield Correction(f"dimension {name!r} takes {range_text(ends)}", self._lost.get(name))
+        for name, step in after.constraints.multiples.items():
+            if step != before.constraints.multiples.get(name):
+                yield Correction(f"dimension {name!r} is a multiple of {step}", self._lost.get(name))
+
+    def _declared(self, source: ModelProto, observation: Observation) -> ModelProto:
+        before = Signature.from_model(source)
+        observed = observation.audit.observed
+        names = _plain_names(observed, observation.unnamed)
+        for subject, sizes in observation.lost.items():
+            self._lost.setdefault(names.get(subject, subject), sizes)
+
+        def named(info: TypeInfo | None) -> TypeInfo | None:
+            return with_dims(info, lambda _, dim: names.get(dim, dim) if isinstance(dim, str) else dim)
+
+        model = ModelProto()
+        model.CopyFrom(source)
+        for value in model.graph.input:
+            info = named(observed.inputs.get(value.name))
+            if info is not None and info != before.inputs[value.name]:
+                declare(value, info, before.inputs[value.name])
+                forget_inner_sizes(model.graph)
+        outputs = {name: named(info) for name, info in observed.outputs.items()}
+        outputs = without_chance(model, before.outputs, outputs)
+        for value in model.graph.output:
+            info = outputs[value.name]
+            if info is not None and info != before.outputs[value.name]:
+                declare(value, info, before.outputs[value.name])
+        state_constraints(model, Constraints())
+        after = Signature.from_model(model)
+        found = _found_constraints(Signature.from_model(source, derive=True), observed, names, after)
+        state_constraints(model, restated(before, after, found, {}, {}))
+        return model
+
+
+def _plain_names(observed: Signature, unnamed: frozenset[str]) -> dict[str, str]:
+    """A name for each axis that the audit calls `x[1]`: N for a first axis, and else `x_1`."""
+    used = dimension_names(observed.inputs.values())
+    taken = {*used, *observed.inputs, *dimension_names(observed.outputs.values())}
+    names = {}
+    for name in used:
+        parts = _MADE_UP_NAME.fullmatch(name)
+        if name in unnamed and parts is not None:
+            stem = (
+                "N"
+                if parts[2] == "0"
+                else re.sub(r"\W|^(?=\d)", "_", f"{parts[1]}_{parts[2]}", flags=re.ASCII)
+            )
+            names[name] = fresh_name(stem, taken)
+    return names
+
+
+def _found_constraints(
+    known: Signature, observed: Signature, names: Mapping[str, str], after: Signature
+) -> Constraints:
+    """The ranges and multiples that the audit found, and that were neither stated nor proven before."""
+    dims = dimension_names(after.inputs.values())
+    sections = {}
+    for section in ("ranges", "multiples"):
+        old = getattr(known.constraints, section)
+        found = {
+            name: item
+            for name, item in getattr(observed.constraints, section).items()
+            if item != old.get(name)
+        }
+        sections[section] = {
+            names.get(name, name): item for name, item in found.items() if names.get(name, name) in dims
+        }
+    return Constraints(**sections)

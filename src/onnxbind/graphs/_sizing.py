@@ -1,0 +1,53 @@
+"""Where the values of a call, and not only its shapes, decide the shape of a result."""
+
+from collections.abc import Iterable
+
+from onnx import GraphProto, NodeProto
+
+from onnxbind.graphs._walk import initializer_names, sorted_nodes, subgraphs, used_names
+from onnxbind.typeinfo import is_op, operand
+
+_SIZING_OPERANDS = {
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "Split", "Pad", "TopK", "OneHot", "Compress"), (1,)),
+    **dict.fromkeys(("ConstantOfShape", "NonZero", "Unique"), (0,)),
+    **dict.fromkeys(("StringSplit", "StringNormalizer", "Tokenizer"), (0,)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "SplitToSequence", "SequenceAt", "Upsample"), (1,)),
+    **dict.fromkeys(("Range", "NonMaxSuppression"), (0, 1, 2)),
+    "Loop": (0, 1),
+    "Slice": (1, 2, 3, 4),
+    "Resize": (2, 3),
+}
+
+
+def sizing_operands(node: NodeProto) -> list[str]:
+    return [name for place in _SIZING_OPERANDS.get(node.op_type, ()) if (name := operand(node, place))]
+
+
+def sized_by_values(graph: GraphProto, sources: Iterable[str] | None = None) -> set[str]:
+    """The values whose shape may follow the elements of `sources`, which are by default the inputs."""
+    if sources is None:
+        sources = {value.name for value in graph.input} - initializer_names(graph)
+    from_values = set(sources)
+    sized: set[str] = set()
+    for node in sorted_nodes(graph):
+        reads = used_names(node)
+        if not sized.isdisjoint(reads) or _sizes_by_values(node, from_values):
+            sized.update(filter(None, node.output))
+            from_values.update(node.output)
+        elif not from_values.isdisjoint(reads) and not is_op(node, "Shape", "Size"):
+            from_values.update(node.output)
+    return sized
+
+
+def _sizes_by_values(node: NodeProto, from_values: set[str]) -> bool:
+    """Whether the elements of `from_values` may decide a shape in the node, or in one of its subgraphs."""
+    deciding = node.input[:1] if is_op(node, "If") else sizing_operands(node)
+    if not from_values.isdisjoint(deciding):
+        return True
+    for body in subgraphs(node):
+        sources = from_values.intersection(used_names(node))
+        if sources:
+            sources.update(value.name for value in body.input[2 if is_op(node, "Loop") else 0 :])
+        if sized_by_values(body, sources):
+            return True
+    return False

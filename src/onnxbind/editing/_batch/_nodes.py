@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import attrs
 import numpy as np
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import NodeProto, ValueInfoProto, helper
 
 from onnxbind.editing._batch._labels import BROADCASTING, ON_EACH_ELEMENT, Site
 from onnxbind.editing._batch._lanes import Lane, Lanes, reshaped_place
@@ -298,11 +298,8 @@ class Scope:
         self._append_and_unstack(scan, leader, is_last=False)
 
     def _declared(self, names: Sequence[str]) -> list[ValueInfoProto]:
-        values = [ValueInfoProto(name=name) for name in names]
-        for value in values:
-            if self.trace.element_type(value.name) != TensorProto.UNDEFINED:
-                value.type.tensor_type.elem_type = self.trace.element_type(value.name)
-        return values
+        types = self.trace.types
+        return [helper.make_tensor_value_info(name, types[name].tensor_type.elem_type, None) for name in names]
 
     def _append_and_unstack(self, node: NodeProto, leader: Batched, *, is_last: bool) -> None:
         """Each output of `node` is a stack of rows. They go back to the axis of `leader`, if that is free."""

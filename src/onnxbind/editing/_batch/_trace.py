@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from onnxbind.graphs import NodeBuilder, initializer_names, lift_body, subgraphs, typed_values, used_names
 from onnxbind.values import infer
@@ -23,8 +23,8 @@ _WITH_SETTINGS = ("Reduce", "Reshape", "Expand", "Squeeze", "Unsqueeze", "Slice"
 class Trace:
     """`shapes` has each tensor of the main graph, and the first item of each sequence that has one.
 
-    `values` has the settings of its nodes, its containers, and what its subgraphs read. `model` must record
-    the types of its containers.
+    `values` has the settings of its nodes, its containers, and what its subgraphs read. `types` is true only
+    of kinds and element types. `model` must record those of its containers.
     """
 
     def __init__(self, model: ModelProto, feeds: Values, run: Runner) -> None:
@@ -39,12 +39,14 @@ class Trace:
         probe.CopyFrom(model)
         build = NodeBuilder(probe, "traced")
         measured = {name: build("Shape", name) for name in made if not self.is_container(name)}
+        emptied = {name: _emptied(build, name) for name in measured if name not in self.types}
         probe.graph.node.extend(build.take())
         del probe.graph.output[:]
-        probe.graph.output.extend(ValueInfoProto(name=name) for name in (*whole, *measured.values()))
+        probe.graph.output.extend(ValueInfoProto(name=name) for name in (*whole, *measured.values(), *emptied.values()))
         if not build.opset:
             probe.opset_import.add(domain="", version=9)
         results = run(probe, feeds)
+        self.types |= {name: infer(results[empty]).to_proto() for name, empty in emptied.items()}
         self.values: dict[str, Any] = {**feeds, **{name: results[name] for name in whole}}
         self.shapes = {tensor.name: tuple(tensor.dims) for tensor in self.graph.initializer}
         self.shapes |= {name: tuple(results[shape].tolist()) for name, shape in measured.items()}
@@ -55,9 +57,6 @@ class Trace:
 
     def is_container(self, name: str) -> bool:
         return name in self.types and self.types[name].WhichOneof("value") not in ("tensor_type", None)
-
-    def element_type(self, name: str) -> int:
-        return self.types[name].tensor_type.elem_type if name in self.types else TensorProto.UNDEFINED
 
     def of_body(self, place: int, attribute: str, own: Values) -> "Trace":
         """The trace of a subgraph of the node at `place`. `own` has the subgraph's inputs."""
@@ -81,6 +80,11 @@ class Trace:
             elif any(subgraphs(node)):
                 yield from filter(None, node.input)
                 yield from (name for name in used_names(node) if name not in weights)
+
+
+def _emptied(build: NodeBuilder, name: str) -> str:
+    """A tensor of no elements, which tells the type of a value that inference knows nothing of."""
+    return build("Gather", build("Reshape", name, build.constant([-1])), build.constant([]))
 
 
 def _has_settings(node: NodeProto) -> bool:

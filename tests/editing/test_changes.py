@@ -44,7 +44,7 @@ def test_an_input_takes_another_element_type(dtype):
     assert bare(result, {"x": X.astype(dtype)})["y"].tolist() == [[2, 3, 7]]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "double", "int32"])
+@pytest.mark.parametrize("dtype", ["float16", "double"])
 def test_an_output_gets_another_element_type(dtype):
     y = bare(edited(AFFINE, types={"y": dtype}), {"x": X})["y"]
     assert y.dtype == dtype

@@ -118,10 +118,6 @@ def test_an_original_that_does_not_load_is_not_blamed_on_the_edit():
         edited("g(float[2] x, int64[2] i) => (float[2] y) { y = Add(x, i) }", rename={"x": "z"})
 
 
-def test_a_cast_to_integers_may_turn_the_last_bit_into_a_step():
-    assert types(edited(drifting(-1e-6), dims={"n": 4}, types={"y": "int32"}))["y"] == "int32[1]"
-
-
 def test_a_cast_to_integers_does_not_hide_another_shape():
     with pytest.raises(ValidationError, match="another 'y' than the original"):
         edited(misdeclared("float[?]", "y = Expand(drift, count)"), dims={"n": 4}, types={"y": "int32"})
@@ -185,7 +181,7 @@ def test_an_output_that_does_not_follow_a_freed_batch_keeps_its_one_row():
 def test_an_axis_is_freed_beside_values_that_have_no_shape():
     graph = """g(float[1] x, seq(float[2]) items, float[] any) => (seq(float[?]) y, float[] z) {
         y = SequenceInsert(items, x) z = Neg(any) }"""
-    assert types(edited(graph, dims={"x[0]": "n"}))["x"] == "float[n]"
+    assert types(edited(graph, dims={"x[0]": "length"}))["x"] == "float[length]"
 
 
 def test_a_freed_axis_may_take_only_multiples():

@@ -183,7 +183,9 @@ class _Auditor:
         if not self._graph.output:
             self._findings.note("the .ort format shows no nodes, so no constant was tried as a bound")
         for name, info in self.space.inputs.items():
-            if isinstance(info, TensorInfo) and info.shape is None:
+            if name in self.space.packed:
+                self._findings.note(f"{name} is part of a sequence, so its axes were not varied")
+            elif isinstance(info, TensorInfo) and info.shape is None:
                 self._findings.note(f"{name} declares no shape, so its axes were not varied")
 
     def _takes(self, real: Values) -> bool:

@@ -34,7 +34,7 @@ def observed_signature(space: Space, surveys: Sequence[Survey]) -> Signature:
 
     inputs = {}
     for name, info in space.inputs.items():
-        present = with_dims(info, true_dim)
+        present = declared.inputs[name] if name in space.packed else with_dims(info, true_dim)
         is_optional = isinstance(declared.inputs[name], OptionalInfo)
         inputs[name] = OptionalInfo(present) if present and is_optional else present
     true_outputs = {name: with_dims(info, true_dim) for name, info in outputs.items()}

@@ -53,9 +53,9 @@ def _pairs(flag: str, name: str, metavar: str, help: str) -> Callable[[_Command]
 def command(ctx: click.Context, /, model: Path, out: Path, **options: Any) -> None:
     """Write a changed copy of MODEL, and print how its signature differs.
 
-    Every option that takes a name may be repeated. The graph is rewritten for a freed batch. The result is first
-    run beside the original, and at new sizes of each freed dimension. If that fails, nothing is written and
-    the exit status is 1.
+    Every option that takes a name may be repeated. The graph is rewritten for a freed batch. The result is
+    first run beside the original, and at new sizes of each freed dimension. If that fails, nothing is written
+    and the exit status is 1.
 
     \b
     Example:

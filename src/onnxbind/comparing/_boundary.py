@@ -92,7 +92,7 @@ class Boundary:
         in_call = dict(self._in_call)
         for ours, theirs in self.inputs.items():
             in_call |= dict(zip(_dims(b.inputs[theirs]), _dims(inputs[ours]), strict=False))
-        return Signature(inputs, {}, a.overridable, constraints=_joint_constraints(a, b, in_call))
+        return Signature(inputs, {}, a.overridable, b.metadata, constraints=_joint_constraints(a, b, in_call))
 
 
 def _dims(info: TypeInfo | None) -> list[Any]:

@@ -4,8 +4,8 @@ The calls are those that `compare` makes up, and its judge says whether the resu
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +22,6 @@ from onnxbind.values import FeedChecker
 from onnxbind.workers import KnownValues, Reply, Space, Trial, Trials, Values, WorkerSession
 
 _TIMEOUT = 300.0
-_CALLS = 8  # One of each kind. The weights are the same on both sides, so many rows would show no more.
 
 
 class EditFails(ValidationError):
@@ -45,6 +44,7 @@ class Bench:
         self._inputs = inputs
         self._encoding = encoding
         self._workers = ExitStack()
+        self._original = store.model
 
     def close(self) -> None:
         self._workers.close()
@@ -65,9 +65,13 @@ class Bench:
             self._inputs = read_feeds(self._inputs, signature, encoding=self._encoding, dims="ignore")
         return dict(FeedChecker(signature, dims="ignore").check(self._inputs).values)
 
-    def load(self, session: WorkerSession, model: ModelProto, *, optimised: bool = True) -> Reply:
+    def load(self, session: WorkerSession, model: ModelProto) -> Reply:
         """Noise would hide a difference, so the model is loaded without any."""
-        return session.load(*self.store.for_workers(without_noise(model)), optimised=optimised)
+        return session.load(*self.store.for_workers(without_noise(model)))
+
+    def load_original(self, model: ModelProto) -> None:
+        self._original = model
+        self.load(self.before, model).raise_failure()
 
     def load_edited(self, model: ModelProto) -> None:
         loading = self.load(self.after, model)
@@ -87,47 +91,46 @@ class Bench:
 
     def calls(
         self, model: ModelProto, signature: Signature, run: Callable[[Values], Reply], real: Values | None
-    ) -> list[Values]:
-        """The `real` call, and made-up ones for `signature` that `run` takes. `model` is the one that runs."""
-        space = Space(signature, known=KnownValues([model.graph]))
-        if real is not None:
-            _require_original(model, Trial(space.sizes_in(real), run(real)))
-        try:
-            made_up = made_up_calls(model, signature, run, _CALLS)
-        except UnsupportedError:
-            if real is None:
-                raise
-            made_up = []
-        if real is not None or made_up:
-            return [*filter(None, [real]), *made_up]
-        search = Trials(space, run)
-        _require_original(model, search.first_working(model.graph, {}))
-        return [search.good_feeds]
+    ) -> tuple[list[Values], list[Values]]:
+        """The `real` call and made-up ones for `signature` that `run` takes, and what it gave for each."""
+        made: dict[int, tuple[Values, Reply]] = {}  # A call is kept here, so that its identity stays its own.
 
-    def require_agreement(self, trusted: Run, actual: Sequence[Values], again: Values) -> list[str]:
-        """Hold the `actual` outputs to the `trusted` ones. Gives the outputs of which that is evidence.
+        def noted(call: Values) -> Reply:
+            made[id(call)] = (call, run(call))
+            return made[id(call)][1]
+
+        space = Space(signature, known=KnownValues([model.graph]))
+        calls = []
+        if real is not None:
+            _require_original(self._original, Trial(space.sizes_in(real), noted(real)))
+            calls.append(real)
+        with suppress(UnsupportedError) if calls else nullcontext():
+            calls += made_up_calls(model, signature, noted)
+        if not calls:
+            search = Trials(space, noted)
+            _require_original(self._original, search.first_working(model.graph, {}))
+            calls.append(search.good_feeds)
+        return calls, [made[id(call)][1].outputs for call in calls]
+
+    def require_agreement(self, trusted: Run, actual: Sequence[Values], again: Values) -> set[str]:
+        """Hold the `actual` outputs to the `trusted` ones. Gives the steady outputs that could show no fault.
 
         `again` is what the trusted side gave when its first call was repeated.
         """
         tested = trusted._replace(outputs=actual)
-        names = {name: name for name in actual[0]}
-        judge = Judge(tested, trusted, names)
-        doubts = {
-            name: "it is random"
-            for name in names
-            if name in again and judge.is_random(name, trusted.outputs[0][name], again[name])
-        }
-        steady = {name: name for name in names if name not in doubts}
-        for name, judgment in _judgments(tested, trusted, steady).items():
+        judge = Judge(tested, trusted, {name: name for name in actual[0]})
+        random = [name for name in again if judge.is_random(name, trusted.outputs[0][name], again[name])]
+        doubts = {}
+        for name, judgment in _judgments(tested, trusted, [name for name in actual[0] if name not in random]):
             if judgment.differs:
                 raise failed(f"gives another {name!r} than the original: {judgment}")
             if doubt := judgment.doubt or _lack_of_evidence(judgment):
                 doubts[name] = doubt
-        noisy = dict.fromkeys(
-            _noisy_outputs(trusted.model), "it is random, and was compared without its noise"
+        self.unverified |= dict.fromkeys(
+            _noisy_outputs(trusted.model), "it is random, and was compared only without its noise"
         )
-        self.unverified |= noisy | doubts
-        return [name for name in names if name not in doubts]
+        self.unverified |= dict.fromkeys(random, "it is random") | doubts
+        return set(doubts)
 
     def run_of(self, model: ModelProto, calls: Sequence[Values], outputs: Sequence[Values]) -> Run:
         return Run(model, calls, outputs, lambda shaken: self.open(without_noise(shaken)))
@@ -145,15 +148,16 @@ def _require_original(model: ModelProto, trial: Trial) -> None:
         raise ValidationError(Problem("", "an original that runs on these inputs", "one that fails", note))
 
 
-def _judgments(tested: Run, trusted: Run, names: Mapping[str, str]) -> dict[str, Judgment]:
+def _judgments(tested: Run, trusted: Run, names: list[str]) -> Iterable[tuple[str, Judgment]]:
     if not names:
-        return {}
-    fair = fair_calls(tested, trusted, names)
-    judge = Judge(tested.only(fair), trusted.only(fair), names)
+        return ()
+    partners = {name: name for name in names}
+    fair = fair_calls(tested, trusted, partners)
+    judge = Judge(tested.only(fair), trusted.only(fair), partners)
     judgments = judge.judgments()
     if any(each.differs for each in judgments.values()):
-        return judge.flips().allowed_for(judgments)
-    return judgments
+        judgments = judge.flips().allowed_for(judgments)
+    return judgments.items()
 
 
 def _lack_of_evidence(judgment: Judgment) -> str:

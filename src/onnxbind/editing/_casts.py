@@ -1,9 +1,9 @@
 """Whether the element type that an input or output is cast to holds its values.
 
-The rule is that of `coerce`: a float may be rounded to a coarser float, and any other value must stay as it is.
+The rule is that of `coerce`: a float may be rounded to a coarser float, and any other value must not change.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -16,56 +16,46 @@ from onnxbind.typeinfo import Constraints, ElementType, Signature, TensorInfo, T
 from onnxbind.values import coerce
 
 
-def casts_between(
-    old: Mapping[str, TypeInfo | None], new: Mapping[str, TypeInfo | None]
-) -> dict[str, ElementType]:
-    """The new element type of each tensor that has another in `old`."""
-    return {
-        name: info.element_type
-        for name, info in new.items()
-        if isinstance(info, TensorInfo)
-        and isinstance(was := old[name], TensorInfo)
-        and was.element_type is not info.element_type
-    }
+def known_values(original: ModelProto, old_name: str, stated: Constraints, name: str) -> list[Any]:
+    """The extremes of a tensor that its graph and constraints tell, such as the last id of a vocabulary.
 
-
-def known_misfits(
-    uncast: ModelProto, casts: Mapping[str, ElementType], stated: Constraints
-) -> Iterator[Problem]:
-    """What the graph and its constraints tell of the values, such as that there are 30,522 tokens."""
-    signature = Signature.from_model(uncast, derive=True)
+    `stated` has the constraints of the edited model, in which the tensor is called `name`.
+    """
+    signature = Signature.from_model(original, derive=True)
     proven = signature.constraints
-    for name, element_type in casts.items():
-        old = without_optional({**signature.inputs, **signature.outputs}[name])
-        if not isinstance(old, TensorInfo) or old.element_type is ElementType.STRING:
-            continue
-        numbers = list(stated.categories.get(name) or proven.categories.get(name, ()))
-        if name in stated.ranges:
-            numbers = [end for end in stated.ranges[name] if end is not None]
-        if name in signature.inputs and name not in stated.categories:
-            numbers += _open_ends(
-                stated.ranges.get(name, (None, None)), proven.ranges.get(name, (None, None))
-            )
-        elif not old.element_type.is_floating:
-            numbers += [*proven.labels.get(name, ()), *_last_index(uncast, name)]
-        whole = [number for number in numbers if isinstance(number, int)]
-        if (
-            whole and not old.element_type.is_floating
-        ):  # A float type may hold the last and skip the one before.
-            numbers.append(max(max(whole) - 1, min(whole)))
-        for number in numbers:
-            if not isinstance(number, str) and (cause := _misfit(np.array(number), element_type)):
-                yield _problem(name, element_type, cause)
-                break
+    if old_name in signature.outputs:
+        info = signature.outputs[old_name]
+        holds_labels = isinstance(info, TensorInfo) and not info.element_type.is_floating
+        return [*proven.labels.get(old_name, ()), *_indices(original, old_name)] if holds_labels else []
+    if name in stated.categories:
+        return list(stated.categories[name])
+    low, high = stated.ranges.get(name, (None, None))
+    if old_name in proven.categories and (low, high) == (None, None):
+        return list(proven.categories[old_name])
+    if high is None:  # A table's lowest index counts from its end, and no tokenizer gives that.
+        _, high = proven.ranges.get(old_name, (None, None))
+    ends = [end for end in (low, high) if end is not None]
+    if isinstance(high, int) and high > (low or 0):
+        ends.append(high - 1)  # A float type may hold the last, and skip the one before.
+    return ends
 
 
-def seen_misfits(name: str, values: Sequence[Any], element_type: ElementType) -> Iterator[Problem]:
+def known_misfit(name: str, values: Iterable[Any], old: ElementType, new: ElementType) -> Problem | None:
+    kind = float if old.is_floating else int
+    numbers = np.array([kind(value) for value in values if not isinstance(value, str)])
+    return _misfit(name, numbers, new) if numbers.size else None
+
+
+def seen_misfit(name: str, values: Sequence[Any], new: ElementType) -> Problem | None:
     """`values` are those that an output had before its cast."""
     numbers = np.concatenate([np.ravel(value) for value in values])
-    if ElementType.STRING in (element_type, ElementType.from_dtype(numbers.dtype)):
-        return
-    if cause := _misfit(numbers, element_type) or _underflow(numbers, element_type):
-        yield _problem(name, element_type, cause)
+    if ElementType.from_dtype(numbers.dtype) is ElementType.STRING:
+        return None
+    sizes = np.abs(numbers.astype(np.float64))
+    largest = sizes[np.isfinite(sizes)].max(initial=0)
+    if new.is_floating and 0 < largest < ml_dtypes.finfo(new.dtype).tiny:  # type: ignore[no-untyped-call]
+        return _problem(name, new, f"even the largest, {largest:.3g}, is too small to keep its digits")
+    return _misfit(name, numbers, new)
 
 
 def cast(value: Any, info: TypeInfo | None) -> Any:
@@ -76,48 +66,29 @@ def cast(value: Any, info: TypeInfo | None) -> Any:
         return value.astype(tensor.element_type.dtype, copy=False)
 
 
-def _open_ends(stated: tuple[Any, Any], proven: tuple[Any, Any]) -> list[Any]:
-    """A table also takes indices from its end, which no tokenizer gives."""
-    low, high = (other if own is None else None for own, other in zip(stated, proven, strict=True))
-    return [end for end in (low and max(low, 0), high) if end is not None]
-
-
-def _last_index(model: ModelProto, name: str) -> Iterator[int]:
-    """Of the axis that an ArgMax or a TopK searches, if that gives `name`. Calls seldom reach it."""
+def _indices(model: ModelProto, name: str) -> range:
+    """The last two of the axis that an ArgMax or a TopK searches for `name`. Few calls reach them."""
     index = GraphIndex(model.graph)
     source = index.before(name, *Moving.KEEP_ELEMENTS)
     node = index.producer(source)
     if node is None or not is_op(node, "ArgMax", "ArgMin", "TopK") or source != node.output[-1]:
-        return
+        return range(0)
     searched = inferred_declarations(model).get(node.input[0])
-    dims = list(declared_dims(searched.type)) if searched else []
+    sizes = [dim.dim_value for dim in declared_dims(searched.type)] if searched else []
     axis = attribute(node, "axis", -1 if is_op(node, "TopK") else 0)
-    if -len(dims) <= axis < len(dims) and dims[axis].dim_value:
-        yield from (0, dims[axis].dim_value - 1)
+    return range(sizes[axis] if sizes else 0)[-2:]
 
 
-def _misfit(numbers: Any, element_type: ElementType) -> str:
-    if element_type is ElementType.STRING:
-        return ""
+def _misfit(name: str, numbers: Any, new: ElementType) -> Problem | None:
+    if new is ElementType.STRING:
+        return None
     try:
-        coerce(numbers, TensorInfo(element_type))
+        coerce(numbers, TensorInfo(new))
     except ValidationError as error:
-        return error.problems[0].note.rpartition("], ")[2]
-    return ""
+        _, _, cause = error.problems[0].note.rpartition("], ")  # A place among all calls means nothing.
+        return _problem(name, new, cause)
+    return None
 
 
-def _underflow(numbers: Any, element_type: ElementType) -> str:
-    if not element_type.is_floating:
-        return ""
-    sizes = np.abs(numbers.astype(np.float64))
-    largest = sizes[np.isfinite(sizes)].max(initial=0)
-    smallest_whole = float(ml_dtypes.finfo(element_type.dtype).tiny)  # type: ignore[no-untyped-call]
-    return (
-        f"even the largest, {largest:.3g}, is too small to keep its digits"
-        if 0 < largest < smallest_whole
-        else ""
-    )
-
-
-def _problem(name: str, element_type: ElementType, cause: str) -> Problem:
-    return Problem(name, "a type that holds its values", str(element_type), cause)
+def _problem(name: str, new: ElementType, cause: str) -> Problem:
+    return Problem(name, "a type that holds its values", str(new), cause)

@@ -8,10 +8,10 @@ import attrs
 from onnx import ModelProto, ValueInfoProto
 
 from onnxbind._util import listed, shortened, suggestion
-from onnxbind.editing._batch import freed_batches
-from onnxbind.editing._casts import casts_between, known_misfits
+from onnxbind.editing._batch import declared_batches, freed_batches
+from onnxbind.editing._casts import known_misfit, known_values
 from onnxbind.editing._constraints import restated
-from onnxbind.editing._declaring import declare
+from onnxbind.editing._declaring import Types, declare_outputs
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import (
     cast_at_boundary,
@@ -28,8 +28,10 @@ from onnxbind.graphs import (
     state_constraints,
 )
 from onnxbind.typeinfo import (
+    BY_CODE,
     Constraints,
     Dim,
+    ElementType,
     Signature,
     TensorInfo,
     TypeInfo,
@@ -81,29 +83,35 @@ class ModelEditor:
         self._changes = changes
         self.old_names = {new: old for old, new in changes.rename.items()}
         self._asked: dict[tuple[str, int], Dim] = {}  # The axes that the user has set.
+        self.casts: dict[str, tuple[ElementType, ElementType]] = {}  # From the old type to the new.
         self._resized: set[tuple[str, int]] = set()
         self.original = source if changes.outputs is None else self._with_outputs(source, changes.outputs)
         self.model = ModelProto()
         self.model.CopyFrom(self.original)
         before = Signature.from_model(self.original)
-        keys = self._without_zipmaps() if changes.no_zipmap else {}
+        self.keys = self._without_zipmaps() if changes.no_zipmap else {}
         self._rename(before)
         self._set_types_and_dimensions()
-        self._restate(before, keys)
+        self._restate(before, self.keys)
         self.signature = Signature.from_model(self.model)
         self.batches = list(freed_batches(before, self.signature, self.old_names))
+        self.declared_batches = [
+            batch
+            for batch in declared_batches(before, self.signature, self.old_names)
+            if not self._asked.keys().isdisjoint(batch.inputs.items())
+        ]
         for batch in self.batches:
             batch.hold(self.model.graph)
             self._resized -= {*batch.inputs.items(), *batch.outputs.items()}
         self.is_resized = bool(self._resized)
         self.needs_a_run = changes.outputs is not None or self._differs_from_original()
 
-    def declare_outputs(self, observed: Mapping[str, TypeInfo | None]) -> None:
+    def declare_outputs(self, observed: Types) -> None:
         """Declare each output as calls have shown it, if the edit has left its type open."""
-        for value in self.model.graph.output:
-            info = observed[value.name]
-            if info is not None and (self.is_resized or not has_type(value)):
-                declare(value, info, self.signature.outputs[value.name])
+        untyped = [name for name, info in self.signature.outputs.items() if info is None]
+        declare_outputs(
+            self.model, observed if self.is_resized else {name: observed[name] for name in untyped}
+        )
 
     def finish(self, model: ModelProto) -> None:
         """Hold the outputs of the whole result to the sizes that the user has asked of them."""
@@ -121,9 +129,7 @@ class ModelEditor:
         return old.input != new.input or old.output != new.output
 
     def _set_types_and_dimensions(self) -> None:
-        uncast = ModelProto()
-        uncast.CopyFrom(self.model)
-        self._uncast = uncast
+        before = Signature.from_model(self.model)
         for name, info in self._changes.types.items():
             self._set_type(self._new_name(name), info)
         for name, dim in self._changes.dims.items():
@@ -137,7 +143,7 @@ class ModelEditor:
                 self._set_dimension(name, dim)
         if self._resized:
             forget_inner_sizes(self.model.graph)
-            self._rename_orphans(Signature.from_model(uncast))
+            self._rename_orphans(before)
 
     def _dimension_names(self) -> Collection[str]:
         signature = Signature.from_model(self.model)
@@ -165,16 +171,15 @@ class ModelEditor:
         )
         new_dims = {name: dim for name, dim in changes.dims.items() if isinstance(dim, str)}
         state_constraints(self.model, Constraints())
-        state_constraints(self._uncast, Constraints())
         after = Signature.from_model(self.model, derive=bool(asked.categories or changes.labels))
         proven = after.constraints.labels | {self._new_name(name): tuple(each) for name, each in keys.items()}
         after = attrs.evolve(after, constraints=attrs.evolve(after.constraints, labels=proven))
         constraints = restated(before, after, asked, changes.rename, new_dims)
         state_constraints(self.model, constraints)
-        uncast = Signature.from_model(self._uncast)
-        casts = casts_between({**uncast.inputs, **uncast.outputs}, {**after.inputs, **after.outputs})
-        if casts and (misfits := list(known_misfits(self._uncast, casts, constraints))):
-            raise ValidationError(misfits)
+        for name, (old, new) in self.casts.items():
+            values = known_values(self.original, self.old_names.get(name, name), constraints, name)
+            if misfit := known_misfit(name, values, old, new):
+                raise ValidationError(misfit)
 
     def _new_name(self, name: str) -> str:
         return name if name in self.old_names else self._changes.rename.get(name, name)
@@ -235,6 +240,7 @@ class ModelEditor:
             if name in signature.overridable or (name in signature.inputs and name in signature.outputs):
                 note = "it has an initializer, or is both an input and an output"
                 raise ValidationError(Problem(name, "a value that can be cast", "one that cannot", note))
+            self.casts[name] = (BY_CODE[value.type.tensor_type.elem_type], info.element_type)
             cast_at_boundary(self.model, name, info.element_type.code)
         shape = info.shape or ()
         for axis, dim in enumerate(shape):

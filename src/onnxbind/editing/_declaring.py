@@ -1,34 +1,59 @@
 """Declaring outputs as calls have shown them, but never with what only those calls had."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from onnx import ModelProto, ValueInfoProto
 
+from onnxbind.auditing import observed_type
 from onnxbind.graphs import declared_dims, forget_inner_sizes, inferred_declarations, sized_by_values
-from onnxbind.typeinfo import Dim, TypeInfo, denotations_to_json, with_denotations
-from onnxbind.workers import dims_of, with_dims
+from onnxbind.typeinfo import Dim, Signature, TypeInfo, denotations_to_json, with_denotations
+from onnxbind.workers import Space, Trial, dims_of, with_dims
+
+Types = Mapping[str, TypeInfo | None]
 
 
-def without_chance(
-    model: ModelProto, declared: Mapping[str, TypeInfo | None], observed: Mapping[str, TypeInfo | None]
-) -> dict[str, TypeInfo | None]:
-    """The `observed` outputs, less each size that may follow the values of a call.
+def observed_outputs(model: ModelProto, space: Space, trials: Sequence[Trial]) -> Types:
+    """The types that these calls of `model` have shown."""
 
-    A NonZero keeps every made-up element, so its count looks like the size of its input. In such an output,
-    a size stays only if it was `declared` too, or ONNX's inference proves it.
+    def without_made_up_names(_: int, dim: Dim) -> Dim:
+        return None if dim in space.unnamed else dim
+
+    observed = {
+        name: with_dims(observed_type(name, info, trials), without_made_up_names)
+        for name, info in space.declared.outputs.items()
+    }
+    is_complete = all(len({trial.sizes[name] for trial in trials}) > 1 for name in space.variables)
+    return without_chance(model, observed, is_complete=is_complete)
+
+
+def without_chance(model: ModelProto, observed: Types, *, is_complete: bool) -> Types:
+    """The `observed` outputs, less each size that other calls might not have.
+
+    A NonZero keeps every made-up element, so its count looks like the size of its input. And unless the calls
+    varied every dimension, which `is_complete` says, a number may follow one that they did not. Such a size
+    stays only if `model` declares it too, or ONNX's inference proves it.
     """
-    doubtful = sized_by_values(model.graph).intersection(observed)
-    inferred = _inferred_dims(model) if doubtful else {}
+    declared = Signature.from_model(model).outputs
+    by_values = sized_by_values(model.graph)
+    inferred = {} if is_complete and by_values.isdisjoint(observed) else _inferred_dims(model)
 
     def sure(name: str) -> TypeInfo | None:
-        sources = [dims_of(declared[name]), inferred.get(name, ())]
-
         def kept(axis: int, dim: Dim) -> Dim:
-            return dim if any(dim in dims[axis : axis + 1] for dims in sources) else None
+            is_doubtful = name in by_values or (isinstance(dim, int) and not is_complete)
+            known = [*dims_of(declared[name])[axis : axis + 1], *inferred.get(name, ())[axis : axis + 1]]
+            return None if is_doubtful and dim not in known else dim
 
         return with_dims(observed[name], kept)
 
-    return {name: sure(name) if name in doubtful else info for name, info in observed.items()}
+    return {name: sure(name) for name in observed}
+
+
+def declare_outputs(model: ModelProto, types: Types) -> None:
+    was = Signature.from_model(model).outputs
+    for value in model.graph.output:
+        info = types.get(value.name)
+        if info is not None and info != was[value.name]:
+            declare(value, info, was[value.name])
 
 
 def declare(value: ValueInfoProto, info: TypeInfo, was: TypeInfo | None) -> None:

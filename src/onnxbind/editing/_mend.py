@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
@@ -10,7 +10,7 @@ from onnxbind._util import printable
 from onnxbind.auditing import Observation, observe
 from onnxbind.editing._bench import Bench, EditFails, failed
 from onnxbind.editing._constraints import restated
-from onnxbind.editing._declaring import declare, without_chance
+from onnxbind.editing._declaring import declare, declare_outputs, without_chance
 from onnxbind.errors import Problem
 from onnxbind.graphs import (
     annotate_types,
@@ -133,11 +133,7 @@ class Mender:
                 declare(value, info, before.inputs[value.name])
                 forget_inner_sizes(model.graph)
         outputs = {name: named(info) for name, info in observed.outputs.items()}
-        outputs = without_chance(model, before.outputs, outputs)
-        for value in model.graph.output:
-            info = outputs[value.name]
-            if info is not None and info != before.outputs[value.name]:
-                declare(value, info, before.outputs[value.name])
+        declare_outputs(model, without_chance(model, outputs, is_complete=not observation.audit.undecided))
         state_constraints(model, Constraints())
         after = Signature.from_model(model)
         found = _found_constraints(Signature.from_model(source, derive=True), observed, names, after)
@@ -167,7 +163,7 @@ def _found_constraints(
 ) -> Constraints:
     """The ranges and multiples that the audit found, and that were neither stated nor proven before."""
     dims = dimension_names(after.inputs.values())
-    sections = {}
+    sections: dict[str, Any] = {}
     for section in ("ranges", "multiples"):
         old = getattr(known.constraints, section)
         found = {

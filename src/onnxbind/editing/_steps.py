@@ -9,15 +9,15 @@ from typing import Any, Self
 
 from onnx import ModelProto
 
-from onnxbind._util import and_more, listed, warn
-from onnxbind.editing._batch import Batch, BatchFreeing, rows_in
+from onnxbind._util import listed, warn
+from onnxbind.editing._batch import Batch, BatchFreeing, described, pinned_batch, rows_in
 from onnxbind.editing._bench import Bench
 from onnxbind.editing._changes import Changes, ModelEditor
 from onnxbind.editing._mend import Correction, Mender, with_true_types
 from onnxbind.editing._store import Store
 from onnxbind.editing._verify import BoundaryCheck
 from onnxbind.errors import OnnxBindError, Problem, SignatureWarning, ValidationError
-from onnxbind.graphs import ModelSource, has_type, lower_containers, naming_file, node_title
+from onnxbind.graphs import ModelSource, has_type, lower_containers, naming_file
 from onnxbind.typeinfo import Change, Signature
 from onnxbind.values import original_signature, pack_inputs, unpack_outputs
 from onnxbind.workers import Space, Values
@@ -67,6 +67,10 @@ class Edit:
         model = self._with_new_boundary(editor)
         for place, batch in enumerate(editor.batches):
             model = self._with_batch(model, batch, editor.batches[place + 1 :])
+        for batch in editor.declared_batches if self._verify else ():
+            if pinned := pinned_batch(self._bench, model, batch, self._real):
+                pinned.hold(model.graph)
+                model = self._with_batch(model, pinned, [])
         editor.finish(model)
         self.changes = _differences(source, model)
         if changes.mend:
@@ -89,8 +93,7 @@ class Edit:
 
     def _with_new_boundary(self, editor: ModelEditor) -> ModelProto:
         if self._verify and editor.needs_a_run:
-            check = BoundaryCheck(self._bench, editor.original, editor.model, editor.old_names)
-            editor.declare_outputs(check.run(self._real_with(editor.batches), is_resized=editor.is_resized))
+            editor.declare_outputs(BoundaryCheck(self._bench, editor).run(self._real_with(editor.batches)))
         return editor.model
 
     def _real_with(self, held: list[Batch]) -> Values | None:
@@ -117,9 +120,7 @@ class Edit:
         if self._verify:
             freeing.verify(result)
         if result.remarks.by_row:
-            first, *others = result.remarks.by_row
-            node = f"the {first.op_type} node {node_title(first)!r}{and_more(len(others))}"
-            self.notes.append(f"a Scan runs {node} once for each row")
+            self.notes.append(f"a Scan runs {described(result.remarks.by_row)} once for each row")
         return result.model
 
     def _mended(self, source: ModelProto) -> ModelProto:
@@ -161,13 +162,13 @@ class Edit:
     ) -> None:
         """For a step that changes no number. The calls fit the signature of `typed`."""
         bench = self._bench
-        bench.load(bench.before, before).raise_failure()
+        bench.load_original(before)
         bench.load_edited(after)
         signature = Signature.from_model(typed, derive=True)
-        calls = bench.calls(typed, signature, bench.before.probe, self._real)
+        calls, expected = bench.calls(typed, signature, bench.before.probe, self._real)
         space = Space(Signature.from_model(after))
         actual = [unpack(bench.run_edited(after, pack(call), space).reply.outputs) for call in calls]
-        *expected, again = (bench.before.run(call).outputs for call in (*calls, calls[0]))
+        again = bench.before.run(calls[0]).outputs
         bench.require_agreement(bench.run_of(typed, calls, expected), actual, again)
 
 

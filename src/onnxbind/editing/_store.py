@@ -1,6 +1,6 @@
 """Where the weights of a model stay while it is edited.
 
-An edit copies its model many times, and sends the copies to workers. So large weights are left in their files.
+An edit copies its model many times, and sends the copies to workers. So large weights stay in their files.
 """
 
 import os
@@ -29,7 +29,7 @@ _MOST_BYTES_COPIED = 16 << 20
 
 
 class Store:
-    """`model` is that of `source`. It refers to its external data, or has stubs if it is one large message."""
+    """`model` is that of `source`. It refers to its external data, or has stubs if it is one large file."""
 
     def __init__(self, source: ModelSource) -> None:
         self._folder: StrPath | None = None

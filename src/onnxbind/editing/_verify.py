@@ -1,21 +1,20 @@
 """Verifying the changes to a model's boundary: its names, types, sizes and outputs.
 
-Both models make calls that the original takes, and must agree. Then the edited model runs at new sizes of each
-dimension that the edit has freed. Those calls also show what its outputs should be declared as.
+Both models make calls that the original takes, and must agree. Then the edited model runs at new sizes of
+each dimension that the edit has freed. Those calls also show what its outputs should be declared as.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import numpy as np
-from onnx import ModelProto
 
-from onnxbind.auditing import observed_type
 from onnxbind.editing._bench import Bench, EditFails, require_working
-from onnxbind.editing._casts import cast, casts_between, seen_misfits
-from onnxbind.editing._declaring import without_chance, without_output_sizes
-from onnxbind.typeinfo import Dim, Signature, TypeInfo, fixed_size
+from onnxbind.editing._casts import cast, seen_misfit
+from onnxbind.editing._changes import ModelEditor
+from onnxbind.editing._declaring import Types, observed_outputs, without_output_sizes
+from onnxbind.typeinfo import Signature, TypeInfo, fixed_size
 from onnxbind.workers import (
     KnownValues,
     Reply,
@@ -30,35 +29,35 @@ from onnxbind.workers import (
 
 
 class BoundaryCheck:
-    """`old_names` has the original's name for each input and output that was renamed."""
+    """Holds the model of an `editor` to its original."""
 
-    def __init__(
-        self, bench: Bench, original: ModelProto, edited: ModelProto, old_names: Mapping[str, str]
-    ) -> None:
+    def __init__(self, bench: Bench, editor: ModelEditor) -> None:
         self._bench = bench
-        self._original = original
-        self._edited = edited
-        self._old_names = old_names
-        self._old = Signature.from_model(original, derive=True)
-        self._new = Signature.from_model(edited, derive=True)
-        self._space = Space(self._new, known=KnownValues([edited.graph]))
+        self._editor = editor
+        self._original = editor.original
+        self._edited = editor.model
+        self._old = Signature.from_model(editor.original, derive=True)
+        self._new = Signature.from_model(editor.model, derive=True)
+        self._space = Space(self._new, known=KnownValues([editor.model.graph]))
         self._freed = self._freed_sizes()
 
-    def run(self, real: Values | None, *, is_resized: bool) -> dict[str, TypeInfo | None]:
+    def run(self, real: Values | None) -> Types:
         """Raise unless the models agree and the freed sizes work. Gives the outputs' types, as observed."""
         bench = self._bench
-        bench.load(bench.before, self._original).raise_failure()
+        is_resized = self._editor.is_resized
+        bench.load_original(self._original)
         bench.load_edited(without_output_sizes(self._edited) if is_resized else self._edited)
-        calls = bench.calls(self._edited, self._shared_signature(), self._run_original, self._shared(real))
+        shared = self._shared_signature()
+        calls, before = bench.calls(self._edited, shared, self._run_original, self._shared(real))
         trials = [bench.run_edited(self._edited, call, self._space) for call in calls]
         actual = [trial.reply.outputs for trial in trials]
         if real is not None:
             trials.append(bench.run_edited(self._edited, real, self._space))
         if is_resized or None in self._new.outputs.values():
             trials += self._at_other_sizes(calls[0], real)
-        self._require_agreement(calls, actual)  # It comes last, as it may load other models in the workers.
-        observed = {name: self._observed(name, info, trials) for name, info in self._new.outputs.items()}
-        return without_chance(self._edited, self._new.outputs, observed)
+        # This comes last, as it may load other models in the workers.
+        self._require_agreement(calls, before, actual)
+        return observed_outputs(self._edited, self._space, trials)
 
     def _freed_sizes(self) -> dict[str, int]:
         """The variables of the edited model that were fixed in the original, with that size."""
@@ -85,21 +84,12 @@ class BoundaryCheck:
         return resized(real, self._space, {**self._space.sizes_in(real), **self._freed})
 
     def _old_name(self, name: str) -> str:
-        return self._old_names.get(name, name)
+        return self._editor.old_names.get(name, name)
 
     def _run_original(self, feeds: Values) -> Reply:
         types = self._old.inputs | self._old.overridable
         olds = {self._old_name(name): value for name, value in feeds.items()}
-        reply = self._bench.before.probe({name: cast(value, types[name]) for name, value in olds.items()})
-        if reply.node is None:
-            return reply
-        return reply._replace(node=self._place_in_edited(reply.node))
-
-    def _place_in_edited(self, place: int) -> int | None:
-        """The casts of the inputs come before the original's nodes."""
-        old = {name: self._old.inputs[self._old_name(name)] for name in self._new.inputs}
-        place += len(casts_between(old, self._new.inputs))
-        return place if place < len(self._edited.graph.node) else None
+        return self._bench.before.probe({name: cast(value, types[name]) for name, value in olds.items()})
 
     def _at_other_sizes(self, call: Values, real: Values | None) -> list[Trial]:
         """A freed size must work at others. Every size is varied, to see which of them the outputs follow."""
@@ -120,41 +110,31 @@ class BoundaryCheck:
         sizes = [each for each in wanted if low <= each <= high] or [max(size // 2, 1), *wanted]
         return [self._space.nearest({name: each})[name] for each in sizes]
 
-    def _require_agreement(self, calls: Sequence[Values], actual: Sequence[Values]) -> None:
-        before = [self._run_original(call).outputs for call in (*calls, calls[0])]
-        old = {name: self._old.outputs[self._old_name(name)] for name in self._new.outputs}
-        misfits = [
-            problem
-            for name, element_type in casts_between(old, self._new.outputs).items()
-            for problem in seen_misfits(
-                name, [each[self._old_name(name)] for each in before if each], element_type
-            )
-        ]
-        if misfits:
-            raise EditFails(misfits)
-        *expected, again = (self._as_edited(outputs, actual[0]) for outputs in before)
-        kept = [
-            place for place, outputs in enumerate(expected) if outputs
-        ]  # A random model may fail at times.
-        trusted = self._bench.run_of(self._edited, calls, expected).only(kept)
-        self._bench.require_agreement(trusted, [actual[place] for place in kept], again)
+    def _require_agreement(
+        self, calls: Sequence[Values], before: Sequence[Values], actual: Sequence[Values]
+    ) -> None:
+        repeated = self._run_original(calls[0]).outputs or before[0]
+        uncast = [self._renamed(outputs) for outputs in (*before, repeated)]
+        for name, (_, new) in self._editor.casts.items():
+            if name in self._new.outputs and (
+                misfit := seen_misfit(name, [each[name] for each in uncast], new)
+            ):
+                raise EditFails(misfit)
+        *expected, again = (
+            {name: cast(value, self._new.outputs[name]) for name, value in outputs.items()}
+            for outputs in uncast
+        )
+        self._bench.require_agreement(self._bench.run_of(self._edited, calls, expected), actual, again)
 
-    def _as_edited(self, outputs: Values, like: Values) -> Values:
-        """The outputs of the original, in the form that the edit should give them."""
-        result = {}
-        for name, info in self._new.outputs.items() if outputs else ():
-            value = outputs[self._old_name(name)]
-            if isinstance(value, list) and isinstance(like[name], np.ndarray):
-                value = _matrix(value)
-            result[name] = cast(value, info)
-        return result
-
-    def _observed(self, name: str, declared: TypeInfo | None, trials: list[Trial]) -> TypeInfo | None:
-        def without_made_up_names(_: int, dim: Dim) -> Dim:
-            return None if dim in self._space.unnamed else dim
-
-        return with_dims(observed_type(name, declared, trials), without_made_up_names)
+    def _renamed(self, outputs: Values) -> Values:
+        """The outputs of the original under their new names, and as matrices where a ZipMap was removed."""
+        keys = self._editor.keys
+        olds = {name: self._old_name(name) for name in self._new.outputs}
+        return {
+            name: _matrix(outputs[old], keys[old]) if old in keys else outputs[old]
+            for name, old in olds.items()
+        }
 
 
-def _matrix(rows: list[dict[Any, float]]) -> Any:
-    return np.array([list(row.values()) for row in rows], np.float32)
+def _matrix(rows: list[dict[Any, float]], keys: Sequence[str | int]) -> Any:
+    return np.array([[row[key] for key in keys] for row in rows], np.float32).reshape(-1, len(keys))

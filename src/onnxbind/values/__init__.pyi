@@ -12,6 +12,7 @@ from ._json_schema import json_schema as json_schema
 from ._ortvalue import from_ort as from_ort
 from ._ortvalue import to_ort as to_ort
 from ._packed_calls import pack_inputs as pack_inputs
+from ._packed_calls import sampled_sequences as sampled_sequences
 from ._packed_calls import unpack_outputs as unpack_outputs
 from ._proto import dumps as dumps
 from ._proto import from_proto as from_proto

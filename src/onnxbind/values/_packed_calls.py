@@ -23,9 +23,9 @@ from onnxbind.typeinfo import (
 from onnxbind.values._coerce import Array, coerce
 from onnxbind.values._containers import NamedValues
 from onnxbind.values._infer import describe
-from onnxbind.values._sample import choose_sizes, dimension_names
+from onnxbind.values._sample import choose_sizes, dimension_names, sample
 from onnxbind.values._shapes import key_path
-from onnxbind.values._tensor_form import LoweredBoundary, TensorForm, is_container, record_of
+from onnxbind.values._tensor_form import LoweredBoundary, TensorForm, is_container, record_of, recorded_in
 
 _NO_AXIS = -1  # Fills the row of `shapes` of an item whose rank is lower than the others'.
 
@@ -37,7 +37,27 @@ def pack_inputs(signature: Signature, feeds: object) -> dict[str, Array]:
     `Session.run` does it, and an optional that is left out is absent. A model that never had a container
     gets its converted feeds.
     """
-    record = _record(signature)
+    return _packed(_record(signature), feeds)
+
+
+def sampled_sequences(properties: Mapping[str, str], sizes: Mapping[str, int], seed: int) -> dict[str, Array]:
+    """The tensors of each sequence input, if these are the metadata of a lowered model.
+
+    They must fit one another, so they are packed from a `sample` of the original's inputs at these `sizes`.
+    """
+    record = recorded_in(properties)
+    forms = [] if record is None else record.inputs.values()
+    names = [
+        name for form in forms if form.tensors.keys() & {"shapes", "counts"} for name in form.tensors.values()
+    ]
+    if record is None or not names:
+        return {}
+    known = sizes.keys() & dimension_names(record.original.inputs.values())
+    tensors = _packed(record, sample(record.original, seed=seed, dims={name: sizes[name] for name in known}))
+    return {name: tensors[name] for name in names}
+
+
+def _packed(record: LoweredBoundary, feeds: object) -> dict[str, Array]:
     checked = record.checker.check(feeds)
     if checked.findings:
         warn(SignatureWarning(str(ValidationError(checked.findings))))

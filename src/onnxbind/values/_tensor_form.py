@@ -97,13 +97,20 @@ class LoweredBoundary:
         return json.dumps(data)
 
 
-def record_of(signature: Signature) -> LoweredBoundary | None:
-    """The record of a lowered model. Raises `FormatError` if it is damaged, or does not fit the model."""
-    text = signature.metadata.properties.get(RECORD_KEY)
-    if text is None:
+def recorded_in(properties: Mapping[str, str]) -> LoweredBoundary | None:
+    """The record in a model's metadata. Raises `FormatError` if it is damaged."""
+    if RECORD_KEY not in properties:
         return None
     with naming(f"the metadata entry {RECORD_KEY!r}"):
-        record = _parsed(text)
+        return _parsed(properties[RECORD_KEY])
+
+
+def record_of(signature: Signature) -> LoweredBoundary | None:
+    """The record of a lowered model. Raises `FormatError` if it is damaged, or does not fit the model."""
+    record = recorded_in(signature.metadata.properties)
+    if record is None:
+        return None
+    with naming(f"the metadata entry {RECORD_KEY!r}"):
         _require_fit(record.original.inputs, record.inputs, signature.inputs, "inputs")
         _require_fit(record.original.outputs, record.outputs, signature.outputs, "outputs")
     return record

@@ -12,6 +12,7 @@ import numpy as np
 
 from onnxbind.typeinfo import (
     Dim,
+    ElementType,
     OptionalInfo,
     SequenceInfo,
     Signature,
@@ -21,7 +22,7 @@ from onnxbind.typeinfo import (
     parse_expression,
     without_optional,
 )
-from onnxbind.values import dimension_names, sample, size_rule
+from onnxbind.values import dimension_names, sample, sampled_sequences, size_rule
 from onnxbind.workers._drawing import KnownValues
 
 Sizes: TypeAlias = Mapping[str, int]
@@ -58,7 +59,8 @@ class Space:
 
     Such an axis goes by a name like `x[0]`, and is in `unnamed`; one that had a name is also in `split`.
     `inputs` has the types with those names, and `shapes` the shapes of those that are tensors. With `known`,
-    a call has the categories, words and scales that the graph holds.
+    a call has the categories, words and scales that the graph holds. `packed` are the tensors of a lowered
+    sequence, which have no variables and are made up together.
     """
 
     def __init__(
@@ -73,6 +75,9 @@ class Space:
             name: with_dims(without_optional(info), partial(self._named, name))
             for name, info in signature.inputs.items()
         }
+        packed = sampled_sequences(signature.metadata.properties, {}, 0)
+        self.packed = packed.keys() & self.inputs.keys()
+        self.inputs |= {name: TensorInfo(ElementType.from_dtype(packed[name].dtype)) for name in self.packed}
         self.shapes = {
             name: info.shape or () for name, info in self.inputs.items() if isinstance(info, TensorInfo)
         }
@@ -111,9 +116,10 @@ class Space:
 
     def feeds(self, sizes: Sizes, seed: int = 0) -> dict[str, Any]:
         call = dict(sample(self._signature, seed=seed, dims=sizes))
-        if self._known is None:
-            return call
-        return self._known.drawn(call, self.declared.constraints, np.random.default_rng(seed))
+        if self._known is not None:
+            call = self._known.drawn(call, self.declared.constraints, np.random.default_rng(seed))
+        packed = sampled_sequences(self.declared.metadata.properties, sizes, seed)
+        return call | {name: packed[name] for name in self.packed}
 
     def axes_in(self, feeds: Mapping[str, Any]) -> Iterator[tuple[Dim, int]]:
         """Each declared dimension with its size in a call. A sequence goes by its first item."""

@@ -41,6 +41,10 @@ _FEW_FACTS = 8  # The usual rows visit each of so many categories or intervals s
 _ROWS_NEAR_EXAMPLES = 256
 _MOST_ROWS = 4096
 _MOST_CALLS = 1024
+_FEW_WEIGHTS = 1 << 22
+_ROWS_OF_A_COPY = 17
+_ROWS_OF_A_LARGE_COPY = 3
+_FIRST_RECIPES = 5  # They have padding, loud values and a long call.
 _SHORT = 7
 _LONGEST = 160
 _MOST_POSITIONS = 1024  # Of an image or a volume. Attention over them takes the square of that.
@@ -69,6 +73,7 @@ class CallMaker:
         run: Callable[[Values], Reply],
         dims: Sizes,
         seed: int,
+        most_rows: int = _MOST_ROWS,
     ) -> None:
         self.any_call = sample(boundary.signature, seed=seed, dims=dims)  # It refuses an unknown name.
         self.responds = False
@@ -82,6 +87,7 @@ class CallMaker:
         self._rows_wanted = _ROWS_NEAR_EXAMPLES if self._values.examples else _USUAL_ROWS
         if self._values.known.rows_wanted > _FEW_FACTS:
             self._rows_wanted = _MOST_ROWS
+        self._rows_wanted = min(self._rows_wanted, most_rows)
         self._room = 0.0  # The rows times tokens that a call may have.
         self._sure_sizes: Sizes = {}
 
@@ -115,7 +121,7 @@ class CallMaker:
         return min(units * _MOST_ELEMENTS / max(elements, 1), _MOST_PRODUCTS / max(weights, 1))
 
     def _size(self, form: _Form) -> CallSize:
-        rows = int(self._rng.integers(2, 5))
+        rows = min(int(self._rng.integers(2, 5)), self._rows_wanted)
         length = int(self._rng.integers(3, _SHORT, endpoint=True))
         axes = len(self._layout.lengths)
         match form:
@@ -175,7 +181,14 @@ class CallMaker:
 
 
 def made_up_calls(
-    model: ModelProto, signature: Signature, run: Callable[[Values], Reply], count: int
+    model: ModelProto, signature: Signature, run: Callable[[Values], Reply]
 ) -> Sequence[Values]:
-    """Up to `count` calls for one model, which fit `signature` and which `run` takes."""
-    return CallMaker(Boundary(signature, signature), dict.fromkeys("ab", model), run, {}, 0).calls(count)
+    """Calls that fit `signature` and that `run` takes, to hold a model to a copy with the same weights.
+
+    No weight can be wrong there, so one call of each kind and a few rows are enough.
+    """
+    weights = sum(math.prod(tensor.dims) for tensor in stored_tensors(model))
+    is_large = weights > _FEW_WEIGHTS
+    rows = _ROWS_OF_A_LARGE_COPY if is_large else _ROWS_OF_A_COPY
+    maker = CallMaker(Boundary(signature, signature), dict.fromkeys("ab", model), run, {}, 0, rows)
+    return maker.calls(_FIRST_RECIPES if is_large else len(_RECIPES))

@@ -95,6 +95,7 @@ class ValueMaker:
                 call[name] = self._floats(name, value, style)
         padding = "end" if style.padding == "gaps" and not self._takes_gaps else style.padding
         call |= self._layout.consistent(call, sizes, rng, padding)
+        call |= {name: sampled[name] for name in self._layout.space.packed}
         return call | {name: None for name in self._boundary.optional if rng.random() < _ABSENT}
 
     def _floats(self, name: str, drawn: Any, style: Style) -> Any:

@@ -56,6 +56,23 @@ class _Axis(NamedTuple):
 
 def freed_batches(before: Signature, after: Signature, old_names: Mapping[str, str]) -> Iterator[Batch]:
     """`old_names` has the name in `before` of each input that was renamed."""
+    for dim, axes in _free_axes(before, after, old_names):
+        sizes = {axis.was for axis in axes if axis.was is not None}
+        if len(sizes) == 1 and all(sizes) and _counts_rows(dim or "", max(sizes), axes):
+            yield _batch(after, dim, max(sizes), axes)
+
+
+def declared_batches(before: Signature, after: Signature, old_names: Mapping[str, str]) -> Iterator[Batch]:
+    """The named batches that were free before. The graph may still hold a traced size, which is not known."""
+    for dim, axes in _free_axes(before, after, old_names):
+        if dim and all(axis.was is None for axis in axes) and _counts_rows(dim, 1, axes):
+            yield _batch(after, dim, 0, axes)
+
+
+def _free_axes(
+    before: Signature, after: Signature, old_names: Mapping[str, str]
+) -> Iterator[tuple[str | None, list[_Axis]]]:
+    """Each dimension that an input has at most once, and no arithmetic has. Anonymous first axes are one."""
     axes: dict[str | None, list[_Axis]] = {}
     for name, info in after.inputs.items():
         old = _shape(before.inputs[old_names.get(name, name)])
@@ -63,21 +80,21 @@ def freed_batches(before: Signature, after: Signature, old_names: Mapping[str, s
             is_freed_first = place == 0 and fixed_size(was) is not None
             if isinstance(dim, str) or (dim is None and is_freed_first):
                 axes.setdefault(dim, []).append(_Axis(name, place, len(old), fixed_size(was)))
-    in_arithmetic = {name for dim in axes for name in getattr(parse_expression(dim or ""), "names", ())}
+    expressions = {dim: expression for dim in axes if (expression := parse_expression(dim or ""))}
+    in_arithmetic = {name for expression in expressions.values() for name in expression.names}
     for dim, found in axes.items():
-        sizes = {axis.was for axis in found if axis.was is not None}
-        inputs = {axis.input: axis.place for axis in found}
-        if len(sizes) != 1 or len(inputs) != len(found) or dim in in_arithmetic:
-            continue
-        traced = sizes.pop()
-        if traced and _counts_rows(dim or "", traced, found):
-            yield Batch(dim, traced, inputs, _chosen_in_outputs(after, dim))
+        if dim not in {*expressions, *in_arithmetic} and len({axis.input for axis in found}) == len(found):
+            yield dim, found
+
+
+def _batch(signature: Signature, name: str | None, traced: int, axes: list[_Axis]) -> Batch:
+    shapes = {output: _shape(info) for output, info in signature.outputs.items()}
+    chosen = {output: shape.index(name) for output, shape in shapes.items() if name and name in shape}
+    return Batch(name, traced, {axis.input: axis.place for axis in axes}, chosen)
 
 
 def _counts_rows(name: str, traced: int, axes: list[_Axis]) -> bool:
     """A vector of several numbers is more often a signal than a batch of scalars."""
-    if parse_expression(name):
-        return False
     if "batch" in name.lower():
         return True
     if traced > 1 and all(axis.rank == 1 for axis in axes):
@@ -85,11 +102,6 @@ def _counts_rows(name: str, traced: int, axes: list[_Axis]) -> bool:
     return bool(_OF_ROWS.search(name)) or (
         any(axis.place == 0 for axis in axes) and not _OF_STEPS.search(name)
     )
-
-
-def _chosen_in_outputs(signature: Signature, name: str | None) -> dict[str, int]:
-    shapes = {output: _shape(info) for output, info in signature.outputs.items()}
-    return {output: shape.index(name) for output, shape in shapes.items() if name and name in shape}
 
 
 def _shape(info: object) -> tuple[Dim, ...]:

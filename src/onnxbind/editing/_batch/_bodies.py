@@ -1,7 +1,8 @@
-"""Rewriting the branches of an If and the body of a Loop, where all rows take the same way through them."""
+"""Rewriting the branches of an If and the bodies of loops, where all rows take the same way through them."""
 
 from collections.abc import Sequence
 
+import attrs
 import numpy as np
 from onnx import GraphProto, NodeProto
 
@@ -20,6 +21,8 @@ def rewrite_with_body(scope: Scope, place: int, node: NodeProto) -> bool:
     try:
         if is_op(node, "If"):
             return _rewrite_if(scope, place, node)
+        if is_op(node, "SequenceMap"):
+            return _rewrite_map(scope, place, node)
         return is_op(node, "Loop") and _rewrite_loop(scope, place, node)
     except OnnxBindError:  # A body that the traced call does not reach may fail on its values.
         return False
@@ -51,6 +54,26 @@ def _rewrite_if(scope: Scope, place: int, node: NodeProto) -> bool:
     for name, branch in zip(names, branches, strict=True):
         set_attribute(node, name, _finished(node, name, branch, places))
     scope.mover.build.nodes.append(node)
+    return True
+
+
+def _rewrite_map(scope: Scope, place: int, node: NodeProto) -> bool:
+    names = [value.name for value in attribute(node, "body").input]
+    given = [scope.trace.values[name] for name in node.input]
+    first = [next(iter(value), None) if isinstance(value, list) else value for value in given]
+    body = scope.inner(
+        scope.trace.of_body(place, "body", dict(zip(names, first, strict=True))), is_static=False
+    )
+    for name, outer in zip(names, node.input, strict=True):
+        if outer in scope.batched:
+            body.batched[name] = attrs.evolve(scope.batched[outer], name=name)
+    body.rewrite()
+    results = [body.batched.get(name) for name in _outputs(body.trace)]
+    set_attribute(node, "body", _finished(node, "body", body, results))
+    scope.mover.build.nodes.append(node)
+    for name, value in zip(node.output, results, strict=True):
+        if value is not None:
+            scope.define(name, *value.place, is_astray=value.is_astray)
     return True
 
 
@@ -87,10 +110,10 @@ def _settled_body(scope: Scope, trace: Trace, names: Sequence[str], carried: lis
     """A state that all rows share at first may be each row's own after one turn. `carried` learns of that."""
     while True:
         body = scope.inner(trace, is_static=False)
-        for name, value in zip(names, carried, strict=True):
+        for name, result, value in zip(names, _outputs(trace)[1:], carried, strict=False):
             if value is not None:
-                row = body.mover.row_of(trace.shapes[name], value.axis) if name in trace.shapes else value.row
-                body.batched[name] = Batched(name, row, *value.place, value.is_astray)
+                trace.shapes.setdefault(name, trace.shapes.get(result, ()))  # A sequence starts empty.
+                body.define(name, *value.place, is_astray=value.is_astray)
         body.rewrite()
         results = [body.batched.get(name) for name in _outputs(trace)[1:]]
         gained = {index: results[index] for index, value in enumerate(carried) if value is None}
@@ -118,7 +141,10 @@ def _finished(node: NodeProto, name: str, body: Scope, places: Sequence[Batched 
         for value, like in zip(graph.output, places, strict=True):
             if like is not None and value.name in body.trace.shapes:
                 value.name = body.placed(node, value.name, *like.place).name
-    for value in (*graph.input[_CARRIED:], *graph.output):  # A scalar may have become a vector.
+    for value in (
+        *graph.input[_CARRIED if is_op(node, "Loop") else 0 :],
+        *graph.output,
+    ):  # A scalar may have become a vector.
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
     del graph.node[:]

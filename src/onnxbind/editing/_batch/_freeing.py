@@ -7,18 +7,19 @@ import attrs
 import numpy as np
 from onnx import ModelProto
 
-from onnxbind._util import and_more, listed
+from onnxbind._util import listed
 from onnxbind.editing._batch._axes import Batch
-from onnxbind.editing._batch._nodes import Obstacle
+from onnxbind.editing._batch._nodes import Obstacle, described
 from onnxbind.editing._batch._rewriting import Rewritten, RowAxis, rewritten
-from onnxbind.editing._bench import Bench, EditFails, failed, require_working
-from onnxbind.errors import Problem
-from onnxbind.graphs import fresh_name, node_title
+from onnxbind.editing._bench import Bench, EditFails, failed
+from onnxbind.editing._declaring import declare_outputs, observed_outputs, without_output_sizes
+from onnxbind.errors import Problem, ValidationError
+from onnxbind.graphs import fresh_name
 from onnxbind.typeinfo import Signature
 from onnxbind.values import dimension_names
-from onnxbind.workers import Reply, Trial, Values, with_dims
+from onnxbind.workers import KnownValues, Reply, Space, Trials, Values, with_dims
 
-_MOST_ROWS = 7  # The original takes them one by one.
+_GROUPS = "groups"
 _ROWS_OF_A_REAL_CALL = 3
 
 
@@ -29,11 +30,10 @@ class BatchFreeing:
         self._bench = bench
         self._held = held
         self._batch = batch
-        self._results: dict[int, tuple[Values, list[Values]]] = {}  # For each call, by its identity.
         if real is not None and self._count(real) < _ROWS_OF_A_REAL_CALL:
             real = self._rows_of(real, range(_ROWS_OF_A_REAL_CALL))
-        bench.load(bench.before, held).raise_failure()
-        self._calls = bench.calls(held, self._signature(), self._run_in_groups, real)
+        bench.load_original(held)
+        self._calls, self._expected = bench.calls(held, self._signature(), self._run_in_groups, real)
 
     def rewrite(self) -> Rewritten:
         """It traces the call whose other sizes are largest, since a size of 0 or 1 hides what it is."""
@@ -46,38 +46,31 @@ class BatchFreeing:
             raise self._cannot(str(obstacle)) from None
 
     def verify(self, result: Rewritten) -> None:
+        """Raise unless the rows agree. The outputs are then declared as the calls have shown them."""
         bench = self._bench
-        bench.load_edited(result.model)
-        groups = []
-        expected = []
-        actual = []
-        for call in self._calls:
-            count = self._count(call)
-            trial = Trial({self._batch.name or "rows": count}, bench.after.probe(call))
-            outputs = require_working(result.model, trial).reply.outputs
-            groups += self._groups(call)
-            expected += self._results[id(call)][1]
-            actual += [
-                _rows_of_outputs(outputs, result.outputs, count, picks) for picks in self._picks(count)
-            ]
+        bench.load_edited(without_output_sizes(result.model))
+        space = Space(Signature.from_model(result.model))
+        trials = [bench.run_edited(result.model, call, space) for call in self._calls]
+        groups = [group for call in self._calls for group in self._groups(call)]
+        expected = [outputs for results in self._expected for outputs in results[_GROUPS]]
+        actual = [
+            _rows_of_outputs(trial.reply.outputs, result.outputs, count, picks)
+            for trial, count in zip(trials, map(self._count, self._calls), strict=True)
+            for picks in self._picks(count)
+        ]
         again = bench.before.run(groups[0]).outputs
         try:
-            shown = bench.require_agreement(bench.run_of(self._held, groups, expected), actual, again)
+            blind = bench.require_agreement(bench.run_of(self._held, groups, expected), actual, again)
         except EditFails:
             if not result.remarks.sampled:
                 raise
-            first = result.remarks.sampled[0]
-            suspect = (
-                f"the {first.op_type} node {node_title(first)!r}{and_more(len(result.remarks.sampled) - 1)}"
-            )
-            raise self._cannot(f"the rows that it was traced with are not alike in {suspect}") from None
-        if (
-            result.outputs
-            and not shown
-            and not all("random" in bench.unverified[name] for name in result.outputs)
-        ):
+            raise self._cannot(
+                f"the traced rows are not alike in {described(result.remarks.sampled)}"
+            ) from None
+        if result.outputs and result.outputs.keys() <= blind:
             unseen = listed(result.outputs)
             raise failed(f"gave nothing to compare in {unseen}; give inputs that do, or turn the check off")
+        declare_outputs(result.model, observed_outputs(result.model, space, trials))
 
     def _cannot(self, cause: str) -> EditFails:
         expected = f"a model that can take a batch in {listed(self._batch.inputs)}"
@@ -96,20 +89,20 @@ class BatchFreeing:
         inputs = dict(signature.inputs)
         for each, own in self._batch.inputs.items():
             inputs[each] = with_dims(inputs[each], lambda axis, dim, own=own: name if axis == own else dim)  # type: ignore[misc]
-        ranges = {**signature.constraints.ranges, name: (1, _MOST_ROWS)}
-        return attrs.evolve(
-            signature, inputs=inputs, constraints=attrs.evolve(signature.constraints, ranges=ranges)
+        constraints = attrs.evolve(
+            signature.constraints, ranges={**signature.constraints.ranges, name: (1, None)}
         )
+        return attrs.evolve(signature, inputs=inputs, constraints=constraints)
 
     def _run_in_groups(self, call: Values) -> Reply:
+        """The one output of the reply lists the outputs of the groups."""
         results = []
         for group in self._groups(call):
             reply = self._bench.before.probe(group)
             if reply.failure:
                 return reply
-            results.append(reply.outputs)
-        self._results[id(call)] = (call, results)
-        return Reply(results[0])
+            results.append(dict(reply.outputs))
+        return Reply({_GROUPS: results})
 
     def _count(self, call: Values) -> int:
         name, axis = next(iter(self._batch.inputs.items()))
@@ -127,8 +120,24 @@ class BatchFreeing:
         return {**call, **rows_in(call, self._batch, picks)}
 
 
+def pinned_batch(bench: Bench, model: ModelProto, batch: Batch, real: Values | None) -> Batch | None:
+    """The batch with its traced size, if the model declares any size but works with only that one."""
+    assert batch.name is not None
+    bench.load_original(model)
+    space = Space(Signature.from_model(model, derive=True), known=KnownValues([model.graph]))
+    trials = Trials(space, bench.before.probe, real=real)
+    first = trials.first_working(model.graph, {})
+    size = first.sizes[batch.name]
+    others = [trials.at({**first.sizes, batch.name: other}) for other in (size + 1, 2 * size + 1, 4 * size)]
+    is_pinned = first.works and all(other.was_made and not other.works for other in others)
+    return batch._replace(traced=size) if is_pinned else None
+
+
 def rows_in(call: Values, batch: Batch, picks: Sequence[int]) -> dict[str, Any]:
     """These rows of each input that has the batch. Past the last row come the first again."""
+    for name, axis in batch.inputs.items():
+        if not call[name].shape[axis]:
+            raise ValidationError(Problem(name, "a call with at least one row", "one with none"))
     return {name: call[name].take(picks, axis, mode="wrap") for name, axis in batch.inputs.items()}
 
 

@@ -48,14 +48,19 @@ class Lanes:
         return None
 
     def nearest(self) -> Lane | None:
-        """A lane that a Reshape reaches, or else one whose axis holds nothing else."""
+        """The lane that takes the rows past the fewest elements, as a later Reshape expects them there."""
         position, value = next(iter(self._batched.items()))
 
-        def effort(lane: Lane) -> tuple[bool, bool]:
+        def entered(lane: Lane) -> Lane:
             axis = lane.inputs[position]
-            return math.prod(value.row[:axis]) != value.offset, value.row[axis] != 1
+            return lane._replace(outer=value.row[axis] or 1) if axis < value.axis else lane
 
-        return min(self._all, key=effort, default=None)
+        def effort(lane: Lane) -> tuple[int, bool]:
+            axis = lane.inputs[position]
+            offset = math.prod(value.row[:axis]) * lane.outer
+            return abs(offset - value.offset), value.row[axis] != 1
+
+        return min(map(entered, self._all), key=effort, default=None)
 
     def _lane(self, labels: Labelling, label: Hashable) -> Iterator[Lane]:
         node, shapes, *_ = self._site

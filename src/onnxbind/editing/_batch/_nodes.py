@@ -15,6 +15,7 @@ import attrs
 import numpy as np
 from onnx import NodeProto, ValueInfoProto, helper
 
+from onnxbind._util import and_more
 from onnxbind.editing._batch._labels import BROADCASTING, ON_EACH_ELEMENT, Site
 from onnxbind.editing._batch._lanes import Lane, Lanes, reshaped_place
 from onnxbind.editing._batch._moves import Batched, Mover
@@ -44,12 +45,16 @@ class Obstacle(Exception):
     """A node that cannot be given more rows."""
 
     def __init__(self, node: NodeProto, cause: str) -> None:
-        super().__init__(f"the {node.op_type} node {node_title(node)!r} {cause}")
+        super().__init__(f"{described([node])} {cause}")
+
+
+def described(nodes: Sequence[NodeProto]) -> str:
+    return f"the {nodes[0].op_type} node {node_title(nodes[0])!r}{and_more(len(nodes) - 1)}"
 
 
 @attrs.define
 class Remarks:
-    """The nodes that now run `by_row`, and those `sampled`: of their traced rows, the first stands for all."""
+    """The nodes that now run `by_row`, and those `sampled`, whose first traced row stands for all."""
 
     by_row: list[NodeProto] = attrs.Factory(list)
     sampled: list[NodeProto] = attrs.Factory(list)
@@ -192,7 +197,7 @@ class Scope:
         self._build.nodes.append(helper.make_node("Reshape", [value.name, target], [name], node.name))
 
     def _grow_target(self, node: NodeProto, value: Batched, axis: int) -> bool:
-        """-1 takes up the rows by itself. 0 copies a size, which is right only if the rows keep their axis."""
+        """-1 takes up the rows by itself. 0 copies a size, which is right if the rows keep their axis."""
         target = self.trace.values[node.input[1]].tolist()
         if axis != value.axis and 0 in (target[axis], *target[value.axis : value.axis + 1]):
             return False
@@ -298,8 +303,14 @@ class Scope:
         self._append_and_unstack(scan, leader, is_last=False)
 
     def _declared(self, names: Sequence[str]) -> list[ValueInfoProto]:
-        types = self.trace.types
-        return [helper.make_tensor_value_info(name, types[name].tensor_type.elem_type, None) for name in names]
+        """onnxruntime's Scan needs the rank of each result."""
+        trace = self.trace
+        return [
+            helper.make_tensor_value_info(
+                name, trace.types[name].tensor_type.elem_type, [None] * len(trace.shapes[name])
+            )
+            for name in names
+        ]
 
     def _append_and_unstack(self, node: NodeProto, leader: Batched, *, is_last: bool) -> None:
         """Each output of `node` is a stack of rows. They go back to the axis of `leader`, if that is free."""

@@ -25,6 +25,7 @@ from onnxbind.graphs import (
     rename_values,
     replace_all,
     set_dim,
+    sized_by_values,
     sorted_nodes,
 )
 from onnxbind.typeinfo import Dim
@@ -99,17 +100,19 @@ def _typed(model: ModelProto) -> ModelProto:
     annotate_types(typed)
     for graph in graphs_of(typed.graph):
         for value in (*graph.value_info, *graph.output):
-            if value.type.HasField("tensor_type"):
-                value.type.tensor_type.ClearField("shape")
+            for dim in declared_dims(value.type):
+                dim.Clear()
     return typed
 
 
 def _is_static(graph: GraphProto, batch: Batch) -> bool:
     """Whether every call has the shapes of the traced one, but for its rows."""
-    given = [value for value in graph.input if value.name not in initializer_names(graph)]
-    if any(value.name not in batch.inputs for value in given):
+    weights = initializer_names(graph)
+    given = {value.name: value.type for value in graph.input if value.name not in weights}
+    if not all(each.tensor_type.HasField("shape") for each in given.values()):
         return False
-    return all(dim.HasField("dim_value") for value in given for dim in declared_dims(value.type))
+    is_fixed = all(dim.HasField("dim_value") for each in given.values() for dim in declared_dims(each))
+    return is_fixed and not sized_by_values(graph, given.keys() - batch.inputs.keys())
 
 
 def _result(scope: Scope, index: GraphIndex, batch: Batch, name: str) -> Batched | None:

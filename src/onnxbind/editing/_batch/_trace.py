@@ -42,7 +42,9 @@ class Trace:
         emptied = {name: _emptied(build, name) for name in measured if name not in self.types}
         probe.graph.node.extend(build.take())
         del probe.graph.output[:]
-        probe.graph.output.extend(ValueInfoProto(name=name) for name in (*whole, *measured.values(), *emptied.values()))
+        probe.graph.output.extend(
+            ValueInfoProto(name=name) for name in (*whole, *measured.values(), *emptied.values())
+        )
         if not build.opset:
             probe.opset_import.add(domain="", version=9)
         results = run(probe, feeds)

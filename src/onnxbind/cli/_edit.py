@@ -108,9 +108,9 @@ def _print_corrections(corrections: "list[Correction]") -> None:
     if not corrections:
         click.echo("nothing to mend")
     elif narrowed:
-        click.echo(f"{len(corrections) - narrowed} corrected, {narrowed} breaking; the results are the same")
+        click.echo(f"{len(corrections) - narrowed} corrected, {narrowed} breaking; no node has changed")
     else:
-        click.echo(f"{len(corrections)} corrected; every call that worked still does, with the same results")
+        click.echo(f"{len(corrections)} corrected; no node has changed, and the calls that worked still fit")
 
 
 def _dim(text: str) -> int | str | None:

@@ -6,7 +6,7 @@ things too, as when heads are folded into the batch. Only a scalar gains an axis
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -14,6 +14,8 @@ from onnx import NodeProto
 
 from onnxbind.editing._batch._trace import Shape
 from onnxbind.graphs import NodeBuilder
+
+_FIRST_WITH_ZERO_SIZES = 14
 
 _Sizes: TypeAlias = Shape | str  # Numbers, or the name of a vector that holds them when the model runs.
 
@@ -128,9 +130,15 @@ class Mover:
             sizes = build("Div", sizes, build.constant(_with_size((1,) * length, place, self.rows.traced)))
         return build("Mul", sizes, self.rows.factors(place, length))
 
-    def target(self, value: Batched) -> str:
-        """The shape for a Reshape to `value`, in a static graph."""
-        return self.build.constant(_with_size(value.row, value.axis, -1))
+    def reshaped(self, name: str, result: Batched, sizes: str | None = None) -> Batched:
+        """A Reshape of `name` to `result`, whose row has the traced shape unless `sizes` tell another."""
+        build = self.build
+        if sizes is None and math.prod(result.row):
+            target = build.constant(_with_size(result.row, result.axis, -1))
+            return attrs.evolve(result, name=build("Reshape", name, target, out=result.name))
+        target = build("Mul", sizes or build.constant(result.row), self.rows.factors(result.axis, len(result.row)))
+        options: dict[str, Any] = {"allowzero": 1} if build.opset >= _FIRST_WITH_ZERO_SIZES else {}
+        return attrs.evolve(result, name=build("Reshape", name, target, out=result.name, **options))
 
     def _recast(self, value: Batched, axes: Sequence[int | None], axis: int, outer: int = 1) -> Batched:
         """The same rows with other axes: each is one of the value's own, or a new one of size 1."""
@@ -144,14 +152,10 @@ class Mover:
             picks = [len(value.row) if each is None else each for each in axes]
             new = build("Gather", with_one, build.constant(picks))
         name = value.name
-        if value.offset != result.offset:
+        if value.offset != result.offset and math.prod(row):
             name = self._swapped(name, value, old, rows_first=False)
             name = self._swapped(name, result, new, rows_first=True)
-        if isinstance(new, str):
-            target = build("Mul", new, self.rows.factors(axis, len(row)))
-        else:
-            target = self.target(result)
-        return attrs.evolve(result, name=build("Reshape", name, target))
+        return self.reshaped(name, result, new if isinstance(new, str) else None)
 
     def _swapped(self, name: str, value: Batched, sizes: _Sizes, *, rows_first: bool) -> str:
         """Between the order of `value`, and that in which each row is in one piece."""

@@ -176,7 +176,7 @@ class Scope:
             return False
         place = reshaped_place(value, shape, self._traced)
         if place is None:
-            value = self.placed(node, value.name, 0)
+            value = self.placed(node, node.input[0], 0)
             place = (0, 1)
         if self.mover.is_static:
             self._replace_by_reshape(node, value, place)
@@ -193,8 +193,8 @@ class Scope:
     def _replace_by_reshape(self, node: NodeProto, value: Batched, place: tuple[int, int]) -> None:
         (name,) = node.output
         self.define(name, *place, is_astray=value.is_astray)
-        target = self.mover.target(self.batched[name])
-        self._build.nodes.append(helper.make_node("Reshape", [value.name, target], [name], node.name))
+        self.mover.reshaped(value.name, self.batched[name])
+        self._build.nodes[-1].name = node.name
 
     def _grow_target(self, node: NodeProto, value: Batched, axis: int) -> bool:
         """-1 takes up the rows by itself. 0 copies a size, which is right if the rows keep their axis."""

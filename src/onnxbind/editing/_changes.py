@@ -1,30 +1,26 @@
 """Applying the changes that a user asked for to a copy of a model."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto
 
-from onnxbind._util import listed, shortened, suggestion
-from onnxbind.editing._batch import declared_batches, freed_batches
+from onnxbind.editing._batch import batches_in
 from onnxbind.editing._casts import known_misfit, known_values
 from onnxbind.editing._constraints import restated
 from onnxbind.editing._declaring import Types, declare_outputs
+from onnxbind.editing._dimensions import DimensionEditor, declarations_of, unknown
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import (
     cast_at_boundary,
     declared_dims,
     defined_names,
-    forget_inner_sizes,
     has_type,
     inferred_declarations,
     prune,
     remove_zipmaps,
     rename_values,
-    replace_dimensions,
-    set_dim,
     state_constraints,
 )
 from onnxbind.typeinfo import (
@@ -37,11 +33,6 @@ from onnxbind.typeinfo import (
     TypeInfo,
     parse,
 )
-from onnxbind.values import dimension_names
-from onnxbind.workers import dims_of
-
-_AXIS = re.compile(r"(.+?)(?:\[(-?[0-9]{1,9})\]|[:.](-?[0-9]{1,9}))", re.DOTALL)
-_LARGEST_SIZE = 2**63 - 1
 
 
 class Changes(NamedTuple):
@@ -61,118 +52,66 @@ class Changes(NamedTuple):
     tensors_only: bool
 
 
-def _unknown(argument: str, name: str, what: str, known: Collection[str]) -> ValidationError:
-    return ValidationError(
-        Problem(argument, f"{what} ({listed(known)})", repr(name), suggestion(name, known))
-    )
-
-
-def _require_dim(path: str, dim: object) -> None:
-    is_size = type(dim) is int and 0 <= dim <= _LARGEST_SIZE
-    if not is_size and not isinstance(dim, str | None):
-        raise ValidationError(Problem(path, "a size, a name or None", shortened(repr(dim))))
-
-
 class ModelEditor:
     """`original` has the chosen outputs and no other change. `signature` is that with all the changes.
 
     `model` has them too, but each of the freed `batches` is held at its traced size, as it needs a new graph.
+    The dimensions in `not_rows` are freed as any other. `casts` has the old and new type of each cast tensor.
     """
 
-    def __init__(self, source: ModelProto, changes: Changes) -> None:
+    def __init__(self, source: ModelProto, changes: Changes, not_rows: Collection[str | None] = ()) -> None:
         self._changes = changes
         self.old_names = {new: old for old, new in changes.rename.items()}
-        self._asked: dict[tuple[str, int], Dim] = {}  # The axes that the user has set.
-        self.casts: dict[str, tuple[ElementType, ElementType]] = {}  # From the old type to the new.
-        self._resized: set[tuple[str, int]] = set()
         self.original = source if changes.outputs is None else self._with_outputs(source, changes.outputs)
         self.model = ModelProto()
         self.model.CopyFrom(self.original)
         before = Signature.from_model(self.original)
         self.keys = self._without_zipmaps() if changes.no_zipmap else {}
         self._rename(before)
-        self._set_types_and_dimensions()
-        self._restate(before, self.keys)
+        self.dimensions = DimensionEditor(self.model)
+        self.casts: dict[str, tuple[ElementType, ElementType]] = {}
+        for name, info in changes.types.items():
+            self._set_type(self._new_name(name), info)
+        self.dimensions.set_all(changes.dims, self._new_name)
+        self._restate(before)
         self.signature = Signature.from_model(self.model)
-        self.batches = list(freed_batches(before, self.signature, self.old_names))
-        self.declared_batches = [
-            batch
-            for batch in declared_batches(before, self.signature, self.old_names)
-            if not self._asked.keys().isdisjoint(batch.inputs.items())
+        found = [
+            each for each in batches_in(before, self.signature, self.old_names) if each.name not in not_rows
         ]
+        asked = self.dimensions.asked.keys()
+        self.batches = [each for each in found if each.traced]
+        self.free_batches = [each for each in found if not each.traced and asked & each.inputs.items()]
         for batch in self.batches:
             batch.hold(self.model.graph)
-            self._resized -= {*batch.inputs.items(), *batch.outputs.items()}
-        self.is_resized = bool(self._resized)
-        self.needs_a_run = changes.outputs is not None or self._differs_from_original()
+        held = {axis for batch in self.batches for axis in (*batch.inputs.items(), *batch.outputs.items())}
+        self.is_resized = not self.dimensions.changed <= held
+
+    @property
+    def needs_a_run(self) -> bool:
+        """Whether `model` is other than the source in more than its constraints."""
+        old = self.original.graph
+        new = self.model.graph
+        return self._changes.outputs is not None or old.input != new.input or old.output != new.output
 
     def declare_outputs(self, observed: Types) -> None:
         """Declare each output as calls have shown it, if the edit has left its type open."""
-        untyped = [name for name, info in self.signature.outputs.items() if info is None]
-        declare_outputs(
-            self.model, observed if self.is_resized else {name: observed[name] for name in untyped}
-        )
+        untyped = {name: observed[name] for name, info in self.signature.outputs.items() if info is None}
+        declare_outputs(self.model, observed if self.is_resized else untyped)
 
-    def finish(self, model: ModelProto) -> None:
-        """Hold the outputs of the whole result to the sizes that the user has asked of them."""
-        outputs = Signature.from_model(model).outputs
-        for (name, axis), dim in self._asked.items():
-            shape = getattr(outputs.get(name), "shape", None) or ()
-            if name in outputs and dim is not None and shape[axis : axis + 1] != (dim,):
-                raise ValidationError(
-                    Problem(name, f"{dim} on axis {axis}", str(outputs[name]), "calls show so")
-                )
-
-    def _differs_from_original(self) -> bool:
-        old = self.original.graph
-        new = self.model.graph
-        return old.input != new.input or old.output != new.output
-
-    def _set_types_and_dimensions(self) -> None:
-        before = Signature.from_model(self.model)
-        for name, info in self._changes.types.items():
-            self._set_type(self._new_name(name), info)
-        for name, dim in self._changes.dims.items():
-            _require_dim(f"dims[{name!r}]", dim)
-        known = self._dimension_names()
-        replace_dimensions(
-            self.model.graph, {name: dim for name, dim in self._changes.dims.items() if name in known}
-        )
-        for name, dim in self._changes.dims.items():
-            if name not in known:
-                self._set_dimension(name, dim)
-        if self._resized:
-            forget_inner_sizes(self.model.graph)
-            self._rename_orphans(before)
-
-    def _dimension_names(self) -> Collection[str]:
-        signature = Signature.from_model(self.model)
-        return dimension_names([*signature.inputs.values(), *signature.outputs.values()])
-
-    def _rename_orphans(self, before: Signature) -> None:
-        """Where no input has a dimension's name any longer, the outputs follow the axis that had it."""
-        after = Signature.from_model(self.model)
-        in_use = {*dimension_names(after.inputs.values()), *self._changes.dims, *self._asked.values()}
-        successors: dict[str, Dim] = {}
-        for name, info in after.inputs.items():
-            for was, dim in zip(dims_of(before.inputs[name]), dims_of(info), strict=False):
-                if isinstance(was, str) and was not in in_use:
-                    successors[was] = dim if successors.get(was, dim) == dim else None
-        replace_dimensions(self.model.graph, successors)
-
-    def _restate(self, before: Signature, keys: Mapping[str, list[str | int]]) -> None:
+    def _restate(self, before: Signature) -> None:
         changes = self._changes
         asked = Constraints(
             ranges=changes.ranges,
             columns=changes.columns,
-            labels={**keys, **changes.labels},
+            labels={**self.keys, **changes.labels},
             categories=changes.categories,
             multiples=changes.multiples,
         )
         new_dims = {name: dim for name, dim in changes.dims.items() if isinstance(dim, str)}
         state_constraints(self.model, Constraints())
         after = Signature.from_model(self.model, derive=bool(asked.categories or changes.labels))
-        proven = after.constraints.labels | {self._new_name(name): tuple(each) for name, each in keys.items()}
+        keys = {self._new_name(name): tuple(each) for name, each in self.keys.items()}
+        proven = after.constraints.labels | keys
         after = attrs.evolve(after, constraints=attrs.evolve(after.constraints, labels=proven))
         constraints = restated(before, after, asked, changes.rename, new_dims)
         state_constraints(self.model, constraints)
@@ -191,7 +130,7 @@ class ModelEditor:
         names = list(dict.fromkeys(spelt_as_before))
         for name in names or [""]:
             if name not in known:
-                raise _unknown("outputs", name, "a value of the graph", sorted(known))
+                raise unknown("outputs", name, "a value of the graph", sorted(known))
         model = prune(source, names)
         inferred = inferred_declarations(source)
         for value in model.graph.output:
@@ -213,23 +152,16 @@ class ModelEditor:
         boundary = [*before.inputs, *before.overridable, *before.outputs]
         for old, new in names.items():
             if old not in boundary:
-                raise _unknown("rename", old, "an input or output", boundary)
+                raise unknown("rename", old, "an input or output", boundary)
             if not new or (new in boundary and new not in names) or self.old_names[new] != old:
                 raise ValidationError(
                     Problem("rename", "a name that no other input or output has", repr(new))
                 )
         rename_values(self.model.graph, names)
 
-    def _declarations(self, argument: str, name: str) -> list[ValueInfoProto]:
-        values = [*self.model.graph.input, *self.model.graph.output]
-        found = [value for value in values if value.name == name]
-        if not found:
-            raise _unknown(argument, name, "an input or output", [value.name for value in values])
-        return found
-
     def _set_type(self, name: str, given: TypeInfo | str) -> None:
         info = parse(given) if isinstance(given, str) else given
-        value = self._declarations("types", name)[0]
+        value = declarations_of(self.model, "types", name)[0]
         if not has_type(value):
             value.type.CopyFrom(info.to_proto())
             return
@@ -242,33 +174,5 @@ class ModelEditor:
                 raise ValidationError(Problem(name, "a value that can be cast", "one that cannot", note))
             self.casts[name] = (BY_CODE[value.type.tensor_type.elem_type], info.element_type)
             cast_at_boundary(self.model, name, info.element_type.code)
-        shape = info.shape or ()
-        for axis, dim in enumerate(shape):
-            _require_dim(f"types[{name!r}]", dim)
-            self._set_axis(name, axis, dim, rank=len(shape))
-
-    def _set_dimension(self, name: str, dim: Dim) -> None:
-        axis = _AXIS.fullmatch(name)
-        if axis is None:
-            known = self._dimension_names()
-            raise _unknown("dims", name, "an axis such as 'x[0]', or a dimension's name", known)
-        self._set_axis(self._new_name(axis[1]), int(axis[2] or axis[3]), dim)
-
-    def _set_axis(self, name: str, axis: int, new: Dim, rank: int | None = None) -> None:
-        is_input = any(value.name == name for value in self.model.graph.input)
-        for value in self._declarations("dims", name):
-            tensor = value.type.tensor_type
-            has_rank = tensor.HasField("shape") and (is_input or len(tensor.shape.dim) == rank)
-            if rank is not None and not has_rank:
-                tensor.ClearField("shape")
-                tensor.shape.dim.extend(tensor.shape.Dimension() for _ in range(rank))
-            dims = list(declared_dims(value.type))
-            if not -len(dims) <= axis < len(dims) or rank not in (None, len(dims)):
-                actual = f"axis {axis}" if rank is None else f"rank {rank}"
-                raise ValidationError(Problem(name, f"an axis within its rank of {len(dims)}", actual))
-            old = dims[axis]
-            was = old.dim_value if old.HasField("dim_value") else old.dim_param or None
-            if new != was:
-                self._resized.add((name, axis % len(dims)))
-            set_dim(old, new)
-            self._asked[name, axis % len(dims)] = new
+        if info.shape:
+            self.dimensions.set_shape(name, info.shape)

@@ -41,6 +41,27 @@ class Correction(NamedTuple):
         return printable(f"{self.text}; a call with {sizes} ran before, and no longer fits")
 
 
+def corrections(source: ModelProto, mended: ModelProto, lost: Mapping[str, Sizes]) -> Iterator[Correction]:
+    before = Signature.from_model(source)
+    after = Signature.from_model(mended)
+    for name, info in after.inputs.items():
+        if info != before.inputs[name]:
+            yield Correction(
+                f"input {name!r} is {info}, and was declared as {before.inputs[name]}", lost.get(name)
+            )
+    for name, info in after.outputs.items():
+        if info != before.outputs[name]:
+            yield Correction(
+                f"output {name!r} is {info}, and was declared as {before.outputs[name] or 'no type'}"
+            )
+    for name, ends in after.constraints.ranges.items():
+        if ends != before.constraints.ranges.get(name):
+            yield Correction(f"dimension {name!r} takes {range_text(ends)}", lost.get(name))
+    for name, step in after.constraints.multiples.items():
+        if step != before.constraints.multiples.get(name):
+            yield Correction(f"dimension {name!r} is a multiple of {step}", lost.get(name))
+
+
 def with_true_types(bench: Bench, source: ModelProto) -> ModelProto:
     """`source`, or a copy with the types that its nodes give, if the runtime refuses it only for its own."""
     if not bench.load(bench.before, source).failure:
@@ -63,13 +84,13 @@ def with_true_types(bench: Bench, source: ModelProto) -> ModelProto:
 
 
 class Mender:
-    """After `run`, `remaining` says what `check` would still report."""
+    """After `run`, `remaining` says what `check` would still report, and `lost` is as in an `Observation`."""
 
     def __init__(self, bench: Bench, real: Values | None) -> None:
         self.remaining: list[str] = []
         self._bench = bench
         self._real = real
-        self._lost: dict[str, Sizes] = {}
+        self.lost: dict[str, Sizes] = {}
 
     def run(self, source: ModelProto) -> ModelProto:
         """A copy whose signature is that of its last audit."""
@@ -90,37 +111,16 @@ class Mender:
             raise EditFails(
                 Problem(each.path, each.expected, each.actual, each.note or note) for each in untrue
             )
-        self.remaining = [
-            *map(str, result.problems),
-            *(f"could not tell {text}" for text in result.undecided),
-        ]
+        self.remaining = [str(problem) for problem in result.problems]
+        self.remaining += [f"could not tell {text}" for text in result.undecided]
         return audited
-
-    def corrections(self, before: Signature, after: Signature) -> Iterator[Correction]:
-        for side, old, new in (
-            ("input", before.inputs, after.inputs),
-            ("output", before.outputs, after.outputs),
-        ):
-            for name, info in new.items():
-                if info != old[name]:
-                    lost = self._lost.get(name) if side == "input" else None
-                    yield Correction(
-                        f"{side} {name!r} is {info}, and was declared as {old[name] or 'no type'}", lost
-                    )
-        dims = dimension_names(after.inputs.values())
-        for name, ends in after.constraints.ranges.items():
-            if name in dims and ends != before.constraints.ranges.get(name):
-                yield Correction(f"dimension {name!r} takes {range_text(ends)}", self._lost.get(name))
-        for name, step in after.constraints.multiples.items():
-            if step != before.constraints.multiples.get(name):
-                yield Correction(f"dimension {name!r} is a multiple of {step}", self._lost.get(name))
 
     def _declared(self, source: ModelProto, observation: Observation) -> ModelProto:
         before = Signature.from_model(source)
         observed = observation.audit.observed
         names = _plain_names(observed, observation.unnamed)
         for subject, sizes in observation.lost.items():
-            self._lost.setdefault(names.get(subject, subject), sizes)
+            self.lost.setdefault(names.get(subject, subject), sizes)
 
         def named(info: TypeInfo | None) -> TypeInfo | None:
             return with_dims(info, lambda _, dim: names.get(dim, dim) if isinstance(dim, str) else dim)

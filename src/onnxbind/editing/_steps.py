@@ -11,9 +11,9 @@ from onnx import ModelProto
 
 from onnxbind._util import listed, warn
 from onnxbind.editing._batch import Batch, BatchFreeing, described, pinned_batch, rows_in
-from onnxbind.editing._bench import Bench
+from onnxbind.editing._bench import Bench, EditFails
 from onnxbind.editing._changes import Changes, ModelEditor
-from onnxbind.editing._mend import Correction, Mender, with_true_types
+from onnxbind.editing._mend import Correction, Mender, corrections, with_true_types
 from onnxbind.editing._store import Store
 from onnxbind.editing._verify import BoundaryCheck
 from onnxbind.errors import OnnxBindError, Problem, SignatureWarning, ValidationError
@@ -61,17 +61,7 @@ class Edit:
         _require_own_boundary(source, changes)
         if changes.mend:
             source = self._retyped(source)
-        editor = ModelEditor(source, changes)
-        if self._verify or changes.mend or editor.batches:
-            self._real = self._bench.real_call(editor.signature)
-        model = self._with_new_boundary(editor)
-        for place, batch in enumerate(editor.batches):
-            model = self._with_batch(model, batch, editor.batches[place + 1 :])
-        for batch in editor.declared_batches if self._verify else ():
-            if pinned := pinned_batch(self._bench, model, batch, self._real):
-                pinned.hold(model.graph)
-                model = self._with_batch(model, pinned, [])
-        editor.finish(model)
+        model = self._as_requested(source, changes, [])
         self.changes = _differences(source, model)
         if changes.mend:
             model = self._mended(model)
@@ -81,20 +71,33 @@ class Edit:
             raise ValidationError(Problem(name, "a type", "none", note) for name in untyped)
         return self._lowered(model) if changes.tensors_only else model
 
+    def _as_requested(self, source: ModelProto, changes: Changes, not_rows: list[str | None]) -> ModelProto:
+        editor = ModelEditor(source, changes, not_rows)
+        model = editor.model
+        if self._verify or changes.mend or editor.batches:
+            self._real = self._bench.real_call(editor.signature)
+        if self._verify and editor.needs_a_run:
+            editor.declare_outputs(BoundaryCheck(self._bench, editor).run(self._real_with(editor.batches)))
+        for place, batch in enumerate(editor.batches):
+            try:
+                model = self._with_batch(model, batch, editor.batches[place + 1 :])
+            except EditFails:
+                if not batch.may_be_a_set:
+                    raise
+                return self._as_requested(source, changes, [*not_rows, batch.name])
+        for batch in editor.free_batches if self._verify else ():
+            if pinned := pinned_batch(self._bench, model, batch, self._real):
+                pinned.hold(model.graph)
+                model = self._with_batch(model, pinned, [])
+        editor.dimensions.require_asked(model)
+        return model
+
     def _retyped(self, source: ModelProto) -> ModelProto:
         model = with_true_types(self._bench, source)
         if model is not source:
-            self.corrections.append(
-                Correction("the runtime refused the model for a declared type, and now loads it")
-            )
-            before = Signature.from_model(source)
-            self.corrections += Mender(self._bench, None).corrections(before, Signature.from_model(model))
+            loads = Correction("the runtime refused the model for a declared type, and now loads it")
+            self.corrections += [loads, *corrections(source, model, {})]
         return model
-
-    def _with_new_boundary(self, editor: ModelEditor) -> ModelProto:
-        if self._verify and editor.needs_a_run:
-            editor.declare_outputs(BoundaryCheck(self._bench, editor).run(self._real_with(editor.batches)))
-        return editor.model
 
     def _real_with(self, held: list[Batch]) -> Values | None:
         """The real call, with the traced number of rows in these batches."""
@@ -126,9 +129,9 @@ class Edit:
     def _mended(self, source: ModelProto) -> ModelProto:
         mender = Mender(self._bench, self._real)
         model = mender.run(source)
-        corrections = list(mender.corrections(Signature.from_model(source), Signature.from_model(model)))
-        self.corrections += corrections
-        if corrections and self._verify:
+        mended = list(corrections(source, model, mender.lost))
+        self.corrections += mended
+        if mended and self._verify:
             self._require_same(model, source, model, dict, dict)
         for text in mender.remaining:
             warn(SignatureWarning(f"no declaration mends this, so `check` still reports it: {text}"))

@@ -1,9 +1,8 @@
 """Giving a model that was traced at one size of its batch any other."""
 
 from onnxbind.editing._batch._axes import Batch as Batch
-from onnxbind.editing._batch._axes import declared_batches as declared_batches
-from onnxbind.editing._batch._axes import freed_batches as freed_batches
+from onnxbind.editing._batch._axes import batches_in as batches_in
 from onnxbind.editing._batch._freeing import BatchFreeing as BatchFreeing
 from onnxbind.editing._batch._freeing import pinned_batch as pinned_batch
 from onnxbind.editing._batch._freeing import rows_in as rows_in
-from onnxbind.editing._batch._nodes import described as described
+from onnxbind.editing._batch._scope import described as described

@@ -20,6 +20,7 @@ _OF_STEPS = re.compile(r"seq|len|time|step|frame|token|past|cache|^[tsl]$", re.I
 class Batch(NamedTuple):
     """A batch of any size, in the place of `traced` rows. `name` is None if it is left anonymous.
 
+    `traced` is 0 if the model declared no size for it, though its graph may hold one.
     `inputs` gives its axis in each input that has it, and `outputs` in each for which the user chose one.
     """
 
@@ -27,6 +28,11 @@ class Batch(NamedTuple):
     traced: int
     inputs: Mapping[str, int]
     outputs: Mapping[str, int]
+
+    @property
+    def may_be_a_set(self) -> bool:
+        """Whether the model may be meant to work across the rows, as across the points of a cloud."""
+        return self.traced > 1 and self.name is not None and not _OF_ROWS.search(self.name)
 
     def hold(self, graph: GraphProto) -> None:
         """Declare the traced size again."""
@@ -54,19 +60,16 @@ class _Axis(NamedTuple):
     was: int | None
 
 
-def freed_batches(before: Signature, after: Signature, old_names: Mapping[str, str]) -> Iterator[Batch]:
+def batches_in(before: Signature, after: Signature, old_names: Mapping[str, str]) -> Iterator[Batch]:
     """`old_names` has the name in `before` of each input that was renamed."""
-    for dim, axes in _free_axes(before, after, old_names):
+    for name, axes in _free_axes(before, after, old_names):
         sizes = {axis.was for axis in axes if axis.was is not None}
-        if len(sizes) == 1 and all(sizes) and _counts_rows(dim or "", max(sizes), axes):
-            yield _batch(after, dim, max(sizes), axes)
-
-
-def declared_batches(before: Signature, after: Signature, old_names: Mapping[str, str]) -> Iterator[Batch]:
-    """The named batches that were free before. The graph may still hold a traced size, which is not known."""
-    for dim, axes in _free_axes(before, after, old_names):
-        if dim and all(axis.was is None for axis in axes) and _counts_rows(dim, 1, axes):
-            yield _batch(after, dim, 0, axes)
+        traced = max(sizes, default=0)
+        if len(sizes) > 1 or 0 in sizes or not _may_count_rows(name or "", traced, axes):
+            continue
+        shapes = {output: _shape(info) for output, info in after.outputs.items()}
+        chosen = {output: shape.index(name) for output, shape in shapes.items() if name and name in shape}
+        yield Batch(name, traced, {axis.input: axis.place for axis in axes}, chosen)
 
 
 def _free_axes(
@@ -87,21 +90,14 @@ def _free_axes(
             yield dim, found
 
 
-def _batch(signature: Signature, name: str | None, traced: int, axes: list[_Axis]) -> Batch:
-    shapes = {output: _shape(info) for output, info in signature.outputs.items()}
-    chosen = {output: shape.index(name) for output, shape in shapes.items() if name and name in shape}
-    return Batch(name, traced, {axis.input: axis.place for axis in axes}, chosen)
-
-
-def _counts_rows(name: str, traced: int, axes: list[_Axis]) -> bool:
+def _may_count_rows(name: str, traced: int, axes: list[_Axis]) -> bool:
     """A vector of several numbers is more often a signal than a batch of scalars."""
     if "batch" in name.lower():
         return True
     if traced > 1 and all(axis.rank == 1 for axis in axes):
         return False
-    return bool(_OF_ROWS.search(name)) or (
-        any(axis.place == 0 for axis in axes) and not _OF_STEPS.search(name)
-    )
+    is_first = any(axis.place == 0 for axis in axes)
+    return bool(_OF_ROWS.search(name)) or (is_first and not _OF_STEPS.search(name))
 
 
 def _shape(info: object) -> tuple[Dim, ...]:

@@ -9,8 +9,8 @@ from onnx import ModelProto
 
 from onnxbind._util import listed
 from onnxbind.editing._batch._axes import Batch
-from onnxbind.editing._batch._nodes import Obstacle, described
 from onnxbind.editing._batch._rewriting import Rewritten, RowAxis, rewritten
+from onnxbind.editing._batch._scope import Obstacle, described
 from onnxbind.editing._bench import Bench, EditFails, failed
 from onnxbind.editing._declaring import declare_outputs, observed_outputs, without_output_sizes
 from onnxbind.errors import Problem, ValidationError
@@ -122,13 +122,13 @@ class BatchFreeing:
 
 def pinned_batch(bench: Bench, model: ModelProto, batch: Batch, real: Values | None) -> Batch | None:
     """The batch with its traced size, if the model declares any size but works with only that one."""
-    assert batch.name is not None
     bench.load_original(model)
     space = Space(Signature.from_model(model, derive=True), known=KnownValues([model.graph]))
     trials = Trials(space, bench.before.probe, real=real)
     first = trials.first_working(model.graph, {})
-    size = first.sizes[batch.name]
-    others = [trials.at({**first.sizes, batch.name: other}) for other in (size + 1, 2 * size + 1, 4 * size)]
+    name = str(batch.name)
+    size = first.sizes[name]
+    others = [trials.at({**first.sizes, name: other}) for other in (size + 1, 2 * size + 1, 4 * size)]
     is_pinned = first.works and all(other.was_made and not other.works for other in others)
     return batch._replace(traced=size) if is_pinned else None
 

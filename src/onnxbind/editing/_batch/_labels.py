@@ -17,142 +17,36 @@ Labels: TypeAlias = Sequence[Hashable]
 
 _FIRST_SOFTMAX_OF_ONE_AXIS = 13
 
-BROADCASTING = frozenset(
-    [
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-        "Pow",
-        "Mod",
-        "Max",
-        "Min",
-        "Sum",
-        "Mean",
-        "PRelu",
-        "Where",
-        "Equal",
-        "Less",
-        "LessOrEqual",
-        "Greater",
-        "GreaterOrEqual",
-        "And",
-        "Or",
-        "Xor",
-        "BitShift",
-        "BitwiseAnd",
-        "BitwiseOr",
-        "BitwiseXor",
-        "StringConcat",
-    ]
+
+def _operators(*lines: str) -> frozenset[str]:
+    return frozenset(" ".join(lines).split())
+
+
+BROADCASTING = _operators(
+    "Add Sub Mul Div Pow Mod Max Min Sum Mean PRelu Where Equal Less LessOrEqual Greater GreaterOrEqual",
+    "And Or Xor BitShift BitwiseAnd BitwiseOr BitwiseXor StringConcat",
 )
-ON_EACH_ELEMENT = [
-    "Identity",
-    "Cast",
-    "CastLike",
-    "Abs",
-    "Neg",
-    "Sign",
-    "Not",
-    "BitwiseNot",
-    "Ceil",
-    "Floor",
-    "Round",
-    "Clip",
-    "Sqrt",
-    "Exp",
-    "Log",
-    "Reciprocal",
-    "Erf",
-    "Sin",
-    "Cos",
-    "Tan",
-    "Asin",
-    "Acos",
-    "Atan",
-    "Sinh",
-    "Cosh",
-    "Tanh",
-    "Asinh",
-    "Acosh",
-    "Atanh",
-    "IsNaN",
-    "IsInf",
-    "Relu",
-    "LeakyRelu",
-    "Elu",
-    "Selu",
-    "Celu",
-    "Gelu",
-    "Mish",
-    "Swish",
-    "HardSwish",
-    "Sigmoid",
-    "HardSigmoid",
-    "Softplus",
-    "Softsign",
-    "Shrink",
-    "ThresholdedRelu",
-    "Dropout",
-    "RandomNormalLike",
-    "RandomUniformLike",
-    "Bernoulli",
-    "RegexFullMatch",
-    "LabelEncoder",
-    "CategoryMapper",
-    "Binarizer",
-    "QuickGelu",
-    "QLinearSigmoid",
-    "QLinearLeakyRelu",
-]
-_ROWS_FIRST = [
-    "Conv",
-    "ConvTranspose",
-    "ConvInteger",
-    "QLinearConv",
-    "FusedConv",
-    "AveragePool",
-    "LpPool",
-    "GlobalAveragePool",
-    "GlobalMaxPool",
-    "GlobalLpPool",
-    "QLinearAveragePool",
-    "QLinearGlobalAveragePool",
-    "InstanceNormalization",
-    "LRN",
-    "GroupNormalization",
-    "DepthToSpace",
-    "SpaceToDepth",
-    "Col2Im",
-    "STFT",
-    "Multinomial",
-]
-_ON_A_TABLE = [
-    "Scaler",
-    "Normalizer",
-    "Imputer",
-    "LinearClassifier",
-    "LinearRegressor",
-    "SVMClassifier",
-    "SVMRegressor",
-    "ZipMap",
-    "TreeEnsemble",
-    "TreeEnsembleClassifier",
-    "TreeEnsembleRegressor",
-    "TfIdfVectorizer",
-]
-_REDUCING = [
-    "ReduceSum",
-    "ReduceMean",
-    "ReduceMax",
-    "ReduceMin",
-    "ReduceProd",
-    "ReduceL1",
-    "ReduceL2",
-    "ReduceLogSum",
-    "ReduceLogSumExp",
+# Their other operands are settings.
+ON_EACH_ELEMENT = _operators(
+    "Identity Cast CastLike Expand Abs Neg Sign Not BitwiseNot Ceil Floor Round Clip Sqrt Exp Log Reciprocal",
+    "Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh IsNaN IsInf Relu LeakyRelu Elu Selu",
+    "Celu Gelu Mish Swish HardSwish Sigmoid HardSigmoid Softplus Softsign Shrink ThresholdedRelu Dropout",
+    "RandomNormalLike RandomUniformLike Bernoulli RegexFullMatch LabelEncoder CategoryMapper Binarizer",
+    "QuickGelu QLinearSigmoid QLinearLeakyRelu",
+)
+_ROWS_FIRST = _operators(
+    "Conv ConvTranspose ConvInteger QLinearConv FusedConv AveragePool LpPool GlobalAveragePool GlobalMaxPool",
+    "GlobalLpPool QLinearAveragePool QLinearGlobalAveragePool InstanceNormalization GroupNormalization LRN",
+    "DepthToSpace SpaceToDepth Col2Im STFT Multinomial Resize Upsample AffineGrid",
+)
+_ON_A_TABLE = _operators(
+    "Scaler Normalizer Imputer LinearClassifier LinearRegressor SVMClassifier SVMRegressor ZipMap",
+    "TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor TfIdfVectorizer",
+)
+_REDUCING = _operators(
+    "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp",
     "ReduceSumSquare",
-]
+)
 
 
 class Labelling(NamedTuple):
@@ -363,10 +257,10 @@ def _concat_sequence(site: Site) -> Labelling:
 
 _RULES: dict[str, Callable[[Site], Labelling]] = {
     **dict.fromkeys((*BROADCASTING, "SequenceConstruct"), _broadcast),
-    **dict.fromkeys((*ON_EACH_ELEMENT, "Expand"), lambda site: _broadcast(site, [0])),
+    **dict.fromkeys(ON_EACH_ELEMENT, lambda site: _broadcast(site, [0])),
     **dict.fromkeys(("SequenceAt", "SequenceErase"), lambda site: _along(site, [])),
     **dict.fromkeys(("QLinearAdd", "QLinearMul"), lambda site: _broadcast(site, [0, 3])),
-    **dict.fromkeys((*_ROWS_FIRST, "Resize", "Upsample", "AffineGrid"), _rows_first(1)),
+    **dict.fromkeys(_ROWS_FIRST, _rows_first(1)),
     **dict.fromkeys(("MaxPool", "BatchNormalization"), _of_one_output),
     **dict.fromkeys(_ON_A_TABLE, _on_a_table),
     **dict.fromkeys(_REDUCING, _reduce),

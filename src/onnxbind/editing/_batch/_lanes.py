@@ -37,7 +37,7 @@ class Lanes:
         self._traced = traced
         labels = labelling(site)
         self._all = [lane for label in labels.outputs[0] for lane in self._lane(labels, label)]
-        self.is_fixed = labels.defines_the_batch
+        self.define_the_batch = labels.defines_the_batch
 
     def where_it_lies(self) -> Lane | None:
         """A lane in which some operand has its rows already."""
@@ -92,23 +92,3 @@ class Lanes:
             return self._site.shapes[self._site.node.input[position]][axis]
         value = self._batched[position]
         return value.row[axis] * (self._traced if axis == value.axis else 1)
-
-
-def reshaped_place(value: Batched, shape: tuple[int, ...], traced: int) -> tuple[int, int] | None:
-    """Where a Reshape to the traced `shape` puts the rows. None if it tears them apart.
-
-    Between two axes, the rows may go with either. Any choice is right, and a good one saves a later move.
-    """
-    places = []
-    for axis, size in enumerate(shape):
-        outer, rest = divmod(value.offset, math.prod(shape[:axis]) or 1)
-        if outer and not rest and size % (outer * traced) == 0:
-            places.append((axis, outer))
-
-    def fitness(place: tuple[int, int]) -> tuple[bool, ...]:
-        axis, outer = place
-        is_kept = axis == value.axis and shape[:axis] == value.row[:axis]
-        is_of_features = 0 < axis == len(shape) - 1
-        return shape[axis] == traced, is_kept and shape[axis] == traced, not is_of_features, outer == 1
-
-    return max(places, key=fitness, default=None)

@@ -133,10 +133,12 @@ class Mover:
     def reshaped(self, name: str, result: Batched, sizes: str | None = None) -> Batched:
         """A Reshape of `name` to `result`, whose row has the traced shape unless `sizes` tell another."""
         build = self.build
-        if sizes is None and math.prod(result.row):
+        if sizes is None and 0 not in result.row:
             target = build.constant(_with_size(result.row, result.axis, -1))
             return attrs.evolve(result, name=build("Reshape", name, target, out=result.name))
-        target = build("Mul", sizes or build.constant(result.row), self.rows.factors(result.axis, len(result.row)))
+        target = build(
+            "Mul", sizes or build.constant(result.row), self.rows.factors(result.axis, len(result.row))
+        )
         options: dict[str, Any] = {"allowzero": 1} if build.opset >= _FIRST_WITH_ZERO_SIZES else {}
         return attrs.evolve(result, name=build("Reshape", name, target, out=result.name, **options))
 
@@ -152,7 +154,7 @@ class Mover:
             picks = [len(value.row) if each is None else each for each in axes]
             new = build("Gather", with_one, build.constant(picks))
         name = value.name
-        if value.offset != result.offset and math.prod(row):
+        if value.offset != result.offset and 0 not in row:
             name = self._swapped(name, value, old, rows_first=False)
             name = self._swapped(name, result, new, rows_first=True)
         return self.reshaped(name, result, new if isinstance(new, str) else None)

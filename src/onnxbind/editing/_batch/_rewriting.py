@@ -8,9 +8,9 @@ from onnx import GraphProto, ModelProto, ValueInfoProto
 from onnx.inliner import inline_local_functions
 
 from onnxbind.editing._batch._axes import Batch
-from onnxbind.editing._batch._bodies import rewrite_with_body
 from onnxbind.editing._batch._moves import Batched, Mover, RowCount
-from onnxbind.editing._batch._nodes import Remarks, Scope
+from onnxbind.editing._batch._nodes import rewrite_nodes
+from onnxbind.editing._batch._scope import Remarks, Scope
 from onnxbind.editing._batch._trace import Runner, Trace
 from onnxbind.graphs import (
     GraphIndex,
@@ -59,10 +59,10 @@ def rewritten(source: ModelProto, batch: Batch, call: Values, run: Runner) -> Re
     build = NodeBuilder(model, "batch")
     rows = RowCount(build, *next(iter(batch.inputs.items())), batch.traced)
     mover = Mover(build, rows, is_static=_is_static(graph, batch))
-    scope = Scope(trace, mover, ChainMap(), Remarks(), rewrite_with_body)
+    scope = Scope(trace, mover, ChainMap(), Remarks())
     for name, axis in batch.inputs.items():
         scope.define(name, axis)
-    scope.rewrite()
+    rewrite_nodes(scope)
     index = GraphIndex(trace.graph)
     axes = {}
     names = {}

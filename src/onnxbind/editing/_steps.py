@@ -111,7 +111,7 @@ class Edit:
     def _with_batch(self, held: ModelProto, batch: Batch, later: list[Batch]) -> ModelProto:
         try:
             freeing = BatchFreeing(self._bench, held, batch, self._real_with(later))
-            result = freeing.rewrite()
+            result = freeing.verified() if self._verify else freeing.rewrite()
         except OnnxBindError as error:
             if self._verify:
                 raise
@@ -120,8 +120,6 @@ class Edit:
             )
             batch.declare_only(held.graph)
             return held
-        if self._verify:
-            freeing.verify(result)
         if result.remarks.by_row:
             self.notes.append(f"a Scan runs {described(result.remarks.by_row)} once for each row")
         return result.model

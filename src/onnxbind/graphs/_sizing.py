@@ -27,27 +27,29 @@ def sized_by_values(graph: GraphProto, sources: Iterable[str] | None = None) -> 
     """The values whose shape may follow the elements of `sources`, which are by default the inputs."""
     if sources is None:
         sources = {value.name for value in graph.input} - initializer_names(graph)
-    from_values = set(sources)
+    return _followed(graph, set(sources))
+
+
+def _followed(graph: GraphProto, from_values: set[str]) -> set[str]:
+    """As `sized_by_values`. `from_values` gains each value whose elements follow one in it."""
     sized: set[str] = set()
     for node in sorted_nodes(graph):
         reads = used_names(node)
-        if not sized.isdisjoint(reads) or _sizes_by_values(node, from_values):
+        if not sized.isdisjoint(reads) or _sizes_by_values(node, from_values.intersection(reads)):
             sized.update(filter(None, node.output))
-            from_values.update(node.output)
+            from_values.update(filter(None, node.output))
         elif not from_values.isdisjoint(reads) and not is_op(node, "Shape", "Size"):
-            from_values.update(node.output)
+            from_values.update(filter(None, node.output))
     return sized
 
 
-def _sizes_by_values(node: NodeProto, from_values: set[str]) -> bool:
-    """Whether the elements of `from_values` may decide a shape in the node, or in one of its subgraphs."""
+def _sizes_by_values(node: NodeProto, sources: set[str]) -> bool:
+    """Whether the elements of `sources` may decide a shape in the node, or in one of its subgraphs."""
     deciding = node.input[:1] if is_op(node, "If") else sizing_operands(node)
-    if not from_values.isdisjoint(deciding):
+    if not sources.isdisjoint(deciding):
         return True
-    for body in subgraphs(node):
-        sources = from_values.intersection(used_names(node))
-        if sources:
-            sources.update(value.name for value in body.input[2 if is_op(node, "Loop") else 0 :])
-        if sized_by_values(body, sources):
+    for body in subgraphs(node) if sources else ():
+        from_values = sources | {value.name for value in body.input[2 if is_op(node, "Loop") else 0 :]}
+        if _followed(body, from_values) or (is_op(node, "Loop") and body.output[0].name in from_values):
             return True
     return False

@@ -79,18 +79,18 @@ class BodyRewriter:
     def _loop(self) -> bool:
         scope = self._scope
         node = self._node
-        if any(name in scope.batched for name in node.input[:_CARRIED]):
-            return self._loop_by_row()
         count, condition = (
             [1 for _ in declared_dims(value.type)] for value in attribute(node, "body").input[:_CARRIED]
         )
         first = [np.zeros(count, np.int64), np.ones(condition, bool)]
         trace = self._traced_body([*first, *(scope.trace.values[name] for name in node.input[_CARRIED:])])
+        if any(name in scope.batched for name in node.input[:_CARRIED]):
+            return self._loop_by_row(trace)
         body, carried = self._settled(trace, [scope.batched.get(name) for name in node.input[_CARRIED:]])
         goes_on, *results = _results(body)
         gathered = results[len(carried) :]
         if goes_on is not None:
-            return self._loop_by_row()
+            return self._loop_by_row(trace)
         if any(value is not None and not value.row for value in gathered):
             return False  # The rows of a scalar would add an axis to what is gathered.
         self._put("body", body, [None, *carried, *gathered])
@@ -114,9 +114,11 @@ class BodyRewriter:
         after_a_turn = [value or result for value, result in zip(carried, _results(body)[1:], strict=False)]
         return (body, carried) if after_a_turn == carried else self._settled(trace, after_a_turn)
 
-    def _loop_by_row(self) -> bool:
-        """Each row has its own number of turns, which is the length of what the Loop gathers."""
-        if any(self._node.output[len(self._node.input) - _CARRIED :]):
+    def _loop_by_row(self, body: Trace) -> bool:
+        """Each row has its own number of turns, so the Loop must neither gather results nor grow them."""
+        gathers = any(self._node.output[len(self._node.input) - _CARRIED :])
+        carried = zip(self._body_inputs()[_CARRIED:], _outputs(body)[1:], strict=False)
+        if gathers or any(body.shapes.get(first) != body.shapes.get(then) for first, then in carried):
             raise Obstacle(self._node, BY_VALUES)
         return False
 

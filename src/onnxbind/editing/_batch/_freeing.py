@@ -1,6 +1,7 @@
 """Freeing a batch, and verifying that each of its rows is what the original gives for that row alone."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -10,12 +11,12 @@ from onnx import ModelProto
 from onnxbind._util import listed
 from onnxbind.editing._batch._axes import Batch
 from onnxbind.editing._batch._rewriting import Rewritten, RowAxis, rewritten
-from onnxbind.editing._batch._scope import Obstacle, described
+from onnxbind.editing._batch._scope import Obstacle, Remarks, described
 from onnxbind.editing._bench import Bench, EditFails, failed
 from onnxbind.editing._declaring import declare_outputs, observed_outputs, without_output_sizes
-from onnxbind.errors import Problem, ValidationError
+from onnxbind.errors import ExecutionError, OnnxBindError, Problem, ValidationError
 from onnxbind.graphs import fresh_name
-from onnxbind.typeinfo import Signature
+from onnxbind.typeinfo import Signature, TypeInfo
 from onnxbind.values import dimension_names
 from onnxbind.workers import KnownValues, Reply, Space, Trials, Values, with_dims
 
@@ -39,13 +40,41 @@ class BatchFreeing:
         """It traces the call whose other sizes are largest, since a size of 0 or 1 hides what it is."""
         group = max((next(self._groups(call)) for call in self._calls), key=_fullness)
         try:
-            return rewritten(
-                self._held, self._batch, group, lambda model, feeds: self._bench.open(model)(feeds)
-            )
+            return rewritten(self._held, self._batch, group, self._run)
         except Obstacle as obstacle:
             raise self._cannot(str(obstacle)) from None
+        except ExecutionError as error:
+            raise self._cannot(f"a call fails unless the runtime optimises it: {error}") from None
 
-    def verify(self, result: Rewritten) -> None:
+    def verified(self) -> Rewritten:
+        """A model that was traced with several rows needs no rewriting if it reads their number itself."""
+        try:
+            return self._verified(self.rewrite())
+        except EditFails:
+            if self._batch.traced > 1:
+                with suppress(OnnxBindError):
+                    return self._verified(self._only_declared())
+            raise
+
+    def _run(self, model: ModelProto, feeds: Values) -> Values:
+        return self._bench.open(model)(feeds)
+
+    def _only_declared(self) -> Rewritten:
+        """An output has its rows in the first axis that grows with them."""
+        model = without_output_sizes(self._held)
+        self._batch.declare_inputs(model.graph)
+        run = self._bench.open(model)
+        traced = self._batch.traced
+        few, more = (run(self._rows_of(self._calls[0], range(count))) for count in (traced, traced + 1))
+        axes = {}
+        for name, value in few.items():
+            pairs = enumerate(zip(_shape(value), _shape(more[name]), strict=False))
+            grown = [axis for axis, (size, larger) in pairs if size != larger]
+            if grown:
+                axes[name] = RowAxis(grown[0])
+        return Rewritten(model, axes, Remarks())
+
+    def _verified(self, result: Rewritten) -> Rewritten:
         """Raise unless the rows agree. The outputs are then declared as the calls have shown them."""
         bench = self._bench
         bench.load_edited(without_output_sizes(result.model))
@@ -64,35 +93,31 @@ class BatchFreeing:
         except EditFails:
             if not result.remarks.sampled:
                 raise
-            raise self._cannot(
-                f"the traced rows are not alike in {described(result.remarks.sampled)}"
-            ) from None
+            suspects = described(result.remarks.sampled)
+            raise self._cannot(f"the traced rows are not alike in {suspects}") from None
         if result.outputs and result.outputs.keys() <= blind:
             unseen = listed(result.outputs)
             raise failed(f"gave nothing to compare in {unseen}; give inputs that do, or turn the check off")
         declare_outputs(result.model, observed_outputs(result.model, space, trials))
+        return result
 
     def _cannot(self, cause: str) -> EditFails:
         expected = f"a model that can take a batch in {listed(self._batch.inputs)}"
         note = "if the axis holds steps and not rows, give it a name such as 'seq' or 'length'"
-        return EditFails(
-            Problem("", expected, f"one in which {cause}", "" if self._is_called_batch() else note)
-        )
-
-    def _is_called_batch(self) -> bool:
-        return "batch" in (self._batch.name or "").lower()
+        is_surely_a_batch = "batch" in (self._batch.name or "").lower()
+        return EditFails(Problem("", expected, f"one in which {cause}", "" if is_surely_a_batch else note))
 
     def _signature(self) -> Signature:
         """That of the calls: the held model's, with a few rows."""
         signature = Signature.from_model(self._held, derive=True)
-        name = fresh_name("batch_of_rows", {*signature.inputs, *dimension_names(signature.inputs.values())})
-        inputs = dict(signature.inputs)
-        for each, own in self._batch.inputs.items():
-            inputs[each] = with_dims(inputs[each], lambda axis, dim, own=own: name if axis == own else dim)  # type: ignore[misc]
+        name = fresh_name("batch", {*signature.inputs, *dimension_names(signature.inputs.values())})
+        inputs = {
+            each: _with_dim(signature.inputs[each], axis, name) for each, axis in self._batch.inputs.items()
+        }
         constraints = attrs.evolve(
             signature.constraints, ranges={**signature.constraints.ranges, name: (1, None)}
         )
-        return attrs.evolve(signature, inputs=inputs, constraints=constraints)
+        return attrs.evolve(signature, inputs={**signature.inputs, **inputs}, constraints=constraints)
 
     def _run_in_groups(self, call: Values) -> Reply:
         """The one output of the reply lists the outputs of the groups."""
@@ -141,8 +166,16 @@ def rows_in(call: Values, batch: Batch, picks: Sequence[int]) -> dict[str, Any]:
     return {name: call[name].take(picks, axis, mode="wrap") for name, axis in batch.inputs.items()}
 
 
+def _with_dim(info: TypeInfo | None, place: int, name: str) -> TypeInfo | None:
+    return with_dims(info, lambda axis, dim: name if axis == place else dim)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return (len(value),) if isinstance(value, list) else np.shape(value)
+
+
 def _fullness(call: Values) -> tuple[int, int]:
-    sizes = [size for value in call.values() for size in getattr(value, "shape", ())]
+    sizes = [size for value in call.values() for size in _shape(value)]
     return sum(min(size, 2) for size in sizes), sum(sizes)
 
 

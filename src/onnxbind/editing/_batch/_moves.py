@@ -119,9 +119,11 @@ class Mover:
         build = self.build
         sizes = self._row_sizes(value)
         factors = [self.rows.traced if axis == value.axis else 1 for axis in axes]
-        if isinstance(sizes, str):
-            return build("Mul", build("Gather", sizes, build.constant(axes)), build.constant(factors))
-        return build.constant([sizes[axis] * factor for axis, factor in zip(axes, factors, strict=True)])
+        if not isinstance(sizes, str):
+            return build.constant([sizes[axis] * factor for axis, factor in zip(axes, factors, strict=True)])
+        if len(axes) < len(value.row):
+            sizes = build("Gather", sizes, build.constant(axes))
+        return build("Mul", sizes, build.constant(factors)) if self.rows.traced > 1 else sizes
 
     def for_all_rows(self, sizes: str, place: int, length: int) -> str:
         """A vector of sizes, in which the one at `place` has grown with the rows."""

@@ -45,8 +45,6 @@ class Trace:
         probe.graph.output.extend(
             ValueInfoProto(name=name) for name in (*whole, *measured.values(), *emptied.values())
         )
-        if not build.opset:
-            probe.opset_import.add(domain="", version=9)
         results = run(probe, feeds)
         self.types |= {name: infer(results[empty]).to_proto() for name, empty in emptied.items()}
         self.values: dict[str, Any] = {**feeds, **{name: results[name] for name in whole}}

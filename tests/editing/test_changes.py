@@ -199,6 +199,7 @@ def test_a_transformer_takes_int32():
         ({"dims": {"x[2]": 1}}, "rank of 2, got axis 2"),
         ({"dims": {"x[-3]": 1}}, "rank of 2, got axis -3"),
         ({"dims": {"n": -1}}, "a size, a name or None, got -1"),
+        ({"dims": {"n": 2**63}}, "a size, a name or None, got 9223"),
         ({"dims": {"n": True}}, "a size, a name or None, got True"),
         ({"dims": {"n": 1.5}}, "a size, a name or None, got 1.5"),
         ({"outputs": ["scale"]}, "did you mean 'scaled'"),
@@ -227,3 +228,55 @@ def test_a_bad_edit_is_named(changes, cause):
 def test_a_value_that_cannot_be_cast_is_refused(graph, cause):
     with pytest.raises(ValidationError, match=cause):
         edited(graph, types={"x": "double"})
+
+
+TWO = (
+    'g(float[a] x, float[b] w) => (float[a] y, float["a + 2*b"] z) { y = Neg(x) z = Concat<axis=0>(x, w, w) }'
+)
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_two_dimensions_can_be_swapped(verify):
+    result = edited(TWO, dims={"a": "b", "b": "a"}, ranges={"a": (1, 9)}, verify=verify)
+    assert types(result) == {"x": "float[b]", "w": "float[a]", "y": "float[b]", "z": 'float["b + 2*a"]'}
+
+
+def test_swapped_dimensions_keep_their_constraints():
+    stated = edited(TWO, ranges={"a": (1, 9)}, multiples={"b": 2})
+    constraints = Signature.from_model(edit(stated, dims={"a": "b", "b": "a"})).constraints
+    assert constraints.ranges == {"b": (1, 9)}
+    assert constraints.multiples == {"a": 2}
+
+
+def test_outputs_follow_the_only_axis_that_had_their_dimension():
+    result = edited(TWO, dims={"x[0]": "seq"}, verify=False)
+    assert types(result)["y"] == "float[seq]"
+    assert types(result)["z"] == 'float["seq + 2*b"]'
+
+
+@pytest.mark.parametrize(
+    ("dims", "expected"),
+    [({"x[0]": "seq"}, "float[a]"), ({"x[0]": "seq", "w[0]": "time"}, "float[?]")],
+    ids=["another input has it", "two successors"],
+)
+def test_outputs_follow_no_other(dims, expected):
+    assert types(edited(TWO.replace("[b]", "[a]"), dims=dims, verify=False))["y"] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"labels": {"output_probability": ["a", "b", "c"]}}, "the keys of its maps"),
+        ({"labels": {"output_label": ["a", "b"]}}, "labels for the model's classes"),
+        ({"labels": {"output_probability": ["virginica", "b", "c"]}, "no_zipmap": True}, "in order"),
+    ],
+)
+def test_labels_must_fit_the_classes_of_the_graph(options, cause):
+    with pytest.raises(ValidationError, match=cause):
+        edit(IRIS, verify=False, **options)
+
+
+def test_the_keys_of_a_map_may_be_stated_as_its_labels():
+    keys = ("setosa", "versicolor", "virginica")
+    result = edit(IRIS, labels={"output_probability": keys})
+    assert Signature.from_model(result).constraints.labels == {"output_probability": keys}

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from onnxbind import FormatError, UnsupportedError, ValidationError
+from onnxbind import FormatError, Signature, SignatureWarning, UnsupportedError, ValidationError
 from onnxbind.editing import edit
-from tests.editing.models import bare, checked_types, edited, types
+from tests.editing.models import IRIS, bare, checked_types, edited, types
 from tests.paths import EXPORTED_MODELS, PIPELINES
 from tests.sessions.models import AFFINE, model
 
@@ -265,3 +265,48 @@ def test_a_small_output_beside_a_large_one_is_held_to_its_own_size():
     changing = misdeclared("float[2]", "change = Mul(drift, step) y = Add(size, change)", constants)
     with pytest.raises(ValidationError, match="another 'y' than the original"):
         edited(changing, dims={"n": 4})
+
+
+def test_a_wrong_output_is_declared_with_the_name_that_an_axis_gets():
+    graph = "g(float[?,2] x) => (int64[1] y) { y = ArgMax<axis=1, keepdims=0>(x) }"
+    assert types(edited(graph, dims={"x[0]": "N"}))["y"] == "int64[N]"
+
+
+@pytest.mark.parametrize("declared", ["int64[1,3]", "int64[1,?]"])
+def test_a_size_that_follows_the_values_is_left_open(declared):
+    graph = f"g(float[3] x) => ({declared} y) {{ h = Exp(x) y = NonZero(h) }}"
+    assert types(edited(graph, dims={"x[0]": "length"}, ranges={"x": (-1, 1)}))["y"] == "int64[1,?]"
+
+
+def test_a_size_that_no_call_varied_is_not_declared():
+    graph = """g(float[2] x, float[k] z) => (float[9] y) <float[5] w = {1, 2, 3, 4, 5}> {
+        h = Max(z, w) t = com.microsoft.Gelu(z) m = Sum(h, h) y = Identity(t) unused = Neg(x) }"""
+    result = edited(graph, dims={"x[0]": "length"}, ranges={"k": (5, 5)})
+    assert types(result)["y"] == "float[?]"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ("h = Abs(x) k = Sub(low, h) y = Sqrt(k)", "no call gave a finite number"),
+        ("y = Slice(x, zero, zero)", "it was empty in every call"),
+        ("h = Sigmoid(x) k = Expand(h, many) y = Bernoulli(k)", "it is random"),
+        ("y = RandomNormalLike(x)", "it is random, and was compared only without its noise"),
+    ],
+)
+def test_an_output_that_was_not_verified_is_named(nodes, cause):
+    graph = f"""g(float[1] x) => (float[?] y, float[1] z) <float low = {{-1}}, int64[1] zero = {{0}},
+        int64[1] many = {{999}}> {{ {nodes} z = Neg(x) }}"""
+    with pytest.warns(SignatureWarning) as caught:
+        edited(graph, rename={"x": "w"})
+    assert [str(each.message) for each in caught] == [f"the output 'y' could not be verified: {cause}"]
+
+
+def test_a_real_call_may_have_other_sizes_than_the_original_takes():
+    result = edited(PICKY, dims={"i[0]": "length"}, inputs={"i": ["1", "2", "3"]})
+    assert types(result)["y"] == "float[length]"
+
+
+def test_the_matrix_of_a_zipmap_is_verified_under_other_labels():
+    result = edit(IRIS, no_zipmap=True, labels={"output_probability": ["a", "b", "c"]})
+    assert Signature.from_model(result).constraints.labels["output_probability"] == ("a", "b", "c")

@@ -12,7 +12,7 @@ from onnx import ModelProto
 
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import GraphIndex, Moving, attribute, declared_dims, inferred_declarations, is_op
-from onnxbind.typeinfo import Constraints, ElementType, Signature, TensorInfo, TypeInfo, without_optional
+from onnxbind.typeinfo import Constraints, ElementType, Signature, TensorInfo
 from onnxbind.values import coerce
 
 
@@ -58,12 +58,9 @@ def seen_misfit(name: str, values: Sequence[Any], new: ElementType) -> Problem |
     return _misfit(name, numbers, new)
 
 
-def cast(value: Any, info: TypeInfo | None) -> Any:
-    tensor = without_optional(info)
-    if not (isinstance(tensor, TensorInfo) and isinstance(value, np.ndarray)):
-        return value
+def cast(value: Any, element_type: ElementType) -> Any:
     with np.errstate(all="ignore"):
-        return value.astype(tensor.element_type.dtype, copy=False)
+        return value.astype(element_type.dtype, copy=False)
 
 
 def _indices(model: ModelProto, name: str) -> range:

@@ -6,7 +6,15 @@ from onnx import ModelProto, ValueInfoProto
 
 from onnxbind.auditing import observed_type
 from onnxbind.graphs import declared_dims, forget_inner_sizes, inferred_declarations, sized_by_values
-from onnxbind.typeinfo import Dim, Signature, TypeInfo, denotations_to_json, with_denotations
+from onnxbind.typeinfo import (
+    Dim,
+    Signature,
+    TypeInfo,
+    denotations_to_json,
+    parse_expression,
+    with_denotations,
+)
+from onnxbind.values import dimension_names
 from onnxbind.workers import Space, Trial, dims_of, with_dims
 
 Types = Mapping[str, TypeInfo | None]
@@ -33,15 +41,20 @@ def without_chance(model: ModelProto, observed: Types, *, is_complete: bool) -> 
     varied every dimension, which `is_complete` says, a number may follow one that they did not. Such a size
     stays only if `model` declares it too, or ONNX's inference proves it.
     """
-    declared = Signature.from_model(model).outputs
+    signature = Signature.from_model(model)
+    declared = signature.outputs
+    given = dimension_names(signature.inputs.values())
     by_values = sized_by_values(model.graph)
     inferred = {} if is_complete and by_values.isdisjoint(observed) else _inferred_dims(model)
 
     def sure(name: str) -> TypeInfo | None:
         def kept(axis: int, dim: Dim) -> Dim:
             is_doubtful = name in by_values or (isinstance(dim, int) and not is_complete)
-            known = [*dims_of(declared[name])[axis : axis + 1], *inferred.get(name, ())[axis : axis + 1]]
-            return None if is_doubtful and dim not in known else dim
+            was = next(iter(dims_of(declared[name])[axis:]), None)
+            if not is_doubtful or dim in (was, *inferred.get(name, ())[axis : axis + 1]):
+                return dim
+            is_own_name = isinstance(was, str) and was not in given and not parse_expression(was)
+            return was if is_own_name else None
 
         return with_dims(observed[name], kept)
 

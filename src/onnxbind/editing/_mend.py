@@ -8,10 +8,9 @@ from onnx import ModelProto
 
 from onnxbind._util import printable
 from onnxbind.auditing import Observation, observe
-from onnxbind.editing._bench import Bench, EditFails, failed
+from onnxbind.editing._bench import Bench, failed
 from onnxbind.editing._constraints import restated
 from onnxbind.editing._declaring import declare, declare_outputs, without_chance
-from onnxbind.errors import Problem
 from onnxbind.graphs import (
     annotate_types,
     forget_inner_sizes,
@@ -92,7 +91,7 @@ class Mender:
         self._real = real
         self.lost: dict[str, Sizes] = {}
 
-    def run(self, source: ModelProto) -> ModelProto:
+    def run(self, source: ModelProto, *, needs_evidence: bool) -> ModelProto:
         """A copy whose signature is that of its last audit."""
         model = source
         for _ in range(_MOST_AUDITS):
@@ -103,16 +102,16 @@ class Mender:
                 raise failed(f"works in none of the audit's calls: {causes[0]}")
             audited = model
             model = self._declared(audited, observation)
-            if Signature.from_model(model) == Signature.from_model(audited):
+            if not any(corrections(audited, model, {})):
                 break
         untrue = [each for each in result.problems if each.kind not in _OF_BEHAVIOUR]
         if untrue:
-            note = "no declaration that the audit observed mends this"
-            raise EditFails(
-                Problem(each.path, each.expected, each.actual, each.note or note) for each in untrue
-            )
+            raise failed(f"is still untrue after it is mended: {untrue[0]}")
+        if result.undecided and needs_evidence:
+            remedy = "give a real call, or turn the check off"
+            raise failed(f"the audit cannot judge ({remedy}): {result.undecided[0]}")
         self.remaining = [str(problem) for problem in result.problems]
-        self.remaining += [f"could not tell {text}" for text in result.undecided]
+        self.remaining += [f"could not tell: {text}" for text in result.undecided]
         return audited
 
     def _declared(self, source: ModelProto, observation: Observation) -> ModelProto:

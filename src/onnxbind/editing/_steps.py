@@ -126,7 +126,7 @@ class Edit:
 
     def _mended(self, source: ModelProto) -> ModelProto:
         mender = Mender(self._bench, self._real)
-        model = mender.run(source)
+        model = mender.run(source, needs_evidence=self._verify)
         mended = list(corrections(source, model, mender.lost))
         self.corrections += mended
         if mended and self._verify:

@@ -14,7 +14,7 @@ from onnxbind.editing._bench import Bench, EditFails, require_working
 from onnxbind.editing._casts import cast, seen_misfit
 from onnxbind.editing._changes import ModelEditor
 from onnxbind.editing._declaring import Types, observed_outputs, without_output_sizes
-from onnxbind.typeinfo import Signature, TypeInfo, fixed_size
+from onnxbind.typeinfo import ElementType, Signature, TypeInfo, fixed_size
 from onnxbind.workers import (
     KnownValues,
     Reply,
@@ -87,9 +87,11 @@ class BoundaryCheck:
         return self._editor.old_names.get(name, name)
 
     def _run_original(self, feeds: Values) -> Reply:
-        types = self._old.inputs | self._old.overridable
-        olds = {self._old_name(name): value for name, value in feeds.items()}
-        return self._bench.before.probe({name: cast(value, types[name]) for name, value in olds.items()})
+        olds = {}
+        for name, value in feeds.items():
+            is_cast = name in self._editor.casts
+            olds[self._old_name(name)] = cast(value, self._editor.casts[name][0]) if is_cast else value
+        return self._bench.before.probe(olds)
 
     def _at_other_sizes(self, call: Values, real: Values | None) -> list[Trial]:
         """A freed size must work at others. Every size is varied, to see which of them the outputs follow."""
@@ -120,11 +122,17 @@ class BoundaryCheck:
                 misfit := seen_misfit(name, [each[name] for each in uncast], new)
             ):
                 raise EditFails(misfit)
-        *expected, again = (
-            {name: cast(value, self._new.outputs[name]) for name, value in outputs.items()}
-            for outputs in uncast
-        )
-        self._bench.require_agreement(self._bench.run_of(self._edited, calls, expected), actual, again)
+        *expected, again = map(self._in_compared_types, uncast)
+        trusted = self._bench.run_of(self._edited, calls, expected)
+        self._bench.require_agreement(trusted, [self._in_compared_types(each) for each in actual], again)
+
+    def _in_compared_types(self, outputs: Values) -> Values:
+        """Each cast output in its new type. Text is read back as numbers, which have many spellings."""
+        result = dict(outputs)
+        for name, (old, new) in self._editor.casts.items():
+            if name in result:
+                result[name] = cast(result[name], old if new is ElementType.STRING else new)
+        return result
 
     def _renamed(self, outputs: Values) -> Values:
         """The outputs of the original under their new names, and as matrices where a ZipMap was removed."""

@@ -61,9 +61,10 @@ class BatchFreeing:
 
     def _only_declared(self) -> Rewritten:
         """An output has its rows in the first axis that grows with them."""
-        model = without_output_sizes(self._held)
-        self._batch.declare_inputs(model.graph)
-        run = self._bench.open(model)
+        model = ModelProto()
+        model.CopyFrom(self._held)
+        self._batch.declare_only(model.graph)
+        run = self._bench.open(without_output_sizes(model))
         traced = self._batch.traced
         few, more = (run(self._rows_of(self._calls[0], range(count))) for count in (traced, traced + 1))
         axes = {}

@@ -175,12 +175,9 @@ class Mover:
         return build("Transpose", build("Reshape", name, target), perm=[1, 0, 2])
 
     def _offset(self, value: Batched, sizes: str) -> str:
-        """Where the batch lies inside an axis, what follows it there is taken to be fixed, as heads are."""
-        build = self.build
-        if value.outer == 1:
-            return build("ReduceProd", build("Gather", sizes, build.constant(range(value.axis))))
-        through = build("ReduceProd", build("Gather", sizes, build.constant(range(value.axis + 1))))
-        return build("Div", through, build.constant([value.row[value.axis] // value.outer]))
+        """Unless a graph is static, the rows come first or last in their axis."""
+        axes = range(value.axis if value.outer == 1 else value.axis + 1)
+        return self.build("ReduceProd", self.build("Gather", sizes, self.build.constant(axes)))
 
     def _row_sizes(self, value: Batched) -> _Sizes:
         if self.is_static or not value.row:

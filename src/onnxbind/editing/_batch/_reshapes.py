@@ -33,21 +33,19 @@ def reshape(scope: Scope, node: NodeProto) -> bool:
     is_of_a_scalar = not value.row or not shape
     if not is_of_a_scalar and not is_op(node, "Reshape", "Flatten"):
         return False
-    place = _place_in(shape, value, scope.traced)
+    place = _place_after(scope, node, value, shape)
     if place is None:
         value = scope.placed(node, value.name, 0)
-        place = (0, 1)
+        place = _place_after(scope, node, value, shape) or (0, 1)
+    result = scope.define(node.output[0], *place, is_astray=value.is_astray)
     if is_of_a_scalar or scope.mover.is_static:
-        scope.mover.reshaped(value.name, scope.define(node.output[0], *place, is_astray=value.is_astray))
+        scope.mover.reshaped(value.name, result)
         scope.build.nodes[-1].name = node.name
         return True
-    if is_op(node, "Flatten"):
-        place = _flattened_place(value, attribute(node, "axis", 1))
-    elif not _grow_target(scope, node, value, place[0]):
-        return False
     node.input[0] = value.name
+    if is_op(node, "Reshape"):
+        _grow_target(scope, node, value, result.axis)
     scope.build.nodes.append(node)
-    scope.define(node.output[0], *place, is_astray=value.is_astray)
     return True
 
 
@@ -81,6 +79,19 @@ def name_squeezed_axes(scope: Scope, node: NodeProto) -> None:
         scope.trace.values[node.input[1]] = axes
 
 
+def _place_after(scope: Scope, node: NodeProto, value: Batched, shape: Shape) -> tuple[int, int] | None:
+    """None if the rows have to be moved first. One call cannot tell where they are amid a free size."""
+    if scope.mover.is_static:
+        return _place_in(shape, value, scope.traced)
+    place = _place_in(shape, value, scope.traced)
+    if is_op(node, "Flatten") and value.row:
+        place = _flattened_place(value, attribute(node, "axis", 1))
+    if place is None:
+        return None
+    axis, outer = place
+    return place if outer in (1, shape[axis] // scope.traced) else None
+
+
 def _place_in(shape: Shape, value: Batched, traced: int) -> tuple[int, int] | None:
     """Where a Reshape to the traced `shape` puts the rows. None if it tears them apart.
 
@@ -108,11 +119,13 @@ def _flattened_place(value: Batched, split: int) -> tuple[int, int]:
     return 1, math.prod(value.row[before : value.axis]) * value.outer
 
 
-def _grow_target(scope: Scope, node: NodeProto, value: Batched, axis: int) -> bool:
-    """-1 takes up the rows by itself. 0 copies a size, which is right if the rows keep their axis."""
+def _grow_target(scope: Scope, node: NodeProto, value: Batched, axis: int) -> None:
+    """-1 takes up the rows by itself. 0 copies a size, which is right only if the rows keep their axis."""
+    build = scope.build
     target = scope.trace.values[node.input[1]].tolist()
-    if axis != value.axis and 0 in (target[axis], *target[value.axis : value.axis + 1]):
-        return False
-    if target[axis] > 0:
+    if 0 in target and axis != value.axis and not attribute(node, "allowzero"):
+        own = scope.mover.traced_sizes(value, range(len(value.row)))
+        picks = [place if size else len(target) + place for place, size in enumerate(target)]
+        node.input[1] = build("Gather", build("Concat", node.input[1], own, axis=0), build.constant(picks))
+    if target[axis] != -1:
         node.input[1] = scope.mover.for_all_rows(node.input[1], axis, len(target))
-    return True

@@ -5,7 +5,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -274,7 +274,11 @@ class OrtEngine(Engine):
         declared = self.signature.outputs[name]
         if declared is not None:
             return declared
-        return parse_runtime_type(next(v.type for v in self.session.get_outputs() if v.name == name))
+        return parse_runtime_type(self._inferred_types[name])
+
+    @cached_property
+    def _inferred_types(self) -> dict[str, str]:
+        return {value.name: value.type for value in self.session.get_outputs()}
 
     def device_of(self, name: str) -> str:
         return device_of(self.session, name)

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto
 
 from onnxbind.editing._batch._moves import Batched
-from onnxbind.editing._batch._scope import BY_VALUES, Obstacle, Scope
+from onnxbind.editing._batch._scope import BY_VALUES, CannotBatch, Scope
 from onnxbind.editing._batch._trace import Trace
 from onnxbind.errors import OnnxBindError
 from onnxbind.graphs import attribute, declared_dims, is_op, replace_all, set_attribute
@@ -49,7 +49,7 @@ class BodyRewriter:
         }
         shapes = [[trace.shapes.get(name) for name in _outputs(trace)] for trace in traces.values()]
         if is_by_row and shapes[0] != shapes[1]:
-            raise Obstacle(self._node, BY_VALUES)
+            raise CannotBatch(self._node, BY_VALUES)
         if is_by_row:
             return False
         branches = {name: scope.inner(trace, is_static=is_decided) for name, trace in traces.items()}
@@ -119,7 +119,7 @@ class BodyRewriter:
         gathers = any(self._node.output[len(self._node.input) - _CARRIED :])
         carried = zip(self._body_inputs()[_CARRIED:], _outputs(body)[1:], strict=False)
         if gathers or any(body.shapes.get(first) != body.shapes.get(then) for first, then in carried):
-            raise Obstacle(self._node, BY_VALUES)
+            raise CannotBatch(self._node, BY_VALUES)
         return False
 
     def _body_inputs(self) -> list[str]:

@@ -11,7 +11,7 @@ from onnx import ModelProto
 from onnxbind._util import listed
 from onnxbind.editing._batch._axes import Batch
 from onnxbind.editing._batch._rewriting import Rewritten, RowAxis, rewritten
-from onnxbind.editing._batch._scope import Obstacle, Remarks, described
+from onnxbind.editing._batch._scope import CannotBatch, Remarks, described
 from onnxbind.editing._bench import Bench, EditFails, failed
 from onnxbind.editing._declaring import declare_outputs, observed_outputs, without_output_sizes
 from onnxbind.errors import ExecutionError, OnnxBindError, Problem, ValidationError
@@ -41,7 +41,7 @@ class BatchFreeing:
         group = max((next(self._groups(call)) for call in self._calls), key=_fullness)
         try:
             return rewritten(self._held, self._batch, group, self._run)
-        except Obstacle as obstacle:
+        except CannotBatch as obstacle:
             raise self._cannot(str(obstacle)) from None
         except ExecutionError as error:
             raise self._cannot(f"a call fails unless the runtime optimises it: {error}") from None

@@ -14,7 +14,7 @@ from onnxbind.editing._batch._bodies import BodyRewriter
 from onnxbind.editing._batch._labels import Site
 from onnxbind.editing._batch._lanes import Lane, Lanes
 from onnxbind.editing._batch._reshapes import grow_sizes, measure, name_squeezed_axes, reshape
-from onnxbind.editing._batch._scope import BY_VALUES, Obstacle, Scope
+from onnxbind.editing._batch._scope import BY_VALUES, CannotBatch, Scope
 from onnxbind.editing._batch._stacking import broadcast_over_rows, index_before_rows, leader_of, run_by_row
 from onnxbind.graphs import attribute, is_op, remove_named, sizing_operands, subgraphs, used_names
 
@@ -39,7 +39,7 @@ def _rewrite(scope: Scope, place: int, node: NodeProto) -> None:
         if not BodyRewriter(scope, place, node, rewrite_nodes).run():
             run_by_row(scope, node)
     elif any(name in scope.batched for name in sizing_operands(node)):
-        raise Obstacle(node, BY_VALUES)
+        raise CannotBatch(node, BY_VALUES)
     elif is_op(node, "Shape", "Size"):
         measure(scope, node)
     elif not (reshape(scope, node) or _pass_through(scope, node)):

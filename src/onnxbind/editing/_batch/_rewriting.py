@@ -51,7 +51,7 @@ class Rewritten(NamedTuple):
 
 
 def rewritten(source: ModelProto, batch: Batch, call: Values, run: Runner) -> Rewritten:
-    """A new model that takes the batch. `call` is one that `source` takes. Raises `Obstacle`."""
+    """A new model that takes the batch. `call` is one that `source` takes. Raises `CannotBatch`."""
     model = _prepared(source)
     graph = model.graph
     trace = Trace(_typed(model), call, run)

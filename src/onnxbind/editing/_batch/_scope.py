@@ -15,7 +15,7 @@ from onnxbind.graphs import node_title
 BY_VALUES = "gives a shape that depends on the values of a row"
 
 
-class Obstacle(Exception):
+class CannotBatch(Exception):
     """A node that cannot be given more rows."""
 
     def __init__(self, node: NodeProto, cause: str) -> None:
@@ -79,7 +79,7 @@ class Scope:
         if value is not None and value.place == (axis, outer):
             return value
         if self.trace.is_container(name):
-            raise Obstacle(node, "needs the rows of a sequence on another axis")
+            raise CannotBatch(node, "needs the rows of a sequence on another axis")
         if value is not None:
             self.require_one_row(node)
             return self.mover.moved(value, axis, outer)
@@ -90,4 +90,4 @@ class Scope:
     def require_one_row(self, node: NodeProto) -> None:
         """Rows that were traced together cannot leave their axis, as the node has worked along it."""
         if self.traced > 1:
-            raise Obstacle(node, f"works across the {self.traced} rows that the model was traced with")
+            raise CannotBatch(node, f"works across the {self.traced} rows that the model was traced with")

@@ -6,7 +6,7 @@ from onnx import NodeProto, ValueInfoProto, helper
 
 from onnxbind.editing._batch._labels import BROADCASTING, ON_EACH_ELEMENT, Site
 from onnxbind.editing._batch._moves import Batched
-from onnxbind.editing._batch._scope import BY_VALUES, Obstacle, Scope
+from onnxbind.editing._batch._scope import BY_VALUES, CannotBatch, Scope
 from onnxbind.graphs import attribute, is_op, rename_values, sized_by_values, subgraphs, used_names
 
 _FIRST_WITH_SCAN = 9
@@ -52,11 +52,11 @@ def run_by_row(scope: Scope, node: NodeProto) -> None:
     reads = [name for name in dict.fromkeys(used_names(node)) if name in scope.batched]
     makes = [name for name in node.output if name]
     if any(map(scope.trace.is_container, (*reads, *makes))) or build.opset < _FIRST_WITH_SCAN:
-        raise Obstacle(node, "takes one row at a time, and no Scan can run it for each")
+        raise CannotBatch(node, "takes one row at a time, and no Scan can run it for each")
     for inner in subgraphs(node):
         sized = sized_by_values(inner, [*reads, *(value.name for value in inner.input)])
         if not sized.isdisjoint(value.name for value in inner.output):
-            raise Obstacle(node, BY_VALUES)
+            raise CannotBatch(node, BY_VALUES)
     scope.remarks.by_row.append(node)
     body = helper.make_graph([node], "row", _declared(scope, reads), _declared(scope, makes))
     rename_values(body, {name: build.fresh(f"{name}_of_a_row") for name in (*reads, *makes)})

@@ -69,13 +69,54 @@ def test_traced_rows_that_have_numbers_of_their_own_are_refused():
         freed(*subject)
 
 
-def test_a_model_that_counts_its_rows_itself_needs_no_rewriting():
-    nodes = "h = Concat<axis=0>(x, x) k = Softmax(h) a, b = Split<num_outputs=2>(k) y = Transpose(b)"
-    subject, axes = traced(f"(float[B,3] x) => (float[3,2] y) {{ {nodes} }}", rows=2)
+def test_rows_that_were_traced_together_are_refused_though_made_up_ones_do_not_mix():
+    nodes = "c = IsNaN(x) h = Where(c, w1, x) [mean] m = ReduceMean(h) y = Where(c, m, x)"
+    with pytest.raises(ValidationError, match="the ReduceMean node 'mean' works across the 2 rows"):
+        freed(*traced(f"(float[B,3] x) => (y) {{ {nodes} }}", rows=2))
+
+
+SELECTED = "c = Greater(x, w1) where = NonZero(c) k = Transpose(where) h = GatherND(x, k)"
+
+
+@pytest.mark.parametrize("length", ["4", "seq"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        f"{SELECTED} m = Neg(h) t = ScatterND(x, k, m) y = MatMul(t, w3x2)",
+        f"{SELECTED} other = Neg(x) m = ReduceSum(h) y = Add(other, m)",
+        f"{SELECTED} m = ReduceSum(h) t = Sub(h, m) u = ScatterND(x, k, t) y = Mul(u, m)",
+        f"{SELECTED} m = ReduceSum(h) t = Less(x, m) u = NonZero(t) v = Size(u) "
+        "z = Cast<to=1>(v) y = Mul(x, z)",
+        f"{SELECTED} t = Cast<to=7>(c) u = Flatten(t) count = ReduceSum(u, i1) size = Reshape(count, i1) "
+        "m = Expand(w1, size) v = ScatterND(x, k, m) y = Mul(v, v)",
+    ],
+    ids=["assigned", "summed", "read twice", "two regions", "two beginnings"],
+)
+def test_a_part_in_which_rows_have_shapes_of_their_own_runs_row_by_row(nodes, length):
+    subject, axes = traced(f"(float[B,{length},3] x) => (y) {{ {nodes} }}")
     result = freed(subject, axes)
-    require_rows(subject, axes, result, 1)
-    assert result.graph.node == subject.graph.node
-    assert types(result)["y"] == "float[3,batch]"
+    require_rows(subject, axes, result)
+    assert {"MatMul", "Add", "Mul"} & {node.op_type for node in result.graph.node}
+
+
+@pytest.mark.parametrize("nodes", ["y = Squeeze(x)", "h = Squeeze(x) y = ReduceSum<keepdims=0>(h, im1)"])
+def test_a_graph_that_squeezes_a_free_size_away_needs_a_range_without_1(nodes):
+    subject, axes = traced(f"(float[B,seq,3] x) => (float[] y) {{ {nodes} }}")
+    with pytest.raises(ValidationError, match="other ranks where seq is 1; state a range from 2"):
+        freed(subject, axes)
+    require_rows(subject, axes, freed(subject, axes, ranges={"seq": (2, None)}), "new")
+
+
+def test_an_open_axis_of_an_output_gets_no_name_that_only_short_calls_bear_out():
+    subject = traced("(float[B,seq] x) => (float[1,kept] y) { y = Slice(x, i0, i512, i1) }")
+    assert types(freed(*subject))["y"] == "float[batch,kept]"
+
+
+def test_another_fixed_size_is_reached_in_two_edits():
+    subject, axes = traced("(float[B,2,3] x) => (float[1,6] y) { y = Reshape(x, i1_6) }")
+    with pytest.raises(ValidationError, match="free the axis under a name first"):
+        edit(subject, dims={"x[0]": 4})
+    assert types(edit(freed(subject, axes), dims={"batch": 4}))["y"] == "float[4,6]"
 
 
 def test_an_input_that_is_not_freed_is_shared_by_the_rows():

@@ -205,3 +205,14 @@ def test_each_item_of_a_sequence_holds_the_rows():
     x = np.arange(12, dtype=np.float32).reshape(3, 4)
     assert [item.tolist() for item in bare(result, {"x": x})["y"]] == [x[:, :2].tolist(), x[:, 2:].tolist()]
     assert result.graph.output[0].type.sequence_type.elem_type.tensor_type.shape.dim[0].dim_param == "batch"
+
+
+def test_a_state_that_is_declared_as_a_scalar_becomes_a_vector():
+    subject, axes = traced("""(float[B] x) => (y) { m = Squeeze(x) y = Loop(s3, , m)
+        <body = turn(int64 n, bool go, float state) => (bool more, float next) {
+            more = Identity(go) next = Mul(state, m) }> }""")
+    result = freed(subject, axes)
+    require_rows(subject, axes, result, "new")
+    onnx.checker.check_model(result, full_check=True)
+    (loop,) = (node for node in result.graph.node if node.op_type == "Loop")
+    assert not loop.attribute[0].g.input[2].type.tensor_type.HasField("shape")

@@ -282,3 +282,9 @@ def test_any_chain_of_moves_keeps_each_row_whole(steps, shape):
     last = f"v{len(steps)}"
     subject, axes = traced(f"(float[{shape}] v0) => (y) {{ {nodes} y = Reshape({last}, i1_m1) }}")
     require_rows(subject, axes, freed(subject, axes, verify=False), counts=[3])
+
+
+def test_each_row_draws_its_own_scalar():
+    subject, axes = traced("(float[B] x) => (y) { k = Squeeze(w1) h = RandomNormalLike(k) y = Add(x, h) }")
+    result = freed(subject, axes, verify=False)
+    assert np.unique(bare(result, {"x": np.zeros(4, np.float32)})["y"]).size == 4

@@ -108,3 +108,48 @@ def test_whole_floats_and_integers_go_into_one_another_and_into_text():
 def test_probabilities_without_their_zipmap_are_no_integers():
     with pytest.raises(ValidationError, match="not a whole number"):
         edit(IRIS, no_zipmap=True, types={"output_probability": "uint8"})
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "h = Add(one, ids)",
+        "h = Concat<axis=0>(one, ids)",
+        "c = Less(ids, one) h = Where(c, one, ids)",
+        "h = Slice(ids, one, nine)",
+    ],
+)
+def test_ids_must_fit_a_table_that_they_reach_on_any_way(nodes):
+    graph = f"""g(int64[n] ids) => (float[?,1] y) <int64[1] one = {{1}}, int64[1] nine = {{9}}> {{
+        {nodes} y = Gather(table, h) }}"""
+    assert types(edit(with_table(128, graph), types={"ids": "int8"}, verify=False))["ids"] == "int8[n]"
+    with pytest.raises(ValidationError, match="128 is outside the range of int8"):
+        edit(with_table(129, graph), types={"ids": "int8"}, verify=False)
+
+
+@pytest.mark.parametrize("nodes", ["h = CumSum(mask, zero)", "c = Cast<to=9>(mask) h = Where(c, zero, zero)"])
+def test_a_mask_need_not_fit_the_table_of_positions(nodes):
+    graph = f"g(int64[n] mask) => (float[n,1] y) <int64 zero = {{0}}> {{ {nodes} y = Gather(table, h) }}"
+    assert types(edit(with_table(512, graph), types={"mask": "bool"}, verify=False))["mask"] == "bool[n]"
+
+
+@pytest.mark.parametrize("searched", ["h = Neg(x)", "h = com.microsoft.Gelu(x)"])
+def test_an_index_into_a_free_axis_needs_a_wide_type(searched):
+    graph = f"g(float[seq] x) => (float[1] y) {{ {searched} i = ArgMax(h) y = Cast<to=1>(i) }}"
+    assert types(edited(graph, types={"y": "int32"}))["y"] == "int32[1]"
+    with pytest.raises(ValidationError, match="outside the range of int16"):
+        edited(graph, types={"y": "int16"})
+
+
+def test_a_stated_range_bounds_such_an_index():
+    graph = "g(float[seq] x) => (int64[1] y) { y = ArgMax(x) }"
+    assert types(edited(graph, types={"y": "uint8"}, ranges={"seq": (1, 256)}))["y"] == "uint8[1]"
+    with pytest.raises(ValidationError, match="256 is outside the range of uint8"):
+        edited(graph, types={"y": "uint8"}, ranges={"seq": (1, 257)})
+
+
+def test_numbers_as_text_need_a_real_call():
+    graph = "g(int64[1] x) => (int64[1] y) { y = Neg(x) }"
+    with pytest.raises(ValidationError, match="give inputs that work"):
+        edited(graph, types={"x": "string"})
+    assert types(edited(graph, types={"x": "string"}, inputs={"x": ["7"]}))["x"] == "string[1]"

@@ -157,17 +157,29 @@ def test_categories_follow_a_rename_and_a_cast(coded):
 @pytest.mark.parametrize(
     ("dims", "multiples", "ranges"),
     [
-        ({"h": "rows", "w": 12}, {"rows": 4}, {"rows": (0, 64)}),
+        ({"h": "rows", "w": 18}, {"rows": 4}, {"rows": (0, 64)}),
         ({"x[0]": "rows", "w": None}, {"rows": 4}, {"rows": (0, 64)}),
         ({"x[0]": "w", "x[1]": "h"}, {"w": 4, "h": 6}, {"w": (0, 64), "h": (16, 256)}),
         ({"h": "w"}, {"w": 12}, {"w": (16, 64)}),
-        ({"h": "x"}, {"x": 4, "w": 6}, {"w": (16, 256)}),
     ],
 )
 def test_multiples_and_ranges_follow_their_axes(coded, dims, multiples, ranges):
     result = constraints(edit(coded, dims=dims, verify=False))
     assert result.multiples == multiples
     assert result.ranges == ranges
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"dims": {"w": 12}}, "a size in its stated range, 16 to 256, got 12"),
+        ({"dims": {"h": "x"}}, "the range of 'h' would be taken for that of the input's elements"),
+        ({"rename": {"x": "h"}}, "the range of 'h' would be taken for that of the input's elements"),
+    ],
+)
+def test_no_range_is_lost_or_broken(coded, changes, cause):
+    with pytest.raises(ValidationError, match=cause):
+        edit(coded, verify=False, **changes)
 
 
 def test_a_freed_axis_is_verified_at_its_multiples():

@@ -6,7 +6,7 @@ import pytest
 
 from onnxbind import FormatError, Signature, SignatureWarning, ValidationError
 from onnxbind.auditing import audit
-from onnxbind.editing import edit
+from onnxbind.editing import _mend, edit
 from tests.editing.models import IRIS, bare, edited, types
 from tests.paths import EXPORTED_MODELS, PIPELINES
 from tests.sessions.models import AFFINE, model
@@ -179,3 +179,13 @@ def test_a_type_that_kept_the_model_from_loading_is_printed(printed):
     lines = printed("g(float[n] x) => (double[n] y) { y = Neg(x) }")
     assert "refused the model for a declared type" in lines[0]
     assert lines[1] == "corrected   output 'y' is float[n], and was declared as double[n]"
+
+
+def test_a_mended_model_is_run_beside_its_original_unless_that_is_turned_off(monkeypatch):
+    def changing(model, constraints):
+        model.graph.node[0].op_type = "Sub"
+
+    monkeypatch.setattr(_mend, "state_constraints", changing)
+    with pytest.raises(ValidationError, match="gives another 'y' than the original"):
+        edited(ADDED, mend=True)
+    assert edited(ADDED, mend=True, verify=False).graph.node[0].op_type == "Sub"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from onnxbind import FormatError, Signature, SignatureWarning, UnsupportedError, ValidationError
+from onnxbind.auditing import _bounds
 from onnxbind.editing import edit
 from tests.editing.models import IRIS, bare, checked_types, edited, types
 from tests.paths import EXPORTED_MODELS, PIPELINES
@@ -126,7 +127,7 @@ def test_a_cast_to_integers_does_not_hide_another_shape():
 def test_a_result_that_does_not_load_is_refused():
     with pytest.raises(ValidationError, match="does not load"):
         edited(
-            "g(float[n,2] x) => (float[n,1] y) <float[2,1] w = {1, 2}> { y = MatMul(x, w) }", dims={"x[1]": 5}
+            "g(float[n,k] x) => (float[n,1] y) <float[2,1] w = {1, 2}> { y = MatMul(x, w) }", dims={"x[1]": 5}
         )
 
 
@@ -310,3 +311,57 @@ def test_a_real_call_may_have_other_sizes_than_the_original_takes():
 def test_the_matrix_of_a_zipmap_is_verified_under_other_labels():
     result = edit(IRIS, no_zipmap=True, labels={"output_probability": ["a", "b", "c"]})
     assert Signature.from_model(result).constraints.labels["output_probability"] == ("a", "b", "c")
+
+
+def sliced(start, end):
+    return f"""g(float[8] x) => (float[{len(range(8)[start:end])}] y) <int64[1] start = {{{start}}},
+        int64[1] end = {{{end}}}> {{ y = Slice(x, start, end) }}"""
+
+
+def test_a_freed_size_gets_the_bound_at_which_the_model_cuts_it():
+    result = edited(sliced(0, 64), dims={"x[0]": "seq"})
+    assert Signature.from_model(result).constraints.ranges == {"seq": (None, 64)}
+    assert types(result)["y"] == "float[seq]"
+
+
+def test_a_cut_that_the_traced_size_had_too_is_declared_in_the_output():
+    result = edited(sliced(-4, 2**40), dims={"x[0]": "seq"})
+    assert not Signature.from_model(result).constraints
+    assert types(result)["y"] == 'float["min(seq, 4)"]'
+
+
+def test_a_freed_size_gets_the_multiple_that_it_needs():
+    graph = "g(float[8] x) => (float[2,4] y) <int64[2] s = {-1, 4}> { y = Reshape(x, s) }"
+    assert Signature.from_model(edited(graph, dims={"x[0]": "seq"})).constraints.multiples == {"seq": 4}
+
+
+def test_a_size_that_the_graph_has_unrolled_is_not_freed():
+    graph = "g(float[4] x) => (float[4] y) <int64[4] steps = {0, 1, 2, 3}> { y = Gather(x, steps) }"
+    with pytest.raises(ValidationError, match="needs all of seq up to its old size, 4, and uses no more"):
+        edited(graph, dims={"x[0]": "seq"})
+
+
+def test_a_freed_size_of_which_the_audit_cannot_tell_is_warned_of(monkeypatch):
+    monkeypatch.setattr(_bounds, "extent_of", lambda axis, _: axis.at(3) and None)
+    graph = "g(float[8] x) => (float[2,4] y) <int64[2] s = {-1, 4}> { y = Reshape(x, s) }"
+    with pytest.warns(SignatureWarning, match="the audit of the freed sizes could not tell: which sizes seq"):
+        edited(graph, dims={"x[0]": "seq"})
+
+
+def test_a_drawn_class_is_random_though_it_may_come_twice():
+    graph = """g(float[1,2] x) => (int32[1,1] y) <float[2] odds = {9, 0}> {
+        zero = Sub(x, x) h = Add(zero, odds) y = Multinomial(h) }"""
+    with pytest.warns(SignatureWarning, match="'y' could not be verified: it is random"):
+        edited(graph, rename={"x": "z"})
+
+
+def test_an_untyped_output_is_declared_with_the_sizes_that_it_follows():
+    graph = "g(float[n,k] x) => (y) { h = com.microsoft.Gelu(x) y = Transpose(h) }"
+    assert types(edited(graph, outputs=["y"], ranges={"n": (2, 3), "k": (2, 3)}))["y"] == "float[k,n]"
+
+
+def test_a_last_bit_that_flips_a_step_in_some_calls_is_no_fault():
+    nodes = "top = ReduceMax(x) whole = Min(top, two) change = Mul(drift, step) "
+    nodes += "h = Add(whole, change) k = Exp(h) t = Log(k) y = Floor(t)"
+    graph = misdeclared("float[1]", nodes, ", float step = {-1e-7}, float two = {2}")
+    assert types(edited(graph, dims={"n": 4}))["y"] == "float[1]"

@@ -75,11 +75,13 @@ class Observation(NamedTuple):
 
     `unnamed` are the names that it made up for axes. `lost` has the sizes of a call that worked and that the
     observed signature refuses, under the dimension or the input that refuses it.
+    `working` has every call that worked.
     """
 
     audit: Audit
     unnamed: frozenset[str]
     lost: Mapping[str, Sizes]
+    working: list[Trial]
 
 
 def observe(model: ModelProto, folder: StrPath | None, *, real: Values | None) -> Observation:
@@ -107,11 +109,11 @@ def _observed(
         undecided=findings.undecided,
         notes=findings.notes,
         calls=subject.calls,
-        working_calls=auditor.working_calls,
+        working_calls=len(auditor.working),
         ignored=findings.ignored,
     )
     lost = {name: sizes for survey in auditor.surveys for name, sizes in survey.lost_calls()}
-    return Observation(result, frozenset(auditor.space.unnamed), lost)
+    return Observation(result, frozenset(auditor.space.unnamed), lost, auditor.working)
 
 
 def _real_call(inputs: Any, encoding: str | None, signature: Signature, findings: Findings) -> Values:
@@ -150,7 +152,7 @@ class _Auditor:
         self._known = KnownValues([subject.graph])
         self.space = self._space_with([])
         self.surveys: list[Survey] = []
-        self.working_calls = 0
+        self.working: list[Trial] = []
 
     def run(self) -> None:
         if self._dims:
@@ -170,7 +172,7 @@ class _Auditor:
             survey = Survey(self._subject, explored.trials, constants, self._findings)
             survey.run(explored.verdicts)
             self.surveys.append(survey)
-            self.working_calls += len(explored.trials.working())
+            self.working += explored.trials.working()
             for problem in untrue_outputs(self._declared, survey.working(), survey.irregular):
                 self._findings.add(problem)
             if not any(map(_gave_a_number, explored.trials.working())):

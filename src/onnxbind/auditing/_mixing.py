@@ -14,10 +14,10 @@ from onnxbind.auditing._findings import Findings
 from onnxbind.auditing._noise import DRAWING
 from onnxbind.auditing._quantisers import dynamic_quantisers, fix_scales, unfused
 from onnxbind.auditing._results import Untruth
-from onnxbind.auditing._rows import WATCHED, BatchAxis, Rows, computed_from, inner_values, mixing_node
+from onnxbind.auditing._rows import WATCHED, BatchAxis, Rows, inner_values, mixing_node
 from onnxbind.auditing._subject import Subject
 from onnxbind.errors import FormatError, UnsupportedError
-from onnxbind.graphs import is_op, nested_nodes, node_title
+from onnxbind.graphs import computed_from, is_op, nested_nodes, node_title
 from onnxbind.typeinfo import NameHint, without_optional
 from onnxbind.workers import Space, Values, dims_of, holds_lengths
 

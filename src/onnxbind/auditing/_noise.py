@@ -14,17 +14,17 @@ _UNIFORM = ("RandomUniform", "RandomUniformLike")
 DRAWING = ("Multinomial", "Bernoulli")
 
 
-def _is_noisy(node: NodeProto) -> bool:
+def is_noisy(node: NodeProto) -> bool:
     return is_op(node, *_NORMAL, *_UNIFORM) or (is_op(node, "Dropout") and bool(operand(node, 2)))
 
 
 def without_noise(model: ModelProto) -> ModelProto:
     """Each distribution shrinks to its mean, and no Dropout trains. It is `model` itself if that has none."""
-    if not any(map(_is_noisy, model_nodes(model))):
+    if not any(map(is_noisy, model_nodes(model))):
         return model
     copy = ModelProto()
     copy.CopyFrom(model)
-    for node in filter(_is_noisy, model_nodes(copy)):
+    for node in filter(is_noisy, model_nodes(copy)):
         if is_op(node, *_NORMAL):
             _draw_only(node, attribute(node, "mean", 0.0))
         elif is_op(node, *_UNIFORM):

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import ModelProto, NodeProto
 
 from onnxbind.auditing._agreement import OTHER_SHAPES, SAME_SHAPES, agree, tensors_of
 from onnxbind.auditing._subject import Subject
-from onnxbind.graphs import GraphIndex, sorted_nodes, used_names
+from onnxbind.graphs import GraphIndex, computed_from, sorted_nodes, used_names
 from onnxbind.workers import Values
 
 # The second row has a row on each side, for a sum that runs either way, and moves when four are reversed.
@@ -82,15 +82,6 @@ def _watched(array: Any, axes: list[int], batch: BatchAxis) -> tuple[Any, Any]:
         block = block.take(np.split(places, batch.rows)[batch.place], axis)
         strided = strided.take(places[batch.place :: batch.rows], axis)
     return block, strided
-
-
-def computed_from(graph: GraphProto, sources: Iterable[str]) -> set[str]:
-    """`sources`, and every value of the graph that depends on one."""
-    reached = set(sources)
-    for node in sorted_nodes(graph):
-        if not reached.isdisjoint(used_names(node)):
-            reached.update(filter(None, node.output))
-    return reached
 
 
 def inner_values(subject: Subject, model: ModelProto, calls: list[BatchAxis]) -> list[BatchAxis]:

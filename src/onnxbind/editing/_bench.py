@@ -9,13 +9,13 @@ from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
-from onnxbind.auditing import without_noise
+from onnxbind.auditing import DRAWING, is_noisy, without_noise
 from onnxbind.comparing import Judge, Judgment, Run, fair_calls, made_up_calls, opened
 from onnxbind.editing._store import Store
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
-from onnxbind.graphs import GraphIndex
+from onnxbind.graphs import computed_from, is_op, nested_nodes
 from onnxbind.testdata_loader import read_feeds
 from onnxbind.typeinfo import Signature
 from onnxbind.values import FeedChecker
@@ -119,16 +119,16 @@ class Bench:
         """
         tested = trusted._replace(outputs=actual)
         judge = Judge(tested, trusted, {name: name for name in actual[0]})
-        random = [name for name in again if judge.is_random(name, trusted.outputs[0][name], again[name])]
+        noisy = _outputs_after(trusted.model, is_noisy)
+        random = _outputs_after(trusted.model, lambda node: is_op(node, *DRAWING))
+        random += [name for name in again if judge.is_random(name, trusted.outputs[0][name], again[name])]
         doubts = {}
         for name, judgment in _judgments(tested, trusted, [name for name in actual[0] if name not in random]):
             if judgment.differs:
                 raise failed(f"gives another {name!r} than the original: {judgment}")
             if doubt := judgment.doubt or _lack_of_evidence(judgment):
                 doubts[name] = doubt
-        self.unverified |= dict.fromkeys(
-            _noisy_outputs(trusted.model), "it is random, and was compared only without its noise"
-        )
+        self.unverified |= dict.fromkeys(noisy, "it is random, and was compared only without its noise")
         self.unverified |= dict.fromkeys(random, "it is random") | doubts
         return set(doubts)
 
@@ -167,13 +167,10 @@ def _lack_of_evidence(judgment: Judgment) -> str:
     return "no call gave a finite number" if pair.shared_non_finite else "it was empty in every call"
 
 
-def _noisy_outputs(model: ModelProto) -> list[str]:
-    steady = without_noise(model)
-    if steady is model:
-        return []
-    pairs = zip(model.graph.node, steady.graph.node, strict=True)
-    drawn = {name for node, quiet in pairs if node != quiet for name in node.output}
-    index = GraphIndex(model.graph)
-    return [
-        each.name for each in model.graph.output if not drawn.isdisjoint(index.dependencies([each.name])[1])
+def _outputs_after(model: ModelProto, is_source: Callable[[NodeProto], bool]) -> list[str]:
+    graph = model.graph
+    sources = [
+        name for node in graph.node if any(map(is_source, nested_nodes([node]))) for name in node.output
     ]
+    reached = computed_from(graph, sources) if sources else set()
+    return [value.name for value in graph.output if value.name in reached]

@@ -3,17 +3,32 @@
 The rule is that of `coerce`: a float may be rounded to a coarser float, and any other value must not change.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import GraphIndex, Moving, attribute, declared_dims, inferred_declarations, is_op
-from onnxbind.typeinfo import Constraints, ElementType, Signature, TensorInfo
+from onnxbind.graphs import (
+    GraphIndex,
+    Moving,
+    attribute,
+    declared_dims,
+    inferred_declarations,
+    is_op,
+    sorted_nodes,
+)
+from onnxbind.typeinfo import Constraints, ElementType, Range, Signature, TensorInfo
 from onnxbind.values import coerce
+
+_UNKNOWN_SIZE = 1 << 24  # An axis that nothing bounds needs an int32 or a float.
+_MOVED_OPERANDS = {
+    **dict.fromkeys((*Moving.KEEP_ELEMENTS, *Moving.REPEATS, *Moving.SELECTS, "Pad", "Clip"), slice(1)),
+    **dict.fromkeys(("Concat", "Add", "Sub", "Min", "Max"), slice(None)),
+    "Where": slice(1, None),
+}
 
 
 def known_values(original: ModelProto, old_name: str, stated: Constraints, name: str) -> list[Any]:
@@ -26,18 +41,16 @@ def known_values(original: ModelProto, old_name: str, stated: Constraints, name:
     if old_name in signature.outputs:
         info = signature.outputs[old_name]
         holds_labels = isinstance(info, TensorInfo) and not info.element_type.is_floating
-        return [*proven.labels.get(old_name, ()), *_indices(original, old_name)] if holds_labels else []
+        labels = proven.labels.get(old_name, ()) if holds_labels else ()
+        return [*labels, *_last_two(_searched_size(original, old_name, proven.ranges | stated.ranges))]
     if name in stated.categories:
         return list(stated.categories[name])
     low, high = stated.ranges.get(name, (None, None))
     if old_name in proven.categories and (low, high) == (None, None):
         return list(proven.categories[old_name])
     if high is None:  # A table's lowest index counts from its end, and no tokenizer gives that.
-        _, high = proven.ranges.get(old_name, (None, None))
-    ends = [end for end in (low, high) if end is not None]
-    if isinstance(high, int) and high > (low or 0):
-        ends.append(high - 1)  # A float type may hold the last, and skip the one before.
-    return ends
+        _, high = proven.ranges.get(old_name, (None, _table_rows(original.graph, old_name) - 1))
+    return [low or 0, *(_last_two(high + 1) if isinstance(high, int) else filter(None, [high]))]
 
 
 def known_misfit(name: str, values: Iterable[Any], old: ElementType, new: ElementType) -> Problem | None:
@@ -63,17 +76,40 @@ def cast(value: Any, element_type: ElementType) -> Any:
         return value.astype(element_type.dtype, copy=False)
 
 
-def _indices(model: ModelProto, name: str) -> range:
-    """The last two of the axis that an ArgMax or a TopK searches for `name`. Few calls reach them."""
+def _last_two(count: int) -> range:
+    """A float type may hold the last number, and skip the one before."""
+    return range(count)[-2:]
+
+
+def _searched_size(model: ModelProto, name: str, ranges: Mapping[str, Range]) -> int:
+    """That of the axis in which an ArgMax or a TopK finds `name`, or else 0. Few calls reach its end."""
     index = GraphIndex(model.graph)
     source = index.before(name, *Moving.KEEP_ELEMENTS)
     node = index.producer(source)
     if node is None or not is_op(node, "ArgMax", "ArgMin", "TopK") or source != node.output[-1]:
-        return range(0)
+        return 0
     searched = inferred_declarations(model).get(node.input[0])
-    sizes = [dim.dim_value for dim in declared_dims(searched.type)] if searched else []
-    axis = attribute(node, "axis", -1 if is_op(node, "TopK") else 0)
-    return range(sizes[axis] if sizes else 0)[-2:]
+    dims = list(declared_dims(searched.type)) if searched else []
+    if not dims:
+        return _UNKNOWN_SIZE
+    dim = dims[attribute(node, "axis", -1 if is_op(node, "TopK") else 0)]
+    _, highest = ranges.get(dim.dim_param, (None, None))
+    return int(dim.dim_value or highest or _UNKNOWN_SIZE)
+
+
+def _table_rows(graph: GraphProto, name: str) -> int:
+    """Of the largest table that the elements of an input index, also after a shift or a choice among them."""
+    index = GraphIndex(graph)
+    reached = {name}
+    rows = 0
+    for node in sorted_nodes(graph):
+        if is_op(node, "Gather") and node.input[1] in reached:
+            table = index.stored(index.before(node.input[0], *Moving.KEEP_SHAPE, *Moving.QUANTIZERS))
+            rows = max(rows, table.dims[attribute(node, "axis", 0)] if table else 0)
+        moved = node.input[_MOVED_OPERANDS.get(node.op_type, slice(0))]
+        if not reached.isdisjoint(moved):
+            reached.update(node.output)
+    return rows
 
 
 def _misfit(name: str, numbers: Any, new: ElementType) -> Problem | None:

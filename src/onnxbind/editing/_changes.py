@@ -9,7 +9,6 @@ from onnx import ModelProto
 from onnxbind.editing._batch import batches_in
 from onnxbind.editing._casts import known_misfit, known_values
 from onnxbind.editing._constraints import restated
-from onnxbind.editing._declaring import Types, declare_outputs
 from onnxbind.editing._dimensions import DimensionEditor, declarations_of, unknown
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import (
@@ -92,11 +91,6 @@ class ModelEditor:
         old = self.original.graph
         new = self.model.graph
         return self._changes.outputs is not None or old.input != new.input or old.output != new.output
-
-    def declare_outputs(self, observed: Types) -> None:
-        """Declare each output as calls have shown it, if the edit has left its type open."""
-        untyped = {name: observed[name] for name, info in self.signature.outputs.items() if info is None}
-        declare_outputs(self.model, observed if self.is_resized else untyped)
 
     def _restate(self, before: Signature) -> None:
         changes = self._changes

@@ -20,7 +20,7 @@ from onnxbind.typeinfo import (
     is_anonymous,
     without_optional,
 )
-from onnxbind.values import dimension_names, held_choices, held_range, innermost, size_rule
+from onnxbind.values import dimension_names, held_choices, held_range, innermost, range_text, size_rule
 
 _WHOLE = re.compile(r"[-+]?[0-9]{1,40}")
 
@@ -99,7 +99,12 @@ def _carried(
     for dim, successor in (*axes, *((name, new_dims.get(name, name)) for name in in_arithmetic)):
         if not isinstance(dim, str) or not isinstance(successor, str) or is_anonymous(successor):
             continue
-        if dim in old.ranges and dim not in inputs and successor not in new_inputs:
+        if dim in old.ranges and dim not in inputs:
+            if successor in new_inputs:
+                note = f"the range of {dim!r} would be taken for that of the input's elements"
+                raise ValidationError(
+                    Problem(successor, "a dimension and an input with two names", "one", note)
+                )
             ranges[successor] = _overlap(old.ranges[dim], ranges.get(successor), successor)
         if dim in old.multiples:
             multiples[successor] = math.lcm(old.multiples[dim], multiples.get(successor, 1))
@@ -201,12 +206,14 @@ def _size_misfits(constraints: Constraints, inputs: Mapping[str, TypeInfo | None
 
 
 def _fixed_misfits(before: Signature, after: Signature, new_names: Mapping[str, str]) -> Iterator[Problem]:
-    """A dimension that gets a fixed size loses its multiple, so this is the last time to check it."""
+    """A dimension that gets a fixed size loses its constraints, so this is the last time to check them."""
     for dim, successor in dict.fromkeys(_axes(before, after, new_names)):
-        step = size_rule(dim, before.constraints, {}).step
+        rule = size_rule(dim, before.constraints, before.inputs)
         size = fixed_size(successor)
-        if size is not None and size % step:
-            yield Problem(str(dim), f"a size that is a multiple of {step}", str(size))
+        if size is not None and size % rule.step:
+            yield Problem(str(dim), f"a size that is a multiple of {rule.step}", str(size))
+        elif size is not None and not rule.allows(size):
+            yield Problem(str(dim), f"a size in its stated range, {range_text(rule.limits)}", str(size))
 
 
 def _list_misfits(constraints: Constraints, signature: Signature) -> Iterator[Problem]:

@@ -20,8 +20,10 @@ from onnxbind.workers import Space, Trial, dims_of, with_dims
 Types = Mapping[str, TypeInfo | None]
 
 
-def observed_outputs(model: ModelProto, space: Space, trials: Sequence[Trial]) -> Types:
-    """The types that these calls of `model` have shown."""
+def observed_outputs(
+    model: ModelProto, space: Space, trials: Sequence[Trial], *, is_audited: bool = False
+) -> Types:
+    """The types that these calls of `model` have shown. If it `is_audited`, they went past its constants."""
 
     def without_made_up_names(_: int, dim: Dim) -> Dim:
         return None if dim in space.unnamed else dim
@@ -30,31 +32,33 @@ def observed_outputs(model: ModelProto, space: Space, trials: Sequence[Trial]) -
         name: with_dims(observed_type(name, info, trials), without_made_up_names)
         for name, info in space.declared.outputs.items()
     }
-    is_complete = all(len({trial.sizes[name] for trial in trials}) > 1 for name in space.variables)
-    return without_chance(model, observed, is_complete=is_complete)
+    is_varied = all(len({trial.sizes[name] for trial in trials}) > 1 for name in space.variables)
+    return without_chance(model, observed, is_varied=is_varied, is_audited=is_audited)
 
 
-def without_chance(model: ModelProto, observed: Types, *, is_complete: bool) -> Types:
+def without_chance(model: ModelProto, observed: Types, *, is_varied: bool, is_audited: bool) -> Types:
     """The `observed` outputs, less each size that other calls might not have.
 
-    A NonZero keeps every made-up element, so its count looks like the size of its input. And unless the calls
-    varied every dimension, which `is_complete` says, a number may follow one that they did not. Such a size
-    stays only if `model` declares it too, or ONNX's inference proves it.
+    A NonZero keeps every made-up element, so its count looks like the size of its input. A number may follow
+    a dimension that no call varied. An axis that is left open may be cut at a length that only an audit
+    reaches. Such a size stays only if `model` declares it too, or ONNX's inference proves it.
     """
     signature = Signature.from_model(model)
-    declared = signature.outputs
     given = dimension_names(signature.inputs.values())
     by_values = sized_by_values(model.graph)
-    inferred = {} if is_complete and by_values.isdisjoint(observed) else _inferred_dims(model)
+    inferred = _inferred_dims(model) if observed != signature.outputs else {}
 
     def sure(name: str) -> TypeInfo | None:
+        declared = dims_of(signature.outputs[name])
+
         def kept(axis: int, dim: Dim) -> Dim:
-            is_doubtful = name in by_values or (isinstance(dim, int) and not is_complete)
-            was = next(iter(dims_of(declared[name])[axis:]), None)
-            if not is_doubtful or dim in (was, *inferred.get(name, ())[axis : axis + 1]):
+            was = declared[axis] if axis < len(declared) else None
+            is_open = was is None or (isinstance(was, str) and was not in given and not parse_expression(was))
+            is_chance = name in by_values or (isinstance(dim, int) and not is_varied)
+            is_guess = is_open and not is_audited and signature.outputs[name] is not None
+            if not (is_chance or is_guess) or dim in (was, *inferred.get(name, ())[axis : axis + 1]):
                 return dim
-            is_own_name = isinstance(was, str) and was not in given and not parse_expression(was)
-            return was if is_own_name else None
+            return was if is_open else None
 
         return with_dims(observed[name], kept)
 

@@ -132,7 +132,9 @@ class Mender:
                 declare(value, info, before.inputs[value.name])
                 forget_inner_sizes(model.graph)
         outputs = {name: named(info) for name, info in observed.outputs.items()}
-        declare_outputs(model, without_chance(model, outputs, is_complete=not observation.audit.undecided))
+        declare_outputs(
+            model, without_chance(model, outputs, is_varied=not observation.audit.undecided, is_audited=True)
+        )
         state_constraints(model, Constraints())
         after = Signature.from_model(model)
         found = _found_constraints(Signature.from_model(source, derive=True), observed, names, after)

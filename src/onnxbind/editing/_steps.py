@@ -77,7 +77,7 @@ class Edit:
         if self._verify or changes.mend or editor.batches:
             self._real = self._bench.real_call(editor.signature)
         if self._verify and editor.needs_a_run:
-            editor.declare_outputs(BoundaryCheck(self._bench, editor).run(self._real_with(editor.batches)))
+            BoundaryCheck(self._bench, editor).run(self._real_with(editor.batches))
         for place, batch in enumerate(editor.batches):
             try:
                 model = self._with_batch(model, batch, editor.batches[place + 1 :])
@@ -111,7 +111,7 @@ class Edit:
     def _with_batch(self, held: ModelProto, batch: Batch, later: list[Batch]) -> ModelProto:
         try:
             freeing = BatchFreeing(self._bench, held, batch, self._real_with(later))
-            result = freeing.verified() if self._verify else freeing.rewrite()
+            result = freeing.rewrite()
         except OnnxBindError as error:
             if self._verify:
                 raise
@@ -120,6 +120,8 @@ class Edit:
             )
             batch.declare_only(held.graph)
             return held
+        if self._verify:
+            freeing.verify(result)
         if result.remarks.by_row:
             self.notes.append(f"a Scan runs {described(result.remarks.by_row)} once for each row")
         return result.model

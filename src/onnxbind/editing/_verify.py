@@ -10,11 +10,16 @@ from typing import Any
 import attrs
 import numpy as np
 
-from onnxbind.editing._bench import Bench, EditFails, require_working
+from onnxbind._util import warn
+from onnxbind.auditing import observe
+from onnxbind.editing._bench import Bench, EditFails, failed, require_working
 from onnxbind.editing._casts import cast, seen_misfit
 from onnxbind.editing._changes import ModelEditor
-from onnxbind.editing._declaring import Types, observed_outputs, without_output_sizes
+from onnxbind.editing._declaring import declare_outputs, observed_outputs, without_output_sizes
+from onnxbind.errors import Problem, SignatureWarning, ValidationError
+from onnxbind.graphs import state_constraints
 from onnxbind.typeinfo import ElementType, Signature, TypeInfo, fixed_size
+from onnxbind.values import size_rule
 from onnxbind.workers import (
     KnownValues,
     Reply,
@@ -41,23 +46,52 @@ class BoundaryCheck:
         self._space = Space(self._new, known=KnownValues([editor.model.graph]))
         self._freed = self._freed_sizes()
 
-    def run(self, real: Values | None) -> Types:
-        """Raise unless the models agree and the freed sizes work. Gives the outputs' types, as observed."""
+    def run(self, real: Values | None) -> None:
+        """Raise unless the models agree and the freed sizes work. Then declare what the calls have shown."""
         bench = self._bench
+        model = self._edited
         is_resized = self._editor.is_resized
+        untyped = [name for name, info in self._new.outputs.items() if info is None]
         bench.load_original(self._original)
-        bench.load_edited(without_output_sizes(self._edited) if is_resized else self._edited)
-        shared = self._shared_signature()
-        calls, before = bench.calls(self._edited, shared, self._run_original, self._shared(real))
-        trials = [bench.run_edited(self._edited, call, self._space) for call in calls]
+        bench.load_edited(without_output_sizes(model) if is_resized else model)
+        calls, before = bench.calls(model, self._shared_signature(), self._run_original, self._shared(real))
+        trials = [bench.run_edited(model, call, self._space) for call in calls]
         actual = [trial.reply.outputs for trial in trials]
         if real is not None:
-            trials.append(bench.run_edited(self._edited, real, self._space))
-        if is_resized or None in self._new.outputs.values():
+            trials.append(bench.run_edited(model, real, self._space))
+        if is_resized or untyped:
             trials += self._at_other_sizes(calls[0], real)
-        # This comes last, as it may load other models in the workers.
+        # This comes after the calls, as it may load other models in the workers.
         self._require_agreement(calls, before, actual)
-        return observed_outputs(self._edited, self._space, trials)
+        if self._freed:
+            trials = self._with_audit(trials, real)
+        observed = observed_outputs(model, self._space, trials, is_audited=bool(self._freed))
+        declare_outputs(model, observed if is_resized else {name: observed[name] for name in untyped})
+
+    def _with_audit(self, trials: list[Trial], real: Values | None) -> list[Trial]:
+        """State the multiples and bounds that an audit finds for the freed sizes. Gives the calls in them."""
+        observation = observe(*self._bench.store.for_workers(without_output_sizes(self._edited)), real=real)
+        found = observation.audit.observed.constraints
+        stated = Signature.from_model(self._edited).constraints
+        ranges = dict(stated.ranges)
+        multiples = dict(stated.multiples)
+        for name in self._freed.keys() - self._space.unnamed:
+            if not size_rule(name, found, {}).allows(self._freed[name]):
+                continue  # The model cut its input already at the size that it was traced with.
+            if found.ranges.get(name) == (self._freed[name],) * 2:
+                raise failed(f"needs all of {name} up to its old size, {self._freed[name]}, and uses no more")
+            if name in found.ranges and found.ranges[name] != self._new.constraints.ranges.get(name):
+                ranges[name] = found.ranges[name]
+            if name in found.multiples:
+                multiples[name] = found.multiples[name]
+        constraints = attrs.evolve(stated, ranges=ranges, multiples=multiples)
+        if constraints != stated:
+            state_constraints(self._edited, constraints)
+        for question in observation.audit.undecided:
+            warn(SignatureWarning(f"the audit of the freed sizes could not tell: {question}"))
+        space = Space(attrs.evolve(self._new, constraints=constraints))
+        audited = [trial for trial in observation.working if trial.sizes.keys() == set(space.variables)]
+        return [trial for trial in (*trials, *audited) if space.allows(trial.sizes)]
 
     def _freed_sizes(self) -> dict[str, int]:
         """The variables of the edited model that were fixed in the original, with that size."""
@@ -65,6 +99,9 @@ class BoundaryCheck:
         for name, info in self._space.inputs.items():
             for was, dim in zip(dims_of(self._old.inputs[self._old_name(name)]), dims_of(info), strict=False):
                 size = fixed_size(was)
+                if size is not None and fixed_size(dim) not in (None, size):
+                    note = "free the axis under a name first, and then fix that name in a second edit"
+                    raise ValidationError(Problem(name, f"the size {size} or a free one", str(dim), note))
                 if size is not None and dim in self._space.variables:
                     freed[str(dim)] = size
         return freed
@@ -90,7 +127,10 @@ class BoundaryCheck:
         olds = {}
         for name, value in feeds.items():
             is_cast = name in self._editor.casts
-            olds[self._old_name(name)] = cast(value, self._editor.casts[name][0]) if is_cast else value
+            try:
+                olds[self._old_name(name)] = cast(value, self._editor.casts[name][0]) if is_cast else value
+            except ValueError as error:  # A text that is no number.
+                return Reply(failure=f"{name}: {error}")
         return self._bench.before.probe(olds)
 
     def _at_other_sizes(self, call: Values, real: Values | None) -> list[Trial]:

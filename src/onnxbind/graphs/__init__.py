@@ -66,6 +66,7 @@ from onnxbind.graphs._stubs import byte_size as byte_size
 from onnxbind.graphs._stubs import is_packed as is_packed
 from onnxbind.graphs._stubs import is_stub as is_stub
 from onnxbind.graphs._stubs import release as release
+from onnxbind.graphs._walk import computed_from as computed_from
 from onnxbind.graphs._walk import defined_names as defined_names
 from onnxbind.graphs._walk import every_name as every_name
 from onnxbind.graphs._walk import fresh_name as fresh_name

@@ -91,6 +91,15 @@ def sorted_nodes(graph: GraphProto) -> list[NodeProto]:
     return result + [node for node, sources in zip(nodes, awaited, strict=True) if sources]
 
 
+def computed_from(graph: GraphProto, sources: Iterable[str]) -> set[str]:
+    """`sources`, and every value of the graph that depends on one."""
+    reached = set(sources)
+    for node in sorted_nodes(graph):
+        if not reached.isdisjoint(used_names(node)):
+            reached.update(filter(None, node.output))
+    return reached
+
+
 def every_name(graph: GraphProto) -> set[str]:
     """The values defined in `graph` or in any subgraph, which a new name must avoid."""
     return set().union(*map(defined_names, nested_graphs(graph)))

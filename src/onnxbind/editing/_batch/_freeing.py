@@ -1,7 +1,6 @@
 """Freeing a batch, and verifying that each of its rows is what the original gives for that row alone."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -11,16 +10,17 @@ from onnx import ModelProto
 from onnxbind._util import listed
 from onnxbind.editing._batch._axes import Batch
 from onnxbind.editing._batch._rewriting import Rewritten, RowAxis, rewritten
-from onnxbind.editing._batch._scope import CannotBatch, Remarks, described
+from onnxbind.editing._batch._scope import CannotBatch, described
 from onnxbind.editing._bench import Bench, EditFails, failed
 from onnxbind.editing._declaring import declare_outputs, observed_outputs, without_output_sizes
-from onnxbind.errors import ExecutionError, OnnxBindError, Problem, ValidationError
+from onnxbind.errors import ExecutionError, Problem, ValidationError
 from onnxbind.graphs import fresh_name
 from onnxbind.typeinfo import Signature, TypeInfo
 from onnxbind.values import dimension_names
-from onnxbind.workers import KnownValues, Reply, Space, Trials, Values, with_dims
+from onnxbind.workers import KnownValues, Reply, Space, Trials, Values, resized, with_dims
 
 _GROUPS = "groups"
+_MOST_SIZES_OF_ONE = 4
 _ROWS_OF_A_REAL_CALL = 3
 
 
@@ -34,7 +34,9 @@ class BatchFreeing:
         if real is not None and self._count(real) < _ROWS_OF_A_REAL_CALL:
             real = self._rows_of(real, range(_ROWS_OF_A_REAL_CALL))
         bench.load_original(held)
-        self._calls, self._expected = bench.calls(held, self._signature(), self._run_in_groups, real)
+        signature = self._signature()
+        self._calls, self._expected = bench.calls(held, signature, self._run_in_groups, real)
+        self._space = Space(signature)
 
     def rewrite(self) -> Rewritten:
         """It traces the call whose other sizes are largest, since a size of 0 or 1 hides what it is."""
@@ -46,47 +48,22 @@ class BatchFreeing:
         except ExecutionError as error:
             raise self._cannot(f"a call fails unless the runtime optimises it: {error}") from None
 
-    def verified(self) -> Rewritten:
-        """A model that was traced with several rows needs no rewriting if it reads their number itself."""
-        try:
-            return self._verified(self.rewrite())
-        except EditFails:
-            if self._batch.traced > 1:
-                with suppress(OnnxBindError):
-                    return self._verified(self._only_declared())
-            raise
-
     def _run(self, model: ModelProto, feeds: Values) -> Values:
         return self._bench.open(model)(feeds)
 
-    def _only_declared(self) -> Rewritten:
-        """An output has its rows in the first axis that grows with them."""
-        model = ModelProto()
-        model.CopyFrom(self._held)
-        self._batch.declare_only(model.graph)
-        run = self._bench.open(without_output_sizes(model))
-        traced = self._batch.traced
-        few, more = (run(self._rows_of(self._calls[0], range(count))) for count in (traced, traced + 1))
-        axes = {}
-        for name, value in few.items():
-            pairs = enumerate(zip(_shape(value), _shape(more[name]), strict=False))
-            grown = [axis for axis, (size, larger) in pairs if size != larger]
-            if grown:
-                axes[name] = RowAxis(grown[0])
-        return Rewritten(model, axes, Remarks())
-
-    def _verified(self, result: Rewritten) -> Rewritten:
+    def verify(self, result: Rewritten) -> None:
         """Raise unless the rows agree. The outputs are then declared as the calls have shown them."""
         bench = self._bench
         bench.load_edited(without_output_sizes(result.model))
         space = Space(Signature.from_model(result.model))
+        self._add_sizes_of_one(result)
         trials = [bench.run_edited(result.model, call, space) for call in self._calls]
         groups = [group for call in self._calls for group in self._groups(call)]
         expected = [outputs for results in self._expected for outputs in results[_GROUPS]]
         actual = [
-            _rows_of_outputs(trial.reply.outputs, result.outputs, count, picks)
-            for trial, count in zip(trials, map(self._count, self._calls), strict=True)
-            for picks in self._picks(count)
+            outputs
+            for trial, call in zip(trials, self._calls, strict=True)
+            for outputs in self._groups_in(trial.reply.outputs, result, call)
         ]
         again = bench.before.run(groups[0]).outputs
         try:
@@ -100,7 +77,6 @@ class BatchFreeing:
             unseen = listed(result.outputs)
             raise failed(f"gave nothing to compare in {unseen}; give inputs that do, or turn the check off")
         declare_outputs(result.model, observed_outputs(result.model, space, trials))
-        return result
 
     def _cannot(self, cause: str) -> EditFails:
         expected = f"a model that can take a batch in {listed(self._batch.inputs)}"
@@ -119,6 +95,31 @@ class BatchFreeing:
             signature.constraints, ranges={**signature.constraints.ranges, name: (1, None)}
         )
         return attrs.evolve(signature, inputs={**signature.inputs, **inputs}, constraints=constraints)
+
+    def _add_sizes_of_one(self, result: Rewritten) -> None:
+        """A size of 1 may be squeezed away, and then the graph has other ranks than were traced."""
+        space = self._space
+        sizes = space.sizes_in(self._calls[0])
+        rows = {space.shapes[name][axis] for name, axis in self._batch.inputs.items()}
+        others = [name for name in sizes if name not in rows and space.allows({name: 1})]
+        for name in others[:_MOST_SIZES_OF_ONE]:
+            call = resized(self._calls[0], space, {**sizes, name: 1})
+            before = self._run_in_groups(call)
+            if before.failure:
+                continue
+            after = self._bench.after.run(call).outputs
+            expected = before.outputs[_GROUPS][0]
+            if not after or _ranks(self._groups_in(after, result, call)[0]) != _ranks(expected):
+                raise self._cannot(
+                    f"the graph has other ranks where {name} is 1; state a range from 2 for it"
+                )
+            self._calls.append(call)
+            self._expected.append(before.outputs)
+
+    def _groups_in(self, outputs: Values, result: Rewritten, call: Values) -> list[Values]:
+        """The outputs of the rewritten model, as those of each call that the held one makes for `call`."""
+        count = self._count(call)
+        return [_rows_of_outputs(outputs, result.outputs, count, picks) for picks in self._picks(count)]
 
     def _run_in_groups(self, call: Values) -> Reply:
         """The one output of the reply lists the outputs of the groups."""
@@ -171,12 +172,12 @@ def _with_dim(info: TypeInfo | None, place: int, name: str) -> TypeInfo | None:
     return with_dims(info, lambda axis, dim: name if axis == place else dim)
 
 
-def _shape(value: Any) -> tuple[int, ...]:
-    return (len(value),) if isinstance(value, list) else np.shape(value)
+def _ranks(outputs: Values) -> dict[str, int]:
+    return {name: value.ndim for name, value in outputs.items() if isinstance(value, np.ndarray)}
 
 
 def _fullness(call: Values) -> tuple[int, int]:
-    sizes = [size for value in call.values() for size in _shape(value)]
+    sizes = [size for value in call.values() for size in getattr(value, "shape", ())]
     return sum(min(size, 2) for size in sizes), sum(sizes)
 
 

@@ -4,8 +4,11 @@ A value that depends on a row is batched. Any other stays as it is, and so does 
 because a Shape goes on giving the traced size. Only where a size meets a batched value is it made to grow.
 
 A node takes the batch in one of its lanes. If it has none, it gets the rows stacked along an axis of their
-own, and if it cannot take that either, a Scan runs it once for each row.
+own, and if it cannot take that either, a Scan runs it once for each row. A Scan also runs a whole region in
+which each row has shapes of its own.
 """
+
+import copy
 
 import numpy as np
 from onnx import NodeProto
@@ -13,21 +16,46 @@ from onnx import NodeProto
 from onnxbind.editing._batch._bodies import BodyRewriter
 from onnxbind.editing._batch._labels import Site
 from onnxbind.editing._batch._lanes import Lane, Lanes
+from onnxbind.editing._batch._regions import Region, region_from
 from onnxbind.editing._batch._reshapes import grow_sizes, measure, name_squeezed_axes, reshape
 from onnxbind.editing._batch._scope import BY_VALUES, CannotBatch, Scope
 from onnxbind.editing._batch._stacking import broadcast_over_rows, index_before_rows, leader_of, run_by_row
-from onnxbind.graphs import attribute, is_op, remove_named, sizing_operands, subgraphs, used_names
+from onnxbind.graphs import (
+    attribute,
+    is_op,
+    remove_named,
+    sized_by_values,
+    sizing_operands,
+    subgraphs,
+    used_names,
+)
 
 _DRAWING_ANEW = ("RandomNormal", "RandomUniform")
 _DRAWING = (*_DRAWING_ANEW, "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
 def rewrite_nodes(scope: Scope) -> None:
+    nodes = scope.trace.graph.node
+    regions: dict[int, Region] = {}  # For the place of each node that is in one.
     with scope.building():
-        for place, original in enumerate(scope.trace.graph.node):
-            node = NodeProto()
-            node.CopyFrom(original)
-            _rewrite(scope, place, node)
+        for place, node in enumerate(nodes):
+            if place not in regions:
+                regions |= _rewrite_or_defer(scope, place, copy.deepcopy(node))
+            region = regions.get(place)
+            if region is not None and place == region.places[-1] and region.makes:
+                run_by_row(scope, [nodes[each] for each in region.places], region.makes)
+
+
+def _rewrite_or_defer(scope: Scope, place: int, node: NodeProto) -> dict[int, Region]:
+    """A region waits for its last node, as only then is all that it reads there."""
+    try:
+        _rewrite(scope, place, node)
+    except CannotBatch:
+        region = region_from(scope.trace, place, scope.batched) if scope.traced == 1 else None
+        if region is None:
+            raise
+        return dict.fromkeys(region.places, region)
+    return {}
 
 
 def _rewrite(scope: Scope, place: int, node: NodeProto) -> None:
@@ -37,13 +65,21 @@ def _rewrite(scope: Scope, place: int, node: NodeProto) -> None:
         scope.build.nodes.append(node)
     elif any(subgraphs(node)):
         if not BodyRewriter(scope, place, node, rewrite_nodes).run():
-            run_by_row(scope, node)
+            _require_steady_bodies(scope, node)
+            run_by_row(scope, [node], list(filter(None, node.output)))
     elif any(name in scope.batched for name in sizing_operands(node)):
         raise CannotBatch(node, BY_VALUES)
     elif is_op(node, "Shape", "Size"):
         measure(scope, node)
     elif not (reshape(scope, node) or _pass_through(scope, node)):
-        run_by_row(scope, node)
+        run_by_row(scope, [node], list(filter(None, node.output)))
+
+
+def _require_steady_bodies(scope: Scope, node: NodeProto) -> None:
+    for body in subgraphs(node):
+        sized = sized_by_values(body, [*scope.batched, *(value.name for value in body.input)])
+        if not sized.isdisjoint(value.name for value in body.output):
+            raise CannotBatch(node, BY_VALUES)
 
 
 def _data_of(node: NodeProto) -> list[str]:

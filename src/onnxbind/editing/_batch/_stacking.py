@@ -6,8 +6,8 @@ from onnx import NodeProto, ValueInfoProto, helper
 
 from onnxbind.editing._batch._labels import BROADCASTING, ON_EACH_ELEMENT, Site
 from onnxbind.editing._batch._moves import Batched
-from onnxbind.editing._batch._scope import BY_VALUES, CannotBatch, Scope
-from onnxbind.graphs import attribute, is_op, rename_values, sized_by_values, subgraphs, used_names
+from onnxbind.editing._batch._scope import CannotBatch, Scope
+from onnxbind.graphs import attribute, is_op, rename_values, used_names
 
 _FIRST_WITH_SCAN = 9
 _INDEXED = {"Gather": (0,), "GatherND": (0,), "ScatterND": (0, 2)}  # The operands that hold the data.
@@ -45,23 +45,21 @@ def index_before_rows(scope: Scope, node: NodeProto, batched: Mapping[int, Batch
     return True
 
 
-def run_by_row(scope: Scope, node: NodeProto) -> None:
-    """Put the node in a Scan over the rows. That is right for any node whose results have one shape."""
-    scope.require_one_row(node)
+def run_by_row(scope: Scope, nodes: Sequence[NodeProto], makes: Sequence[str]) -> None:
+    """Put the nodes in a Scan over the rows, which is right if what it `makes` has one shape for all rows."""
+    first = nodes[0]
+    scope.require_one_row(first)
     build = scope.build
-    reads = [name for name in dict.fromkeys(used_names(node)) if name in scope.batched]
-    makes = [name for name in node.output if name]
+    inner = {name for node in nodes for name in node.output}
+    read = dict.fromkeys(name for node in nodes for name in used_names(node))
+    reads = [name for name in read if name in scope.batched and name not in inner]
     if any(map(scope.trace.is_container, (*reads, *makes))) or build.opset < _FIRST_WITH_SCAN:
-        raise CannotBatch(node, "takes one row at a time, and no Scan can run it for each")
-    for inner in subgraphs(node):
-        sized = sized_by_values(inner, [*reads, *(value.name for value in inner.input)])
-        if not sized.isdisjoint(value.name for value in inner.output):
-            raise CannotBatch(node, BY_VALUES)
-    scope.remarks.by_row.append(node)
-    body = helper.make_graph([node], "row", _declared(scope, reads), _declared(scope, makes))
+        raise CannotBatch(first, "takes one row at a time, and no Scan can run it for each")
+    scope.remarks.by_row += nodes
+    body = helper.make_graph(nodes, "row", _declared(scope, reads), _declared(scope, makes))
     rename_values(body, {name: build.fresh(f"{name}_of_a_row") for name in (*reads, *makes)})
     stacks = [scope.mover.stacked(scope.batched[name]).name for name in reads]
-    title = node.name and build.fresh(f"{node.name}_for_each_row")
+    title = first.name and build.fresh(f"{first.name}_for_each_row")
     scan = helper.make_node("Scan", stacks, makes, title, body=body, num_scan_inputs=len(stacks))
     _add_unstacked(scope, scan, leader_of(scope.batched[name] for name in reads), is_last=False)
 

@@ -3,13 +3,21 @@
 They are seen by running the graph, as ONNX's inference loses them behind the arithmetic that exporters write.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import ModelProto, NodeProto, ValueInfoProto
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
-from onnxbind.graphs import NodeBuilder, initializer_names, lift_body, subgraphs, typed_values, used_names
+from onnxbind.graphs import (
+    NodeBuilder,
+    inferred_declarations,
+    initializer_names,
+    lift_body,
+    subgraphs,
+    typed_values,
+    used_names,
+)
 from onnxbind.values import infer
 from onnxbind.workers import Values
 
@@ -31,6 +39,7 @@ class Trace:
         self.graph = model.graph
         self._model = model
         self._run = run
+        self._fed = feeds.keys()
         self.types = {name: value.type for name, value in typed_values(self.graph).items()}
         made = [name for node in self.graph.node for name in node.output if name]
         containers = [name for name in made if self.is_container(name)]
@@ -58,6 +67,22 @@ class Trace:
     def is_container(self, name: str) -> bool:
         return name in self.types and self.types[name].WhichOneof("value") not in ("tensor_type", None)
 
+    def with_known_shapes(self, names: Collection[str]) -> set[str]:
+        """Those of `names` whose shape follows from the shapes of the other values, and not from elements."""
+        probe = ModelProto()
+        probe.CopyFrom(self._model)
+        graph = probe.graph
+        del graph.value_info[:], graph.output[:]
+        others = self.shapes.keys() - names - initializer_names(graph)
+        known = {name for name in others if not self.is_container(name)}
+        for value in (*graph.input, *(graph.value_info.add(name=name) for name in known - self._fed)):
+            if value.name in known:
+                element_type = self.types[value.name].tensor_type.elem_type
+                value.type.CopyFrom(helper.make_tensor_type_proto(element_type, self.shapes[value.name]))
+        return {
+            name for name, value in inferred_declarations(probe).items() if name in names and _is_fixed(value)
+        }
+
     def of_body(self, place: int, attribute: str, own: Values) -> "Trace":
         """The trace of a subgraph of the node at `place`. `own` has the subgraph's inputs."""
         body = lift_body(self._model, ((place, attribute),))
@@ -80,6 +105,11 @@ class Trace:
             elif any(subgraphs(node)):
                 yield from filter(None, node.input)
                 yield from (name for name in used_names(node) if name not in weights)
+
+
+def _is_fixed(value: ValueInfoProto) -> bool:
+    tensor = value.type.tensor_type
+    return tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim)
 
 
 def _emptied(build: NodeBuilder, name: str) -> str:

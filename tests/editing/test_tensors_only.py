@@ -94,3 +94,10 @@ def test_items_of_unlike_shapes_go_through():
     items = [np.ones((1, 2), np.float32), np.zeros((0, 2), np.float32), np.full((2, 2), 3, np.float32)]
     outputs = through_tensors(edited(SEQUENCE, tensors_only=True), {"items": items, "bias": [[0, 1]]})
     assert outputs["y"].tolist() == [[1, 2], [3, 4], [3, 4]]
+
+
+def test_a_map_whose_texts_are_read_as_numbers_is_verified_with_made_up_ones():
+    graph = "g(map(int64, string) x) => (float[1,?] y) { y = ai.onnx.ml.CastMap(x) }"
+    assert through_tensors(edited(graph, tensors_only=True), {"x": {4: "1.5", 2: "7"}})["y"].tolist() == [
+        [7, 1.5]
+    ]

@@ -10,16 +10,13 @@ from typing import Any
 import attrs
 import numpy as np
 
-from onnxbind._util import warn
-from onnxbind.auditing import observe
-from onnxbind.editing._bench import Bench, EditFails, failed, require_working
+from onnxbind.editing._bench import Bench, EditFails, require_working
 from onnxbind.editing._casts import cast, seen_misfit
 from onnxbind.editing._changes import ModelEditor
 from onnxbind.editing._declaring import declare_outputs, observed_outputs, without_output_sizes
-from onnxbind.errors import Problem, SignatureWarning, ValidationError
-from onnxbind.graphs import state_constraints
+from onnxbind.editing._extents import state_extents
+from onnxbind.errors import Problem, ValidationError
 from onnxbind.typeinfo import ElementType, Signature, TypeInfo, fixed_size
-from onnxbind.values import size_rule
 from onnxbind.workers import (
     KnownValues,
     Reply,
@@ -64,34 +61,9 @@ class BoundaryCheck:
         # This comes after the calls, as it may load other models in the workers.
         self._require_agreement(calls, before, actual)
         if self._freed:
-            trials = self._with_audit(trials, real)
+            trials = state_extents(bench, model, self._freed, real, trials)
         observed = observed_outputs(model, self._space, trials, is_audited=bool(self._freed))
         declare_outputs(model, observed if is_resized else {name: observed[name] for name in untyped})
-
-    def _with_audit(self, trials: list[Trial], real: Values | None) -> list[Trial]:
-        """State the multiples and bounds that an audit finds for the freed sizes. Gives the calls in them."""
-        observation = observe(*self._bench.store.for_workers(without_output_sizes(self._edited)), real=real)
-        found = observation.audit.observed.constraints
-        stated = Signature.from_model(self._edited).constraints
-        ranges = dict(stated.ranges)
-        multiples = dict(stated.multiples)
-        for name in self._freed.keys() - self._space.unnamed:
-            if not size_rule(name, found, {}).allows(self._freed[name]):
-                continue  # The model cut its input already at the size that it was traced with.
-            if found.ranges.get(name) == (self._freed[name],) * 2:
-                raise failed(f"needs all of {name} up to its old size, {self._freed[name]}, and uses no more")
-            if name in found.ranges and found.ranges[name] != self._new.constraints.ranges.get(name):
-                ranges[name] = found.ranges[name]
-            if name in found.multiples:
-                multiples[name] = found.multiples[name]
-        constraints = attrs.evolve(stated, ranges=ranges, multiples=multiples)
-        if constraints != stated:
-            state_constraints(self._edited, constraints)
-        for question in observation.audit.undecided:
-            warn(SignatureWarning(f"the audit of the freed sizes could not tell: {question}"))
-        space = Space(attrs.evolve(self._new, constraints=constraints))
-        audited = [trial for trial in observation.working if trial.sizes.keys() == set(space.variables)]
-        return [trial for trial in (*trials, *audited) if space.allows(trial.sizes)]
 
     def _freed_sizes(self) -> dict[str, int]:
         """The variables of the edited model that were fixed in the original, with that size."""
@@ -157,10 +129,9 @@ class BoundaryCheck:
     ) -> None:
         repeated = self._run_original(calls[0]).outputs or before[0]
         uncast = [self._renamed(outputs) for outputs in (*before, repeated)]
-        for name, (_, new) in self._editor.casts.items():
-            if name in self._new.outputs and (
-                misfit := seen_misfit(name, [each[name] for each in uncast], new)
-            ):
+        for name in [name for name in self._editor.casts if name in self._new.outputs]:
+            _, new = self._editor.casts[name]
+            if misfit := seen_misfit(name, [each[name] for each in uncast], new):
                 raise EditFails(misfit)
         *expected, again = map(self._in_compared_types, uncast)
         trusted = self._bench.run_of(self._edited, calls, expected)

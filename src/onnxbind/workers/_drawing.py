@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto
 
-from onnxbind.graphs import InputFacts
+from onnxbind.graphs import InputFacts, attribute
 from onnxbind.typeinfo import BY_CODE, Constraints, ElementType, InputPlace
 from onnxbind.workers._branches import Branches
 from onnxbind.workers._columns import Column, joined_columns
@@ -42,6 +42,11 @@ class KnownValues:
             for name, keys in each.keys.items():
                 self._keys.setdefault(renamed.get(name, name), {}).update(keys)
                 self._map_types[renamed.get(name, name)] = BY_CODE.get(each.element_type(InputPlace(name)))
+        self._numerals = {
+            renamed.get(name, name)
+            for graph, renamed in zip(graphs, renamings, strict=True)
+            for name in _read_as_numbers(graph)
+        }
         self._plans: dict[tuple[Any, ...], NumberPlan] = {}
         columns = [column for each in self._columns.values() for column in each.values()]
         everyone = range(len(graphs))
@@ -83,6 +88,8 @@ class KnownValues:
                 if strangers:
                     matrix.add_strangers()
                 result[name] = matrix.value(strangers=strangers)
+        for name in sorted(self._numerals & call.keys()):
+            result[name] = {key: _numeral(item, rng) for key, item in (result[name] or {}).items()}
         return {name: result[name] for name in call}
 
     def _matrix(self, name: str, value: Any, draw: DrawSettings) -> Matrix | None:
@@ -91,6 +98,16 @@ class KnownValues:
         if isinstance(value, Mapping) and value and map_type is not None and self._keys[name]:
             return MapMatrix(name, value, list(self._keys[name]), map_type, columns, draw)
         return draw.matrix(name, value, columns)
+
+
+def _read_as_numbers(graph: GraphProto) -> list[str]:
+    """The maps whose values a CastMap makes numbers of. It fails on any other text."""
+    casts = [node for node in graph.node if node.op_type == "CastMap"]
+    return [node.input[0] for node in casts if attribute(node, "cast_to") != b"TO_STRING"]
+
+
+def _numeral(item: Any, rng: np.random.Generator) -> Any:
+    return str(rng.integers(100)) if isinstance(item, str) else item
 
 
 def _rows_wanted(column: Column) -> int:

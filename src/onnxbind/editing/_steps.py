@@ -10,7 +10,7 @@ from typing import Any, Self
 from onnx import ModelProto
 
 from onnxbind._util import listed, warn
-from onnxbind.editing._batch import Batch, BatchFreeing, described, pinned_batch, rows_in
+from onnxbind.editing._batch import BatchFreeing, FreedBatch, described, pinned_batch, rows_in
 from onnxbind.editing._bench import Bench, EditFails
 from onnxbind.editing._changes import Changes, ModelEditor
 from onnxbind.editing._mend import Correction, Mender, corrections, with_true_types
@@ -99,7 +99,7 @@ class Edit:
             self.corrections += [loads, *corrections(source, model, {})]
         return model
 
-    def _real_with(self, held: list[Batch]) -> Values | None:
+    def _real_with(self, held: list[FreedBatch]) -> Values | None:
         """The real call, with the traced number of rows in these batches."""
         if self._real is None:
             return None
@@ -108,7 +108,7 @@ class Edit:
             call |= rows_in(call, batch, range(batch.traced))
         return call
 
-    def _with_batch(self, held: ModelProto, batch: Batch, later: list[Batch]) -> ModelProto:
+    def _with_batch(self, held: ModelProto, batch: FreedBatch, later: list[FreedBatch]) -> ModelProto:
         try:
             freeing = BatchFreeing(self._bench, held, batch, self._real_with(later))
             result = freeing.rewrite()

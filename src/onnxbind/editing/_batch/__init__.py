@@ -1,6 +1,6 @@
 """Giving a model that was traced at one size of its batch any other."""
 
-from onnxbind.editing._batch._axes import Batch as Batch
+from onnxbind.editing._batch._axes import FreedBatch as FreedBatch
 from onnxbind.editing._batch._axes import batches_in as batches_in
 from onnxbind.editing._batch._freeing import BatchFreeing as BatchFreeing
 from onnxbind.editing._batch._freeing import pinned_batch as pinned_batch

@@ -17,7 +17,7 @@ _OF_ROWS = re.compile(r"batch|^(b|n|bs|bsz|rows?)$", re.IGNORECASE)
 _OF_STEPS = re.compile(r"seq|len|time|step|frame|token|past|cache|^[tsl]$", re.IGNORECASE)
 
 
-class Batch(NamedTuple):
+class FreedBatch(NamedTuple):
     """A batch of any size, in the place of `traced` rows. `name` is None if it is left anonymous.
 
     `traced` is 0 if the model declared no size for it, though its graph may hold one.
@@ -60,7 +60,7 @@ class _Axis(NamedTuple):
     was: int | None
 
 
-def batches_in(before: Signature, after: Signature, old_names: Mapping[str, str]) -> Iterator[Batch]:
+def batches_in(before: Signature, after: Signature, old_names: Mapping[str, str]) -> Iterator[FreedBatch]:
     """`old_names` has the name in `before` of each input that was renamed."""
     for name, axes in _free_axes(before, after, old_names):
         sizes = {axis.was for axis in axes if axis.was is not None}
@@ -69,7 +69,7 @@ def batches_in(before: Signature, after: Signature, old_names: Mapping[str, str]
             continue
         shapes = {output: _shape(info) for output, info in after.outputs.items()}
         chosen = {output: shape.index(name) for output, shape in shapes.items() if name and name in shape}
-        yield Batch(name, traced, {axis.input: axis.place for axis in axes}, chosen)
+        yield FreedBatch(name, traced, {axis.input: axis.place for axis in axes}, chosen)
 
 
 def _free_axes(

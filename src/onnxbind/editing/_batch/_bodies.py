@@ -7,7 +7,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto
 
 from onnxbind.editing._batch._moves import Batched
-from onnxbind.editing._batch._scope import BY_VALUES, CannotBatch, Scope
+from onnxbind.editing._batch._scope import BY_VALUES, CannotBatch, RowScope
 from onnxbind.editing._batch._trace import Trace
 from onnxbind.errors import OnnxBindError
 from onnxbind.graphs import attribute, declared_dims, is_op, replace_all, set_attribute
@@ -21,7 +21,9 @@ _Places = Sequence[Batched | None]  # Where each of some values has its rows, if
 class BodyRewriter:
     """For the `node` at `place` in the graph of `scope`. `rewrite` does the nodes of a subgraph."""
 
-    def __init__(self, scope: Scope, place: int, node: NodeProto, rewrite: Callable[[Scope], None]) -> None:
+    def __init__(
+        self, scope: RowScope, place: int, node: NodeProto, rewrite: Callable[[RowScope], None]
+    ) -> None:
         self._scope = scope
         self._place = place
         self._node = node
@@ -101,7 +103,7 @@ class BodyRewriter:
             [*carried, *(value and attrs.evolve(value, axis=value.axis + 1) for value in gathered)]
         )
 
-    def _settled(self, trace: Trace, carried: _Places) -> tuple[Scope, _Places]:
+    def _settled(self, trace: Trace, carried: _Places) -> tuple[RowScope, _Places]:
         """The body of a Loop. A state that all rows share at first may be each row's own after a turn."""
         body = self._scope.inner(trace, is_static=False)
         for name, result, value in zip(
@@ -130,7 +132,7 @@ class BodyRewriter:
             self._place, "body", dict(zip(self._body_inputs(), given, strict=True))
         )
 
-    def _put(self, name: str, body: Scope, places: _Places) -> None:
+    def _put(self, name: str, body: RowScope, places: _Places) -> None:
         """Make `body` the subgraph `name`. Its outputs get their rows at `places`."""
         graph = GraphProto()
         graph.CopyFrom(attribute(self._node, name))
@@ -158,7 +160,7 @@ def _outputs(trace: Trace) -> list[str]:
     return [value.name for value in trace.graph.output]
 
 
-def _results(body: Scope) -> list[Batched | None]:
+def _results(body: RowScope) -> list[Batched | None]:
     return [body.batched.get(name) for name in _outputs(body.trace)]
 
 

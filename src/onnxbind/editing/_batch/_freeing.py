@@ -8,7 +8,7 @@ import numpy as np
 from onnx import ModelProto
 
 from onnxbind._util import listed
-from onnxbind.editing._batch._axes import Batch
+from onnxbind.editing._batch._axes import FreedBatch
 from onnxbind.editing._batch._rewriting import Rewritten, RowAxis, rewritten
 from onnxbind.editing._batch._scope import CannotBatch, described
 from onnxbind.editing._bench import Bench, EditFails, failed
@@ -27,7 +27,7 @@ _ROWS_OF_A_REAL_CALL = 3
 class BatchFreeing:
     """`held` is the model with the traced number of rows. A `real` call may have any number."""
 
-    def __init__(self, bench: Bench, held: ModelProto, batch: Batch, real: Values | None) -> None:
+    def __init__(self, bench: Bench, held: ModelProto, batch: FreedBatch, real: Values | None) -> None:
         self._bench = bench
         self._held = held
         self._batch = batch
@@ -147,7 +147,9 @@ class BatchFreeing:
         return {**call, **rows_in(call, self._batch, picks)}
 
 
-def pinned_batch(bench: Bench, model: ModelProto, batch: Batch, real: Values | None) -> Batch | None:
+def pinned_batch(
+    bench: Bench, model: ModelProto, batch: FreedBatch, real: Values | None
+) -> FreedBatch | None:
     """The batch with its traced size, if the model declares any size but works with only that one."""
     bench.load_original(model)
     space = Space(Signature.from_model(model, derive=True), known=KnownValues([model.graph]))
@@ -160,7 +162,7 @@ def pinned_batch(bench: Bench, model: ModelProto, batch: Batch, real: Values | N
     return batch._replace(traced=size) if is_pinned else None
 
 
-def rows_in(call: Values, batch: Batch, picks: Sequence[int]) -> dict[str, Any]:
+def rows_in(call: Values, batch: FreedBatch, picks: Sequence[int]) -> dict[str, Any]:
     """These rows of each input that has the batch. Past the last row come the first again."""
     for name, axis in batch.inputs.items():
         if not call[name].shape[axis]:

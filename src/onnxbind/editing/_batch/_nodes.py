@@ -18,7 +18,7 @@ from onnxbind.editing._batch._labels import Site
 from onnxbind.editing._batch._lanes import Lane, Lanes
 from onnxbind.editing._batch._regions import Region, region_from
 from onnxbind.editing._batch._reshapes import grow_sizes, measure, name_squeezed_axes, reshape
-from onnxbind.editing._batch._scope import BY_VALUES, CannotBatch, Scope
+from onnxbind.editing._batch._scope import BY_VALUES, CannotBatch, RowScope
 from onnxbind.editing._batch._stacking import broadcast_over_rows, index_before_rows, leader_of, run_by_row
 from onnxbind.graphs import (
     attribute,
@@ -34,7 +34,7 @@ _DRAWING_ANEW = ("RandomNormal", "RandomUniform")
 _DRAWING = (*_DRAWING_ANEW, "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
-def rewrite_nodes(scope: Scope) -> None:
+def rewrite_nodes(scope: RowScope) -> None:
     nodes = scope.trace.graph.node
     regions: dict[int, Region] = {}  # For the place of each node that is in one.
     with scope.building():
@@ -46,7 +46,7 @@ def rewrite_nodes(scope: Scope) -> None:
                 run_by_row(scope, [nodes[each] for each in region.places], region.makes)
 
 
-def _rewrite_or_defer(scope: Scope, place: int, node: NodeProto) -> dict[int, Region]:
+def _rewrite_or_defer(scope: RowScope, place: int, node: NodeProto) -> dict[int, Region]:
     """A region waits for its last node, as only then is all that it reads there."""
     try:
         _rewrite(scope, place, node)
@@ -58,7 +58,7 @@ def _rewrite_or_defer(scope: Scope, place: int, node: NodeProto) -> dict[int, Re
     return {}
 
 
-def _rewrite(scope: Scope, place: int, node: NodeProto) -> None:
+def _rewrite(scope: RowScope, place: int, node: NodeProto) -> None:
     if is_op(node, *_DRAWING):
         _draw_for_each_row(scope, node)
     if not any(name in scope.batched for name in _data_of(node)):
@@ -75,7 +75,7 @@ def _rewrite(scope: Scope, place: int, node: NodeProto) -> None:
         run_by_row(scope, [node], list(filter(None, node.output)))
 
 
-def _require_steady_bodies(scope: Scope, node: NodeProto) -> None:
+def _require_steady_bodies(scope: RowScope, node: NodeProto) -> None:
     for body in subgraphs(node):
         sized = sized_by_values(body, [*scope.batched, *(value.name for value in body.input)])
         if not sized.isdisjoint(value.name for value in body.output):
@@ -89,7 +89,7 @@ def _data_of(node: NodeProto) -> list[str]:
     return node.input[:1] if is_op(node, "CastLike") else used_names(node)
 
 
-def _draw_for_each_row(scope: Scope, node: NodeProto) -> None:
+def _draw_for_each_row(scope: RowScope, node: NodeProto) -> None:
     """Noise that is drawn once would be the same in every row."""
     if is_op(node, *_DRAWING_ANEW):
         shape = tuple(attribute(node, "shape"))
@@ -104,7 +104,7 @@ def _draw_for_each_row(scope: Scope, node: NodeProto) -> None:
         scope.define(node.input[0], 0)
 
 
-def _pass_through(scope: Scope, node: NodeProto) -> bool:
+def _pass_through(scope: RowScope, node: NodeProto) -> bool:
     name_squeezed_axes(scope, node)
     data = {name for name in _data_of(node) if name in scope.batched}
     batched = {position: scope.batched[name] for position, name in enumerate(node.input) if name in data}
@@ -125,7 +125,7 @@ def _pass_through(scope: Scope, node: NodeProto) -> bool:
     return True
 
 
-def _take(scope: Scope, node: NodeProto, lane: Lane, *, is_astray: bool) -> None:
+def _take(scope: RowScope, node: NodeProto, lane: Lane, *, is_astray: bool) -> None:
     for position, axis in lane.inputs.items():
         node.input[position] = scope.placed(node, node.input[position], axis, lane.outer).name
     grow_sizes(scope, node, lane.outputs[0])

@@ -2,27 +2,29 @@
 
 from collections.abc import Mapping
 
-from onnxbind.editing._batch._axes import Batch
+from onnxbind.editing._batch._axes import FreedBatch
 from onnxbind.editing._batch._moves import Batched
-from onnxbind.editing._batch._scope import Scope
+from onnxbind.editing._batch._scope import RowScope
 from onnxbind.editing._declaring import Types
 from onnxbind.graphs import GraphIndex
 from onnxbind.typeinfo import BY_CODE, Dim, TensorInfo, TypeInfo
 from onnxbind.workers import dims_of, with_dims
 
 
-def placed_outputs(scope: Scope, batch: Batch) -> dict[str, Batched]:
+def placed_outputs(scope: RowScope, batch: FreedBatch) -> dict[str, Batched]:
     """The value for each output that is not the same for any number of rows."""
     index = GraphIndex(scope.trace.graph)
     found = {value.name: _placed(scope, index, batch, value.name) for value in scope.trace.graph.output}
     return {name: value for name, value in found.items() if value is not None}
 
 
-def gains_an_axis(scope: Scope, name: str, result: Batched) -> bool:
+def gains_an_axis(scope: RowScope, name: str, result: Batched) -> bool:
     return len(result.row) > len(scope.shapes.get(name, result.row))
 
 
-def output_types(scope: Scope, batch: Batch, results: Mapping[str, Batched], declared: Types) -> Types:
+def output_types(
+    scope: RowScope, batch: FreedBatch, results: Mapping[str, Batched], declared: Types
+) -> Types:
     types = {}
     for name, result in results.items():
         info = declared[name]
@@ -39,7 +41,7 @@ def output_types(scope: Scope, batch: Batch, results: Mapping[str, Batched], dec
     return types
 
 
-def _placed(scope: Scope, index: GraphIndex, batch: Batch, name: str) -> Batched | None:
+def _placed(scope: RowScope, index: GraphIndex, batch: FreedBatch, name: str) -> Batched | None:
     node = index.producer(name)
     value = scope.batched.get(name)
     if node is None or scope.trace.is_container(name):
@@ -55,7 +57,7 @@ def _placed(scope: Scope, index: GraphIndex, batch: Batch, name: str) -> Batched
     return scope.mover.stacked(value) if axis is None else scope.placed(node, name, axis)
 
 
-def _usual_axis(scope: Scope, batch: Batch, value: Batched) -> int | None:
+def _usual_axis(scope: RowScope, batch: FreedBatch, value: Batched) -> int | None:
     """None where the model removed the axis of the batch, as a squeeze does, so that a new one is needed."""
     for name in batch.inputs:
         given = scope.batched[name]

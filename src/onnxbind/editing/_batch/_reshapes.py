@@ -5,7 +5,7 @@ import math
 from onnx import NodeProto, helper
 
 from onnxbind.editing._batch._moves import Batched
-from onnxbind.editing._batch._scope import Scope
+from onnxbind.editing._batch._scope import RowScope
 from onnxbind.editing._batch._trace import Shape
 from onnxbind.graphs import Moving, attribute, is_op, operand
 
@@ -13,7 +13,7 @@ _FIRST_WITH_AXES_AS_OPERAND = 13
 _SIZES = {"Resize": 3, "AffineGrid": 1}  # The operand that holds the shape of the result.
 
 
-def measure(scope: Scope, node: NodeProto) -> None:
+def measure(scope: RowScope, node: NodeProto) -> None:
     """A Shape or a Size goes on giving what it gave with the traced rows."""
     value = scope.batched[node.input[0]]
     axes = range(len(value.row))[attribute(node, "start", 0) : attribute(node, "end")]
@@ -24,7 +24,7 @@ def measure(scope: Scope, node: NodeProto) -> None:
         scope.build.nodes[-1].output[0] = node.output[0]
 
 
-def reshape(scope: Scope, node: NodeProto) -> bool:
+def reshape(scope: RowScope, node: NodeProto) -> bool:
     """Rewrite a Reshape or a Flatten, or a change of shape from or to a scalar. False for other nodes."""
     if not is_op(node, *Moving.RESHAPES):
         return False
@@ -49,7 +49,7 @@ def reshape(scope: Scope, node: NodeProto) -> bool:
     return True
 
 
-def grow_sizes(scope: Scope, node: NodeProto, axis: int) -> None:
+def grow_sizes(scope: RowScope, node: NodeProto, axis: int) -> None:
     """Let the operand that holds the shape of a result follow the rows, which are at `axis` there."""
     rank = len(scope.shapes.get(node.output[0], ()))
     if is_op(node, "Expand"):
@@ -64,7 +64,7 @@ def grow_sizes(scope: Scope, node: NodeProto, axis: int) -> None:
             node.input[_SIZES[node.op_type]] = scope.mover.for_all_rows(sizes, axes.index(axis), len(axes))
 
 
-def name_squeezed_axes(scope: Scope, node: NodeProto) -> None:
+def name_squeezed_axes(scope: RowScope, node: NodeProto) -> None:
     """Without axes, a Squeeze would remove the batch when it has one row, and keep it otherwise."""
     if not is_op(node, "Squeeze") or operand(node, 1) or attribute(node, "axes"):
         return
@@ -79,7 +79,7 @@ def name_squeezed_axes(scope: Scope, node: NodeProto) -> None:
         scope.trace.values[node.input[1]] = axes
 
 
-def _place_after(scope: Scope, node: NodeProto, value: Batched, shape: Shape) -> tuple[int, int] | None:
+def _place_after(scope: RowScope, node: NodeProto, value: Batched, shape: Shape) -> tuple[int, int] | None:
     """None if the rows have to be moved first. One call cannot tell where they are amid a free size."""
     if scope.mover.is_static:
         return _place_in(shape, value, scope.traced)
@@ -119,7 +119,7 @@ def _flattened_place(value: Batched, split: int) -> tuple[int, int]:
     return 1, math.prod(value.row[before : value.axis]) * value.outer
 
 
-def _grow_target(scope: Scope, node: NodeProto, value: Batched, axis: int) -> None:
+def _grow_target(scope: RowScope, node: NodeProto, value: Batched, axis: int) -> None:
     """-1 takes up the rows by itself. 0 copies a size, which is right only if the rows keep their axis."""
     build = scope.build
     target = scope.trace.values[node.input[1]].tolist()

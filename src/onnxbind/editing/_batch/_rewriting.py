@@ -7,11 +7,11 @@ from typing import NamedTuple
 from onnx import GraphProto, ModelProto
 from onnx.inliner import inline_local_functions
 
-from onnxbind.editing._batch._axes import Batch
+from onnxbind.editing._batch._axes import FreedBatch
 from onnxbind.editing._batch._moves import Mover, RowCount
 from onnxbind.editing._batch._nodes import rewrite_nodes
 from onnxbind.editing._batch._outputs import gains_an_axis, output_types, placed_outputs
-from onnxbind.editing._batch._scope import Remarks, Scope
+from onnxbind.editing._batch._scope import Remarks, RowScope
 from onnxbind.editing._batch._trace import Runner, Trace
 from onnxbind.editing._declaring import declare_outputs
 from onnxbind.graphs import (
@@ -50,14 +50,14 @@ class Rewritten(NamedTuple):
     remarks: Remarks
 
 
-def rewritten(source: ModelProto, batch: Batch, call: Values, run: Runner) -> Rewritten:
+def rewritten(source: ModelProto, batch: FreedBatch, call: Values, run: Runner) -> Rewritten:
     """A new model that takes the batch. `call` is one that `source` takes. Raises `CannotBatch`."""
     model = _prepared(source)
     graph = model.graph
     trace = Trace(_typed(model), call, run)
     build = NodeBuilder(model, "batch")
     rows = RowCount(build, *next(iter(batch.inputs.items())), batch.traced)
-    scope = Scope(trace, Mover(build, rows, is_static=_is_static(graph, batch)), ChainMap(), Remarks())
+    scope = RowScope(trace, Mover(build, rows, is_static=_is_static(graph, batch)), ChainMap(), Remarks())
     for name, axis in batch.inputs.items():
         scope.define(name, axis)
     rewrite_nodes(scope)
@@ -104,7 +104,7 @@ def _typed(model: ModelProto) -> ModelProto:
     return typed
 
 
-def _is_static(graph: GraphProto, batch: Batch) -> bool:
+def _is_static(graph: GraphProto, batch: FreedBatch) -> bool:
     """Whether every call has the shapes of the traced one, but for its rows."""
     weights = initializer_names(graph)
     given = {value.name: value.type for value in graph.input if value.name not in weights}

@@ -34,7 +34,7 @@ class Remarks:
     sampled: list[NodeProto] = attrs.Factory(list)
 
 
-class Scope:
+class RowScope:
     """`batched` has the values that hold rows, also those of the graphs around this one.
 
     The model was traced with `traced` rows. While the scope is `building`, `build` adds to its `nodes`.
@@ -50,9 +50,9 @@ class Scope:
         self.remarks = remarks
         self.nodes: list[NodeProto] = []
 
-    def inner(self, trace: Trace, *, is_static: bool) -> "Scope":
+    def inner(self, trace: Trace, *, is_static: bool) -> "RowScope":
         mover = Mover(self.build, self.mover.rows, is_static=is_static)
-        return Scope(trace, mover, self.batched.new_child(), self.remarks)
+        return RowScope(trace, mover, self.batched.new_child(), self.remarks)
 
     @contextmanager
     def building(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from onnx import NodeProto, ValueInfoProto, helper
 
 from onnxbind.editing._batch._labels import BROADCASTING, ON_EACH_ELEMENT, Site
 from onnxbind.editing._batch._moves import Batched
-from onnxbind.editing._batch._scope import CannotBatch, Scope
+from onnxbind.editing._batch._scope import CannotBatch, RowScope
 from onnxbind.graphs import attribute, is_op, rename_values, used_names
 
 _FIRST_WITH_SCAN = 9
@@ -18,7 +18,7 @@ def leader_of(values: Iterable[Batched]) -> Batched:
     return min(values, key=lambda value: value.is_astray)
 
 
-def broadcast_over_rows(scope: Scope, site: Site, batched: Mapping[int, Batched]) -> bool:
+def broadcast_over_rows(scope: RowScope, site: Site, batched: Mapping[int, Batched]) -> bool:
     """Put the rows before all axes, if the node broadcasts over such an axis."""
     node = site.node
     if is_op(node, "MatMul"):
@@ -34,7 +34,7 @@ def broadcast_over_rows(scope: Scope, site: Site, batched: Mapping[int, Batched]
     return True
 
 
-def index_before_rows(scope: Scope, node: NodeProto, batched: Mapping[int, Batched]) -> bool:
+def index_before_rows(scope: RowScope, node: NodeProto, batched: Mapping[int, Batched]) -> bool:
     """Put the rows after all axes, if the node has indices that count from the first."""
     if not batched.keys() <= set(_INDEXED.get(node.op_type, ())) or attribute(node, "axis", 0) != 0:
         return False
@@ -45,7 +45,7 @@ def index_before_rows(scope: Scope, node: NodeProto, batched: Mapping[int, Batch
     return True
 
 
-def run_by_row(scope: Scope, nodes: Sequence[NodeProto], makes: Sequence[str]) -> None:
+def run_by_row(scope: RowScope, nodes: Sequence[NodeProto], makes: Sequence[str]) -> None:
     """Put the nodes in a Scan over the rows, which is right if what it `makes` has one shape for all rows."""
     first = nodes[0]
     scope.require_one_row(first)
@@ -64,7 +64,7 @@ def run_by_row(scope: Scope, nodes: Sequence[NodeProto], makes: Sequence[str]) -
     _add_unstacked(scope, scan, leader_of(scope.batched[name] for name in reads), is_last=False)
 
 
-def _declared(scope: Scope, names: Sequence[str]) -> list[ValueInfoProto]:
+def _declared(scope: RowScope, names: Sequence[str]) -> list[ValueInfoProto]:
     """onnxruntime's Scan needs the rank of each result."""
     values = []
     for name in names:
@@ -73,7 +73,7 @@ def _declared(scope: Scope, names: Sequence[str]) -> list[ValueInfoProto]:
     return values
 
 
-def _add_unstacked(scope: Scope, node: NodeProto, leader: Batched, *, is_last: bool) -> None:
+def _add_unstacked(scope: RowScope, node: NodeProto, leader: Batched, *, is_last: bool) -> None:
     """Each output of `node` is a stack of rows. They go back to the axis of `leader`, if that is free."""
     names = list(node.output)
     node.output[:] = [name and scope.build.fresh(f"{name}_stacked") for name in names]

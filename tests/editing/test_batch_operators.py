@@ -133,6 +133,7 @@ BY_ROW = [
     ("float[B,1,4] x", "a, y = MaxPool<kernel_shape=[2]>(x)", 0),
     ("float[B,3] x", "y, a, b = DynamicQuantizeLinear(x)", 0),
     ("float[B,2,2] x", "y = com.microsoft.Inverse(x)", 0),
+    ("float[B,3,4] x", "y = com.microsoft.Attention<num_heads=2>(x, w4x12, w12)", 0),
     ("float[B,3] x", "h = Squeeze(x) y = ai.onnx.ml.Normalizer(h)", "new"),
 ]
 

@@ -7,6 +7,7 @@ import pytest
 from onnxbind import FormatError, Signature, SignatureWarning, ValidationError
 from onnxbind.auditing import audit
 from onnxbind.editing import _mend, edit
+from onnxbind.typeinfo import parse
 from tests.editing.models import IRIS, bare, edited, types
 from tests.paths import EXPORTED_MODELS, PIPELINES
 from tests.sessions.models import AFFINE, model
@@ -75,6 +76,12 @@ def test_denotations_stay():
     result = edit(subject, mend=True)
     assert result.graph.input[0].type.tensor_type.shape.dim[0].denotation == "DATA_BATCH"
     assert result.graph.output[0].type.denotation == "TENSOR"
+
+
+def test_the_denotations_of_a_wrong_rank_go():
+    subject = model(JOINED.replace("float[1,9]", "float[9]"))
+    subject.graph.output[0].type.tensor_type.shape.dim[0].denotation = "DATA_FEATURE"
+    assert Signature.from_model(edit(subject, mend=True)).outputs["y"] == parse("float[N,3]")
 
 
 @pytest.mark.parametrize("path", sorted(PIPELINES.glob("*.onnx")), ids=lambda path: path.stem)

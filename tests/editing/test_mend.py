@@ -36,8 +36,12 @@ PINNED = "g(float[n,k] x) => (float[n,1] y) <float[3,1] w = {1, 2, 3}> { y = Mat
             {"0.in": "float[N,_0_in_1]", "y": "float[N,_0_in_1]"},
         ),
         ("g(float[?,N] x) => (float[?,?] y) { y = Neg(x) }", {"x": "float[N_1,N]", "y": "float[N_1,N]"}),
+        (
+            "g(float[?,2] x, float[2,?] h) => (float[?,4] y) { t = Transpose(h) y = Concat<axis=1>(x, t) }",
+            {"x": "float[N,2]", "h": "float[2,N]", "y": "float[N,4]"},
+        ),
     ],
-    ids=["ties", "pinned", "multiple", "formula", "odd name", "taken name"],
+    ids=["ties", "pinned", "multiple", "formula", "odd name", "taken name", "first in one"],
 )
 def test_the_mended_signature_is_true(graph, expected):
     result = edited(graph, mend=True)
@@ -81,7 +85,7 @@ def test_denotations_stay():
 def test_the_denotations_of_a_wrong_rank_go():
     subject = model(JOINED.replace("float[1,9]", "float[9]"))
     subject.graph.output[0].type.tensor_type.shape.dim[0].denotation = "DATA_FEATURE"
-    assert Signature.from_model(edit(subject, mend=True)).outputs["y"] == parse("float[N,3]")
+    assert Signature.from_model(edit(subject, mend=True)).outputs["y"] == parse("float[N,?]")
 
 
 @pytest.mark.parametrize("path", sorted(PIPELINES.glob("*.onnx")), ids=lambda path: path.stem)

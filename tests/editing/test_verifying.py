@@ -365,3 +365,20 @@ def test_a_last_bit_that_flips_a_step_in_some_calls_is_no_fault():
     nodes += "h = Add(whole, change) k = Exp(h) t = Log(k) y = Floor(t)"
     graph = misdeclared("float[1]", nodes, ", float step = {-1e-7}, float two = {2}")
     assert types(edited(graph, dims={"n": 4}))["y"] == "float[1]"
+
+
+def quantised(step):
+    """The exponential and its logarithm leave 2.5 within a last bit, where the quantiser has a step."""
+    nodes = "zero = ReduceMax(zeros) h = Add(zero, edge) change = Mul(drift, step) k = Add(h, change) "
+    nodes += "e = Exp(k) t = Log(e) q = QuantizeLinear(t, scale) y = DequantizeLinear(q, scale)"
+    return misdeclared(
+        "float[1]", nodes, f", float step = {{{step}}}, float edge = {{2.5}}, float scale = {{1}}"
+    )
+
+
+def test_a_quantiser_may_flip_a_step_in_every_call():
+    feeds = {"x": np.ones(4, np.float32)}
+    assert (
+        bare(edited(quantised("2e-7"), dims={"n": 4}), feeds)["y"]
+        != bare(model(quantised("2e-7")), feeds)["y"]
+    )

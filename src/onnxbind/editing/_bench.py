@@ -15,7 +15,7 @@ from onnxbind.auditing import DRAWING, is_noisy, without_noise
 from onnxbind.comparing import Judge, Judgment, Run, fair_calls, made_up_calls, opened
 from onnxbind.editing._store import Store
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
-from onnxbind.graphs import computed_from, is_op, nested_nodes
+from onnxbind.graphs import computed_from, is_op, model_nodes, nested_nodes
 from onnxbind.testdata_loader import read_feeds
 from onnxbind.typeinfo import Signature
 from onnxbind.values import FeedChecker
@@ -156,7 +156,9 @@ def _judgments(tested: Run, trusted: Run, names: list[str]) -> Iterable[tuple[st
     judge = Judge(tested.only(fair), trusted.only(fair), partners)
     judgments = judge.judgments()
     if any(each.differs for each in judgments.values()):
-        judgments = judge.flips().allowed_for(judgments)
+        # New sizes change what the runtime fuses, and then a long call always flips some step of a quantiser.
+        is_quantised = any("Quantize" in node.op_type for node in model_nodes(trusted.model))
+        judgments = judge.flips().allowed_for(judgments, in_every_call=is_quantised)
     return judgments.items()
 
 

@@ -20,11 +20,10 @@ from onnxbind.graphs import (
 )
 from onnxbind.typeinfo import Constraints, Signature, TypeInfo
 from onnxbind.values import dimension_names, range_text
-from onnxbind.workers import Sizes, Values, with_dims
+from onnxbind.workers import Sizes, Values, dims_of, with_dims
 
 _MOST_AUDITS = 4  # Once axes have names, the next audit may find a formula in them.
 _OF_BEHAVIOUR = ("mixed", "unused")  # No declaration mends these.
-_MADE_UP_NAME = re.compile(r"(.*)\[([0-9]+)\]", re.DOTALL)
 
 
 class Correction(NamedTuple):
@@ -146,16 +145,12 @@ def _plain_names(observed: Signature, unnamed: frozenset[str]) -> dict[str, str]
     """A name for each axis that the audit calls `x[1]`: N for a first axis, and else `x_1`."""
     used = dimension_names(observed.inputs.values())
     taken = {*used, *observed.inputs, *dimension_names(observed.outputs.values())}
+    firsts = {dim for info in observed.inputs.values() for dim in dims_of(info)[:1]}
     names = {}
     for name in used:
-        parts = _MADE_UP_NAME.fullmatch(name)
-        if name in unnamed and parts is not None:
-            stem = (
-                "N"
-                if parts[2] == "0"
-                else re.sub(r"\W|^(?=\d)", "_", f"{parts[1]}_{parts[2]}", flags=re.ASCII)
-            )
-            names[name] = fresh_name(stem, taken)
+        if name in unnamed:
+            identifier = re.sub(r"\W|^(?=\d)", "_", name.removesuffix("]"), flags=re.ASCII)
+            names[name] = fresh_name("N" if name in firsts else identifier, taken)
     return names
 
 

@@ -56,12 +56,15 @@ class Flips:
             for name, value in actual.items()
         )
 
-    def allowed_for(self, judgments: Mapping[str, Judgment]) -> dict[str, Judgment]:
-        """The judgments with room for them, if some call agrees without it."""
+    def allowed_for(
+        self, judgments: Mapping[str, Judgment], *, in_every_call: bool = False
+    ) -> dict[str, Judgment]:
+        """The judgments with room for them, if some call agrees without it or they may be `in_every_call`."""
         differing = {name: each for name, each in judgments.items() if each.differs}
         calls = {call for each in differing.values() for call in each.pair.calls_of(each.excesses > 1)}
         has_problem = any(each.pair.problem for each in differing.values())
-        if not self._edges or has_problem or len(calls) == len(self._trusted.calls):
+        has_witness = in_every_call or len(calls) < len(self._trusted.calls)
+        if not self._edges or has_problem or not has_witness:
             return dict(judgments)
         try:
             self._spread.measure(sorted(calls), _SAMPLES)

@@ -8,8 +8,8 @@ from onnxbind.auditing._results import Audit, Untruth
 from onnxbind.auditing._audit import Observation as Observation
 from onnxbind.auditing._audit import observe as observe
 from onnxbind.auditing._formulas import observed_type as observed_type
-from onnxbind.auditing._noise import DRAWING as DRAWING
-from onnxbind.auditing._noise import is_noisy as is_noisy
+from onnxbind.auditing._noise import drawn_values as drawn_values
+from onnxbind.auditing._noise import noisy_values as noisy_values
 from onnxbind.auditing._noise import without_noise as without_noise
 
 __all__ = ["Audit", "Untruth", "audit"]

@@ -2,22 +2,23 @@
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto
 
 from onnxbind._util import listed
 from onnxbind.auditing._axis import VariedAxis
 from onnxbind.auditing._blending import blended, louder, made_up, quieter, taken
 from onnxbind.auditing._findings import Findings
-from onnxbind.auditing._noise import DRAWING
+from onnxbind.auditing._noise import drawn_values
 from onnxbind.auditing._quantisers import dynamic_quantisers, fix_scales, unfused
 from onnxbind.auditing._results import Untruth
 from onnxbind.auditing._rows import WATCHED, BatchAxis, Rows, inner_values, mixing_node
 from onnxbind.auditing._subject import Subject
 from onnxbind.errors import FormatError, UnsupportedError
-from onnxbind.graphs import computed_from, is_op, nested_nodes, node_title
+from onnxbind.graphs import nested_nodes, node_phrase, node_title
 from onnxbind.typeinfo import NameHint, without_optional
 from onnxbind.workers import Space, Values, dims_of, holds_lengths
 
@@ -106,7 +107,7 @@ class MixingTest:
             self._report(fixed, difference.many.values)
         self._findings.note(
             f"the rows of {self._axis.name} move one another a little, as dynamic quantisation takes one "
-            f"scale for all: see {_described(quantisers[0])}"
+            f"scale for all: see {node_phrase(quantisers[0])}"
         )
 
     def _report(self, model: ModelProto, feeds: Values) -> None:
@@ -120,7 +121,7 @@ class MixingTest:
             changed = "the number of rows" if is_number else "the other rows"
             cause = f"a row of {listed(difference.outputs)} changes with {changed}"
             if node is not None:
-                cause += f", from {_described(node)} on"
+                cause += f", from {node_phrase(node)} on"
             title = node_title(node) if node else None
             expected = "rows that are independent"
             self._findings.add(Untruth("mixed", self._axis.name, expected, "rows that mix", cause, title))
@@ -155,11 +156,12 @@ class MixingTest:
     def _results(self, call: BatchAxis) -> BatchAxis:
         return call._replace(values=self._subject.run(call.values).outputs)
 
+    @cached_property
+    def _drawn(self) -> set[str]:
+        return drawn_values(self._subject.graph)
+
     def _is_drawn(self, path: str) -> bool:
-        graph = self._subject.graph
-        drawing = [node for node in graph.node if any(is_op(each, *DRAWING) for each in nested_nodes([node]))]
-        drawn = computed_from(graph, [name for node in drawing for name in node.output])
-        return path in drawn or path.partition("[")[0] in drawn
+        return path in self._drawn or path.partition("[")[0] in self._drawn
 
     def _kept_and_others(self, feeds: Values) -> Iterator[tuple[Values, Values]]:
         """Pairs of calls: one for the watched row, and one for the rest. A real call may be all zeros."""
@@ -188,7 +190,3 @@ class MixingTest:
 
 def _are_equal(feeds: Values, others: Values) -> bool:
     return all(np.array_equal(value, others[name]) for name, value in feeds.items())
-
-
-def _described(node: NodeProto) -> str:
-    return f"the {node.op_type} node {node_title(node)!r}"

@@ -4,27 +4,46 @@ Noise hides what an output depends on. A model exported in training mode has bot
 BatchNormalization that mixes its rows.
 """
 
-from onnx import ModelProto, NodeProto, helper
+from collections.abc import Callable
 
-from onnxbind.graphs import attribute, is_op, model_nodes, operand, remove_named
+from onnx import GraphProto, ModelProto, NodeProto, helper
+
+from onnxbind.graphs import attribute, computed_from, is_op, model_nodes, nested_nodes, operand, remove_named
 
 _NORMAL = ("RandomNormal", "RandomNormalLike")
 _UNIFORM = ("RandomUniform", "RandomUniformLike")
 # No attribute takes the chance out of these.
-DRAWING = ("Multinomial", "Bernoulli")
+_DRAWING = ("Multinomial", "Bernoulli")
 
 
-def is_noisy(node: NodeProto) -> bool:
+def noisy_values(graph: GraphProto) -> set[str]:
+    """The values that depend on noise which `without_noise` takes out."""
+    return _values_after(graph, _is_noisy)
+
+
+def drawn_values(graph: GraphProto) -> set[str]:
+    """The values that stay random without that noise."""
+    return _values_after(graph, lambda node: is_op(node, *_DRAWING))
+
+
+def _values_after(graph: GraphProto, is_source: Callable[[NodeProto], bool]) -> set[str]:
+    sources = [
+        name for node in graph.node if any(map(is_source, nested_nodes([node]))) for name in node.output
+    ]
+    return computed_from(graph, sources) if sources else set()
+
+
+def _is_noisy(node: NodeProto) -> bool:
     return is_op(node, *_NORMAL, *_UNIFORM) or (is_op(node, "Dropout") and bool(operand(node, 2)))
 
 
 def without_noise(model: ModelProto) -> ModelProto:
     """Each distribution shrinks to its mean, and no Dropout trains. It is `model` itself if that has none."""
-    if not any(map(is_noisy, model_nodes(model))):
+    if not any(map(_is_noisy, model_nodes(model))):
         return model
     copy = ModelProto()
     copy.CopyFrom(model)
-    for node in filter(is_noisy, model_nodes(copy)):
+    for node in filter(_is_noisy, model_nodes(copy)):
         if is_op(node, *_NORMAL):
             _draw_only(node, attribute(node, "mean", 0.0))
         elif is_op(node, *_UNIFORM):

@@ -9,13 +9,13 @@ from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
-from onnx import ModelProto, NodeProto
+from onnx import GraphProto, ModelProto
 
-from onnxbind.auditing import DRAWING, is_noisy, without_noise
+from onnxbind.auditing import drawn_values, noisy_values, without_noise
 from onnxbind.comparing import Judge, Judgment, Run, fair_calls, made_up_calls, opened
 from onnxbind.editing._store import Store
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
-from onnxbind.graphs import computed_from, is_op, model_nodes, nested_nodes
+from onnxbind.graphs import model_nodes
 from onnxbind.testdata_loader import read_feeds
 from onnxbind.typeinfo import Signature
 from onnxbind.values import FeedChecker
@@ -119,8 +119,9 @@ class Bench:
         """
         tested = trusted._replace(outputs=actual)
         judge = Judge(tested, trusted, {name: name for name in actual[0]})
-        noisy = _outputs_after(trusted.model, is_noisy)
-        random = _outputs_after(trusted.model, lambda node: is_op(node, *DRAWING))
+        graph = trusted.model.graph
+        noisy = _outputs_among(graph, noisy_values(graph))
+        random = _outputs_among(graph, drawn_values(graph))
         random += [name for name in again if judge.is_random(name, trusted.outputs[0][name], again[name])]
         doubts = {}
         for name, judgment in _judgments(tested, trusted, [name for name in actual[0] if name not in random]):
@@ -169,10 +170,5 @@ def _lack_of_evidence(judgment: Judgment) -> str:
     return "no call gave a finite number" if pair.shared_non_finite else "it was empty in every call"
 
 
-def _outputs_after(model: ModelProto, is_source: Callable[[NodeProto], bool]) -> list[str]:
-    graph = model.graph
-    sources = [
-        name for node in graph.node if any(map(is_source, nested_nodes([node]))) for name in node.output
-    ]
-    reached = computed_from(graph, sources) if sources else set()
-    return [value.name for value in graph.output if value.name in reached]
+def _outputs_among(graph: GraphProto, names: set[str]) -> list[str]:
+    return [value.name for value in graph.output if value.name in names]

@@ -105,7 +105,7 @@ class Edit:
             return None
         call = dict(self._real)
         for batch in held:
-            call |= rows_in(call, batch, range(batch.traced))
+            call = rows_in(call, batch, range(batch.traced))
         return call
 
     def _with_batch(self, held: ModelProto, batch: FreedBatch, later: list[FreedBatch]) -> ModelProto:

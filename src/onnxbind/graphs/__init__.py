@@ -19,6 +19,7 @@ from onnxbind.graphs._cut import lift_body as lift_body
 from onnxbind.graphs._cut import typed_values as typed_values
 from onnxbind.graphs._cut import without_weights as without_weights
 from onnxbind.graphs._edit import NodeBuilder as NodeBuilder
+from onnxbind.graphs._edit import ensure_standard_opset as ensure_standard_opset
 from onnxbind.graphs._edit import graphs_of as graphs_of
 from onnxbind.graphs._edit import pool_before_relu as pool_before_relu
 from onnxbind.graphs._edit import remove_metadata as remove_metadata
@@ -74,6 +75,7 @@ from onnxbind.graphs._walk import initializer_names as initializer_names
 from onnxbind.graphs._walk import model_nodes as model_nodes
 from onnxbind.graphs._walk import nested_graphs as nested_graphs
 from onnxbind.graphs._walk import nested_nodes as nested_nodes
+from onnxbind.graphs._walk import node_phrase as node_phrase
 from onnxbind.graphs._walk import node_title as node_title
 from onnxbind.graphs._walk import sorted_nodes as sorted_nodes
 from onnxbind.graphs._walk import stored_tensors as stored_tensors

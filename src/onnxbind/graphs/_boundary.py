@@ -6,12 +6,10 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, TensorProto, TensorShapeProto, TypeProto, ValueInfoProto, helper
 
-from onnxbind.graphs._edit import remove_unused_nodes, replace_all, standard_opset
+from onnxbind.graphs._edit import ensure_standard_opset, remove_unused_nodes, replace_all
 from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._walk import every_name, fresh_name, nested_graphs
 from onnxbind.typeinfo import Dim, attribute, parse_expression
-
-_OLDEST_FULL_CAST = 9
 
 
 def rename_values(graph: GraphProto, names: Mapping[str, str]) -> None:
@@ -47,8 +45,7 @@ def cast_at_boundary(model: ModelProto, name: str, element_type: int) -> None:
     for value in declarations:
         value.name = name
         value.type.tensor_type.elem_type = element_type
-    if not standard_opset(model):
-        model.opset_import.add(domain="", version=_OLDEST_FULL_CAST)
+    ensure_standard_opset(model)
 
 
 def replace_dimensions(graph: GraphProto, new: Mapping[str, Dim]) -> None:
@@ -118,6 +115,5 @@ def remove_zipmaps(model: ModelProto, outputs: Collection[str]) -> dict[str, lis
     if keys:
         inner = remove_unused_nodes(graph) - keys.keys()
         replace_all(graph.value_info, [value for value in graph.value_info if value.name in inner])
-        if not standard_opset(model):
-            model.opset_import.add(domain="", version=9)
+        ensure_standard_opset(model)
     return keys

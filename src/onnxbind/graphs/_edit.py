@@ -12,6 +12,9 @@ from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._walk import every_name, fresh_name, nested_graphs
 from onnxbind.typeinfo import METADATA_KEY, Constraints, is_op, operand
 
+_OLDEST_FULL_CAST = 9
+_FIRST_WITH_ZERO_SIZES = 14
+
 
 def graphs_of(graph: GraphProto) -> Iterator[GraphProto]:
     """`graph` and those nested in it, innermost first, so that each may be rewritten as it comes."""
@@ -50,6 +53,12 @@ def standard_opset(model: ModelProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
 
 
+def ensure_standard_opset(model: ModelProto) -> None:
+    """For a model that has only classical operators, and now needs a standard one."""
+    if not standard_opset(model):
+        model.opset_import.add(domain="", version=_OLDEST_FULL_CAST)
+
+
 class NodeBuilder:
     """Collects new nodes for `model` in `nodes`; the caller puts them where they belong."""
 
@@ -76,6 +85,11 @@ class NodeBuilder:
 
     def constant(self, value: Any, dtype: DTypeLike = np.int64) -> str:
         return self("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
+
+    def reshape(self, value: str, sizes: str, out: str | None = None) -> str:
+        """A Reshape in which a size of 0 means 0, if the opset can say so."""
+        options: dict[str, Any] = {"allowzero": 1} if self.opset >= _FIRST_WITH_ZERO_SIZES else {}
+        return self("Reshape", value, sizes, out=out, **options)
 
     def take(self) -> list[NodeProto]:
         nodes = self.nodes

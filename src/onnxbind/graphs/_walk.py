@@ -161,3 +161,8 @@ def _in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto
 def node_title(node: NodeProto) -> str:
     """What messages call a node: its name, or else its first output."""
     return node.name or next(filter(None, node.output), node.op_type)
+
+
+def node_phrase(node: NodeProto) -> str:
+    """A node in the middle of a sentence."""
+    return f"the {node.op_type} node {node_title(node)!r}"

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from onnx import GraphProto, TensorProto, numpy_helper
 
 from onnxbind.errors import FormatError
-from onnxbind.graphs import GraphIndex, is_op, may_be_batch, node_title
+from onnxbind.graphs import GraphIndex, is_op, may_be_batch, node_phrase
 from onnxbind.typeinfo import NameHint
 from onnxbind.workers._resizing import resized
 from onnxbind.workers._session import Reply, Values
@@ -61,7 +61,7 @@ class Trial(NamedTuple):
         if self.reply.node is None:
             return f"{where}the call fails: {self.reply.failure}"
         node = graph.node[self.reply.node]
-        return f"{where}the {node.op_type} node {node_title(node)!r} fails: {self.reply.failure}"
+        return f"{where}{node_phrase(node)} fails: {self.reply.failure}"
 
 
 class Trials:

@@ -16,7 +16,6 @@ from onnxbind.graphs import NodeBuilder
 from onnxbind.typeinfo import BY_CODE
 
 FIRST_OPSET = 10  # The one in which a Slice can end at a computed place.
-_FIRST_WITH_ZERO_SIZES = 14
 _PERIOD = 8191  # A prime, so that the rows of a tensor do not get the same noise.
 
 
@@ -74,8 +73,7 @@ class Noise:
         end = build("Add", build("Size", value), start)
         half_period = self._once(lambda: build.constant([_PERIOD // 2]), "half period")
         flat = build("Slice", build("Tile", table, build("Div", end, half_period)), start, end)
-        options: dict[str, Any] = {"allowzero": 1} if build.opset >= _FIRST_WITH_ZERO_SIZES else {}
-        return build("Reshape", flat, build("Shape", value), **options)
+        return build.reshape(flat, build("Shape", value))
 
     def _scaled(self, deviation: float, code: int) -> str:
         def scaled() -> str:

@@ -32,7 +32,7 @@ class BatchFreeing:
         self._held = held
         self._batch = batch
         if real is not None and self._count(real) < _ROWS_OF_A_REAL_CALL:
-            real = self._rows_of(real, range(_ROWS_OF_A_REAL_CALL))
+            real = rows_in(real, batch, range(_ROWS_OF_A_REAL_CALL))
         bench.load_original(held)
         signature = self._signature()
         self._calls, self._expected = bench.calls(held, signature, self._run_in_groups, real)
@@ -141,10 +141,7 @@ class BatchFreeing:
         return [[row % count for row in range(start, start + size)] for start in range(0, count, size)]
 
     def _groups(self, call: Values) -> Iterator[Values]:
-        return (self._rows_of(call, picks) for picks in self._picks(self._count(call)))
-
-    def _rows_of(self, call: Values, picks: Sequence[int]) -> Values:
-        return {**call, **rows_in(call, self._batch, picks)}
+        return (rows_in(call, self._batch, picks) for picks in self._picks(self._count(call)))
 
 
 def pinned_batch(
@@ -163,11 +160,12 @@ def pinned_batch(
 
 
 def rows_in(call: Values, batch: FreedBatch, picks: Sequence[int]) -> dict[str, Any]:
-    """These rows of each input that has the batch. Past the last row come the first again."""
+    """The call with these rows in each input that has the batch. Past the last row come the first again."""
     for name, axis in batch.inputs.items():
         if not call[name].shape[axis]:
             raise ValidationError(Problem(name, "a call with at least one row", "one with none"))
-    return {name: call[name].take(picks, axis, mode="wrap") for name, axis in batch.inputs.items()}
+    rows = {name: call[name].take(picks, axis, mode="wrap") for name, axis in batch.inputs.items()}
+    return {**call, **rows}
 
 
 def _with_dim(info: TypeInfo | None, place: int, name: str) -> TypeInfo | None:

@@ -112,9 +112,9 @@ def _removing(site: Site, axes: Iterable[int]) -> Labelling:
     return Labelling([labels], [[label for label in labels if label is not None]])
 
 
-def _inserting(site: Site, axes: Iterable[int], operands: int = 1) -> Labelling:
+def _inserting(site: Site, axes: Iterable[int]) -> Labelling:
     labels = _all_but(site.output_rank(), axes)
-    return Labelling([[label for label in labels if label is not None]] * operands, [labels])
+    return Labelling([[label for label in labels if label is not None]], [labels])
 
 
 def _from_the_right(rank: int) -> Labels:

@@ -75,8 +75,7 @@ class Lanes:
         }
         if not inputs.keys() >= self._batched.keys():
             return
-        sizes = {self._size(position, axis) for position, axis in inputs.items() if position in self._batched}
-        sizes |= {shapes[name][axis] for name, axis in zip(node.output, axes, strict=False) if name in shapes}
+        sizes = {shapes[name][axis] for name, axis in zip(node.output, axes, strict=False) if name in shapes}
         if node.op_type in _TAKE_ONE_FOR_ALL:
             inputs = {
                 position: axis

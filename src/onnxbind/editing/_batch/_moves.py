@@ -6,7 +6,7 @@ things too, as when heads are folded into the batch. Only a scalar gains an axis
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -14,8 +14,6 @@ from onnx import NodeProto
 
 from onnxbind.editing._batch._trace import Shape
 from onnxbind.graphs import NodeBuilder
-
-_FIRST_WITH_ZERO_SIZES = 14
 
 _Sizes: TypeAlias = Shape | str  # Numbers, or the name of a vector that holds them when the model runs.
 
@@ -141,8 +139,7 @@ class Mover:
         target = build(
             "Mul", sizes or build.constant(result.row), self.rows.factors(result.axis, len(result.row))
         )
-        options: dict[str, Any] = {"allowzero": 1} if build.opset >= _FIRST_WITH_ZERO_SIZES else {}
-        return attrs.evolve(result, name=build("Reshape", name, target, out=result.name, **options))
+        return attrs.evolve(result, name=build.reshape(name, target, result.name))
 
     def _recast(self, value: Batched, axes: Sequence[int | None], axis: int, outer: int = 1) -> Batched:
         """The same rows with other axes: each is one of the value's own, or a new one of size 1."""

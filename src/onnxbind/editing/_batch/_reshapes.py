@@ -81,9 +81,9 @@ def name_squeezed_axes(scope: RowScope, node: NodeProto) -> None:
 
 def _place_after(scope: RowScope, node: NodeProto, value: Batched, shape: Shape) -> tuple[int, int] | None:
     """None if the rows have to be moved first. One call cannot tell where they are amid a free size."""
-    if scope.mover.is_static:
-        return _place_in(shape, value, scope.traced)
     place = _place_in(shape, value, scope.traced)
+    if scope.mover.is_static:
+        return place
     if is_op(node, "Flatten") and value.row:
         place = _flattened_place(value, attribute(node, "axis", 1))
     if place is None:

@@ -12,16 +12,16 @@ from onnxbind.editing._batch._moves import Mover, RowCount
 from onnxbind.editing._batch._nodes import rewrite_nodes
 from onnxbind.editing._batch._outputs import gains_an_axis, output_types, placed_outputs
 from onnxbind.editing._batch._scope import Remarks, RowScope
-from onnxbind.editing._batch._trace import Runner, Trace
+from onnxbind.editing._batch._trace import Runner, Trace, has_fixed_shape
 from onnxbind.editing._declaring import declare_outputs
 from onnxbind.graphs import (
     NodeBuilder,
     annotate_types,
     declared_dims,
+    ensure_standard_opset,
     forget_inner_sizes,
     graphs_of,
     initializer_names,
-    opset_versions,
     remove_named,
     remove_unused_nodes,
     rename_values,
@@ -31,8 +31,6 @@ from onnxbind.graphs import (
 )
 from onnxbind.typeinfo import Signature
 from onnxbind.workers import Values
-
-_OLDEST_OPSET = 9  # For a model that has only classical operators, and now needs a standard one.
 
 
 class RowAxis(NamedTuple):
@@ -84,8 +82,7 @@ def _prepared(source: ModelProto) -> ModelProto:
     """A copy whose nodes are all in its graphs, in an order that they can run in."""
     model = ModelProto()
     model.CopyFrom(inline_local_functions(source) if source.functions else source)
-    if "" not in opset_versions(model):
-        model.opset_import.add(domain="", version=_OLDEST_OPSET)
+    ensure_standard_opset(model)
     forget_inner_sizes(model.graph)
     for graph in graphs_of(model.graph):
         replace_all(graph.node, sorted_nodes(graph))
@@ -107,8 +104,6 @@ def _typed(model: ModelProto) -> ModelProto:
 def _is_static(graph: GraphProto, batch: FreedBatch) -> bool:
     """Whether every call has the shapes of the traced one, but for its rows."""
     weights = initializer_names(graph)
-    given = {value.name: value.type for value in graph.input if value.name not in weights}
-    if not all(each.tensor_type.HasField("shape") for each in given.values()):
-        return False
-    is_fixed = all(dim.HasField("dim_value") for each in given.values() for dim in declared_dims(each))
+    given = {value.name: value for value in graph.input if value.name not in weights}
+    is_fixed = all(map(has_fixed_shape, given.values()))
     return is_fixed and not sized_by_values(graph, given.keys() - batch.inputs.keys())

@@ -10,7 +10,7 @@ from onnx import NodeProto
 from onnxbind._util import and_more
 from onnxbind.editing._batch._moves import Batched, Mover
 from onnxbind.editing._batch._trace import Trace
-from onnxbind.graphs import node_title
+from onnxbind.graphs import node_phrase
 
 BY_VALUES = "gives a shape that depends on the values of a row"
 
@@ -19,11 +19,11 @@ class CannotBatch(Exception):
     """A node that cannot be given more rows."""
 
     def __init__(self, node: NodeProto, cause: str) -> None:
-        super().__init__(f"{described([node])} {cause}")
+        super().__init__(f"{node_phrase(node)} {cause}")
 
 
 def described(nodes: Sequence[NodeProto]) -> str:
-    return f"the {nodes[0].op_type} node {node_title(nodes[0])!r}{and_more(len(nodes) - 1)}"
+    return node_phrase(nodes[0]) + and_more(len(nodes) - 1)
 
 
 @attrs.define

@@ -80,7 +80,9 @@ class Trace:
                 element_type = self.types[value.name].tensor_type.elem_type
                 value.type.CopyFrom(helper.make_tensor_type_proto(element_type, self.shapes[value.name]))
         return {
-            name for name, value in inferred_declarations(probe).items() if name in names and _is_fixed(value)
+            name
+            for name, value in inferred_declarations(probe).items()
+            if name in names and has_fixed_shape(value)
         }
 
     def of_body(self, place: int, attribute: str, own: Values) -> "Trace":
@@ -107,7 +109,7 @@ class Trace:
                 yield from (name for name in used_names(node) if name not in weights)
 
 
-def _is_fixed(value: ValueInfoProto) -> bool:
+def has_fixed_shape(value: ValueInfoProto) -> bool:
     tensor = value.type.tensor_type
     return tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim)
 

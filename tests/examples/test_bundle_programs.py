@@ -1,6 +1,5 @@
 """Bundles in Node, in a browser and in C take the steps that the session takes."""
 
-import os
 import re
 import runpy
 import shutil
@@ -16,6 +15,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from onnxbind.training import TrainingSession
+from tests.c_programs import compile_c
 from tests.paths import ROOT
 from tests.training.tuning.bundled import session_and_batch
 from tests.training.tuning.exports import opened, steps
@@ -49,15 +49,11 @@ def test_node(kind, tmp_path):
 
 
 def test_c(tmp_path):
-    places = filter(None, [os.environ.get("ONNXRUNTIME_INCLUDE"), "/usr/include/onnxruntime"])
-    header = next((found for place in places for found in Path(place).rglob("onnxruntime_c_api.h")), None)
     library = next((Path(onnxruntime.__file__).parent / "capi").glob("libonnxruntime.so.*"), None)
-    if not (header and library and shutil.which("cc")):
-        pytest.skip("needs a C compiler, and onnxruntime_c_api.h under ONNXRUNTIME_INCLUDE")
+    if library is None:
+        pytest.skip("this onnxruntime comes without its C library")
     (tmp_path / "libonnxruntime.so.1").symlink_to(library)
-    source = ROOT / "examples" / "c" / "train.c"
-    options = ["-Wall", "-Werror", "-I", header.parent, library, f"-Wl,-rpath,{tmp_path}"]
-    subprocess.run(["cc", source, *options, "-o", tmp_path / "train"], check=True)
+    compile_c(ROOT / "examples" / "c" / "train.c", tmp_path / "train", library, f"-Wl,-rpath,{tmp_path}")
     follows_the_session([tmp_path / "train"], "cnn", tmp_path)
 
 

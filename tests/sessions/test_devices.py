@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from onnxbind import Session, UnsupportedError, ValidationError
+from onnxbind.editing import edit
 from onnxbind.typeinfo import parse
 from onnxbind.values import from_ort, to_ort
 from tests.sessions.models import (
@@ -133,6 +134,97 @@ def test_arrays_and_dlpack_producers_reach_the_runtime_without_a_copy(fed):
 def test_a_producer_on_another_device_is_handed_over_and_not_read(fed):
     assert_same(session(AFFINE).run([Producer(floats([1, 1, 1]), device=2)])["y"], floats([2, 3, 4]))
     assert fed == []
+
+
+class Unfinished(Producer):
+    """A tensor whose items are -1 until the work on its side stream is waited for, as torch's would be."""
+
+    def __init__(self, device, awaited_by):
+        super().__init__(floats([-1, -1, -1]), device)
+        self._awaited_by = awaited_by
+
+    def finish(self):
+        self._array[:] = 1
+
+    def __dlpack__(self, *, stream=-1):
+        if stream == self._awaited_by:
+            self.finish()
+        return self._array.__dlpack__()
+
+
+def with_range(is_checked):
+    return session(edit(model(AFFINE), ranges={"x": (0, 5)}) if is_checked else AFFINE)
+
+
+@pytest.mark.parametrize("is_checked", [False, True])
+@pytest.mark.parametrize(("device", "default_stream"), [(2, 1), (10, 0), (13, 1), (14, None)])
+def test_a_producer_is_told_the_stream_that_reads_it(device, default_stream, is_checked):
+    assert_same(with_range(is_checked).run([Unfinished(device, default_stream)])["y"], floats([2, 3, 4]))
+
+
+def test_the_device_is_waited_for_before_a_range_is_checked(monkeypatch):
+    of_another_thread = Unfinished(2, awaited_by="no stream")
+    monkeypatch.setattr(onnxruntime.IOBinding, "synchronize_inputs", lambda _: of_another_thread.finish())
+    assert_same(with_range(True).run([of_another_thread])["y"], floats([2, 3, 4]))
+
+
+def test_the_device_is_waited_for_before_binding_may_copy(monkeypatch):
+    x, bind = floats([-1, -1, -1]), onnxruntime.IOBinding.bind_ortvalue_input
+
+    def copying(binding, name, value):
+        binding.copy = to_ort(from_ort(value).copy())
+        bind(binding, name, binding.copy)
+
+    monkeypatch.setattr(onnxruntime.IOBinding, "bind_ortvalue_input", copying)
+    monkeypatch.setattr(onnxruntime.IOBinding, "synchronize_inputs", lambda _: x.fill(1))
+    assert_same(session(AFFINE).run([to_ort(x)])["y"], floats([2, 3, 4]))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"providers": [("cuda", {"enable_cuda_graph": True})]},
+        {"providers": ["cpu", ("CUDAExecutionProvider", {"enable_cuda_graph": "1"})]},
+        {"providers": [("tensorrt", {"trt_cuda_graph_enable": "True"})]},
+        {"providers": [("rocm", {"enable_hip_graph": 1})]},
+        {"providers": [("webgpu", {"enableGraphCapture": "1"})]},
+        {"options": {"ep.dml.enable_graph_capture": True}},
+        {"options": {"ep.cudaexecutionprovider.enable_cuda_graph": "1"}},
+    ],
+    ids=str,
+)
+def test_graph_capture_is_refused(settings):
+    with pytest.raises(UnsupportedError, match="(?i)graph.* is on: .*same addresses"):
+        session(AFFINE, **settings)
+
+
+@pytest.mark.parametrize("off", [False, 0, "0", "False"])
+def test_graph_capture_may_be_turned_off(off):
+    assert session(AFFINE, providers=[("cpu", {"enable_cuda_graph": off})]).backend == "onnxruntime"
+
+
+@pytest.mark.parametrize("key", ["ep.cudaexecutionprovider.enable_cuda_graph", "ep.dml.enable_graph_capture"])
+def test_graph_capture_is_found_in_a_session_options(key):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry(key, "1")
+    with pytest.raises(UnsupportedError, match=f"{key} is on"):
+        session(AFFINE, options=options)
+
+
+def test_graph_capture_that_a_provider_reports_is_refused(monkeypatch):
+    reported = {"CUDAExecutionProvider": {"enable_cuda_graph": "1"}}
+    monkeypatch.setattr(onnxruntime.InferenceSession, "get_provider_options", lambda _: reported)
+    with pytest.raises(UnsupportedError, match="enable_cuda_graph is on"):
+        session(AFFINE)
+
+
+def test_graph_capture_by_the_environment_is_refused_only_with_tensorrt(monkeypatch):
+    monkeypatch.setenv("ORT_TENSORRT_CUDA_GRAPH_ENABLE", "1")
+    assert session(AFFINE).providers == ("CPUExecutionProvider",)
+    started = ["TensorrtExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: started)
+    with pytest.raises(UnsupportedError, match="ORT_TENSORRT_CUDA_GRAPH_ENABLE is on"):
+        session(AFFINE)
 
 
 def test_torch_tensors_go_in_without_a_copy_also_in_bfloat16(fed):

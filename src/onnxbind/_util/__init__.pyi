@@ -8,6 +8,8 @@ from ._files import StrPath as StrPath
 from ._files import atomic_directory as atomic_directory
 from ._files import atomic_write as atomic_write
 from ._files import blamed_on as blamed_on
+from ._files import file_identity as file_identity
+from ._files import flush_folder as flush_folder
 from ._files import locked as locked
 from ._files import naming as naming
 from ._files import refuse_overwriting as refuse_overwriting

@@ -13,6 +13,9 @@ from onnxbind.errors import FormatError, OnnxBindError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
+# Windows opens no folder, and some network file systems flush none.
+_CANNOT_FLUSH = (errno.EACCES, errno.EPERM, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+
 
 def _sibling(path: Path) -> Path:
     # Readers ignore names that start with a dot, so what a killed writer leaves is never read.
@@ -35,7 +38,7 @@ def blamed_on(path: StrPath, temporary: Path) -> Iterator[None]:
 def atomic_write(path: StrPath, *, durable: bool = False) -> Iterator[BinaryIO]:
     """Open a file that replaces `path` when the block ends without an error.
 
-    With `durable`, the data reaches the disk first, so that a power cut also leaves a whole file.
+    With `durable`, a power cut during the block leaves a whole file, and one after it leaves the new file.
     """
     try:
         mode = os.stat(path).st_mode
@@ -57,10 +60,25 @@ def atomic_write(path: StrPath, *, durable: bool = False) -> Iterator[BinaryIO]:
                     file.flush()
                     os.fsync(file.fileno())
             os.replace(temporary, target)
+            if durable:
+                flush_folder(target.parent)
     except BaseException:
         with suppress(OSError):
             temporary.unlink()
         raise
+
+
+def flush_folder(folder: Path) -> None:
+    """Bring the folder's names to the disk. Until then, a power cut may undo a rename."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_FLUSH:
+            raise
 
 
 def write_atomically(path: StrPath, data: bytes | str) -> None:
@@ -89,15 +107,16 @@ def atomic_directory(path: StrPath) -> Iterator[Path]:
 
 def refuse_overwriting(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | None]) -> None:
     """Raise if a file to be written is one that is read, under any of its names."""
-    read = {_identity(path): path for path in inputs if path is not None}
+    read = {file_identity(path): path for path in inputs if path is not None}
     read.pop(None, None)
     for output in outputs:
-        if output is not None and _identity(output) in read:
-            source = os.fspath(read[_identity(output)])
+        if output is not None and file_identity(output) in read:
+            source = os.fspath(read[file_identity(output)])
             raise OnnxBindError(f"{os.fspath(output)}: writing it would overwrite the input {source}")
 
 
-def _identity(path: StrPath) -> tuple[int, int] | None:
+def file_identity(path: StrPath) -> tuple[int, int] | None:
+    """What tells a file or folder from all others, under any of its names."""
     try:
         status = os.stat(path)
     except OSError:

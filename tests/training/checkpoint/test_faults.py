@@ -1,5 +1,8 @@
+import errno
+import itertools
 import os
 import shutil
+import stat
 import struct
 import subprocess
 import sys
@@ -17,6 +20,7 @@ from onnxbind.training import Checkpoint
 from tests.paths import ORT_TRAINING
 
 THEIRS = (ORT_TRAINING / "mlp_sgd" / "checkpoint_after").read_bytes()
+on_posix = pytest.mark.skipif(os.name != "posix", reason="Windows flushes no folder")
 
 
 def filled(value, size=5000):
@@ -154,6 +158,7 @@ def test_external_data_is_not_followed_out_of_its_folder(tmp_path):
         Checkpoint.load(tmp_path / "inner" / "c")
 
 
+@on_posix
 @pytest.mark.parametrize("external_data", [False, True])
 def test_the_folder_holds_a_whole_checkpoint_at_every_step_of_a_save(external_data, tmp_path, monkeypatch):
     path, seen = tmp_path / "checkpoint", []
@@ -170,7 +175,58 @@ def test_the_folder_holds_a_whole_checkpoint_at_every_step_of_a_save(external_da
     monkeypatch.setattr(os, "fsync", watched(os.fsync))
     monkeypatch.setattr(os, "replace", watched(os.replace))
     filled(2).save(path, external_data=external_data)
-    assert seen == ([1] * 5 + [2] * 3 if external_data else [1, 1, 1, 2])
+    assert seen == ([1] * 9 + [2] * 7 if external_data else [1, 1, 1, 2, 2, 2])
+
+
+def is_folder(descriptor):
+    return stat.S_ISDIR(os.fstat(descriptor).st_mode)
+
+
+@on_posix
+@pytest.mark.parametrize("external_data", [False, True])
+def test_each_rename_of_a_save_reaches_the_disk_before_the_next(external_data, tmp_path, monkeypatch):
+    steps, replace = [], os.replace
+
+    def flush(descriptor):
+        steps.append("folder" if os.path.samestat(os.fstat(descriptor), tmp_path.stat()) else "file")
+
+    def rename(*paths):
+        steps.append("rename")
+        replace(*paths)
+
+    monkeypatch.setattr(os, "fsync", flush)
+    monkeypatch.setattr(os, "replace", rename)
+    filled(1).save(tmp_path / "c", external_data=external_data)
+    one_file = ["file", "rename", "folder"]
+    assert steps == ([*one_file, *one_file, "rename", "folder"] if external_data else one_file)
+
+
+@on_posix
+@pytest.mark.parametrize(("failing", "kept"), [(1, 1), (2, 2), (3, 2)])
+def test_a_folder_that_fails_to_flush_is_an_error_and_loses_no_data(failing, kept, tmp_path, monkeypatch):
+    filled(1).save(tmp_path / "c", external_data=True)
+    flushes = itertools.count(1)
+
+    def flush(descriptor):
+        if is_folder(descriptor) and next(flushes) == failing:
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", flush)
+    with pytest.raises(OSError, match="Input/output error"):
+        filled(2).save(tmp_path / "c", external_data=True)
+    assert value_of(tmp_path / "c") == kept
+    if kept == 1:
+        assert sorted(os.listdir(tmp_path)) == ["c", "c.data"]
+
+
+def test_a_file_system_that_flushes_no_folder_still_saves(tmp_path, monkeypatch):
+    def flush(descriptor):
+        if is_folder(descriptor):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", flush)
+    filled(1).save(tmp_path / "c")
+    assert value_of(tmp_path / "c") == 1
 
 
 def test_a_kill_while_saving_leaves_a_whole_checkpoint(tmp_path):

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import flatbuffers
 
-from onnxbind._util import atomic_write, locked
+from onnxbind._util import atomic_write, file_identity, flush_folder, locked
 from onnxbind.errors import FormatError
 from onnxbind.training._checkpoint._format import (
     DATA_ID_PREFIX,
@@ -60,22 +60,22 @@ def write_path(path: Path, contents: Contents, external_data: bool | None) -> No
 def _write_with_data_file(path: Path, contents: Contents) -> None:
     data_id = DATA_ID_PREFIX + os.urandom(16).hex()
     tables, pending = _FileTables(contents, data_id), pending_data_path(path, data_id)
+    old = file_identity(path)
     try:
         with atomic_write(path, durable=True) as file:
-            with open(pending, "xb") as data:
+            with atomic_write(pending, durable=True) as data:
                 tables.write_external(data)
                 data.write(data_id.encode())
-                data.flush()
-                os.fsync(data.fileno())
             tables.write(file)
-    except OSError as error:
-        # Only an OSError proves that the old checkpoint, which does not need this data, is still in place.
-        with suppress(OSError):
-            pending.unlink()
-        if error.filename == str(pending):
-            error.filename = str(data_path(path))
+    except BaseException as error:
+        if file_identity(path) == old:  # Once the new checkpoint is in place, it needs this data.
+            with suppress(OSError):
+                pending.unlink()
+        if isinstance(error, OSError) and error.filename == str(pending):
+            error.filename = str(path)
         raise
     os.replace(pending, data_path(path))
+    flush_folder(path.parent)
 
 
 def _is_too_large(contents: Contents) -> bool:

@@ -11,6 +11,8 @@ from onnxbind.typeinfo import ElementType, TensorInfo, TypeInfo, without_optiona
 from onnxbind.values import clone, is_ort_value, onnxruntime, to_ort, unwrap_value, wrap, wrap_value
 
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # The CPU, and memory that CUDA or ROCm has pinned.
+# DLPack's number for the default stream, on which onnxruntime copies: of CUDA, ROCm and managed memory.
+_DEFAULT_STREAMS = {2: 1, 10: 0, 13: 1}
 _PROVIDER_DEVICES = {
     "CUDAExecutionProvider": "cuda",
     "TensorrtExecutionProvider": "cuda",
@@ -71,6 +73,8 @@ class BindingRoute:
             binding = self._idle.pop()
         except IndexError:
             binding = self._session.io_binding()
+        if has_residents:
+            binding.synchronize_inputs()  # Their producer may still be writing, and binding may copy them.
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
         for name, device in self._devices.items():
@@ -79,8 +83,6 @@ class BindingRoute:
                 binding.bind_ortvalue_output(name, wrap(array, ElementType.from_dtype(array.dtype)))
             else:
                 binding._iobinding.bind_output(name, device)
-        if has_residents:
-            binding.synchronize_inputs()  # Their producer may still be writing them.
         self._session.run_with_iobinding(binding, options)
         binding.synchronize_outputs()
         # `get_outputs` crashes on an absent optional, and its values point into the binding.
@@ -145,13 +147,15 @@ def place_of(array: Any) -> tuple[Any, ...]:
     return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
 
 
-def adopt(value: Any) -> Resident | None:
+def adopt(value: Any, session: Any) -> Resident | None:
     """`value` as it stands, if it is a tensor `OrtValue` or a DLPack tensor outside the CPU's memory."""
     if not is_ort_value(value):
         if not _is_on_a_device(value):
             return None
         try:
             value = _from_dlpack(value)
+            # The producer orders only this thread's stream, and only before the default one.
+            session.io_binding().synchronize_inputs()
         except Exception as error:  # The producer and onnxruntime each have their own.
             raise UnsupportedError(f"onnxruntime cannot take this {type(value).__name__}: {error}") from error
     if not value.has_value() or not value.is_tensor():
@@ -171,7 +175,19 @@ def _is_on_a_device(value: Any) -> bool:
 
 def _from_dlpack(producer: Any) -> Any:
     ort = onnxruntime()
-    return ort.OrtValue(ort.capi._pybind_state.OrtValue.from_dlpack(producer.__dlpack__()))
+    return ort.OrtValue(ort.capi._pybind_state.OrtValue.from_dlpack(_capsule(producer)))
+
+
+def _capsule(producer: Any) -> Any:
+    """The producer's tensor, with its pending work put before the default stream's.
+
+    torch does that only when it is given a stream. By the standard, a producer may refuse a stream, and must
+    then assume the default one.
+    """
+    try:
+        return producer.__dlpack__(stream=_DEFAULT_STREAMS.get(producer.__dlpack_device__()[0]))
+    except (TypeError, ValueError, RuntimeError, BufferError):
+        return producer.__dlpack__()
 
 
 def device_of(session: Any, name: str) -> str:

@@ -265,7 +265,7 @@ class OrtEngine(Engine):
         return events
 
     def adopt(self, value: object) -> Resident | None:
-        return adopt(value)
+        return adopt(value, self.session)
 
     def overrides(self, initializer: str) -> bool:
         return initializer in self._overridable

@@ -29,7 +29,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "Run": (9, _P, _P, _P, _P, _N, _P, _N, _P),
     "CreateSessionOptions": (10, _P),
     "AddSessionConfigEntry": (130, _P, c_char_p, c_char_p),
-    "RegisterCustomOpsLibrary_V2": (229, _P, _P),
+    "RegisterCustomOpsLibrary_V2": (228, _P, _P),
     "SetSessionLogSeverityLevel": (22, _P, c_int),
     "SetSessionGraphOptimizationLevel": (23, _P, c_int),
     "SetIntraOpNumThreads": (24, _P, c_int),

@@ -12,6 +12,11 @@ from onnx import TensorProto, defs, helper
 from onnxbind._util import suggestion
 from onnxbind.errors import ExecutionError, OnnxBindError, Problem, UnsupportedError, ValidationError
 from onnxbind.sessions._backends._onnxruntime_errors import translated
+from onnxbind.sessions._backends.onnxruntime._capture import (
+    capture_entries,
+    refuse_capture,
+    refuse_capture_by_variable,
+)
 from onnxbind.sessions._settings import EngineSettings
 from onnxbind.values import onnxruntime
 
@@ -37,6 +42,7 @@ def create_session(
     `defaults` are options that give way to the caller's. `is_part` says that the model was made from the
     caller's, and is not that one itself. `constants` are the arrays of its external initializers.
     """
+    _refuse_asked_capture(settings)
     providers = _providers(settings)
     if any(_short(name) in _NEED_CUDA for name in providers):
         _preload_cuda()
@@ -57,7 +63,25 @@ def create_session(
     # A provider whose libraries are missing is listed as available, and then dropped with only a log line.
     if dropped := [name for name in providers if name not in session.get_providers()]:
         raise UnsupportedError(f"onnxruntime could not start {dropped[0]}; check its drivers and libraries")
+    _refuse_capture_in_force(session, settings)
     return session
+
+
+def _refuse_asked_capture(settings: EngineSettings) -> None:
+    for options in settings.providers.values():
+        refuse_capture(options)
+    if isinstance(settings.options, Mapping):
+        refuse_capture(settings.options)
+
+
+def _refuse_capture_in_force(session: Any, settings: EngineSettings) -> None:
+    """A `SessionOptions`, the environment or a provider's default may have turned it on as well."""
+    for options in session.get_provider_options().values():
+        refuse_capture(options)
+    refuse_capture_by_variable(session.get_providers())
+    if is_callers_object(settings):
+        providers = [*session.get_providers(), *onnxruntime().get_all_providers()]
+        refuse_capture({key: config_entry(settings, key) for key in capture_entries(providers)})
 
 
 def _require_starting(providers: Mapping[str, Mapping[str, Any]]) -> None:

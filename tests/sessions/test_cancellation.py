@@ -1,3 +1,4 @@
+import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -143,3 +144,39 @@ def test_closing_under_running_calls_gives_results_or_the_clear_error(backend):
     assert [(type(c.exception()), str(c.exception())) for c in calls] == 3 * [
         (ExecutionError, "the session is closed")
     ]
+
+
+AWAITED = {
+    "session": lambda opened, **options: opened.run_async([[[4, 5, 6]]], **options),
+    "plan": lambda opened, **options: opened.plan().run_async([[4, 5, 6]], **options),
+}
+
+
+@pytest.mark.parametrize("way", AWAITED)
+def test_an_awaited_call_that_waits_for_a_thread_ends_at_once_and_never_starts(way):
+    slow = Slow()
+    opened = session(AFFINE, slow)
+    free = threading.Event()
+
+    async def scenario():
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        busy = loop.run_in_executor(None, free.wait, 10)
+        with pytest.raises(Cancelled, match="timeout of 0.02 s"):
+            await AWAITED[way](opened, timeout=0.02)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(AWAITED[way](opened), 0.02)
+        free.set()
+        return await busy
+
+    assert asyncio.run(scenario()) is True
+    assert slow.calls == 0
+
+
+def test_an_awaited_plan_gives_its_results_or_stops_at_its_timeout():
+    plan = session(COUNTER).plan()
+    assert asyncio.run(plan.run_async(3, timeout=float("inf"))) == (3,)
+    with pytest.raises(Cancelled, match="timeout of 0.05 s"):
+        asyncio.run(plan.run_async(FOREVER, timeout=0.05))
+    with pytest.raises(ValidationError, match="timeout"):
+        asyncio.run(plan.run_async(3, timeout=-1))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from onnxbind._util import MOST_SUGGESTIONS, listed, public, suggestion, warn
 from onnxbind.errors import ExecutionError, Problem, SignatureWarning, ValidationError
-from onnxbind.sessions._cancellation import Stop
+from onnxbind.sessions._cancellation import Stop, in_thread, time_limit
 from onnxbind.sessions._engine import Arrays, BoundRoute, Engine, Resident, Route
 from onnxbind.sessions._engines import Engines
 from onnxbind.sessions._out_buffers import KnownBuffers, apart_from, check_buffers, fill_buffers
@@ -254,6 +254,13 @@ class Plan:
         if out is None and timeout is None and cancel is None:
             return tuple(self._call.run(feeds))
         return tuple(self._call.run_with(feeds, out, timeout, cancel))
+
+    async def run_async(
+        self, *values: Any, out: Mapping[str, NDArray[Any]] | None = None, timeout: float | None = None
+    ) -> tuple[Any, ...]:
+        """A call of the plan, awaited as `Session.run_async` is."""
+        async with time_limit(timeout):
+            return await in_thread(lambda cancel: self(*values, out=out, timeout=timeout, cancel=cancel))
 
     def __repr__(self) -> str:
         return f"Plan(inputs={list(self.inputs)}, outputs={list(self.outputs)})"

@@ -9,8 +9,8 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
 
 from onnxbind._util import public
@@ -51,7 +51,7 @@ class Stop:
         if self._cancel is not None and self._cancel.is_set():
             self._reason = "the call was cancelled"
         elif time.monotonic() >= self._deadline:
-            self._reason = f"the call passed its timeout of {self._timeout:g} s"
+            self._reason = _too_late(self._timeout)
         return self._reason != ""
 
     def check(self) -> None:
@@ -82,31 +82,66 @@ class Stop:
                 raise
 
 
+def _too_late(timeout: float) -> str:
+    return f"the call passed its timeout of {timeout:g} s"
+
+
+def acquire(lock: "threading.Lock | threading.RLock", stop: Stop) -> None:
+    """Take `lock`; waiting for it counts towards the timeout."""
+    while not lock.acquire(timeout=stop.patience()):
+        stop.check()
+
+
 @contextmanager
 def holding(lock: threading.Lock, stop: Stop | None) -> Iterator[None]:
     """Hold `lock` for the block; waiting for it counts towards the timeout."""
-    while not lock.acquire(timeout=-1 if stop is None else stop.patience()):
-        if stop is not None:
-            stop.check()
+    acquire(lock, stop or Stop(None, None))
     try:
         yield
     finally:
         lock.release()
 
 
-async def in_thread(call: Callable[[threading.Event], _T]) -> _T:
-    """Run `call(cancel)` in the loop's executor, as a coroutine whose cancellation stops it."""
+@asynccontextmanager
+async def time_limit(timeout: float | None) -> AsyncIterator[None]:
+    """After `timeout` seconds, cancel whatever the block awaits and raise `Cancelled`."""
     import asyncio  # It is slow to import, and a caller who awaits has it already.
 
+    Stop(timeout, None).check()
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            yield
+    except TimeoutError:
+        if timeout is None or not limit.expired():
+            raise
+        raise Cancelled(_too_late(timeout)) from None
+
+
+async def in_thread(call: Callable[[threading.Event], _T]) -> _T:
+    """Run `call(cancel)` in the loop's executor, as a coroutine whose cancellation stops it.
+
+    A call that still waits for a thread is given up at once, and never starts.
+    """
+    import asyncio
+
     cancel = threading.Event()
-    running = asyncio.ensure_future(asyncio.to_thread(call, cancel))
+    claim = threading.Lock()  # Either the thread gets it and runs, or a cancellation gets it first.
+
+    def start() -> _T:
+        if not claim.acquire(blocking=False):
+            raise Cancelled("the call was cancelled")
+        return call(cancel)
+
+    running = asyncio.ensure_future(asyncio.to_thread(start))
     running.add_done_callback(lambda done: done.cancelled() or done.exception())  # Marks it as seen.
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:
         cancel.set()
-        with suppress(Exception):  # Until it has ended, it may read the feeds and write to `out`.
-            await asyncio.shield(running)
+        if claim.acquire(blocking=False):
+            running.cancel()
+        else:
+            await asyncio.wait([running])  # Until it has ended, it may read the feeds and write to `out`.
         raise
 
 

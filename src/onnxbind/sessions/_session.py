@@ -12,7 +12,7 @@ from onnxbind._util import StrPath, public
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import ModelSource
 from onnxbind.sessions._call import Call, Plan, distinct_names, some_outputs, unknown_names
-from onnxbind.sessions._cancellation import in_thread
+from onnxbind.sessions._cancellation import in_thread, time_limit
 from onnxbind.sessions._engine import Profile
 from onnxbind.sessions._engines import Engines, open_engines
 from onnxbind.sessions._model import StoredModel
@@ -157,12 +157,16 @@ class Session:
         on_device: Collection[str] = (),
         timeout: float | None = None,
     ) -> NamedValues:
-        """`run`, in a thread of the event loop's executor. Cancelling the task stops the runtime."""
-        return await in_thread(
-            lambda cancel: self.run(
-                feeds, outputs=outputs, out=out, on_device=on_device, timeout=timeout, cancel=cancel
+        """`run`, in a thread of the event loop's executor.
+
+        Cancelling the task stops the runtime. The wait for a thread counts towards `timeout`.
+        """
+        async with time_limit(timeout):
+            return await in_thread(
+                lambda cancel: self.run(
+                    feeds, outputs=outputs, out=out, on_device=on_device, timeout=timeout, cancel=cancel
+                )
             )
-        )
 
     def run_table(
         self,

@@ -25,6 +25,7 @@ class Limits:
     `expression_length`: characters in a dimension's arithmetic.
     `archive_bytes`, `archive_members`: what one archive expands to.
     `archive_ratio`: how many times its own size a large archive expands to.
+    `body_bytes`: what a compressed HTTP body expands to.
     """
 
     depth: int = attrs.field(default=32, validator=_POSITIVE)
@@ -34,6 +35,7 @@ class Limits:
     archive_bytes: int = attrs.field(default=32 << 30, validator=_POSITIVE)
     archive_members: int = attrs.field(default=500_000, validator=_POSITIVE)
     archive_ratio: int = attrs.field(default=200, validator=_POSITIVE)
+    body_bytes: int = attrs.field(default=64 << 20, validator=_POSITIVE)
 
 
 _current: Limits | None = None

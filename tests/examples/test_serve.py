@@ -1,5 +1,6 @@
 """The service, through Triton's own client."""
 
+import gzip
 import socket
 import threading
 
@@ -7,10 +8,11 @@ import httpx
 import numpy as np
 import pytest
 import uvicorn
+from starlette.testclient import TestClient
 from tritonclient import http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from examples.serve import make_app
+from examples.serve import LARGEST_BODY, make_app
 from onnxbind.values import open_inference as oip
 from tests.sessions.models import session
 
@@ -52,6 +54,47 @@ def test_tritonclient_gets_its_answers(address, binary):
         assert each.as_numpy("y").tolist() == [[-1, -2], [-3, 0.5]]
         assert each.as_numpy("next").tolist() == [2**53 + 2, 0]
     assert ["data" in output for output in mixed.get_response()["outputs"]] == [not binary, binary]
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize("coding", ["gzip", "deflate"])
+def test_tritonclient_may_compress(address, binary, coding):
+    codings = {"request_compression_algorithm": coding, "response_compression_algorithm": coding}
+    with triton.InferenceServerClient(address) as client:
+        result = client.infer("echo", inputs(FEEDS, binary), model_version="1", **codings)
+    assert result.as_numpy("y").tolist() == [[-1, -2], [-3, 0.5]]
+
+
+def test_tritonclient_sees_health_and_metadata(address):
+    with triton.InferenceServerClient(address) as client:
+        assert client.is_server_live()
+        assert client.is_server_ready()
+        assert client.is_model_ready("echo")
+        assert client.is_model_ready("echo", "1")
+        assert not client.is_model_ready("echo", "2")
+        assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+        assert client.get_model_metadata("echo", "1")["versions"] == ["1"]
+        with pytest.raises(InferenceServerException, match="Not Found"):
+            client.get_model_metadata("echo", "2")
+
+
+def test_tritonclient_reads_the_answer_to_a_raw_request():
+    client = TestClient(make_app(session("g(float[n,2] x) => (float[n,2] y) { y = Neg(x) }")))
+    headers = {"Inference-Header-Content-Length": "0"}
+    answer = client.post("/v2/models/m/infer", content=FEEDS["x"].tobytes(), headers=headers)
+    length = int(answer.headers["Inference-Header-Content-Length"])
+    result = triton.InferenceServerClient.parse_response_body(answer.content, header_length=length)
+    assert result.as_numpy("y").tolist() == [[-1, -2], [-3, 0.5]]
+
+
+def test_a_body_is_bounded_as_it_comes_and_as_it_expands():
+    client, url = TestClient(make_app(session(ECHO))), "/v2/models/m/infer"
+    assert client.post(url, content=bytes(LARGEST_BODY + 1)).status_code == 413
+    bomb = gzip.compress(bytes(1 << 20)) * 5000
+    assert (
+        "body_bytes limit"
+        in client.post(url, content=bomb, headers={"Content-Encoding": "gzip"}).json()["error"]
+    )
 
 
 def test_bad_input_is_named(address):

@@ -8,7 +8,7 @@ import click
 
 @click.command("schema")
 @click.argument("model", type=click.Path(path_type=Path))
-@click.option("--outputs", is_flag=True, help="Describe the outputs instead of the inputs.")
+@click.option("--outputs", is_flag=True, help="Describe the outputs as they are written, not the inputs.")
 def command(model: Path, outputs: bool) -> None:
     """Print a JSON Schema (2020-12) of a model's inputs.
 
@@ -19,11 +19,6 @@ def command(model: Path, outputs: bool) -> None:
       onnxbind schema model.onnx > inputs.schema.json
     """
     from onnxbind.typeinfo import read_signature
-    from onnxbind.values import schema_within
+    from onnxbind.values import json_schema
 
-    signature = read_signature(model)
-    click.echo(
-        json.dumps(
-            schema_within(signature.outputs if outputs else signature, signature.constraints), indent=2
-        )
-    )
+    click.echo(json.dumps(json_schema(read_signature(model), outputs=outputs), indent=2))

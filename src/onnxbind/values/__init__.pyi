@@ -51,7 +51,8 @@ from ._infer import describe as describe
 from ._infer import shown as shown
 from ._json import check_json_feeds as check_json_feeds
 from ._json import from_items as from_items
-from ._json_schema import schema_within as schema_within
+from ._json_schema import record_schema as record_schema
+from ._json_schema import value_schema as value_schema
 from ._ortvalue import empty_sequence_model as empty_sequence_model
 from ._ortvalue import fill as fill
 from ._ortvalue import is_exotic as is_exotic
@@ -79,6 +80,8 @@ from ._proto import string_array as string_array
 from ._proto import unpack as unpack
 from ._proto import write_message as write_message
 from ._proto import write_with_external_data as write_with_external_data
+from ._records import RecordReader as RecordReader
+from ._requests import request_problems as request_problems
 from ._sample import check_room as check_room
 from ._sample import choose_sizes as choose_sizes
 from ._sample import declared as declared

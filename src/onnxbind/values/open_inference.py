@@ -1,22 +1,26 @@
 """The bodies of the Open Inference Protocol (KServe v2, Triton): metadata, requests and responses.
 
 The `_json` functions work on plain data. The `_bytes` functions work on HTTP bodies, with or without the
-binary tensor extension.
+binary tensor extension, and read those that are compressed with gzip or deflate.
 
 The protocol carries dense tensors of its own datatypes. An optional tensor is left out when it is absent;
 any other type raises `UnsupportedError`.
 """
 
+import gzip
+import io
 import json
 import math
 import struct
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from onnxbind._util import decode_text, listed, parse_json, suggestion
+from onnxbind import limits
+from onnxbind._util import decode_text, listed, parse_json, shortened, suggestion
 from onnxbind.errors import ExecutionError, FormatError, Problem, UnsupportedError, ValidationError
 from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo, fixed_size, without_optional
 from onnxbind.values._coerce import Array, coercer
@@ -24,6 +28,7 @@ from onnxbind.values._containers import NamedValues
 from onnxbind.values._infer import describe, infer
 from onnxbind.values._json import Types, check_read_feeds, read_shape, shaped, to_items
 from onnxbind.values._proto import array_from_bytes, payload_size, raw_data, string_array
+from onnxbind.values._requests import request_problems
 from onnxbind.values._validate import FeedChecker
 
 __all__ = [
@@ -115,7 +120,12 @@ def _request(
 
 
 def request_from_bytes(content: bytes, headers: Mapping[str, str], signature: Signature) -> Request:
-    """The request in an HTTP body. A body that is not JSON where it should be is a `FormatError`."""
+    """The request in an HTTP body. A body that is not JSON where it should be is a `FormatError`.
+
+    It may be Triton's raw binary request: no JSON, and only the bytes of the model's one input.
+    """
+    if _header(headers, _LENGTH_HEADER) == "0":
+        return request_from_json(_raw_request(_decompressed(content, headers), signature), signature)
     return request_from_json(_unpacked(content, headers, "inputs"), signature)
 
 
@@ -143,6 +153,8 @@ def request_from_json(body: Any, signature: Signature) -> Request:
         checked = check_read_feeds(entries, signature, FeedChecker(signature, dims="ignore"), _read_tensor)
     except ValidationError as error:
         problems = error.problems + problems
+    else:
+        problems = request_problems(checked.values, signature) + problems
     if problems:
         raise ValidationError(problems)
     by_default = _parameter(body, "binary_data_output", False)
@@ -268,9 +280,77 @@ def _packed(body: dict[str, Any], key: str) -> Body:
     return Body(b"".join([head, *payloads]), headers)
 
 
+def _header(headers: Mapping[str, str], wanted: str) -> str | None:
+    return next((text.strip() for name, text in headers.items() if name.lower() == wanted.lower()), None)
+
+
+def _decompressed(content: bytes, headers: Mapping[str, str]) -> bytes:
+    coding = (_header(headers, "Content-Encoding") or "identity").lower()
+    if coding == "identity":
+        return content
+    most = limits.current().body_bytes
+    try:
+        if coding in ("gzip", "x-gzip"):
+            plain = gzip.GzipFile(fileobj=io.BytesIO(content)).read(most + 1)
+        elif coding == "deflate":
+            plain = _inflated(content, most + 1)
+        else:
+            raise UnsupportedError(f"the Content-Encoding {shortened(repr(coding))} is not gzip or deflate")
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise FormatError(f"the body is said to be {coding}, but is cut short or damaged ({error})") from None
+    limits.check("body_bytes", len(plain), f"what the {coding} body has expanded to so far")
+    return plain
+
+
+def _inflated(content: bytes, most: int) -> bytes:
+    inflater = zlib.decompressobj()
+    plain = inflater.decompress(content, most)
+    if len(plain) < most and (not inflater.eof or inflater.unused_data):
+        raise EOFError("it does not end with its stream")
+    return plain
+
+
+def _raw_request(content: bytes, signature: Signature) -> dict[str, Any]:
+    """The request that a raw one stands for. All its outputs are binary."""
+    if len(signature.inputs) != 1:
+        raise FormatError(
+            f"a raw binary request is for a model with one input, not {listed(signature.inputs)}"
+        )
+    ((name, info),) = signature.inputs.items()
+    tensor = _tensor_type(name, info)
+    if tensor.element_type is ElementType.STRING:
+        count = 1.0  # The body is the one string, without its length.
+        content = _LENGTH.pack(len(content)) + content
+    else:
+        count = len(content) / tensor.element_type.dtype.itemsize
+    shape = _raw_shape(tensor, count)
+    if shape is None:
+        note = "at most one size but the batch's may be open, and the bytes must fill the shape"
+        raise ValidationError(Problem(name, str(tensor), f"a raw binary request of {count:.15g} items", note))
+    entry = {"name": name, "datatype": _DATATYPES[tensor.element_type], "shape": shape}
+    return {"inputs": [entry | {"data": memoryview(content)}], "parameters": {"binary_data_output": True}}
+
+
+def _raw_shape(tensor: TensorInfo, count: float) -> list[int] | None:
+    """The shape that has `count` items. As in Triton, the batch is one row if another size is open too."""
+    if tensor.shape is None:
+        return None
+    sizes = [fixed_size(dim) for dim in tensor.shape]
+    if None in sizes[1:] and sizes[0] is None:
+        sizes[0] = 1
+    if sizes.count(None) > 1:
+        return None
+    known = math.prod(size for size in sizes if size is not None)
+    shape = [int(count // max(known, 1)) if size is None else size for size in sizes]
+    return shape if math.prod(shape) == count else None
+
+
 def _unpacked(content: bytes, headers: Mapping[str, str], key: str) -> Any:
-    stated = (text for name, text in headers.items() if name.lower() == _LENGTH_HEADER.lower())
-    text = next(stated, str(len(content)))
+    if not content.startswith(b"{"):  # httpx, requests and aiohttp decompress a body, and keep its header.
+        content = _decompressed(content, headers)
+    text = _header(headers, _LENGTH_HEADER)
+    if text is None:
+        text = str(len(content))
     if not (text.isascii() and text.isdecimal() and len(text) < 20) or int(text) > len(content):
         raise FormatError(f"{_LENGTH_HEADER} is {text[:20]!r}, and the body has {len(content)} bytes")
     if not int(text):

@@ -323,7 +323,7 @@ def test_one_tensor_with_a_shape_is_no_record():
         ([PERSON, 7], "[1]: expected a record of 'income', 'age'"),
         (
             [PERSON, {"age": 40}],
-            "[1]: expected a record with 'income', 'rate', 'city', 'plan' too, got only 'age'",
+            "[1]: expected a record with 'income', 'rate', 'city', 'plan' too, got one with 'age'",
         ),
         (PERSON | {"id": 1}, "got one with 'id'"),
         ({key.replace("city", "cty"): cell for key, cell in PERSON.items()}, "did you mean 'city'?"),

@@ -1,4 +1,4 @@
-"""Misspelt categories, wherever an input holds them."""
+"""What a service refuses though a session would take it."""
 
 import attrs
 import pytest
@@ -48,3 +48,20 @@ def test_each_column_has_its_own_spellings():
     assert problems("string[?,2]", [["no", "NO"]], **constraints) == []
     (found,) = problems("string[?,2]", [["no", "no"]], **constraints)
     assert "categories of column 1 ('NO'), got 'no'" in found
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape", "is_refused"),
+    [
+        ("float[n,m]", [2**20, 0], False),
+        ("float[n,m]", [2**20 + 1, 0], True),
+        ("optional(float[])", [2**11, 0, 2**11], True),
+        ("float[n,4096,m,4096]", [64, 4096, 0, 4096], False),
+    ],
+)
+def test_an_empty_tensor_claims_only_so_many_rows(declared, shape, is_refused):
+    assert bool(problems(declared, {"shape": shape, "data": []})) is is_refused
+
+
+def test_rows_that_are_sent_are_not_counted():
+    assert problems("bool[n]", [True] * (2**20 + 1)) == []

@@ -86,7 +86,7 @@ class RecordReader:
         missing = [key for key in keys if key not in record]
         unknown = [str(key) for key in record if key not in keys]
         if not unknown:
-            return [Problem("", f"a record with {listed(missing)} too", f"only {listed(record)}")]
+            return [Problem("", f"a record with {listed(missing)} too", f"one with {listed(record)}")]
         hint = suggestion(unknown[0], missing)
         return [Problem("", f"a record of {listed(keys)}", f"one with {listed(unknown)}", hint)]
 

@@ -1,5 +1,6 @@
-"""What a service refuses beyond a session's checks: calls that a model would answer wrongly."""
+"""What a service refuses beyond a session's checks: calls that no client means to make."""
 
+import math
 import unicodedata
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -9,14 +10,41 @@ import numpy as np
 
 from onnxbind._util import listed
 from onnxbind.errors import Problem
-from onnxbind.typeinfo import Choices, Constraints, Signature, TensorInfo, is_anonymous
+from onnxbind.typeinfo import (
+    Choices,
+    Constraints,
+    Signature,
+    TensorInfo,
+    fixed_size,
+    is_anonymous,
+    without_optional,
+)
 from onnxbind.values._allowed import has_columns
 from onnxbind.values._infer import shown
+
+_MOST_EMPTY_ROWS = 1 << 20
 
 
 def request_problems(values: Mapping[str, Any], signature: Signature) -> list[Problem]:
     """The faults of canonical values that have passed the checks of `signature`."""
-    return [*_unequal_rows(values, signature), *_misspellings(values, signature.constraints)]
+    return [
+        *_claimed_sizes(values, signature),
+        *_unequal_rows(values, signature),
+        *_misspellings(values, signature.constraints),
+    ]
+
+
+def _claimed_sizes(values: Mapping[str, Any], signature: Signature) -> Iterator[Problem]:
+    """The shape `[2**30, 0]` takes a few bytes to send, and a model may answer each of its rows."""
+    for name, declared in (signature.inputs | signature.overridable).items():
+        info = without_optional(declared)
+        value = values.get(name)
+        if not isinstance(info, TensorInfo) or value is None or value.size:
+            continue
+        dims = info.shape or (None,) * value.ndim
+        open_sizes = [size for size, dim in zip(value.shape, dims, strict=True) if fixed_size(dim) is None]
+        if math.prod(filter(None, open_sizes)) > _MOST_EMPTY_ROWS:
+            yield Problem(name, f"at most {_MOST_EMPTY_ROWS} empty rows", f"the shape {list(value.shape)}")
 
 
 def _unequal_rows(values: Mapping[str, Any], signature: Signature) -> Iterator[Problem]:

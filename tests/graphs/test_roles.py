@@ -123,18 +123,17 @@ def test_the_padding_mask_has_an_element_for_each_token():
 
 
 @pytest.mark.parametrize(
-    ("declared", "nodes", "following", "axis", "evidence"),
+    ("declared", "nodes", "axis", "evidence"),
     [
-        ("float[?,past,?,?] s", 'y = Attention(x, x, x, "", s)', "float[]", 2, "node"),
-        ("float[?,past,?] s", "y = Concat<axis = -1>(s, x)", "float[]", 2, "node"),
-        ("float[past,k] s", "", 'float[past,"k + n"]', 1, "shape"),
-        ("float[b,past] s", "", "float[]", 1, "name"),
-        ("float[total,b] s", "", "float[]", 0, "name"),
-        ("float[?,?,?,?] s_cache", "", "float[]", 2, "name"),
+        ("float[?,past,?,?] s", 'y = Attention(x, x, x, "", s)', 2, "node"),
+        ("float[?,past,?] s", "y = Concat<axis = -1>(s, x)", 2, "node"),
+        ("float[b,past] s", "", 1, "name"),
+        ("float[total,b] s", "", 0, "name"),
+        ("float[?,?,?,?] s_cache", "", 2, "name"),
     ],
 )
-def test_the_strongest_evidence_gives_the_growing_axis(declared, nodes, following, axis, evidence):
-    reading = roles_of(declared, nodes).growing_axis(declared.split()[1], parse(following))
+def test_the_strongest_evidence_gives_the_growing_axis(declared, nodes, axis, evidence):
+    reading = roles_of(declared, nodes).growing_axis(declared.split()[1])
     assert reading.value == axis
     assert reading.evidence == evidence
 
@@ -171,7 +170,7 @@ def test_the_first_open_axis_of_a_state_is_its_batch_unless_it_is_the_width(dims
     [
         ("y = Concat<axis = 0>(s, x)", ["x[0]", "x[1]", "x[2]"]),
         ('y = GRU<hidden_size = 8>(x, w, r, "", "", s)', [None, "x[1]", 8]),
-        ('y = Attention<q_num_heads = 4, kv_num_heads = 2>(x, x, x, "", s)', [2, None]),
+        ("y = com.microsoft.GroupQueryAttention<kv_num_heads = 2>(x, x, x, s)", [2, None]),
         ("y = Neg(s)", [None, None, None]),
     ],
 )
@@ -197,31 +196,13 @@ def test_a_states_next_value_is_followed_through_what_only_moves_it():
         ("com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(q, k, v, s)", 64, 16),
         ('com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(q, "", "", s)', 64, 8),
         ('com.microsoft.MultiHeadAttention<num_heads = 4>(q, "", "", "", "", "", s)', 64, 16),
-        ('Attention<q_num_heads = 4, kv_num_heads = 2>(q, k, v, "", s)', 64, 16),
-        ('Attention(q, k, v, "", s)', 64, 64),
-        ('Attention(q, k, v, "", s)', None, None),
+        ('com.microsoft.MultiHeadAttention<num_heads = 4>(q, "", "", "", "", "", s)', None, None),
     ],
 )
 def test_the_size_of_a_head_follows_from_the_width_of_the_query(node, width, size):
     widths = {("q", -1): width}
     roles = roles_of("float[?,?,?,?] s", f"y = {node}")
     assert roles.state_size("s", 3, lambda *place: widths[place]) == size
-
-
-@pytest.mark.parametrize(
-    ("nodes", "inputs", "place", "evidence"),
-    [
-        ("y = GRU(x, w, r)", "float[batch] z, float[?,?,3] x", ("x", 1), "node"),
-        ("y = GRU<layout = 1>(x, w, r)", "float[batch] z, float[?,?,3] x", ("x", 0), "node"),
-        ("y = GRU(other, x, r)", "float[?] z, float[?,batch_size] x", ("x", 1), "name"),
-        ("y = Neg(x)", "float[?] z, float[t,N] x", ("x", 1), "name"),
-        ("", "float[?,?] z, float[?] x", ("z", 0), "shape"),
-    ],
-)
-def test_the_batch_axis_of_a_call(nodes, inputs, place, evidence):
-    reading = roles_of(inputs, nodes).batch_axis(["z", "x"])
-    assert reading.value == place
-    assert reading.evidence == evidence
 
 
 @pytest.mark.parametrize(

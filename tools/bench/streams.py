@@ -6,6 +6,7 @@ step, from the best of interleaved rounds.
 
 - Fixed state: an LSTM of 64 units, a frame at a time.
 - Growing cache: 24 or 48 tensors of [1, 2, past, 8], each extended by a Concat, for 100 steps.
+- Beams: a layer of 1024 x 4096 weights and 12 growing tensors, on four rows that change places at each step.
 - `on_device`: the peer is a hand-written `IOBinding`, made once.
 """
 
@@ -30,8 +31,10 @@ def both(text: str, **weights: Any) -> tuple[Session, Any]:
     return Session(model, threads=1), onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
-def report(work: str, ours: Any, peer: Any, speedup: float, name: str = "InferenceSession.run") -> None:
-    times = timing.best_times({"onnxbind": ours, name: peer}, rounds=40)
+def report(
+    work: str, ours: Any, peer: Any, speedup: float, name: str = "InferenceSession.run", rounds: int = 40
+) -> None:
+    times = timing.best_times({"onnxbind": ours, name: peer}, rounds=rounds)
     timing.print_speed(work, {who: seconds / STEPS for who, seconds in times.items()}, speedup)
 
 
@@ -87,6 +90,44 @@ def growing_cache(count: int) -> None:
     report(f"A plan whose {count} shapes change on each call", planned, theirs, 1 / 1.5)
 
 
+def beams() -> None:
+    past, present = ([f"{side}_{index}" for index in range(12)] for side in ("past", "present"))
+    inputs = ", ".join(f"float[b,past,64] {name}" for name in past)
+    outputs = ", ".join(f"float[b,total,64] {name}" for name in present)
+    nodes = " ".join(f"{new} = Concat<axis = 1>({old}, k)" for old, new in zip(past, present, strict=True))
+    session, peer = both(
+        f"""(float[b,1,1024] x, {inputs}) => (float[b,1,4096] y, {outputs})
+        {{ y = MatMul(x, w) k = MatMul(x, v) {nodes} }}""",
+        w=np.ones((1024, 4096), np.float32),
+        v=np.ones((1024, 64), np.float32),
+    )
+    x = np.ones((4, 1, 1024), np.float32)
+    order = [2, 0, 0, 1]
+    names = ["y", *present]
+
+    def reordered() -> None:
+        stream = session.stream()
+        for _ in range(STEPS):
+            stream.run({"x": x})
+            stream.reorder(order)
+
+    def forked() -> None:
+        streams = [session.stream()] * 4
+        for _ in range(STEPS):
+            streams = [streams[row].fork() for row in order]
+            for stream in streams:
+                stream.run({"x": x[:1]})
+
+    def theirs() -> None:
+        cache = [np.zeros((4, 0, 64), np.float32)] * len(past)
+        for _ in range(STEPS):
+            _, *cache = peer.run(names, dict(zip(past, cache), x=x), RUN_OPTIONS)  # noqa: B905
+            cache = [each[order] for each in cache]
+
+    report("A step of four beams with `reorder`", reordered, forked, 2, "four forks", rounds=7)
+    report("A step of four beams with `reorder`", reordered, theirs, 1 / 1.15, rounds=7)
+
+
 def on_device() -> None:
     session, peer = both("(float[n,64] x) => (float[n,64] y) { y = Neg(x) }")
     first = onnxruntime.OrtValue.ortvalue_from_numpy(np.ones((1, 64), np.float32))
@@ -122,6 +163,7 @@ if __name__ == "__main__":
     fixed_state()
     for tensors in (24, 48):
         growing_cache(tensors)
+    beams()
     on_device()
     for arrays in (50, 500):
         many_outputs(arrays)

@@ -1,6 +1,7 @@
 """Reading, walking, editing and cutting a `ModelProto`. Internal: nothing here is public."""
 
 from onnxbind._util import data_folder as data_folder
+from onnxbind.graphs._axes import outline as outline
 from onnxbind.graphs._boundary import cast_at_boundary as cast_at_boundary
 from onnxbind.graphs._boundary import declared_dims as declared_dims
 from onnxbind.graphs._boundary import forget_inner_sizes as forget_inner_sizes
@@ -62,6 +63,8 @@ from onnxbind.graphs._roles import InputRoles as InputRoles
 from onnxbind.graphs._roles import may_be_batch as may_be_batch
 from onnxbind.graphs._sizing import sized_by_values as sized_by_values
 from onnxbind.graphs._sizing import sizing_operands as sizing_operands
+from onnxbind.graphs._state_axes import Length as Length
+from onnxbind.graphs._state_axes import StateAxes as StateAxes
 from onnxbind.graphs._stubs import Weights as Weights
 from onnxbind.graphs._stubs import byte_size as byte_size
 from onnxbind.graphs._stubs import is_packed as is_packed

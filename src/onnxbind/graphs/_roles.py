@@ -26,24 +26,27 @@ from onnxbind.typeinfo import (
     from_proto,
     is_op,
     operand,
-    parse_expression,
 )
 
 Purpose: TypeAlias = Literal[
     "tokens", "mask", "positions", "segments", "length", "cache", "cache switch", "recurrent state"
 ]
-# Gives the size of an axis of any value of the graph, or None if the caller has no way to know it.
+# Gives the size of an axis of any value of the graph, or None if it lacks that axis or its size is unknown.
 Measure: TypeAlias = Callable[[str, int], int | None]
 _T = TypeVar("_T")
 
-_RECURRENT = ("LSTM", "GRU", "RNN")
+RECURRENT = ("LSTM", "GRU", "RNN")
 # For each operator that has state: the place of each state input, and that of its next value.
 _STATE_PLACES = {
     ("", "LSTM"): {5: 1, 6: 2},
     ("", "GRU"): {5: 1},
     ("", "RNN"): {5: 1},
     ("", "Attention"): {4: 1, 5: 2},
+    ("", "TensorScatter"): {0: 0},
+    **{(domain, "CausalConvWithState"): {3: 1} for domain in ("", "com.microsoft")},
+    **{(domain, "LinearAttention"): {3: 1} for domain in ("", "com.microsoft")},
     ("com.microsoft", "Attention"): {4: 1},
+    ("com.microsoft", "QAttention"): {8: 1},
     ("com.microsoft", "GroupQueryAttention"): {3: 1, 4: 2},
     ("com.microsoft", "MultiHeadAttention"): {6: 1, 7: 2},
 }
@@ -74,9 +77,9 @@ class InputRoles:
 
     def purpose(self, name: str) -> Reading[Purpose] | None:
         for node, _ in self._state_readers(name, _MOVES):
-            if is_op(node, *_RECURRENT):
-                return Reading("recurrent state", "node", node)
-            return Reading("cache", "node", node)
+            if is_attention(node) or is_op(node, "TensorScatter"):
+                return Reading("cache", "node", node)
+            return Reading("recurrent state", "node", node)
         named = self._named_purpose(name)
         if named is not None:
             return Reading(named, "name")
@@ -128,24 +131,20 @@ class InputRoles:
             return None
         return {value for start in made for value in self.index.after(start, *_MOVES, "Concat")}
 
-    def growing_axis(self, name: str, following: TypeInfo | None = None) -> Reading[int] | None:
-        """The free axis along which the state `name` grows. `following` is the type of its next value."""
+    def growing_axis(self, name: str) -> Reading[int] | None:
+        """The free axis along which the input `name` seems to grow. `StateAxes` says whether it does."""
         shape = self.shape(name)
         free = [axis for axis, dim in enumerate(shape) if fixed_size(dim) is None]
         if not free:
             return None
-        return next((sign for sign in self._signs_of_growth(name, following) if sign.value in free), None)
+        return next((sign for sign in self._signs_of_growth(name) if sign.value in free), None)
 
-    def _signs_of_growth(self, name: str, following: TypeInfo | None) -> Iterator[Reading[int]]:
+    def _signs_of_growth(self, name: str) -> Iterator[Reading[int]]:
         shape = self.shape(name)
         for node in self._attention_readers(name):
             yield Reading(len(shape) - 2, "node", node)
         for node, _ in self._concats(name):
             yield Reading(attribute(node, "axis", 0) % len(shape), "node", node)
-        for axis, (dim, later) in enumerate(zip(shape, _dims(following), strict=False)):
-            expression = parse_expression(str(later))
-            if expression is not None and dim in expression.names:
-                yield Reading(axis, "shape")
         for axis, dim in enumerate(map(str, shape)):
             if NameHint.PAST_LENGTH.fits(dim) or NameHint.WHOLE_LENGTH.fits(dim):
                 yield Reading(axis, "name")
@@ -158,14 +157,17 @@ class InputRoles:
         for _, partner in self._concats(name):
             return measure(partner, axis)
         for node in self._attention_readers(name):
+            if is_op(node, "Attention"):
+                is_key = operand(node, 4) in self.index.after(name, *Moving.KEEP_SHAPE)
+                return _like_new_entries(node, node.input[1 if is_key else 2], from_end, measure)
             if from_end == -1:
                 return _head_size(node, measure)
             if from_end == -3:
                 heads: int | None = attribute(node, "kv_num_heads") or attribute(node, "num_heads")
                 return heads
         for node, _ in self._state_readers(name, _MOVES):
-            if is_op(node, *_RECURRENT) and is_batch:
-                return measure(node.input[0], _recurrent_batch_axis(node))
+            if is_op(node, *RECURRENT) and is_batch:
+                return measure(node.input[0], recurrent_batch_axis(node))
             if from_end == -1:
                 hidden_size: int | None = attribute(node, "hidden_size")
                 return hidden_size
@@ -175,23 +177,10 @@ class InputRoles:
         """Which of the axes of a state that have no size yet is its batch, if one is."""
         shape = self.shape(name)
         first = open_axes[0]
-        if any(_sounds_like_batch(dim) for axis, dim in enumerate(shape) if axis != first):
+        if any(sounds_like_batch(dim) for axis, dim in enumerate(shape) if axis != first):
             return None
         is_width = first == len(shape) - 1 and first > 0
         return None if is_width else first
-
-    def batch_axis(self, names: Sequence[str]) -> Reading[tuple[str, int]] | None:
-        """The input and the axis that give a call's batch size, among inputs that each have an axis."""
-        for name in names:
-            same = self.index.after(name, *Moving.KEEP_SHAPE)
-            for node in self._readers(same):
-                if is_op(node, *_RECURRENT) and node.input[0] in same:
-                    return Reading((name, _recurrent_batch_axis(node)), "node", node)
-        for name in names:
-            for axis, dim in enumerate(self.shape(name)):
-                if _sounds_like_batch(dim):
-                    return Reading((name, axis), "name")
-        return Reading((names[0], 0), "shape") if names else None
 
     def _readers(self, values: Iterable[str]) -> list[NodeProto]:
         return [node for value in values for node in self.index.readers(value)]
@@ -200,15 +189,14 @@ class InputRoles:
         """The nodes that take `name` as their state, each with the place of the output that follows it."""
         reached = self.index.after(name, *through)
         for node in self._readers(reached):
-            places = _STATE_PLACES.get((standard_domain(node.domain), node.op_type), {})
-            for given, made in places.items():
+            for given, made in state_places(node).items():
                 if operand(node, given) in reached:
                     yield node, made
 
     def _attention_readers(self, name: str) -> list[NodeProto]:
         """The nodes that take `name` as their cache, in the shape that it has."""
         readers = self._state_readers(name, Moving.KEEP_SHAPE)
-        return [node for node, _ in readers if not is_op(node, *_RECURRENT)]
+        return [node for node, _ in readers if is_attention(node)]
 
     def _concats(self, name: str) -> Iterator[tuple[NodeProto, str]]:
         """The nodes that join `name` to another value, each with that value."""
@@ -225,25 +213,50 @@ def may_be_batch(dim: str, inputs: Iterable[TypeInfo | None]) -> bool:
     return is_leading or NameHint.BATCH.fits(dim)
 
 
+def state_places(node: NodeProto) -> Mapping[int, int]:
+    """The place of each operand that is state, with that of the output which is its next value."""
+    return _STATE_PLACES.get((standard_domain(node.domain), node.op_type), {})
+
+
+def is_attention(node: NodeProto) -> bool:
+    """Whether an operator attends to a cache of keys and values."""
+    return (
+        bool(state_places(node)) and node.op_type.endswith("Attention") and node.op_type != "LinearAttention"
+    )
+
+
 def _dims(info: TypeInfo | None) -> Sequence[Dim]:
     if isinstance(info, TensorInfo) and info.shape is not None:
         return info.shape
     return ()
 
 
-def _sounds_like_batch(dim: Dim) -> bool:
+def sounds_like_batch(dim: Dim) -> bool:
     return NameHint.BATCH.fits(str(dim)) or NameHint.PERHAPS_BATCH.fits(str(dim))
 
 
-def _recurrent_batch_axis(node: NodeProto) -> int:
+def recurrent_batch_axis(node: NodeProto) -> int:
     return 0 if attribute(node, "layout") else 1
+
+
+def _like_new_entries(node: NodeProto, entries: str, from_end: int, measure: Measure) -> int | None:
+    """A size of a cache of ONNX's Attention. Its new `entries` have an axis of heads, or are flat."""
+    if measure(entries, -4) is not None:
+        return measure(entries, from_end)
+    heads: int | None = attribute(node, "kv_num_heads")
+    if from_end == -3:
+        return heads
+    size = measure(entries, -1 if from_end == -1 else 0)
+    if size is not None and from_end == -1:
+        return size // (heads or 1)
+    return size
 
 
 def _head_size(node: NodeProto, measure: Measure) -> int | None:
     width = measure(node.input[0], -1)
     if width is None:
         return None
-    heads: int = attribute(node, "num_heads") or attribute(node, "q_num_heads") or 1
+    heads: int = attribute(node, "num_heads") or 1
     if node.op_type == "GroupQueryAttention" and not operand(node, 1):  # The query holds the key and value.
         heads += 2 * attribute(node, "kv_num_heads")
     return width // heads

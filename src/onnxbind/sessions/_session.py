@@ -214,14 +214,24 @@ class Session:
         )
         return run.reader(progress)
 
-    def stream(self, *, state: Mapping[str, str] | None = None) -> "Stream":
+    def stream(
+        self,
+        *,
+        state: Mapping[str, str] | None = None,
+        constant: Mapping[str, Any] | None = None,
+        rows: Mapping[str, int | None] | None = None,
+    ) -> "Stream":
         """A series of calls that carries state, such as a KV cache, from each call to the next.
 
-        `state` maps each output to the input that it feeds. By default the pairs are found from the model.
+        Args:
+            state: Maps each output to the input that it feeds. By default the pairs are found from the model.
+            constant: Values that are fed at every step, such as an encoder's output. They are copied.
+            rows: For `Stream.reorder`, the axis of a state or a constant that holds its rows, where the model
+                does not show it; None for one that has no rows.
         """
-        from onnxbind.sessions._stream import Stream
+        from onnxbind.sessions._stream import Steps, Stream
 
-        return Stream(self._engines, state)
+        return Stream(Steps(self._engines, state, {} if constant is None else constant, rows or {}))
 
     def plan(
         self,

@@ -47,6 +47,7 @@ from ._coerce import coercer as coercer
 from ._coerce import integer_range as integer_range
 from ._coerce import table_columns as table_columns
 from ._coerce import to_text as to_text
+from ._constraints import ConstraintChecker as ConstraintChecker
 from ._infer import describe as describe
 from ._infer import shown as shown
 from ._json import check_json_feeds as check_json_feeds

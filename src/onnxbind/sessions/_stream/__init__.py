@@ -1,5 +1,6 @@
 """A series of calls that carries state from each to the next."""
 
+from onnxbind.sessions._stream._steps import Steps
 from onnxbind.sessions._stream._stream import Stream
 
-__all__ = ["Stream"]
+__all__ = ["Steps", "Stream"]

@@ -1,244 +1,228 @@
 """The stream, and its state as a mapping.
 
-A call takes one of three ways. The first one on a new or assigned state makes what is missing and checks
-everything. Later ones check only the feeds, since the state is the runtime's own result. Once the shapes
-repeat, `SwappingSteps` takes over and holds the state, until a call comes that is not like the others.
+A stream holds one `Held`, and each change is one assignment of another. So whatever stops a change, the
+state is that of before or of after it. A call that is stopped after the assignment puts the earlier one back.
 """
 
-import copy
-import functools
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import attrs
-import numpy as np
+from numpy.typing import NDArray
 
 from onnxbind._util import public
-from onnxbind.errors import Problem, ValidationError
-from onnxbind.sessions._call import Call, unknown_names
-from onnxbind.sessions._cancellation import Stop
-from onnxbind.sessions._engine import Resident
-from onnxbind.sessions._engines import Engines
-from onnxbind.sessions._stream._first_state import FirstState, FixedSizes, read_roles
-from onnxbind.sessions._stream._pairs import checked_pairs, find_pairs
-from onnxbind.sessions._stream._swapping import SwappingSteps, swapping_steps
-from onnxbind.typeinfo import NameHint
-from onnxbind.values import FeedChecker, NamedValues, clone, from_ort, is_ort_value, names_with_checked_values
+from onnxbind.errors import ExecutionError
+from onnxbind.sessions._cancellation import Stop, acquire, in_thread, time_limit
+from onnxbind.sessions._stream._rows import checked_order
+from onnxbind.sessions._stream._steps import Held, Steps, on_the_host
+from onnxbind.values import NamedValues, clone
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from onnxbind.sessions._engines import Engines
 
 
 @public
 class Stream:
     """Calls of a model that carry state from each to the next. `Session.stream()` makes one.
 
-    `pairs` maps each state output to the input that it feeds. Calls on one stream take turns.
+    `pairs` maps each state output to the input that it feeds. Calls on one stream take turns. A stream can
+    be pickled, which ships its model too.
     """
 
-    def __init__(self, engines: Engines, pairs: Mapping[str, str] | None) -> None:
-        signature = engines.signature
-        self._engines = engines
-        roles = functools.cache(lambda: read_roles(engines))
-        self.pairs = find_pairs(signature, roles) if pairs is None else checked_pairs(pairs, signature)
-        self._first = FirstState(engines, self.pairs, roles)
-        self._types = self._first.types
-        self._fed = {name: info for name, info in signature.inputs.items() if name not in self._types}
-        self._outputs = tuple(name for name in signature.outputs if name not in self.pairs)
-        self._switch = next(filter(NameHint.CACHE_SWITCH.fits, self._fed), None)
-        # The swapping steps check no elements, and set no switch.
-        checked = names_with_checked_values(signature.constraints)
-        self._may_swap = checked.isdisjoint(self._fed) and self._switch is None
-        of_feeds = attrs.evolve(signature, inputs=self._fed, overridable={})
-        self._checker = FeedChecker(of_feeds, dims=engines.dims, strict=engines.strict)
-        engine = engines.loaded()[1]
-        on_device = [name for name in self.pairs if engine.device_of(name) != "cpu"]
-        self._call = Call(engines, (*self._fed, *self._types), (*self._outputs, *self.pairs), on_device)
-        self._start({}, None)
-
-    def _start(self, state: dict[str, Any], fixed: FixedSizes | None) -> None:
+    def __init__(self, steps: Steps, held: Held | None = None) -> None:
+        self.pairs = steps.pairs
+        self._steps = steps
+        self._held: Held | None = held or Held(steps.constants)
         self._lock = threading.RLock()
-        self._hold(state, fixed)
-        self._engines.close_with(self)
-
-    def _hold(self, state: dict[str, Any], fixed: FixedSizes | None) -> None:
-        self._state = state  # Never written to, so forks share its values.
-        self._fixed = fixed  # None until a call has checked the state.
-        self._swapping: SwappingSteps | None = None
-        self._last_shapes: list[Any] = []
-        self._repeats = 0
+        self._queues: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
 
     @property
     def state(self) -> "State":
-        """The state by input name.
+        """The state by input name, as it is now.
 
-        Reading gives a copy; assign to one name, or to the whole, to change it.
+        Reading a name gives a copy; assign to one name, or to the whole, to change the stream's.
         """
         return State(self)
 
     @state.setter
     def state(self, values: Mapping[str, Any]) -> None:
-        checked = self._checked_state(values)
+        checked = self._checked(values)
         with self._lock:
-            self._hold(checked, None)
+            held = self._open().values
+            if (
+                isinstance(values, State) and values._steps is self._steps
+            ):  # The constants' rows go back with it.
+                held = values._values
+            self._held = Held({name: held[name] for name in self._steps.constants} | checked)
 
     def reset(self) -> None:
-        """Go back to the first state, which the next call makes anew."""
+        """Go back to the first state, which the next call makes anew, and to the constants as given."""
         with self._lock:
-            self._hold({}, None)
+            self._held = Held(self._steps.constants)
 
     def fork(self) -> "Stream":
-        """An independent stream in the same state, as a beam search needs."""
+        """An independent stream in the same state. It shares the arrays, so it copies nothing."""
+        self._steps.engines.loaded()
         with self._lock:
-            twin = copy.copy(self)
-            twin._start(self._current(), self._fixed)
-        return twin
+            held = attrs.evolve(self._open(), swapping=None)
+            self._held = held
+        return Stream(self._steps, held)
+
+    __copy__ = fork
+
+    def reorder(self, order: Sequence[int] | NDArray[Any]) -> None:
+        """Make row `i` of the state and of the constants what row `order[i]` was, as a beam search needs.
+
+        A row may be listed several times or not at all, so the batch size may change.
+        """
+        rows = checked_order(order)
+        with self._lock:
+            self._held = self._steps.reordered(self._open(), rows)
 
     def run(
         self, feeds: object, *, timeout: float | None = None, cancel: threading.Event | None = None
     ) -> NamedValues:
-        """Run on `feeds` and the state, and give the other outputs. A call that fails changes nothing.
+        """Run on `feeds` and the state, and give the other outputs. A call that raises changes nothing.
 
-        `feeds`, `timeout` and `cancel` are as in `Session.run`.
+        `feeds`, `timeout` and `cancel` are as in `Session.run`. The wait for a turn counts towards `timeout`.
         """
-        stop = None
-        if timeout is not None or cancel is not None:
-            stop = Stop(timeout, cancel)
-            stop.check()
-        with self._lock:
-            if self._swapping is not None:
-                outputs = self._swapping.step(feeds, stop)
-                if outputs is not None:
-                    return outputs
-                self._hold(self._swapping.state(), self._fixed)
-            return self._step(feeds, stop)
+        move: list[Held] = []
+        try:
+            return self._advance(
+                feeds, None if timeout is None and cancel is None else Stop(timeout, cancel), move
+            )
+        except BaseException:
+            self._take_back(move)
+            raise
+
+    async def run_async(self, feeds: object, *, timeout: float | None = None) -> NamedValues:
+        """`run`, in a thread of the event loop's executor. Calls run in the order in which they are awaited.
+
+        A cancelled task changes nothing. The waits for a turn and for a thread count towards `timeout`.
+        """
+        import asyncio
+
+        move: list[Held] = []
+        # Waiting here holds no thread. A lock serves one loop, and lasts while a call has it or waits.
+        queue = self._queues.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+        async with time_limit(timeout), queue:
+            try:
+                return await in_thread(lambda cancel: self._advance(feeds, Stop(timeout, cancel), move))
+            except BaseException:
+                self._take_back(move)
+                raise
 
     def close(self) -> None:
-        """Release the state. The session stays open."""
-        self._hold({}, None)
+        """Release the state. Until `reset`, its use is an `ExecutionError`; the session stays open."""
+        with self._lock:
+            self._held = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        steps = self._steps
+        values = {name: on_the_host(value) for name, value in self.fork()._open().values.items()}
+        return _unpickled, (steps.engines, steps.pairs, steps.constants, steps.layout.stated_rows, values)
 
     def __repr__(self) -> str:
-        return f"Stream(inputs={list(self._fed)}, outputs={list(self._outputs)})"
+        return f"Stream(inputs={list(self._steps.fed)}, outputs={list(self._steps.outputs)})"
 
-    def _step(self, feeds: object, stop: Stop | None) -> NamedValues:
-        values, sizes = self._checked_feeds(feeds)
-        state = self._state
-        fixed = self._fixed
-        if fixed is None:
-            state = self._completed(values, dict(sizes))
-            results = self._call.run_adopted(values | state, None, stop, ignoring=self._growing_names())
-            fixed = self._first.fixed_sizes(state, values, sizes)
-        else:
-            fixed.require(values, sizes)
-            results = self._call.execute(values | state, {}, stop)
-            if stop is not None:
+    def _advance(self, feeds: object, stop: Stop | None, move: list[Held]) -> NamedValues:
+        """Make a call. `move` gets what was held before it and after it, for `_take_back`."""
+        lock = self._lock
+        # `with` has no timeout. The lock is taken inside the `try`, so that Ctrl-C cannot leave it held.
+        try:
+            if stop is None:
+                lock.acquire()
+            else:
                 stop.check()
-        outputs = NamedValues(zip(self._outputs, results, strict=False))
-        following = self._following(results[len(self._outputs) :], state)
-        first = next(iter(following))
-        has_grown = getattr(following[first], "shape", None) != getattr(state[first], "shape", None)
-        if self._may_swap and not has_grown and self._has_settled(values, outputs, following):
-            self._swapping = swapping_steps(self._call.target.engine, values, outputs, following, self.pairs)
-        self._state = following
-        self._fixed = fixed
-        return outputs
+                acquire(lock, stop)
+            before = self._held or self._open()
+            swapping = before.swapping
+            outputs = None
+            if swapping is not None:
+                side = before.values is swapping.sides[1]
+                outputs = swapping.step(side, feeds, stop)
+                after = Held(swapping.sides[not side], before.ties, swapping=swapping)
+            if outputs is None:
+                outputs, after = self._steps.step(before, feeds, stop)
+            move += before, after
+            if stop is not None:  # A task that is cancelled later than this finds the move.
+                stop.check()
+            self._held = after
+            lock.release()
+            return outputs
+        except BaseException:
+            with suppress(RuntimeError):  # It was not held.
+                lock.release()
+            raise
 
-    def _checked_feeds(self, feeds: Any) -> tuple[dict[str, Any], Mapping[str, int]]:
-        if type(feeds) is dict and feeds.keys() == self._fed.keys():
-            sizes = self._checker.quick_sizes(feeds)
-            if sizes is not None:
-                return feeds, sizes
-        if isinstance(feeds, Mapping):
-            carried = [name for name in feeds if name in self._types]
-            if carried:
-                note = "it is part of the state; assign to stream.state"
-                raise ValidationError(Problem(name, "no value", "one", note) for name in carried)
-            feeds = _without_ort_values(feeds)
-            if self._switch is not None:
-                feeds.setdefault(self._switch, np.array([bool(self._state)]))
-        values, sizes, findings = self._checker.check(feeds)
-        self._call.report("input", findings)
-        return values, sizes
+    def _take_back(self, move: list[Held]) -> None:
+        if move:
+            with self._lock:
+                if self._held is move[1]:
+                    self._held = move[0]
 
-    def _completed(self, feeds: Mapping[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
-        missing = [name for name in self._types if name not in self._state]
-        return self._state | {name: self._first.make(name, feeds, sizes) for name in missing}
+    def _open(self) -> Held:
+        if self._held is None:
+            raise ExecutionError("the stream is closed; reset() opens it again")
+        return self._held
 
-    def _growing_names(self) -> set[str]:
-        """The values whose declared sizes exporters tie wrongly, as they have a length that grows."""
-        inputs = {name for name in self._types if self._first.growing_axis(name) is not None}
-        return inputs | {output for output, name in self.pairs.items() if name in inputs}
-
-    def _following(self, results: list[Any], state: Mapping[str, Any]) -> dict[str, Any]:
-        if self._call.on_device:
-            engine = self._call.target.engine
-            results = [engine.adopt(value) or value for value in results]
-        following = dict(zip(self._types, results, strict=True))
-        if self._switch is not None:  # Once it has its cache, it returns an empty one for the encoder.
-            following |= {name: state[name] for name, value in following.items() if 0 in value.shape}
-        return following
-
-    def _has_settled(self, *values: Mapping[str, Any]) -> bool:
-        """Whether a call is the second in a row to have these shapes, which suggests that more follow."""
-        shapes = [getattr(value, "shape", None) for each in values for value in each.values()]
-        self._repeats = self._repeats + 1 if shapes == self._last_shapes else 0
-        self._last_shapes = shapes
-        return self._repeats == 1
-
-    def _current(self) -> dict[str, Any]:
-        return self._state if self._swapping is None else self._swapping.state()
-
-    def _checked_state(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        problems = unknown_names(values, self._types, "state's inputs")
-        if problems:
-            raise ValidationError(problems)
-        signature = attrs.evolve(self._engines.signature, inputs={name: self._types[name] for name in values})
-        checker = FeedChecker(signature, dims="ignore", strict=self._engines.strict)
-        checked = checker.check(_without_ort_values(values))
-        return {name: clone(value) for name, value in checked.values.items()}
-
-    def _read(self, name: str) -> Any:
-        with self._lock:
-            state = self._current()
-        if name not in state:
-            return self._first.make(name, None, {})
-        value = state[name]
-        if isinstance(value, Resident):
-            value = from_ort(value.handle)
-        return clone(value)
-
-    def _assign(self, values: Mapping[str, Any]) -> None:
-        checked = self._checked_state(values)
-        with self._lock:
-            self._hold(self._current() | checked, None)
+    def _checked(self, values: object) -> dict[str, Any]:
+        return self._steps.checked(values, "state", self._steps.state_names, "state's inputs")
 
 
-def _without_ort_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: from_ort(value) if is_ort_value(value) else value for name, value in values.items()}
+def _unpickled(engines: "Engines", pairs: object, constants: object, rows: object, values: Any) -> Stream:
+    return Stream(Steps(engines, pairs, constants, rows), Held(values))
 
 
 class State(Mapping[str, Any]):
-    """A stream's state by input name. Before the first call it reads as zeros, for a batch of one."""
+    """A stream's state at one moment, by input name. It pickles as a `dict`.
+
+    Before the first call it reads as the first state of a batch of one.
+    """
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
+        self._steps = stream._steps
+        with stream._lock:
+            held = stream._open()
+            if held.swapping is not None:
+                held.swapping.lend(self)
+        self._values = held.values
 
     def __getitem__(self, name: str) -> Any:
-        return self._stream._read(name)
+        if name not in self:
+            raise KeyError(name)
+        if name in self._values:
+            return clone(on_the_host(self._values[name]))
+        return self._steps.layout.first_value(name, None, {})
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._stream._assign({name: value})
+        self.update({name: value})
 
     def update(self, values: Mapping[str, Any]) -> None:
-        """Assign to several names."""
-        self._stream._assign(values)
+        """Assign to several names of the stream's state."""
+        stream = self._stream
+        checked = stream._checked(values)
+        with stream._lock:
+            self._values = stream._open().values | checked
+            stream._held = Held(self._values)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._stream._types
+        return name in self._steps.state_names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._stream._types)
+        return iter(self._steps.state_names)
 
     def __len__(self) -> int:
-        return len(self._stream._types)
+        return len(self._steps.state_names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
     def __repr__(self) -> str:
         return f"State({list(self)})"

@@ -1,5 +1,6 @@
 """Steps on a state of fixed size, through two sets of arrays that are bound once and take turns."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,24 +17,37 @@ _ndarray = np.ndarray
 
 
 class SwappingSteps:
-    """A step writes only the side that does not hold the state, so one that fails has changed nothing."""
+    """Each of the two `sides` has the state and the constants.
+
+    A step reads one side and writes the other, so one that fails or is taken back has changed nothing.
+    """
 
     def __init__(
         self,
         feeds: Arrays,
         results: Arrays,
-        sides: list[Arrays],
+        sides: list[dict[str, Any]],
         calls: list[Callable[[Stop | None], object]],
     ) -> None:
+        self.sides = sides
         self._feeds = [(name, array, array.dtype, array.shape) for name, array in feeds.items()]
         self._results = list(results.items())
-        self._sides = sides
         self._calls = calls
-        self._side = 0
+        self._readers: list[weakref.ref[Any]] = []
 
-    def step(self, feeds: object, stop: Stop | None) -> NamedValues | None:
-        """The results, or None for a call that is not like the first."""
-        if type(feeds) is not dict or len(feeds) != len(self._feeds):
+    def lend(self, reader: object) -> None:
+        """Write no side while `reader` lives."""
+        self._readers = [each for each in self._readers if each() is not None]
+        self._readers.append(weakref.ref(reader))
+
+    def step(self, side: int, feeds: object, stop: Stop | None) -> NamedValues | None:
+        """The results, or None for a call that has to take the ordinary way."""
+        if self._readers:
+            if any(each() is not None for each in self._readers):
+                return None
+            self._readers = []
+        calls = self._calls
+        if not calls or type(feeds) is not dict or len(feeds) != len(self._feeds):
             return None
         for name, array, dtype, shape in self._feeds:
             value = feeds.get(name)
@@ -41,37 +55,36 @@ class SwappingSteps:
                 return None
             array[...] = value
         try:
-            self._calls[self._side](stop)
+            calls[side](stop)
         except ExecutionError:  # An output may have another shape this time.
             return None
-        if stop is not None:
-            stop.check()
         results = NamedValues()
         for name, array in self._results:
             results[name] = array.copy()
-        self._side = 1 - self._side
         return results
 
-    def state(self) -> dict[str, NDArray[Any]]:
-        return _copies(self._sides[self._side])
+    def close(self) -> None:
+        """Let go of the runtime. The arrays stay."""
+        self._calls = []
 
 
 def swapping_steps(
-    engine: Engine, feeds: Arrays, results: Arrays, state: Arrays, pairs: Mapping[str, str]
+    engine: Engine, feeds: Arrays, results: Arrays, held: Arrays, pairs: Mapping[str, str]
 ) -> SwappingSteps | None:
-    """Steps shaped like one that has left `state`; None if the engine cannot take them."""
+    """Steps shaped like one that has left `held`; None if the engine cannot take them."""
     copied = [*feeds.values(), *results.values()]
-    if any(type(value) is not _ndarray for value in [*copied, *state.values()]):
+    if any(type(value) is not _ndarray for value in [*copied, *held.values()]):
         return None
     if sum(array.nbytes for array in copied) > _MOST_COPIED_BYTES:
         return None
     own_feeds = _copies(feeds)
     own_results = _copies(results)
-    sides: list[Arrays] = [_copies(state), _copies(state)]
+    state = {name: held[name] for name in pairs.values()}
+    sides = [{**held, **_copies(state)}, {**held, **_copies(state)}]
     calls = []
     for read, written in (sides, sides[::-1]):
         targets = {output: written[name] for output, name in pairs.items()}
-        call = engine.fixed_call({**own_feeds, **read}, own_results | targets)
+        call = engine.fixed_call(own_feeds | read, own_results | targets)
         if call is None:
             return None
         calls.append(call)

@@ -210,7 +210,7 @@ def _fill(view: GraphView, name: str) -> Fill | None:
 def _empty_cache(view: GraphView, name: str) -> Fill | None:
     def measure(value: str, axis: int) -> int | None:
         shape = view.shape(value)
-        return shape[axis] if shape else None
+        return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
 
     dims = view.roles.shape(name)
     *stacked, _, heads, length, head_size = map(fixed_size, dims)

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from onnx import helper
 
 from onnxbind import SignatureWarning, ValidationError
+from onnxbind.sessions import StoredModel
 from tests.sessions.models import built, floats, model, session
 
 
@@ -88,19 +89,22 @@ def test_an_assigned_state_settles_what_nothing_tells():
     assert stream.state["c"].tolist() == [1, 1]
 
 
+def test_a_state_is_empty_along_an_axis_that_is_declared_to_grow():
+    assert first_state("float[?,k,2]", THREE_ROWS, returned='float[?,"k + seq",2]').shape == (3, 0, 2)
+
+
 @pytest.mark.parametrize(
-    ("name", "declared", "returned", "shape"),
+    ("name", "declared", "returned", "axis"),
     [
-        ("s", "float[?,past_sequence_length,2]", "float[?,?,2]", (3, 0, 2)),
-        ("s", "float[?,2,total_length]", "float[?,2,?]", (3, 2, 0)),
-        ("s", "float[cache_len,?,2]", "float[?,?,2]", (0, 3, 2)),
-        ("s", "float[?,k,2]", 'float[?,"k + seq",2]', (3, 0, 2)),
-        ("past_key", "float[?,2,?,4]", "float[?,2,?,4]", (3, 2, 0, 4)),
-        ("key_cache", "float[2,?,2,?,4]", "float[]", (2, 3, 2, 0, 4)),
+        ("s", "float[?,past_sequence_length,2]", "float[?,?,2]", 1),
+        ("s", "float[1,2,total_length]", "float[1,2,?]", 2),
+        ("s", "float[1,past,2]", 'float[1,"Min(past + seq, 4)",2]', 1),
+        ("past_key", "float[1,2,?,4]", "float[1,2,?,4]", 2),
     ],
 )
-def test_a_state_is_empty_along_the_axis_that_grows(name, declared, returned, shape):
-    assert first_state(declared, THREE_ROWS, name=name, returned=returned).shape == shape
+def test_a_name_alone_does_not_show_that_a_state_grows(name, declared, returned, axis):
+    with pytest.raises(ValidationError, match=f"neither that axis {axis} .* grows.*assign stream.state"):
+        first_state(declared, THREE_ROWS, name=name, returned=returned)
 
 
 @pytest.mark.parametrize(
@@ -469,6 +473,58 @@ def test_the_caller_may_set_the_switch_of_a_merged_decoder():
 def test_any_other_model_may_empty_its_state():
     text = "g(float[?] x, float[past] past) => (float[?] present) { present = Neg(x) }"
     stream = session(text).stream()
+    stream.state["past"] = [1]
     stream.run({"x": floats(1)})
     stream.run({"x": floats()})
     assert stream.state["past"].shape == (0,)
+
+
+def test_a_merged_decoder_is_told_that_a_restored_empty_cache_is_none():
+    stream = session(MERGED).stream()
+    stream.state = stream.state
+    assert stream.run(HEARD)["used"].item() is False
+    stream.state = stream.state
+    assert stream.run(HEARD)["used"].item() is True
+
+
+def test_a_constant_tells_sizes_as_a_feed_does():
+    text = """g(float[1] x, float[2,d] c, float[1,?] z, float[1,d] h, float[?,?] past)
+        => (float[1,d] hn, float[?,?] present) { hn = Neg(h) present = Concat<axis = 0>(past, z) }"""
+    stream = session(text).stream(constant={"c": np.ones((2, 3)), "z": np.ones((1, 5))})
+    stream.run({"x": [1]})
+    assert stream.state["h"].shape == (1, 3)
+    assert stream.state["past"].shape == (1, 5)
+
+
+def test_an_assigned_value_tells_the_sizes_of_those_that_share_its_names():
+    text = """g(float[1] x, float[2,d] h, float[2,d] c) => (float[2,d] hn, float[2,d] cn)
+        { hn = Neg(h) cn = Neg(c) }"""
+    stream = session(text).stream()
+    stream.state["h"] = np.ones((2, 3))
+    stream.run({"x": [1]})
+    assert stream.state["c"].shape == (2, 3)
+
+
+def test_a_size_that_the_first_call_disproves_is_asked_for():
+    text = """g(float[1,?] x, float[?,1] h) => (float[?,1] hn) <int64[2] column = {-1, 1}> {
+        flat = Flatten<axis = 0>(h)
+        joined = Concat<axis = 1>(flat, x)
+        hn = Reshape(joined, column)
+    }"""
+    stream = session(text).stream()
+    with pytest.raises(ValidationError, match="h: .* got 1, which became 4; assign stream.state"):
+        stream.run({"x": [[1, 2, 3]]})
+    stream.state["h"] = np.zeros((0, 1))
+    stream.run({"x": [[1]]})
+    stream.state = stream.state
+    stream.run({"x": [[2, 3, 4]]})
+    assert stream.state["h"].ravel().tolist() == [1, 2, 3, 4]
+
+
+def test_the_graph_is_read_once_for_all_streams_of_a_session(monkeypatch):
+    opened = session(TWO_LAYERS.replace("WIDTH", "5"))
+    opened.stream().run({"x": np.ones((1, 2, 5))})
+    monkeypatch.setattr(StoredModel, "parse", lambda self: pytest.fail("the model was read again"))
+    stream = opened.stream()
+    stream.run({"x": np.ones((1, 2, 5))})
+    assert stream.state["past_0"].shape == (1, 2, 5)

@@ -127,7 +127,9 @@ def test_a_state_may_change_its_shape_after_steady_calls():
     text = """g(int64[1] size, float[past] past) => (float[?] present) <float one = {1}> {
         present = Expand(one, size)
     }"""
-    stream = steady(session(text).stream(), {"size": np.int64([2])})
+    stream = session(text).stream()
+    stream.state["past"] = [0]
+    steady(stream, {"size": np.int64([2])})
     steady(stream, {"size": np.int64([3])})
     assert stream.state["past"].tolist() == [1, 1, 1]
 

@@ -1,0 +1,309 @@
+"""What the axes of a model's state are for: which one counts time, and which one holds the rows of a batch.
+
+The axis that counts time has three forms. A cache grows, so it starts empty. A convolution's window has one
+size from the start, as an empty one would lose the first frames. Anything else has no known first size.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from onnx import GraphProto, NodeProto
+
+from onnxbind.graphs._axes import ValueAxis, AxisIndex, Step, Walk
+from onnxbind.graphs._roles import (
+    RECURRENT,
+    InputRoles,
+    is_attention,
+    recurrent_batch_axis,
+    sounds_like_batch,
+    state_places,
+)
+from onnxbind.graphs._walk import computed_from
+from onnxbind.typeinfo import (
+    Dim,
+    Moving,
+    NameHint,
+    TypeInfo,
+    attribute,
+    fixed_size,
+    is_anonymous,
+    is_op,
+    operand,
+    parse_expression,
+)
+
+Place: TypeAlias = tuple[str, int]  # An input, and one of its axes.
+_LONG = 1 << 20  # A length that no declared window reaches.
+
+
+class Length(NamedTuple):
+    """The axis along which a state counts time.
+
+    Attributes:
+        first_size: Its size at the start, if the graph shows that.
+        keeps_all: Whether it grows without a limit.
+    """
+
+    axis: int
+    first_size: int | None
+    keeps_all: bool = False
+
+
+class StateAxes:
+    """Answers about the inputs of a model, from its `outline`. Each is worked out once."""
+
+    def __init__(self, graph: GraphProto, inputs: Mapping[str, TypeInfo | None]) -> None:
+        self.index = AxisIndex(graph)
+        self.roles = InputRoles(self.index, inputs)
+        self._walks: dict[Place, Walk] = {}
+        self._lengths: dict[tuple[str, str], Length | None] = {}
+
+    def length(self, name: str, output: str, next_dims: Sequence[Dim]) -> Length | None:
+        """The free axis that counts time in the state `name`, whose next value is `output`."""
+        if (name, output) not in self._lengths:
+            self._lengths[name, output] = next(self._possible_lengths(name, output, next_dims), None)
+        return self._lengths[name, output]
+
+    def _possible_lengths(self, name: str, output: str, next_dims: Sequence[Dim]) -> Iterator[Length]:
+        dims = self.roles.shape(name)
+        free = [axis for axis, dim in enumerate(dims) if fixed_size(dim) is None]
+        timed = [axis for axis in free if self._is_time((name, axis))]
+        lengths = (self._as_length(name, axis, output) for axis in timed)
+        yield from (length for length in lengths if length.first_size is not None)
+        for axis, later in enumerate(next_dims):
+            if axis in free and _is_longer(later, dims[axis]):
+                yield Length(axis, 0, keeps_all=True)
+        moved = self.index.after(name, *Moving.KEEP_ELEMENTS, *Moving.SELECTS)
+        for axis in timed:  # A join of what is computed from the state says nothing about the state.
+            if any(step.axis.value in moved for step in filter(_is_time, self._walk((name, axis)).steps)):
+                yield Length(axis, None)
+        named = self.roles.growing_axis(name)
+        if named is not None:
+            yield Length(named.value, None)
+
+    def batch(self, names: Iterable[str]) -> Place | None:
+        """The input and the axis that give a call's batch size."""
+        places = [(name, axis) for name in names for axis in range(len(self.roles.shape(name)))]
+        for place in places:
+            if self._is_rows(place):
+                return place
+        for place in places:
+            if NameHint.BATCH.fits(str(self._dim(place))):
+                return place
+        places = [place for place in places if not self._is_time(place)]
+        for place in places:
+            if sounds_like_batch(self._dim(place)):
+                return place
+        for name, axis in places:
+            if axis == 0 or axis < len(self.roles.shape(name)) - 1:  # A last axis is a width.
+                return name, axis
+        return None
+
+    def is_sure_batch(self, place: Place) -> bool:
+        """Whether more than a letter speaks for a call's batch axis. The `n` of `[rows, n]` is a length."""
+        return place[1] == 0 or self._is_rows(place) or NameHint.BATCH.fits(str(self._dim(place)))
+
+    def rows(self, name: str, axes: Sequence[int], batch: Place | None) -> int | None:
+        """Which of `axes` holds the rows of the input `name`. `batch` is the axis of the feeds that does."""
+        for axis in axes:
+            if self._is_rows((name, axis)):
+                return axis
+        tied = [axis for axis in axes if batch is not None and self.are_tied((name, axis), batch)]
+        if tied:
+            return tied[0]
+        return next((axis for axis in axes if NameHint.BATCH.fits(str(self._dim((name, axis))))), None)
+
+    def are_tied(self, first: Place, second: Place) -> bool:
+        """Whether two axes of inputs have one name, or become one axis of some value."""
+        dim = self._dim(first)
+        if isinstance(dim, str) and not is_anonymous(dim) and dim == self._dim(second):
+            return True
+        if 1 in (dim, self._dim(second)):  # It is broadcast over whatever it meets.
+            return False
+        return not self._walk(first).axes.isdisjoint(self._walk(second).axes)
+
+    def _dim(self, place: Place) -> Dim:
+        name, axis = place
+        return self.roles.shape(name)[axis]
+
+    def _walk(self, place: Place) -> Walk:
+        if place not in self._walks:
+            self._walks[place] = self.index.follow(self._start(place), self._onward)
+        return self._walks[place]
+
+    def _start(self, place: Place) -> ValueAxis:
+        name, axis = place
+        return ValueAxis(name, axis, len(self.roles.shape(name)))
+
+    def _onward(self, step: Step) -> list[ValueAxis]:
+        """As the index has it, and through the operators that have state."""
+        node = step.node
+        places = state_places(node)
+        if _is_rows(step):  # No value has this name. The rows of the node's operands meet in it.
+            return [ValueAxis(f"rows of {node.output}", 0, 1)]
+        if is_op(node, *RECURRENT):
+            return []
+        if step.operand in places and places[step.operand] < len(node.output):
+            return [step.axis._replace(value=node.output[places[step.operand]])]
+        return self.index.onward(step)
+
+    def _is_rows(self, place: Place) -> bool:
+        return any(map(_is_rows, self._walk(place).steps))
+
+    def _is_time(self, place: Place) -> bool:
+        return any(map(_is_time, self._walk(place).steps))
+
+    def _as_length(self, name: str, axis: int, output: str) -> Length:
+        walk = self._walk((name, axis))
+        for node, _, _ in filter(_is_time, walk.steps):
+            if attribute(node, "sliding_window_cache"):
+                return Length(axis, attribute(node, "local_window_size"))
+            if node.op_type == "CausalConvWithState":
+                history = self._history(node, 0, attribute(node, "dilation", 1))
+                return Length(axis, attribute(node, "state_length") or history)
+        leading = self._leading_to(output, walk)
+        joins = list(filter(_joins, leading))
+        cuts = list(filter(self._cuts, leading))
+        if joins and not cuts:
+            return Length(axis, 0, keeps_all=True)
+        tails = set(map(self._tail, cuts))
+        tail = tails.pop() if len(tails) == 1 else None
+        convolutions = self._convolutions(self._start((name, axis)))
+        if convolutions:
+            return Length(axis, tail or self._widest_history(convolutions))
+        if tail and any(self._is_attended(step.node) for step in joins):
+            return Length(
+                axis, 0
+            )  # Attention would take zeros for tokens, so its window fills up from empty.
+        return Length(axis, None)
+
+    def _leading_to(self, output: str, walk: Walk) -> list[Step]:
+        """The steps of a walk that are on a way to `output`."""
+        arriving = defaultdict(list)
+        for step in walk.steps:
+            for axis in self._onward(step):
+                arriving[axis].append(step)
+        steps = [step for axis in walk.axes if axis.value == output for step in arriving.pop(axis, ())]
+        for step in steps:
+            steps += arriving.pop(step.axis, ())
+        return steps
+
+    def _cuts(self, step: Step) -> bool:
+        """Whether a node may give the axis another size, other than by a join."""
+        node, _, axis = step
+        if is_op(node, "Split"):
+            return bool(attribute(node, "axis", 0) % axis.rank == axis.place)
+        if is_op(node, "Slice"):
+            return self._sliced_at(step) is not None
+        return is_op(node, "Pad")
+
+    def _sliced_at(self, step: Step) -> int | None:
+        """The place of the axis in the lists of a Slice, if it may be there."""
+        listed = self.index.numbers(step.node, 3, "axes")
+        if listed is None:
+            return step.axis.rank  # No list is as long, so no bound is read.
+        places = [axis % step.axis.rank for axis in listed] or list(range(step.axis.rank))
+        return places.index(step.axis.place) if step.axis.place in places else None
+
+    def _tail(self, cut: Step) -> int | None:
+        """`k`, if the cut is `[-k:]`."""
+        at = self._sliced_at(cut) if is_op(cut.node, "Slice") else None
+        if at is None:
+            return None
+        starts = self.index.numbers(cut.node, 1, "starts") or []
+        ends = self.index.numbers(cut.node, 2, "ends") or []
+        if at >= min(len(starts), len(ends)) or not 0 < -starts[at] <= ends[at]:
+            return None
+        return -starts[at]
+
+    def _convolutions(self, start: ValueAxis) -> list[Step]:
+        """The Conv nodes that slide along the whole of an axis, once something has been joined to it."""
+
+        def uncut(step: Step) -> list[ValueAxis]:
+            return [] if self._cuts(step) else self._onward(step)
+
+        joins = filter(_joins, self.index.follow(start, uncut).steps)
+        walks = [self.index.follow(axis, uncut) for join in joins for axis in uncut(join)]
+        steps = [step for walk in walks for step in walk.steps]
+        return [
+            step for step in steps if is_op(step.node, "Conv") and step.operand == 0 and step.axis.place > 1
+        ]
+
+    def _widest_history(self, convolutions: Iterable[Step]) -> int | None:
+        sizes = []
+        for node, _, axis in convolutions:
+            at = axis.place - 2
+            ones = [1] * axis.rank
+            is_padded = any(attribute(node, "pads", [])[at :: axis.rank - 2])
+            is_padded = is_padded or attribute(node, "auto_pad", b"").startswith(b"SAME")
+            size = self._history(node, at, attribute(node, "dilations", ones)[at])
+            if size is None or is_padded or attribute(node, "strides", ones)[at] != 1:
+                return None
+            sizes.append(size)
+        return max(sizes)
+
+    def _history(self, convolution: NodeProto, at: int, dilation: int) -> int | None:
+        """How many earlier frames a convolution reads along its spatial axis `at`."""
+        kernel = self.index.shapes.get(operand(convolution, 1), [])[2:]
+        size = kernel[at] if at < len(kernel) else None
+        return (size - 1) * dilation if isinstance(size, int) else None
+
+    def _is_attended(self, join: NodeProto) -> bool:
+        """Whether attention reads the join: an operator of its own, or a product with other data."""
+        moved = self.index.after(join.output[0], *Moving.KEEP_ELEMENTS, *Moving.REPEATS, "Mul")
+        readers = [join, *(node for value in moved for node in self.index.readers(value))]
+        products = [node for node in readers if is_op(node, "MatMul", "Einsum")]
+        return any(map(is_attention, readers)) or any(self._data.issuperset(node.input) for node in products)
+
+    @cached_property
+    def _data(self) -> set[str]:
+        return computed_from(self.index.graph, self.roles.inputs)
+
+
+def _is_rows(step: Step) -> bool:
+    """Whether an operator that has state takes the axis as its batch."""
+    node, _, axis = step
+    places = state_places(node)
+    if not places or (step.operand != 0 and step.operand not in places):
+        return False
+    if is_op(node, *RECURRENT):
+        return axis.place == recurrent_batch_axis(node)
+    is_stacked = is_attention(node) and axis.rank == 5  # Keys and values, one after the other.
+    return axis.place == int(is_stacked)
+
+
+def _is_time(step: Step) -> bool:
+    node, _, axis = step
+    places = state_places(node)
+    if is_op(node, "Concat"):
+        return _joins(step)
+    if is_op(node, *RECURRENT):
+        return step.operand == 0 and axis.place == 1 - recurrent_batch_axis(node)
+    if step.operand not in places:
+        return False
+    if node.op_type == "CausalConvWithState":
+        return axis.place == (1 if attribute(node, "state_channels_last") else 2)
+    if node.op_type == "TensorScatter":
+        return bool(axis.place == attribute(node, "axis", -2) % axis.rank)
+    return is_attention(node) and axis.place == axis.rank - 2
+
+
+def _joins(step: Step) -> bool:
+    """Whether the node makes the axis longer."""
+    node, _, axis = step
+    if is_op(node, "Concat"):
+        return attribute(node, "axis", 0) % axis.rank == axis.place and len(set(node.input)) > 1
+    writes_in_place = attribute(node, "past_present_share_buffer")
+    writes_in_place = writes_in_place or (node.op_type == "MultiHeadAttention" and operand(node, 8))
+    return is_attention(node) and _is_time(step) and not writes_in_place
+
+
+def _is_longer(later: Dim, dim: Dim) -> bool:
+    """Whether `later` is declared as more than `dim`, however long that is."""
+    expression = parse_expression(str(later))
+    if expression is None:
+        return False
+    size = expression.evaluate(dict.fromkeys(expression.names, 1) | {str(dim): _LONG})
+    return size is not None and size > _LONG

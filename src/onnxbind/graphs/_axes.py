@@ -6,18 +6,18 @@ A walk stops at every node that it has no rule for, so what it finds is evidence
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from onnx import GraphProto, ModelProto, NodeProto, helper, inliner, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, inliner, numpy_helper
 
 from onnxbind.graphs._cut import annotate_types, typed_values, without_weights
 from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._walk import defined_names, subgraphs
-from onnxbind.typeinfo import Moving, attribute, is_op, operand
+from onnxbind.typeinfo import Moving, attribute, is_anonymous, is_op, operand
 
-_BROADCASTING = {"Add", "Sub", "Mul", "Div", "Pow", "Sum", "Mean", "Max", "Min", "Where", "And", "Or"}
+BROADCASTING = {"Add", "Sub", "Mul", "Div", "Pow", "Sum", "Mean", "Max", "Min", "Where", "And", "Or"}
 _KEEPING_AXES = {  # Those of the first operand. A size may change.
     *(*Moving.KEEP_SHAPE, *Moving.QUANTIZERS, "CastLike", "Dropout", "Expand", "Pad", "Slice", "Split"),
     *("Abs", "Neg", "Not", "Exp", "Log", "Sqrt", "Clip", "Relu", "Gelu", "Sigmoid", "Tanh", "Softmax"),
@@ -44,8 +44,23 @@ class Step(NamedTuple):
 
 
 class Walk(NamedTuple):
-    axes: set[ValueAxis]
+    """`axes` has each axis that was reached, with the steps that make it."""
+
+    axes: dict[ValueAxis, list[Step]]
     steps: list[Step]
+
+    def leading_to(self, ends: Iterable[ValueAxis]) -> list[Step]:
+        """The steps that are on a way to one of `ends`."""
+        pending = list(ends)
+        seen = set(pending)
+        steps = []
+        for axis in pending:
+            for step in self.axes.get(axis, ()):
+                steps.append(step)
+                if step.axis not in seen:
+                    seen.add(step.axis)
+                    pending.append(step.axis)
+        return steps
 
 
 def outline(model: ModelProto) -> GraphProto:
@@ -67,7 +82,7 @@ def _lay_out(graph: GraphProto, names: dict[str, str], flat: GraphProto) -> None
     for value in typed_values(graph).values():
         flat.value_info.add(name=names.get(value.name, value.name), type=value.type)
     for tensor in graph.initializer:
-        if math.prod(tensor.dims) <= _MOST_NUMBERS:
+        if _is_at_hand(tensor):
             flat.initializer.append(tensor)
             flat.initializer[-1].name = names.get(tensor.name, tensor.name)
     for node in graph.node:
@@ -78,10 +93,14 @@ def _lay_out(graph: GraphProto, names: dict[str, str], flat: GraphProto) -> None
             for output, *choices in zip(outputs, *results, strict=False):
                 flat.node.append(helper.make_node("Where", [*inputs, *choices], [output]))
             continue
-        settings = [each for each in node.attribute if math.prod(each.t.dims) <= _MOST_NUMBERS]
+        settings = [each for each in node.attribute if _is_at_hand(each.t)]
         flat.node.add(
             op_type=node.op_type, domain=node.domain, input=inputs, output=outputs, attribute=settings
         )
+
+
+def _is_at_hand(tensor: TensorProto) -> bool:
+    return math.prod(tensor.dims) <= _MOST_NUMBERS and tensor.data_location != TensorProto.EXTERNAL
 
 
 def _lay_out_branch(branch: GraphProto, outer: dict[str, str], flat: GraphProto) -> list[str]:
@@ -118,16 +137,17 @@ class AxisIndex(GraphIndex):
         listed: list[int] | None = None if constant is None else attribute(constant, "value_ints")
         return listed
 
-    def follow(self, start: ValueAxis, onward: Callable[[Step], list[ValueAxis]]) -> Walk:
-        """Every axis that `start` becomes. `onward` is `self.onward`, or a rule that builds on it."""
-        walk = Walk({start}, [])
-        pending = [start]
+    def follow(self, starts: Iterable[ValueAxis], onward: Callable[[Step], list[ValueAxis]]) -> Walk:
+        """Every axis that `starts` become. `onward` is `self.onward`, or a rule that builds on it."""
+        walk = Walk({axis: [] for axis in starts}, [])
+        pending = list(walk.axes)
         for axis in pending:
             for step in self._steps(axis):
                 walk.steps.append(step)
-                fresh = [each for each in onward(step) if each not in walk.axes]
-                walk.axes.update(fresh)
-                pending += fresh
+                for result in onward(step):
+                    if result not in walk.axes:
+                        pending.append(result)
+                    walk.axes.setdefault(result, []).append(step)
         return walk
 
     def _steps(self, axis: ValueAxis) -> Iterator[Step]:
@@ -151,7 +171,7 @@ class AxisIndex(GraphIndex):
         _, place, rank = step.axis
         if node.op_type == "Concat":
             return place, rank
-        if node.op_type in _BROADCASTING or (node.op_type == "Expand" and step.operand == 0):
+        if node.op_type in BROADCASTING or (node.op_type == "Expand" and step.operand == 0):
             added = max(0, len(self.shapes.get(node.output[0], ())) - rank)
             return place + added, rank + added
         if node.op_type == "Gather":
@@ -160,6 +180,8 @@ class AxisIndex(GraphIndex):
             return None
         if node.op_type in _KEEPING_AXES:
             return place, rank
+        if node.op_type == "Reshape":
+            return self._by_its_name(step)
         if node.op_type == "Transpose":
             order = attribute(node, "perm") or range(rank)[::-1]
             return (order.index(place), rank) if len(order) == rank else None
@@ -170,6 +192,15 @@ class AxisIndex(GraphIndex):
         if node.op_type in ("Squeeze", "Unsqueeze", *_REDUCING):
             return self._among_other_axes(step)
         return None
+
+    def _by_its_name(self, step: Step) -> tuple[int, int] | None:
+        """For a node whose result has the axis's name once, as inference has carried it there."""
+        before = self.shapes.get(step.axis.value, [])
+        after = self.shapes.get(step.node.output[0], [])
+        dim = before[step.axis.place] if len(before) == step.axis.rank else None
+        if not isinstance(dim, str) or is_anonymous(dim) or before.count(dim) != 1 or after.count(dim) != 1:
+            return None
+        return after.index(dim), len(after)
 
     def _gathered(self, step: Step) -> tuple[int, int] | None:
         data, indices = (self.shapes.get(name) for name in step.node.input)

@@ -4,14 +4,13 @@ The axis that counts time has three forms. A cache grows, so it starts empty. A 
 size from the start, as an empty one would lose the first frames. Anything else has no known first size.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from onnx import GraphProto, NodeProto
 
-from onnxbind.graphs._axes import ValueAxis, AxisIndex, Step, Walk
+from onnxbind.graphs._axes import BROADCASTING, AxisIndex, Step, ValueAxis, Walk
 from onnxbind.graphs._roles import (
     RECURRENT,
     InputRoles,
@@ -35,7 +34,7 @@ from onnxbind.typeinfo import (
 )
 
 Place: TypeAlias = tuple[str, int]  # An input, and one of its axes.
-_LONG = 1 << 20  # A length that no declared window reaches.
+_LONG = 100_000  # A length that no declared window reaches.
 
 
 class Length(NamedTuple):
@@ -57,7 +56,7 @@ class StateAxes:
     def __init__(self, graph: GraphProto, inputs: Mapping[str, TypeInfo | None]) -> None:
         self.index = AxisIndex(graph)
         self.roles = InputRoles(self.index, inputs)
-        self._walks: dict[Place, Walk] = {}
+        self._meeting: dict[Place, set[ValueAxis]] = {}
         self._lengths: dict[tuple[str, str], Length | None] = {}
 
     def length(self, name: str, output: str, next_dims: Sequence[Dim]) -> Length | None:
@@ -69,19 +68,26 @@ class StateAxes:
     def _possible_lengths(self, name: str, output: str, next_dims: Sequence[Dim]) -> Iterator[Length]:
         dims = self.roles.shape(name)
         free = [axis for axis, dim in enumerate(dims) if fixed_size(dim) is None]
-        timed = [axis for axis in free if self._is_time((name, axis))]
-        lengths = (self._as_length(name, axis, output) for axis in timed)
+        walks = {axis: self.index.follow([self._start((name, axis))], self._unmixed) for axis in free}
+        timed = [axis for axis in free if any(map(_is_time, walks[axis].steps))]
+        lengths = (self._as_length((name, axis), walks[axis], output) for axis in timed)
         yield from (length for length in lengths if length.first_size is not None)
         for axis, later in enumerate(next_dims):
             if axis in free and _is_longer(later, dims[axis]):
                 yield Length(axis, 0, keeps_all=True)
-        moved = self.index.after(name, *Moving.KEEP_ELEMENTS, *Moving.SELECTS)
-        for axis in timed:  # A join of what is computed from the state says nothing about the state.
-            if any(step.axis.value in moved for step in filter(_is_time, self._walk((name, axis)).steps)):
-                yield Length(axis, None)
         named = self.roles.growing_axis(name)
+        if named is not None and self._gains_elements(name, output):  # The name only picks the axis.
+            yield Length(named.value, 0, keeps_all=True)
+        yield from (Length(axis, None) for axis in timed)
         if named is not None:
             yield Length(named.value, None)
+
+    def _gains_elements(self, name: str, output: str) -> bool:
+        """Whether `output` is all of `name` and more, in whatever shape."""
+        moved = self.index.after(name, *Moving.KEEP_ELEMENTS)
+        readers = [node for value in moved for node in self.index.readers(value)]
+        joined = [node.output[0] for node in readers if is_op(node, "Concat")]
+        return any(output in self.index.after(value, *Moving.KEEP_ELEMENTS, "Concat") for value in joined)
 
     def batch(self, names: Iterable[str]) -> Place | None:
         """The input and the axis that give a call's batch size."""
@@ -92,7 +98,7 @@ class StateAxes:
         for place in places:
             if NameHint.BATCH.fits(str(self._dim(place))):
                 return place
-        places = [place for place in places if not self._is_time(place)]
+        places = [place for place in places if self._start(place) not in self._time_axes]
         for place in places:
             if sounds_like_batch(self._dim(place)):
                 return place
@@ -116,22 +122,45 @@ class StateAxes:
         return next((axis for axis in axes if NameHint.BATCH.fits(str(self._dim((name, axis))))), None)
 
     def are_tied(self, first: Place, second: Place) -> bool:
-        """Whether two axes of inputs have one name, or become one axis of some value."""
+        """Whether two axes of inputs have one name, or become one axis of some value.
+
+        It takes a walk for each `second`.
+        """
         dim = self._dim(first)
         if isinstance(dim, str) and not is_anonymous(dim) and dim == self._dim(second):
             return True
         if 1 in (dim, self._dim(second)):  # It is broadcast over whatever it meets.
             return False
-        return not self._walk(first).axes.isdisjoint(self._walk(second).axes)
+        if second not in self._meeting:
+            reached = self.index.follow([self._start(second)], self._onward).axes
+            self._meeting[second] = {*reached, *self._sources(reached)}
+        return self._start(first) in self._meeting[second]
 
     def _dim(self, place: Place) -> Dim:
         name, axis = place
         return self.roles.shape(name)[axis]
 
-    def _walk(self, place: Place) -> Walk:
-        if place not in self._walks:
-            self._walks[place] = self.index.follow(self._start(place), self._onward)
-        return self._walks[place]
+    @cached_property
+    def _whole(self) -> Walk:
+        """One walk from all axes of all inputs, as one from each would cross a deep graph many times."""
+        places = [(name, axis) for name in self.roles.inputs for axis in range(len(self.roles.shape(name)))]
+        return self.index.follow(map(self._start, places), self._onward)
+
+    def _sources(self, ends: Iterable[ValueAxis]) -> set[ValueAxis]:
+        return {step.axis for step in self._whole.leading_to(ends)}
+
+    def _reaching(self, test: Callable[[Step], bool]) -> set[ValueAxis]:
+        """The axes that come, in the end, to a step that passes `test`."""
+        ends = {step.axis for step in filter(test, self._whole.steps)}
+        return ends | self._sources(ends)
+
+    @cached_property
+    def _row_axes(self) -> set[ValueAxis]:
+        return self._reaching(_is_rows)
+
+    @cached_property
+    def _time_axes(self) -> set[ValueAxis]:
+        return self._reaching(_is_time)
 
     def _start(self, place: Place) -> ValueAxis:
         name, axis = place
@@ -149,28 +178,33 @@ class StateAxes:
             return [step.axis._replace(value=node.output[places[step.operand]])]
         return self.index.onward(step)
 
+    def _unmixed(self, step: Step) -> list[ValueAxis]:
+        """As `_onward`, but only while the values are still the state's own."""
+        node = step.node
+        is_mixed = is_op(node, *BROADCASTING) and len(self._data.intersection(node.input)) > 1
+        if is_op(node, "MatMul", "Gemm", "Conv") or (is_mixed and node.op_type != "Where"):
+            return []
+        return self._onward(step)
+
     def _is_rows(self, place: Place) -> bool:
-        return any(map(_is_rows, self._walk(place).steps))
+        return self._start(place) in self._row_axes
 
-    def _is_time(self, place: Place) -> bool:
-        return any(map(_is_time, self._walk(place).steps))
-
-    def _as_length(self, name: str, axis: int, output: str) -> Length:
-        walk = self._walk((name, axis))
+    def _as_length(self, place: Place, walk: Walk, output: str) -> Length:
+        axis = place[1]
         for node, _, _ in filter(_is_time, walk.steps):
             if attribute(node, "sliding_window_cache"):
                 return Length(axis, attribute(node, "local_window_size"))
             if node.op_type == "CausalConvWithState":
                 history = self._history(node, 0, attribute(node, "dilation", 1))
                 return Length(axis, attribute(node, "state_length") or history)
-        leading = self._leading_to(output, walk)
+        leading = walk.leading_to(each for each in walk.axes if each.value == output)
         joins = list(filter(_joins, leading))
         cuts = list(filter(self._cuts, leading))
         if joins and not cuts:
             return Length(axis, 0, keeps_all=True)
         tails = set(map(self._tail, cuts))
         tail = tails.pop() if len(tails) == 1 else None
-        convolutions = self._convolutions(self._start((name, axis)))
+        convolutions = self._convolutions(self._start(place))
         if convolutions:
             return Length(axis, tail or self._widest_history(convolutions))
         if tail and any(self._is_attended(step.node) for step in joins):
@@ -179,54 +213,48 @@ class StateAxes:
             )  # Attention would take zeros for tokens, so its window fills up from empty.
         return Length(axis, None)
 
-    def _leading_to(self, output: str, walk: Walk) -> list[Step]:
-        """The steps of a walk that are on a way to `output`."""
-        arriving = defaultdict(list)
-        for step in walk.steps:
-            for axis in self._onward(step):
-                arriving[axis].append(step)
-        steps = [step for axis in walk.axes if axis.value == output for step in arriving.pop(axis, ())]
-        for step in steps:
-            steps += arriving.pop(step.axis, ())
-        return steps
-
     def _cuts(self, step: Step) -> bool:
         """Whether a node may give the axis another size, other than by a join."""
         node, _, axis = step
         if is_op(node, "Split"):
             return bool(attribute(node, "axis", 0) % axis.rank == axis.place)
         if is_op(node, "Slice"):
-            return self._sliced_at(step) is not None
+            bounds = self._bounds(step)
+            return bounds is None or bounds.start != 0 or bounds.stop < _LONG or bounds.step != 1
         return is_op(node, "Pad")
 
-    def _sliced_at(self, step: Step) -> int | None:
-        """The place of the axis in the lists of a Slice, if it may be there."""
-        listed = self.index.numbers(step.node, 3, "axes")
-        if listed is None:
-            return step.axis.rank  # No list is as long, so no bound is read.
-        places = [axis % step.axis.rank for axis in listed] or list(range(step.axis.rank))
-        return places.index(step.axis.place) if step.axis.place in places else None
+    def _bounds(self, step: Step) -> range | None:
+        """What a Slice takes of the axis; None if that is computed."""
+        node, _, axis = step
+        starts = self.index.numbers(node, 1, "starts")
+        listed = self.index.numbers(node, 3, "axes")
+        if listed is None or not (listed or starts):
+            return None
+        places = [each % axis.rank for each in listed] or list(range(len(starts or ())))
+        if axis.place not in places:
+            return range(_LONG)
+        at = places.index(axis.place)
+        ends = self.index.numbers(node, 2, "ends")
+        strides = self.index.numbers(node, 4, "steps")
+        if not starts or not ends or strides is None:
+            return None
+        return range(starts[at], ends[at], strides[at] if strides else 1)
 
     def _tail(self, cut: Step) -> int | None:
         """`k`, if the cut is `[-k:]`."""
-        at = self._sliced_at(cut) if is_op(cut.node, "Slice") else None
-        if at is None:
+        bounds = self._bounds(cut) if is_op(cut.node, "Slice") else None
+        if bounds is None or bounds.step != 1 or not 0 < -bounds.start <= bounds.stop:
             return None
-        starts = self.index.numbers(cut.node, 1, "starts") or []
-        ends = self.index.numbers(cut.node, 2, "ends") or []
-        if at >= min(len(starts), len(ends)) or not 0 < -starts[at] <= ends[at]:
-            return None
-        return -starts[at]
+        return -bounds.start
 
     def _convolutions(self, start: ValueAxis) -> list[Step]:
         """The Conv nodes that slide along the whole of an axis, once something has been joined to it."""
 
         def uncut(step: Step) -> list[ValueAxis]:
-            return [] if self._cuts(step) else self._onward(step)
+            return [] if self._cuts(step) else self._unmixed(step)
 
-        joins = filter(_joins, self.index.follow(start, uncut).steps)
-        walks = [self.index.follow(axis, uncut) for join in joins for axis in uncut(join)]
-        steps = [step for walk in walks for step in walk.steps]
+        joins = filter(_joins, self.index.follow([start], uncut).steps)
+        steps = self.index.follow([axis for join in joins for axis in uncut(join)], uncut).steps
         return [
             step for step in steps if is_op(step.node, "Conv") and step.operand == 0 and step.axis.place > 1
         ]

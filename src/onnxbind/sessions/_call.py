@@ -59,14 +59,14 @@ class Call:
         taken = [name for name in inputs if name in engine.signature.inputs or engine.overrides(name)]
         route, bound_route = engine.route(taken, outputs), engine.bound_route(taken, outputs, self.on_device)
         self._target: Target | None = Target(engine, route, bound_route, frozenset(inputs) - set(taken))
-        self._plain_route = None if on_device or len(taken) < len(inputs) else route
+        self.plain_route = None if on_device or len(taken) < len(inputs) else route
         engines.close_with(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Call, (self.engines, self.inputs, self.outputs, self.on_device)
 
     def close(self) -> None:
-        self._target = self._plain_route = None
+        self._target = self.plain_route = None
 
     @property
     def target(self) -> Target:
@@ -77,7 +77,7 @@ class Call:
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         """Run on `feeds`, whose keys are `inputs`."""
-        route = self._plain_route
+        route = self.plain_route
         sizes = self._quick_sizes(feeds)
         if route is None or sizes is None:
             return self.run_adopted(feeds, None, None)
@@ -90,7 +90,7 @@ class Call:
         self, feeds: dict[str, Any], out: Arrays | None, timeout: float | None, cancel: threading.Event | None
     ) -> list[Any]:
         stop = None if timeout is None and cancel is None else Stop(timeout, cancel)
-        route, buffers = self._plain_route, self._known_buffers
+        route, buffers = self.plain_route, self._known_buffers
         sizes = self._quick_sizes(feeds)
         if route is None or sizes is None or (out is not None and not (buffers and buffers.are(out))):
             return self.run_adopted(feeds, out, stop)

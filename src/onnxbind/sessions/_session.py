@@ -231,7 +231,8 @@ class Session:
         """
         from onnxbind.sessions._stream import Steps, Stream
 
-        return Stream(Steps(self._engines, state, {} if constant is None else constant, rows or {}))
+        constants = {} if constant is None else constant
+        return Stream(Steps(self._engines, state, constants, {} if rows is None else rows))
 
     def plan(
         self,

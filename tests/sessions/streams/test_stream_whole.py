@@ -85,6 +85,13 @@ def test_the_state_outlives_the_session(calls):
     assert stream.state["h"].tolist() == [calls]
 
 
+def test_a_closed_session_makes_no_first_state():
+    with session(SUMMING.replace("[n]", "[1]")) as opened:
+        stream = opened.stream()
+    with pytest.raises(ExecutionError, match="the session is closed"):
+        stream.state["h"]
+
+
 def test_a_closed_stream_shows_no_state_until_it_is_reset():
     stream = after(3)
     stream.close()

@@ -119,6 +119,7 @@ def test_the_window_of_an_attention_fills_up_from_empty():
         pytest.param(
             f"{JOIN} new_cache = Slice(joined, zero, one, one) y = Neg(x)", id="cut on another axis"
         ),
+        pytest.param(f"{JOIN} new_cache = Slice(joined, zero, end, last) y = Neg(x)", id="a slice of all"),
         pytest.param(
             """first = Constant<value = int64 {0}>() row = Gather<axis = 1>(cache, first)
             flat = Squeeze(x, one)
@@ -138,6 +139,17 @@ def test_a_cache_that_is_kept_whole_starts_empty(nodes):
     stream.run({"x": FRAMES[..., :5]})
     stream.run({"x": FRAMES[..., 5:]})
     assert stream.state["cache"].tolist() == FRAMES.tolist()
+
+
+def test_a_name_picks_the_axis_of_a_cache_that_grows_in_another_shape():
+    text = """g(float[?] x, float[1,past] h) => (float[1,total] hn) <int64[1] all = {-1}> {
+        flat = Reshape(h, all)
+        joined = Concat<axis = 0>(flat, x)
+        hn = Flatten<axis = 0>(joined)
+    }"""
+    stream = session(text).stream()
+    stream.run({"x": [1, 2]})
+    assert stream.state["h"].tolist() == [[1, 2]]
 
 
 def test_a_cache_grows_inside_a_function():

@@ -6,7 +6,7 @@ batch may also come from the feeds. A size that nothing tells is an error.
 """
 
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 from onnx import GraphProto
 
 from onnxbind.errors import OnnxBindError, Problem, ValidationError
-from onnxbind.graphs import Length, StateAxes, outline, prune
+from onnxbind.graphs import Length, StateAxes, computed_from, outline, prune
 from onnxbind.sessions._call import Call
 from onnxbind.sessions._engines import Engines
 from onnxbind.typeinfo import (
@@ -76,6 +76,7 @@ class StateLayout:
     ) -> None:
         self.stated_rows = stated_rows
         self._row_axes = dict(stated_rows)
+        self._free_axes: dict[str, list[int]] = {}
         self._engines = engines
         self._types = engines.signature.inputs | engines.signature.overridable
         self._outputs = {name: output for output, name in pairs.items()}
@@ -107,7 +108,12 @@ class StateLayout:
 
     def free_axes(self, name: str) -> list[int]:
         """The steady axes that have no declared size."""
-        return [axis for axis in self.steady_axes(name) if fixed_size(self.dims(name)[axis]) is None]
+        if name not in self._free_axes:
+            dims = self.dims(name)
+            self._free_axes[name] = [
+                axis for axis in self.steady_axes(name) if fixed_size(dims[axis]) is None
+            ]
+        return self._free_axes[name]
 
     def is_state(self, name: str) -> bool:
         return name in self._outputs
@@ -182,7 +188,9 @@ class StateLayout:
     ) -> int:
         roles = graph_of(self._engines).roles
         is_batch = axis == self._likely_row_axis(name, open_axes)
-        size = roles.state_size(name, axis, partial(self._measure, feeds, sizes), is_batch=is_batch)
+        size = None
+        if not (is_batch and self._has_call_rows(name, axis)):  # Measuring may load a part of the model.
+            size = roles.state_size(name, axis, partial(self._measure, feeds, sizes), is_batch=is_batch)
         if size is None and is_batch:
             size = self.call_rows(feeds)
         if size is None:
@@ -206,7 +214,7 @@ class StateLayout:
         is_absent = inferred and axis < -len(inferred)
         if is_absent or _size_at(inferred, axis) is not None:
             return _size_at(inferred, axis)
-        if not index.dependencies([value])[1].isdisjoint(self._outputs):
+        if value in self._from_state:
             return None
         try:
             part = self._engines.for_part(prune(self._engines.loaded()[0].parse(), [value]))
@@ -217,6 +225,10 @@ class StateLayout:
             return _size_at(Call(part, tuple(given), (value,), ()).run(given)[0].shape, axis)
         finally:
             part.close()
+
+    @cached_property
+    def _from_state(self) -> set[str]:
+        return computed_from(graph_of(self._engines).index.graph, self._outputs)
 
     def named_sizes(self, held: Mapping[str, Any]) -> dict[str, int]:
         """The size that held values give each name of a steady axis."""
@@ -244,10 +256,9 @@ class StateLayout:
                     expected = f"a size of {size} on {self._describe(name, axis)}, as {first} has"
                     raise ValidationError(Problem(name, expected, str(shape[axis])))
 
-    def _named(self, name: str, axes: Collection[int]) -> Iterator[tuple[int, str]]:
-        for axis, dim in enumerate(self.dims(name)):
-            if axis in axes and isinstance(dim, str) and not is_anonymous(dim):
-                yield axis, dim
+    def _named(self, name: str, axes: Iterable[int]) -> list[tuple[int, str]]:
+        dims = self.dims(name)
+        return [(axis, str(dims[axis])) for axis in axes if not is_anonymous(dims[axis])]
 
     def ties(self, held: Mapping[str, Any], feeds: Mapping[str, Any]) -> list[SharedSize]:
         """Check a first call against `held`, and give what later calls must be checked for."""
@@ -268,25 +279,35 @@ class StateLayout:
         axis = self._likely_row_axis(name, self.free_axes(name))
         if axis is None or self.batch is None:
             return []
-        is_proven = graph_of(self._engines).are_tied((name, axis), self.batch)
-        return (
-            [SharedSize(*self.batch, name, axis)] if is_proven or shape[axis] == self.call_rows(feeds) else []
-        )
+        # Without proof, an axis is held to the batch only if it has that size now.
+        if self._has_call_rows(name, axis) or shape[axis] == self.call_rows(feeds):
+            return [SharedSize(*self.batch, name, axis)]
+        return []
+
+    def _has_call_rows(self, name: str, axis: int) -> bool:
+        """Whether the model shows that an axis is as long as the call's batch."""
+        return self.batch is not None and graph_of(self._engines).are_tied((name, axis), self.batch)
 
     def require_steady(
-        self, name: str, before: Any, after: Any, feeds: Mapping[str, Any], is_made: bool
+        self,
+        before: Mapping[str, Any],
+        after: Mapping[str, Any],
+        feeds: Mapping[str, Any],
+        assigned: Collection[str],
     ) -> None:
         """Refuse a first call that has shown a state to be of the wrong size, by giving it another."""
-        length = self.lengths.get(name)
-        window = [length.axis] if length is not None and length.first_size else []
         fed_sizes = {size for value in feeds.values() for size in shape_of(value)}
-        for axis, (old, new) in enumerate(zip(shape_of(before), shape_of(after), strict=False)):
-            was_broadcast = old == 1 and new in fed_sizes
-            is_suspect = axis in window or (axis in self.free_axes(name) and (is_made or was_broadcast))
-            if old != new and is_suspect:
-                expected = f"a size on {self._describe(name, axis)} that the call keeps"
-                note = f"assign stream.state[{name!r}] with the size that the model needs"
-                raise ValidationError(Problem(name, expected, f"{old}, which became {new}", note))
+        for name in self._outputs:
+            length = self.lengths.get(name)
+            window = [length.axis] if length is not None and length.first_size else []
+            for axis in [*window, *self.free_axes(name)]:
+                old = before[name].shape[axis]
+                new = _size_at(shape_of(after[name]), axis)
+                was_broadcast = old == 1 and new in fed_sizes
+                if new != old and (axis in window or name not in assigned or was_broadcast):
+                    expected = f"a size on {self._describe(name, axis)} that the call keeps"
+                    note = f"assign stream.state[{name!r}] with the size that the model needs"
+                    raise ValidationError(Problem(name, expected, f"{old}, which became {new}", note))
 
 
 def shape_of(item: object) -> tuple[Any, ...]:
@@ -294,8 +315,8 @@ def shape_of(item: object) -> tuple[Any, ...]:
     return getattr(item, "shape", None) or ()
 
 
-def _size_at(shape: Collection[int | None], axis: int) -> int | None:
-    return list(shape)[axis] if -len(shape) <= axis < len(shape) else None
+def _size_at(shape: Sequence[int | None], axis: int) -> int | None:
+    return shape[axis] if -len(shape) <= axis < len(shape) else None
 
 
 def _declared_size(dim: Dim, sizes: Mapping[str, int]) -> int | None:

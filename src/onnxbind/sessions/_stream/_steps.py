@@ -6,8 +6,8 @@ the feeds and any stated constraints, since the state is the runtime's own resul
 """
 
 from collections.abc import Collection, Mapping
-from types import MappingProxyType
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -17,9 +17,10 @@ from onnxbind.sessions._call import Call, unknown_names
 from onnxbind.sessions._cancellation import Stop
 from onnxbind.sessions._engine import Resident
 from onnxbind.sessions._engines import Engines
-from onnxbind.sessions._stream._layout import StateLayout, SharedSize, graph_of, shape_of
+from onnxbind.sessions._stream._held import Held
+from onnxbind.sessions._stream._layout import SharedSize, StateLayout, graph_of, shape_of
 from onnxbind.sessions._stream._pairs import checked_pairs, find_pairs
-from onnxbind.sessions._stream._rows import Origins, checked_row_axes, picked
+from onnxbind.sessions._stream._rows import checked_row_axes, picked
 from onnxbind.sessions._stream._swapping import SwappingSteps, swapping_steps
 from onnxbind.typeinfo import NameHint
 from onnxbind.values import (
@@ -33,25 +34,8 @@ from onnxbind.values import (
     names_with_checked_values,
 )
 
-
-@attrs.define(eq=False, weakref_slot=False)
-class Held:
-    """All that a stream holds between two calls. It is replaced whole, and never changed.
-
-    Attributes:
-        values: The state and the constants. Only `swapping` writes to their arrays, so forks share them.
-        ties: What the feeds must match; None until a call has checked the values.
-        origins: Which rows are known to be copies of one another.
-        shapes: Those of the last call, if it left the state's as they were.
-        repeats: How many calls before it had them too.
-    """
-
-    values: dict[str, Any]
-    ties: list[SharedSize] | None = None
-    origins: Origins = MappingProxyType({})
-    shapes: list[Any] | None = None
-    repeats: int = 0
-    swapping: SwappingSteps | None = None
+# What a stream holds, and the steps for its next call if that is one of their sides.
+Position: TypeAlias = tuple[Held, SwappingSteps | None]
 
 
 class Steps:
@@ -101,7 +85,7 @@ class Steps:
         checker = FeedChecker(signature, dims="ignore", strict=self.engines.strict)
         return {name: clone(value) for name, value in checker.check(_on_the_host(values)).values.items()}
 
-    def step(self, held: Held, feeds: object, stop: Stop | None) -> tuple[NamedValues, Held]:
+    def step(self, held: Held, feeds: object, stop: Stop | None) -> tuple[NamedValues, Position]:
         fed, sizes = self._checked_feeds(feeds, held)
         values = held.values
         ties = held.ties
@@ -109,27 +93,29 @@ class Steps:
             values, ties = self._completed(values, fed, sizes)
         for tie in ties:
             tie.require(fed, values)
+        route = self._call.plain_route
         if held.ties is None or self._is_constrained:
-            results = self._call.run_adopted(fed | values, None, stop, ignoring=self._names_with_lengths())
-        else:
+            results = self._call.run_adopted(fed | values, None, stop, ignoring=self._names_with_lengths)
+        elif route is None:
             results = self._call.execute(fed | values, {}, stop)
+        else:
+            results = route(fed | values, stop)
         outputs = NamedValues(zip(self.outputs, results, strict=False))
         following = self._following(results[len(self.outputs) :], values)
         if held.ties is None and self.engines.dims != "ignore":
-            for name in self.state_names:
-                self.layout.require_steady(name, values[name], following[name], fed, name not in held.values)
+            self.layout.require_steady(values, following, fed, assigned=held.values)
+        after = Held(following, ties, held.origins)
         first = next(iter(self.state_names))
         if not self._may_swap or shape_of(following[first]) != shape_of(values[first]):
-            return outputs, Held(following, ties, held.origins)
-        shapes = [shape_of(value) for each in (fed, outputs, following) for value in each.values()]
-        repeats = held.repeats + 1 if shapes == held.shapes else 0
-        swapping = None
-        if repeats == 1:  # Two calls in a row with these shapes suggest that more follow.
-            swapping = swapping_steps(self._call.target.engine, fed, outputs, following, self.pairs)
-        if swapping is None:
-            return outputs, Held(following, ties, held.origins, shapes, repeats)
-        self.engines.close_with(swapping)
-        return outputs, Held(swapping.sides[0], ties, swapping=swapping)
+            return outputs, (after, None)
+        after.shapes = [shape_of(value) for each in (fed, outputs, following) for value in each.values()]
+        after.repeats = held.repeats + 1 if after.shapes == held.shapes else 0
+        if after.repeats == 1:  # Two calls in a row with these shapes suggest that more follow.
+            swapping = swapping_steps(self._call.target.engine, fed, outputs, after, self.pairs)
+            if swapping is not None:
+                self.engines.close_with(swapping)
+                return outputs, (swapping.sides[0], swapping)
+        return outputs, (after, None)
 
     def reordered(self, held: Held, order: list[int]) -> Held:
         shared = self._shared_constants()
@@ -195,9 +181,11 @@ class Steps:
                 values[name] = layout.first_value(name, fed | constants, known)
         if self.engines.dims == "ignore":
             return values, []
-        layout.require_whole(values)
+        if not self.state_names.isdisjoint(given):
+            layout.require_whole(values)
         return values, layout.ties(values, fed)
 
+    @cached_property
     def _names_with_lengths(self) -> set[str]:
         """The values whose declared sizes exporters tie wrongly."""
         lengths = self.layout.lengths
@@ -210,7 +198,7 @@ class Steps:
         state = dict(zip(self.state_names, results, strict=True))
         if self._switch is not None:  # Once it has its cache, it returns an empty one for the encoder.
             state = {name: value for name, value in state.items() if 0 not in value.shape}
-        return values | state
+        return state if len(state) == len(values) else values | state
 
 
 def on_the_host(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The stream, and its state as a mapping.
 
-A stream holds one `Held`, and each change is one assignment of another. So whatever stops a change, the
+A stream has one `Position`, and each change is one assignment of another. So whatever stops a change, the
 state is that of before or of after it. A call that is stopped after the assignment puts the earlier one back.
 """
 
@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import attrs
 from numpy.typing import NDArray
 
 from onnxbind._util import public
 from onnxbind.errors import ExecutionError
 from onnxbind.sessions._cancellation import Stop, acquire, in_thread, time_limit
+from onnxbind.sessions._stream._held import Held
 from onnxbind.sessions._stream._rows import checked_order
-from onnxbind.sessions._stream._steps import Held, Steps, on_the_host
+from onnxbind.sessions._stream._steps import Position, Steps, on_the_host
 from onnxbind.values import NamedValues, clone
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Stream:
     def __init__(self, steps: Steps, held: Held | None = None) -> None:
         self.pairs = steps.pairs
         self._steps = steps
-        self._held: Held | None = held or Held(steps.constants)
+        self._position: Position | None = (held or Held(steps.constants), None)
         self._lock = threading.RLock()
         self._queues: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -53,24 +53,22 @@ class Stream:
     def state(self, values: Mapping[str, Any]) -> None:
         checked = self._checked(values)
         with self._lock:
-            held = self._open().values
-            if (
-                isinstance(values, State) and values._steps is self._steps
-            ):  # The constants' rows go back with it.
-                held = values._values
-            self._held = Held({name: held[name] for name in self._steps.constants} | checked)
+            held = self._open()[0].values
+            if isinstance(values, State) and values._steps is self._steps:
+                held = values._values  # The constants' rows go back with it.
+            self._hold(Held({name: held[name] for name in self._steps.constants} | checked))
 
     def reset(self) -> None:
         """Go back to the first state, which the next call makes anew, and to the constants as given."""
         with self._lock:
-            self._held = Held(self._steps.constants)
+            self._hold(Held(self._steps.constants))
 
     def fork(self) -> "Stream":
         """An independent stream in the same state. It shares the arrays, so it copies nothing."""
         self._steps.engines.loaded()
         with self._lock:
-            held = attrs.evolve(self._open(), swapping=None)
-            self._held = held
+            held = self._open()[0]
+            self._hold(held)
         return Stream(self._steps, held)
 
     __copy__ = fork
@@ -82,7 +80,7 @@ class Stream:
         """
         rows = checked_order(order)
         with self._lock:
-            self._held = self._steps.reordered(self._open(), rows)
+            self._hold(self._steps.reordered(self._open()[0], rows))
 
     def run(
         self, feeds: object, *, timeout: float | None = None, cancel: threading.Event | None = None
@@ -91,7 +89,7 @@ class Stream:
 
         `feeds`, `timeout` and `cancel` are as in `Session.run`. The wait for a turn counts towards `timeout`.
         """
-        move: list[Held] = []
+        move: list[Position] = []
         try:
             return self._advance(
                 feeds, None if timeout is None and cancel is None else Stop(timeout, cancel), move
@@ -107,7 +105,7 @@ class Stream:
         """
         import asyncio
 
-        move: list[Held] = []
+        move: list[Position] = []
         # Waiting here holds no thread. A lock serves one loop, and lasts while a call has it or waits.
         queue = self._queues.setdefault(asyncio.get_running_loop(), asyncio.Lock())
         async with time_limit(timeout), queue:
@@ -120,18 +118,18 @@ class Stream:
     def close(self) -> None:
         """Release the state. Until `reset`, its use is an `ExecutionError`; the session stays open."""
         with self._lock:
-            self._held = None
+            self._position = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         steps = self._steps
-        values = {name: on_the_host(value) for name, value in self.fork()._open().values.items()}
+        values = {name: on_the_host(value) for name, value in self.fork()._open()[0].values.items()}
         return _unpickled, (steps.engines, steps.pairs, steps.constants, steps.layout.stated_rows, values)
 
     def __repr__(self) -> str:
         return f"Stream(inputs={list(self._steps.fed)}, outputs={list(self._steps.outputs)})"
 
-    def _advance(self, feeds: object, stop: Stop | None, move: list[Held]) -> NamedValues:
-        """Make a call. `move` gets what was held before it and after it, for `_take_back`."""
+    def _advance(self, feeds: object, stop: Stop | None, move: list[Position]) -> NamedValues:
+        """Make a call. `move` gets the position before it and after it, for `_take_back`."""
         lock = self._lock
         # `with` has no timeout. The lock is taken inside the `try`, so that Ctrl-C cannot leave it held.
         try:
@@ -140,19 +138,19 @@ class Stream:
             else:
                 stop.check()
                 acquire(lock, stop)
-            before = self._held or self._open()
-            swapping = before.swapping
+            before = self._position or self._open()
+            held, swapping = before
             outputs = None
             if swapping is not None:
-                side = before.values is swapping.sides[1]
+                side = held is swapping.sides[1]
                 outputs = swapping.step(side, feeds, stop)
-                after = Held(swapping.sides[not side], before.ties, swapping=swapping)
+                after: Position = (swapping.sides[not side], swapping)
             if outputs is None:
-                outputs, after = self._steps.step(before, feeds, stop)
+                outputs, after = self._steps.step(held, feeds, stop)
             move += before, after
             if stop is not None:  # A task that is cancelled later than this finds the move.
                 stop.check()
-            self._held = after
+            self._position = after
             lock.release()
             return outputs
         except BaseException:
@@ -160,16 +158,20 @@ class Stream:
                 lock.release()
             raise
 
-    def _take_back(self, move: list[Held]) -> None:
+    def _take_back(self, move: list[Position]) -> None:
         if move:
             with self._lock:
-                if self._held is move[1]:
-                    self._held = move[0]
+                if self._position is move[1]:
+                    self._position = move[0]
 
-    def _open(self) -> Held:
-        if self._held is None:
+    def _hold(self, held: Held) -> None:
+        """Any swapping steps end here, so that nothing writes to its arrays."""
+        self._position = (held, None)
+
+    def _open(self) -> Position:
+        if self._position is None:
             raise ExecutionError("the stream is closed; reset() opens it again")
-        return self._held
+        return self._position
 
     def _checked(self, values: object) -> dict[str, Any]:
         return self._steps.checked(values, "state", self._steps.state_names, "state's inputs")
@@ -189,9 +191,9 @@ class State(Mapping[str, Any]):
         self._stream = stream
         self._steps = stream._steps
         with stream._lock:
-            held = stream._open()
-            if held.swapping is not None:
-                held.swapping.lend(self)
+            held, swapping = stream._open()
+            if swapping is not None:
+                swapping.lend(self)
         self._values = held.values
 
     def __getitem__(self, name: str) -> Any:
@@ -199,6 +201,7 @@ class State(Mapping[str, Any]):
             raise KeyError(name)
         if name in self._values:
             return clone(on_the_host(self._values[name]))
+        self._steps.engines.loaded()  # Zeros from a closed session would pass for a result.
         return self._steps.layout.first_value(name, None, {})
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -209,8 +212,8 @@ class State(Mapping[str, Any]):
         stream = self._stream
         checked = stream._checked(values)
         with stream._lock:
-            self._values = stream._open().values | checked
-            stream._held = Held(self._values)
+            self._values = stream._open()[0].values | checked
+            stream._hold(Held(self._values))
 
     def __contains__(self, name: object) -> bool:
         return name in self._steps.state_names

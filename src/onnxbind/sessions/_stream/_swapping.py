@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from onnxbind.errors import ExecutionError
 from onnxbind.sessions._cancellation import Stop
 from onnxbind.sessions._engine import Arrays, Engine
+from onnxbind.sessions._stream._held import Held
 from onnxbind.values import NamedValues
 
 _MOST_COPIED_BYTES = 256 << 10  # Past this, copying the feeds and the results costs more than it saves.
@@ -17,7 +18,7 @@ _ndarray = np.ndarray
 
 
 class SwappingSteps:
-    """Each of the two `sides` has the state and the constants.
+    """Each of the two `sides` has a state of its own, and the same constants.
 
     A step reads one side and writes the other, so one that fails or is taken back has changed nothing.
     """
@@ -26,7 +27,7 @@ class SwappingSteps:
         self,
         feeds: Arrays,
         results: Arrays,
-        sides: list[dict[str, Any]],
+        sides: list[Held],
         calls: list[Callable[[Stop | None], object]],
     ) -> None:
         self.sides = sides
@@ -69,22 +70,22 @@ class SwappingSteps:
 
 
 def swapping_steps(
-    engine: Engine, feeds: Arrays, results: Arrays, held: Arrays, pairs: Mapping[str, str]
+    engine: Engine, feeds: Arrays, results: Arrays, held: Held, pairs: Mapping[str, str]
 ) -> SwappingSteps | None:
     """Steps shaped like one that has left `held`; None if the engine cannot take them."""
     copied = [*feeds.values(), *results.values()]
-    if any(type(value) is not _ndarray for value in [*copied, *held.values()]):
+    if any(type(value) is not _ndarray for value in [*copied, *held.values.values()]):
         return None
     if sum(array.nbytes for array in copied) > _MOST_COPIED_BYTES:
         return None
     own_feeds = _copies(feeds)
     own_results = _copies(results)
-    state = {name: held[name] for name in pairs.values()}
-    sides = [{**held, **_copies(state)}, {**held, **_copies(state)}]
+    state = {name: held.values[name] for name in pairs.values()}
+    sides = [Held(held.values | _copies(state), held.ties) for _ in range(2)]
     calls = []
     for read, written in (sides, sides[::-1]):
-        targets = {output: written[name] for output, name in pairs.items()}
-        call = engine.fixed_call(own_feeds | read, own_results | targets)
+        targets = {output: written.values[name] for output, name in pairs.items()}
+        call = engine.fixed_call(own_feeds | read.values, own_results | targets)
         if call is None:
             return None
         calls.append(call)

@@ -42,6 +42,8 @@ class Service:
         self.client = TestClient(app)
         self.api = self.client.get("/openapi.json").json()
         self.schemas = self.api["components"]["schemas"]
+        request = self.api["paths"]["/predict"]["post"]["requestBody"]
+        self.body_schema = request["content"]["application/json"]["schema"]
 
     def post(self, body, content_type="application/json"):
         content = body if isinstance(body, str | bytes) else json.dumps(body)
@@ -59,8 +61,7 @@ class Service:
         return response.json()["detail"][0]
 
     def describes(self, body):
-        schema = self.api["paths"]["/predict"]["post"]["requestBody"]["content"]["application/json"]["schema"]
-        return Draft202012Validator(self.api | schema).is_valid(body)
+        return Draft202012Validator(self.api | self.body_schema).is_valid(body)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +117,8 @@ def test_an_initializer_is_overridden_only_when_given(tmp_path):
     assert service.answer({"x": [1], "w": [2]}) == {"sum total": [3]}
     assert service.answer({"x": [1], "w": None}) == {"sum total": [101]}
     assert service.answer({"x": 1}) == {"sum total": [101]}
+    assert service.Inputs(x=[1]).model_dump(mode="json") == {"x": [1], "w": None}
+    assert "None is a missing value" in service.refusal({"x": None, "w": [2]})["msg"]
 
 
 @pytest.mark.parametrize("side", ["inputs", "outputs"])
@@ -173,6 +176,10 @@ def test_numbers_that_json_lacks_go_both_ways_as_text(ratio):
     answer = ratio.answer('{"x": [[0, NaN], ["-Infinity", "NaN"]]}')
     assert answer == {"y": [["Infinity", "NaN"], [0, "NaN"]]}
     validate(answer, ratio.schemas["Outputs"])
+
+
+def test_a_boolean_beside_a_fraction_is_read(ratio):
+    assert ratio.answer({"x": [[True, 0.5]]}) == {"y": [[1, 2]]}
 
 
 def test_an_empty_batch_has_an_empty_answer(ratio):
@@ -359,6 +366,12 @@ def test_a_model_that_is_not_tabular_takes_no_records(declared):
     assert not service.describes([{"x": 1, "w": 1}])
     assert not service.describes([{"w": 1}])
     assert "dictionary" in service.refusal([{"x": 1, "w": 1}])["msg"]
+
+
+def test_the_schema_offers_each_form_of_a_body_once(forest, ratio):
+    assert [form.get("title") for form in forest.body_schema["anyOf"]] == [None, "Record", "Records"]
+    assert ratio.body_schema == {"$ref": "#/components/schemas/Inputs"}
+    assert forest.Inputs.model_json_schema(mode="serialization")["title"] == "Inputs"
 
 
 def test_a_record_leaves_an_optional_input_out():

@@ -200,6 +200,26 @@ def test_bad_protocol_requests(change, cause):
         open_inference.request_from_json(body, SIGNATURE)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "cause"),
+    [({}, "a list of 'inputs'"), ([7], "with a 'name'"), ([{"name": 7}], "with a 'name'")],
+)
+def test_a_request_without_named_inputs_is_refused(inputs, cause):
+    with pytest.raises(ValidationError, match=cause):
+        open_inference.request_from_json({"inputs": inputs}, SIGNATURE)
+
+
+def test_an_element_type_that_the_protocol_lacks_is_refused():
+    with pytest.raises(UnsupportedError, match="cannot carry"):
+        open_inference.model_metadata(Signature({"x": parse("complex64[1]")}, {}), "m")
+
+
+def test_a_response_is_read_in_the_types_of_a_signature():
+    body = open_inference.response_to_json({"score": np.float64([0.5])}, Signature({}, {"score": None}), "m")
+    assert body["outputs"][0]["datatype"] == "FP64"
+    assert open_inference.response_from_json(body, SIGNATURE)["score"].dtype == np.float32
+
+
 def test_protocol_responses():
     outputs = {"score": np.float32([0.5, np.nan])}
     body = strictly(open_inference.response_to_json(outputs, SIGNATURE, "ranker", id="42"))

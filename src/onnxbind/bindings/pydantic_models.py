@@ -127,10 +127,13 @@ class BaseInputs(pydantic.BaseModel):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
-        # A model validator would share the model's entry among the schemas, which is for the tensors alone.
         if cls.__pydantic_complete__:
             return cls.__pydantic_core_schema__
-        return core_schema.with_info_wrap_validator_function(cls._validated, handler(source))
+        tensors = handler(source)
+        if cls._records.columns.inputs:  # The class's name stays with the tensors, one form of the body.
+            return core_schema.with_info_wrap_validator_function(cls._validated, tensors)
+        named = handler.resolve_ref_schema(tensors)
+        return core_schema.with_info_wrap_validator_function(cls._validated, named, ref=named.pop("ref"))
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> dict[str, Any]:

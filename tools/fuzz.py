@@ -23,7 +23,7 @@ from google.protobuf.message import DecodeError
 from onnxbind import OnnxBindError, Signature, TensorInfo, ValidationError, values
 from onnxbind.conformance import Report
 from onnxbind.conformance._known._files import parse_jsonc, parse_toml
-from onnxbind.tables import CsvChoices, TableRequest, feeds_from_csv
+from onnxbind.tables import CsvChoices, TableRequest, TableSource
 from onnxbind.training import Checkpoint
 from onnxbind.typeinfo import parse
 from onnxbind.typeinfo._dims import parse_expression
@@ -235,7 +235,9 @@ TARGETS = {
     "csv": Target(
         lambda: alone("a,b,c\n1.5,2,x\n3,4,y\n", 'Title\r\n\r\nA;B;C\r\n"1,5";2;"x;y"\r\n'),
         mutate_text,
-        lambda text, _: feeds_from_csv(text, TableRequest(TABLE), CsvChoices(), str),
+        lambda text, _: list(
+            TableSource("t.csv", TableRequest(TABLE), CsvChoices(), 64, str, text.encode(errors="replace")).blocks()
+        ),
     ),
     "checkpoint": Target(
         lambda: alone(*(path.read_bytes() for path in files("ort-training-1.19/mlp_sgd/checkpoint*"))),

@@ -24,7 +24,9 @@ _NAME_THE_ENCODING = (
     "name the file's encoding with --encoding (encoding= in Python); Excel on Windows writes cp1252"
 )
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_END_MARKS = "\x1a\0"  # Ctrl-Z is the end-of-file mark that Windows' `copy` appends.
+_OPENING_FENCE = re.compile(r"```[^\r\n]*(?=[\r\n])")
+_CLOSING_FENCE = re.compile(r"(?<=[\r\n])```\s*+\Z")
+_UNDECIDED = "\r\n\x1a\0` \t"  # What these mean depends on what follows them.
 _EXACT_FLOATS = 2.0**53
 # What stands where the parser stopped, and what that says about the file.
 _JSON_HINTS = (
@@ -67,30 +69,37 @@ def decode_settings(data: bytes) -> str:
 
 def decode_text(data: bytes, encoding: str | None = None, remedy: str = _NAME_THE_ENCODING) -> str:
     """The text, with line feeds for line ends. With no `encoding` it must be UTF-8, UTF-16 or UTF-32."""
-    return "".join(text_pieces(iter([data]), encoding, remedy))
+    return _with_line_feeds("".join(text_pieces(iter([data]), encoding, remedy)).rstrip("\0"))
 
 
 def text_pieces(
     chunks: Iterator[bytes], encoding: str | None, remedy: str = _NAME_THE_ENCODING
 ) -> Iterator[str]:
-    """As `decode_text`, for a file of any length. A chunk may end inside a character."""
+    """The text of a file of any length, with its own line ends. A chunk may end inside a character.
+
+    A piece does not end inside a line end. A Markdown fence is left out, and the lines keep their numbers.
+    """
     head = next(chunks, b"")
     Source(head).refuse_lfs_pointer()
     if not encoding or head.startswith(_MARKS):  # A file that states its encoding knows best.
         encoding = json.detect_encoding(head)
     line = 1
     held = ""
+    fence = None
     try:
         "".encode(encoding)  # Unlike `iterdecode`, this refuses codecs such as "hex".
         for number, text in enumerate(codecs.iterdecode(chain([head], chunks), encoding)):
             if number == 0:
-                text = _without_fence(text.lstrip("\ufeff"))
-            text = held + text
-            body = text.rstrip("\r" + _END_MARKS)  # What these mean depends on what follows them.
-            held = text[len(body) :]
-            piece = _with_line_feeds(body)
-            line += piece.count("\n")
-            yield piece
+                text = text.lstrip("\ufeff")
+                if fence := _OPENING_FENCE.match(text):
+                    text = text[fence.end() :]
+            body = text.rstrip(_UNDECIDED)
+            if body:
+                piece = held + body
+                held = ""
+                line += _with_line_feeds(piece).count("\n")
+                yield piece
+            held += text[len(body) :]
     except LookupError:
         raise FormatError(f"{encoding!r} is not the name of a text encoding") from None
     except UnicodeError as error:
@@ -98,19 +107,19 @@ def text_pieces(
             held += error.object[: error.start].decode(error.encoding, "replace")
         line += _with_line_feeds(held).count("\n")
         raise FormatError(f"line {line} is not {encoding} text; {remedy}") from None
-    yield _with_line_feeds(held.rstrip(_END_MARKS))
+    yield _CLOSING_FENCE.sub("", held) if fence else _without_end_marks(held)
+
+
+def _without_end_marks(ending: str) -> str:
+    """Windows' `copy` appends Ctrl-Z. NULs are padding after a line end, and else part of the last cell."""
+    body = ending.rstrip("\x1a\0")
+    return body if body.endswith(("\r", "\n")) else ending.rstrip("\x1a")
 
 
 def _with_line_feeds(text: str) -> str:
     if "\r" not in text:
         return text
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _without_fence(text: str) -> str:
-    """Text that was copied from Markdown, without its fence. The lines keep their numbers."""
-    fenced = re.fullmatch(r"```[^\r\n]*(.*[\r\n])```\s*", text, re.DOTALL)
-    return fenced[1] if fenced else text
 
 
 class RoundedNumber(float):

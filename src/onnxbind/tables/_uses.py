@@ -1,7 +1,8 @@
 """What a caller asks of a table, and so what each column is for: an input, a copy, or nothing."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import attrs
@@ -55,17 +56,34 @@ class TableRequest:
 
 @attrs.frozen
 class ColumnUses:
-    """The use of each column, by its place. `types` has the type of the cells of those that feed an input."""
+    """The use of each column, by its place. `types` has the type of the cells of those that feed an input.
+
+    Attributes:
+        lists: Those of them whose cells are containers.
+        makes_maps: Whether each row becomes a map, in which a missing cell has no key.
+    """
 
     header: Sequence[str]
     plan: ColumnPlan
     types: Mapping[int, ElementType | None]
     fills: Mapping[int, Any]
     kept: Sequence[int]
+    lists: Collection[int]
+    makes_maps: bool
+
+    @cached_property
+    def numeric(self) -> set[int]:
+        return {column for column, kind in self.types.items() if kind not in (None, ElementType.STRING)}
+
+    @cached_property
+    def used_titles(self) -> set[str]:
+        return {self.header[column] for column in (*self.types, *self.kept)}
 
     def stand_in(self, column: int) -> Any:
         """What a missing cell becomes; None if it is a problem."""
         element_type = self.types[column]
+        if column in self.lists:
+            return None
         if column in self.fills or element_type is None:
             return self.fills.get(column)
         if element_type is ElementType.STRING:
@@ -79,21 +97,22 @@ def column_uses(
     signature = request.signature
     if not named:  # There is nothing to match, so stated columns are taken in their order.
         signature = attrs.evolve(signature, constraints=attrs.evolve(signature.constraints, columns={}))
-    kept = _places(header, request.keep, "keep")
+    kept = places_of(header, request.keep, "keep")
     plan = _plan_around(header, signature, set(kept), holds_lists)
-    types = {column: _cell_type(signature.inputs[name]) for column, name in plan.owners().items()}
+    types = {column: cell_type(signature.inputs[name]) for column, name in plan.owners().items()}
     by_input = {name: plan.by_name[name] for name in request.fill if name in plan.by_name}
     others = [name for name in request.fill if name not in by_input]
-    places = by_input | dict(zip(others, _places(header, others, "fill"), strict=True))
+    places = by_input | dict(zip(others, places_of(header, others, "fill"), strict=True))
     fills = {
-        column: _fill(name, request.fill[name], types[column])
+        column: fill_value(name, request.fill[name], types[column])
         for name, column in places.items()
         if column in types
     }
-    return ColumnUses(header, plan, types, fills, kept)
+    makes_maps = any(record_type(signature.inputs[name]) for name in plan.matrices)
+    return ColumnUses(header, plan, types, fills, kept, set(filter(holds_lists, types)), makes_maps)
 
 
-def _places(header: Sequence[str], names: Iterable[str], argument: str) -> list[int]:
+def places_of(header: Sequence[str], names: Iterable[str], argument: str) -> list[int]:
     found, _ = match_columns(header, names)
     problems = [
         Problem(argument, f"one of the columns ({listed(header)})", repr(name), suggestion(name, header))
@@ -126,13 +145,13 @@ def _plan_around(
     return ColumnPlan(by_name, matrices, plan.problems)
 
 
-def _cell_type(info: TypeInfo | None) -> ElementType | None:
+def cell_type(info: TypeInfo | None) -> ElementType | None:
     record = record_type(info)
     cell = without_optional(record.value if record else info)
     return cell.element_type if isinstance(cell, TensorInfo) and not cell.element_type.is_complex else None
 
 
-def _fill(name: str, value: Any, element_type: ElementType | None) -> Any:
+def fill_value(name: str, value: Any, element_type: ElementType | None) -> Any:
     """The value as a cell of its column. Text may spell a number, as on the command line."""
     if element_type is None:
         return value
@@ -142,7 +161,7 @@ def _fill(name: str, value: Any, element_type: ElementType | None) -> Any:
             value = number
     path = f"fill[{name!r}]"
     try:
-        array = coercer(TensorInfo(element_type))(value)
+        array = coercer(TensorInfo(element_type), rounds=True)(value)
     except ValidationError as error:
         raise RequestError(error.under(path).problems) from None
     if array.ndim:

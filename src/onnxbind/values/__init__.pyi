@@ -21,7 +21,7 @@ from ._proto import loads as loads
 from ._proto import save as save
 from ._proto import to_proto as to_proto
 from ._sample import sample as sample
-from ._table_feeds import feeds_from_table as feeds_from_table
+from ._tables import feeds_from_table as feeds_from_table
 from ._validate import validate as validate
 
 # isort: split
@@ -45,6 +45,10 @@ from ._coerce import cast as cast
 from ._coerce import cast_exact_numbers as cast_exact_numbers
 from ._coerce import coercer as coercer
 from ._coerce import integer_range as integer_range
+from ._coerce import column_items as column_items
+from ._coerce import is_from as is_from
+from ._coerce import is_missing as is_missing
+from ._coerce import records_of as records_of
 from ._coerce import table_columns as table_columns
 from ._coerce import to_text as to_text
 from ._constraints import ConstraintChecker as ConstraintChecker
@@ -92,17 +96,18 @@ from ._sample import size_of as size_of
 from ._shapes import Bindings as Bindings
 from ._shapes import CompiledShapes as CompiledShapes
 from ._shapes import boxes_scalars as boxes_scalars
-from ._table_feeds import ColumnPlan as ColumnPlan
-from ._table_feeds import as_table as as_table
-from ._table_feeds import column_names as column_names
-from ._table_feeds import feeds_by_plan as feeds_by_plan
-from ._table_feeds import holds_lists as holds_lists
-from ._table_feeds import lone_input as lone_input
-from ._table_feeds import match_columns as match_columns
-from ._table_feeds import matrix_width as matrix_width
-from ._table_feeds import plan_columns as plan_columns
-from ._table_feeds import record_type as record_type
-from ._table_feeds import split_table as split_table
+from ._tables import ColumnPlan as ColumnPlan
+from ._tables import as_table as as_table
+from ._tables import column_names as column_names
+from ._tables import feeds_by_plan as feeds_by_plan
+from ._tables import holds_lists as holds_lists
+from ._tables import lone_input as lone_input
+from ._tables import match_columns as match_columns
+from ._tables import matrix_width as matrix_width
+from ._tables import plan_columns as plan_columns
+from ._tables import record_type as record_type
+from ._tables import input_of_whole_rows as input_of_whole_rows
+from ._tables import with_known_texts as with_known_texts
 from ._tensor_form import RECORD_KEY as RECORD_KEY
 from ._tensor_form import LoweredBoundary as LoweredBoundary
 from ._tensor_form import TensorForm as TensorForm

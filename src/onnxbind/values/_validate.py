@@ -12,7 +12,7 @@ from onnxbind.values._coerce import coercer, table_columns
 from onnxbind.values._constraints import ConstraintChecker
 from onnxbind.values._infer import describe
 from onnxbind.values._shapes import NO_SIZES, Bindings, CompiledShapes
-from onnxbind.values._table_feeds import as_table, matrix_by_name, split_table
+from onnxbind.values._tables import as_table, matrix_by_name, split_table
 
 DimsMode: TypeAlias = Literal["error", "warn", "ignore"]
 

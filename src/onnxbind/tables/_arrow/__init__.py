@@ -1,4 +1,4 @@
-"""Tables of any length, read and written a part at a time. Only this folder needs pyarrow."""
+"""Frames, Parquet files and results. Only this folder needs pyarrow."""
 
 from onnxbind.errors import UnsupportedError
 
@@ -7,9 +7,23 @@ try:
 except ImportError as error:
     raise UnsupportedError(f"pyarrow cannot be imported ({error}); install onnxbind[tables]") from error
 
-from onnxbind.tables._arrow._block import Block
-from onnxbind.tables._arrow._results import as_reader, joined, record_batch, result_columns
-from onnxbind.tables._arrow._sources import TableSource
+from onnxbind.tables._arrow._arrays import concatenated, filled_array, text_array
+from onnxbind.tables._arrow._frames import frames_of
+from onnxbind.tables._arrow._kept import kept_column
+from onnxbind.tables._arrow._parquet import folder_frames, parquet_frames
+from onnxbind.tables._arrow._results import as_reader, record_batch, result_columns
 from onnxbind.tables._arrow._writing import write_table
 
-__all__ = ["Block", "TableSource", "as_reader", "joined", "record_batch", "result_columns", "write_table"]
+__all__ = [
+    "as_reader",
+    "concatenated",
+    "filled_array",
+    "folder_frames",
+    "frames_of",
+    "kept_column",
+    "parquet_frames",
+    "record_batch",
+    "result_columns",
+    "text_array",
+    "write_table",
+]

@@ -1,23 +1,30 @@
 """Writing Arrow batches as Parquet, CSV or JSON Lines."""
 
+import datetime
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
+from uuid import UUID
 
 import pyarrow as pa
-import pyarrow.compute as pc
-from pyarrow import csv
 
 from onnxbind._util import StrPath, atomic_write
 from onnxbind.errors import FormatError, Problem, UnsupportedError, ValidationError
+from onnxbind.tables._arrow._arrays import ARROW_ERRORS
 from onnxbind.tables._arrow._results import refuse_losing_rows
 from onnxbind.values import describe
 
 _FORMULA = r"^[=+\-@\t\r]"  # A spreadsheet would run a cell that starts so.
 _NUMBER = r"^[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?$"
+_TEXTS = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "fixed_size_binary")
+# The extension types that mean what they store.
+_PLAIN_EXTENSIONS = ("arrow.json", "arrow.fixed_shape_tensor")
 
 
 def write_table(results: "pa.RecordBatchReader | pa.Table", path: StrPath) -> int:
@@ -49,62 +56,109 @@ def write_table(results: "pa.RecordBatchReader | pa.Table", path: StrPath) -> in
     return rows
 
 
+@contextmanager
+def _holding(title: str, kind: Any, form: str) -> Iterator[None]:
+    try:
+        yield
+    except ARROW_ERRORS as error:
+        remedy = {"CSV": "; write .parquet or .jsonl", "JSON Lines": "; write .parquet"}.get(form, "")
+        raise UnsupportedError(f"the column {title!r} holds {kind}, which {form} cannot ({error}){remedy}") from None
+
+
 def _write_parquet(file: IO[bytes], schema: Any, batches: Iterable[Any]) -> None:
     from pyarrow import parquet
 
+    for field in schema:
+        if not pa.types.is_primitive(field.type) or pa.types.is_interval(field.type):
+            with _holding(field.name, field.type, "Parquet"):
+                parquet.ParquetWriter(pa.MockOutputStream(), pa.schema([field])).close()
     repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
     with (
         parquet.ParquetWriter(file, schema, use_dictionary=repeating) as writer,
         ThreadPoolExecutor(1) as thread,
     ):
+
+        def write(batch: Any) -> None:
+            try:
+                writer.write_batch(batch)
+            except pa.ArrowException as error:
+                raise UnsupportedError(f"the results cannot be written as Parquet: {error}") from None
+
         writing = thread.submit(lambda: None)
         for batch in batches:  # Each is written while the next is made.
             writing.result()
-            writing = thread.submit(writer.write_batch, batch)
+            writing = thread.submit(write, batch)
         writing.result()
 
 
+def _plain(column: Any) -> Any:
+    """A column in a type that text can spell whole. Bytes become the text that they encode."""
+    if pa.types.is_dictionary(column.type):
+        return _plain(column.dictionary_decode())
+    extension = getattr(column.type, "extension_name", None)
+    if extension == "arrow.uuid":
+        return pa.array([cell and str(UUID(bytes=cell)) for cell in column.storage.to_pylist()], pa.string())
+    if extension in _PLAIN_EXTENSIONS:
+        return _plain(column.storage)
+    if extension is not None:
+        raise TypeError("its meaning would be lost")
+    if str(column.type).partition("[")[0] in _TEXTS:
+        return column.cast(pa.string())
+    return column
+
+
 def _write_csv(file: IO[bytes], schema: Any, batches: Iterable[Any]) -> None:
-    empty = _for_spreadsheets(pa.RecordBatch.from_pylist([], schema))
+    from pyarrow import csv
+
+    empty = _for_spreadsheets(schema.names, [pa.nulls(0, kind) for kind in schema.types])
     with csv.CSVWriter(file, empty.schema) as writer:
         for batch in batches:
-            writer.write_batch(_for_spreadsheets(batch))
+            writer.write_batch(_for_spreadsheets(schema.names, batch.columns))
 
 
-def _for_spreadsheets(batch: Any) -> Any:
-    columns = [
-        flat for pair in zip(batch.schema.names, batch.columns, strict=True) for flat in _flattened(*pair)
-    ]
-    titles = _inert(pa.array([title for title, _ in columns], pa.string())).to_pylist()
-    return pa.RecordBatch.from_arrays([_inert(column) for _, column in columns], titles)
+def _for_spreadsheets(titles: list[str], columns: list[Any]) -> Any:
+    spread = []
+    for title, column in zip(titles, columns, strict=True):
+        with _holding(title, column.type, "CSV"):
+            spread += _spread(title, column)
+    titles = _inert(pa.array([title for title, _ in spread], pa.string())).to_pylist()
+    for title, count in Counter(titles).items():
+        if count > 1:
+            raise UnsupportedError(f"two columns of the CSV file would have the title {title!r}")
+    return pa.RecordBatch.from_arrays([column for _, column in spread], titles)
 
 
-def _flattened(title: str, column: Any) -> Iterator[tuple[str, Any]]:
+def _spread(title: str, column: Any) -> Iterator[tuple[str, Any]]:
+    import pyarrow.compute as pc
+
+    column = _plain(column)
     if pa.types.is_fixed_size_list(column.type):
         for index in range(column.type.list_size):
-            yield from _flattened(f"{title}.{index}", pc.list_element(column, index))
+            yield from _spread(f"{title}.{index}", pc.list_element(column, index))
     elif pa.types.is_nested(column.type):
-        raise UnsupportedError(
-            f"the column {title!r} holds {column.type}, which CSV cannot; write .parquet or .jsonl"
-        )
+        raise TypeError("a cell has one value")
+    elif column.type == pa.string():
+        yield title, _inert(column)
     else:
+        column[:1].cast(pa.string())  # The writer would raise the same, and name no column.
         yield title, column
 
 
 def _inert(column: Any) -> Any:
     """Text that a spreadsheet would take for a formula, behind an apostrophe."""
-    if "string" not in str(column.type):
-        return column
-    column = column.cast(pa.string())
+    import pyarrow.compute as pc
+
     risky = pc.and_not(pc.match_substring_regex(column, _FORMULA), pc.match_substring_regex(column, _NUMBER))
     return pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)
 
 
 def _write_json_lines(file: IO[bytes], schema: Any, batches: Iterable[Any]) -> None:
-    encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False, default=str).encode
+    encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
+    titles = schema.names
     for batch in batches:
         lines = []
-        for record in batch.to_pylist():
+        for cells in zip(*map(_json_cells, titles, batch.columns), strict=True):
+            record = dict(zip(titles, cells, strict=True))
             try:
                 lines.append(encode(record))
             except ValueError:
@@ -112,12 +166,33 @@ def _write_json_lines(file: IO[bytes], schema: Any, batches: Iterable[Any]) -> N
         file.write("".join(f"{line}\n" for line in lines).encode())
 
 
+def _json_cells(title: str, column: Any) -> list[Any]:
+    with _holding(title, column.type, "JSON Lines"):
+        column = _plain(column)
+        kind = column.type
+        if getattr(kind, "unit", None) == "ns" and not pa.types.is_duration(kind):
+            return list(column.cast(pa.string()).to_pylist())  # Python's own types end at microseconds.
+        if "time64[ns]" in str(kind):
+            raise TypeError("its nanoseconds would be lost")
+        cells: list[Any] = column.to_pylist()
+        while pa.types.is_fixed_size_list(kind):
+            kind = kind.value_type
+        is_number = pa.types.is_integer(kind) or kind in (pa.float32(), pa.float64())
+        return cells if is_number or kind == pa.string() else _spelt(cells)
+
+
 def _spelt(value: Any) -> Any:
-    """With the numbers that JSON lacks as the texts that `to_json` gives them."""
+    """With texts for what JSON lacks. Those for numbers are as `to_json` gives them."""
     if isinstance(value, dict):
         return {key: _spelt(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if type(value) in (list, tuple):
         return [_spelt(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
-    return value
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, Decimal | UUID | datetime.date | datetime.time | datetime.timedelta):
+        return str(value)
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise TypeError(f"it has no spelling for {type(value).__name__}")

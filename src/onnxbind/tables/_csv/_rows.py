@@ -1,22 +1,32 @@
-"""Finding the table in CSV text: its delimiter, its header and its rows."""
+"""CSV text of any length, split into rows and cells a block at a time.
 
-import csv
-import io
+A block is first rewritten with marks that UTF-8 never uses: one for the end of a cell, one for the end of a
+row, and one in place of a cell's quotes. numpy then finds every cell, with no work in Python for each.
+"""
+
 import re
-from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
-from onnxbind.errors import FormatError
-from onnxbind.tables._numbers import is_number
-from onnxbind.typeinfo import ElementType, Signature, TensorInfo, without_optional
-from onnxbind.values import column_names, lone_input, match_columns, matrix_width
+import numpy as np
 
-_DELIMITERS = ",;\t|"
-_MOST_CONTROLS = 80  # Among the first 4,096 characters. In UTF-16 that is misread, every other one is.
-_EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
-_OPENING_ROWS = 50  # The delimiter and the header are looked for in these.
+from onnxbind.errors import FormatError
+from onnxbind.tables._csv._cells import CELL_END, Cells
+from onnxbind.values import Array
+
+LONGEST_ROW = 256 << 20
+_JOINT = b"\xfc"
+_QUOTED = b"\xfd"
+_ROW_END = b"\xfe"
+_BLANK_ROW = rb"(?:[\s\xfd\xff]|\xc2\xa0|\xe3\x80\x80)*+"  # Also with no-break and ideographic spaces.
+_BLANK_BYTES = b" \t\n\r\v\f\xfd\xfe\xff\xc2\xa0\xe3\x80"
+_INSIDE_QUOTES = rb'(?:[^"]++|"")*+'
+
+
+class CsvDialect(NamedTuple):
+    delimiter: str
+    spaced: bool  # Whether spaces may stand between a delimiter and a quote.
 
 
 class Row(NamedTuple):
@@ -28,276 +38,161 @@ class Row(NamedTuple):
         return [cell for cell in self.cells if cell.strip()]
 
 
-class CsvDialect(NamedTuple):
-    delimiter: str
-    spaced: bool  # With a space after each delimiter, quotes would not be seen.
+class Rows:
+    """Whole rows. Their cells are numbered through, and `firsts` has the first cell of each row."""
 
-    def cell_pattern(self, closing_quote: str = '"') -> str:
-        """A regular expression for a cell as the csv module reads it. Its one group has the cell's quotes."""
-        delimiter = re.escape(self.delimiter)
-        spaces = " *+" if self.spaced else ""
-        return rf'{spaces}("(?:[^"]++|"")*+{closing_quote}|[^"{delimiter}\n][^{delimiter}\n]*+)?+'
+    def __init__(self, marked: bytes, line: int, *, is_last: bool = False) -> None:
+        self.is_last = is_last
+        self._marked = marked
+        self._bytes = np.frombuffer(marked, np.uint8)
+        self._ends = np.flatnonzero(self._bytes >= ord(_ROW_END))
+        starts = np.concatenate([[0], self._ends + 1])[:-1]
+        self.is_quoted = self._bytes[starts] == ord(_QUOTED)
+        self._starts = starts + self.is_quoted
+        lasts = np.flatnonzero(self._bytes[self._ends] == ord(_ROW_END))
+        self.widths = np.diff(lasts, prepend=-1)
+        self.firsts = lasts - self.widths + 1
+        self._row_starts = starts[self.firsts]
+        breaks = self._quoted_line_ends()
+        self.lines = line + np.arange(len(lasts)) + np.searchsorted(breaks, self._row_starts)
+        self.next_line = line + len(lasts) + len(breaks)
 
+    def _quoted_line_ends(self) -> Array:
+        if b"\n" not in self._marked and b"\r" not in self._marked:
+            return np.empty(0, np.intp)
+        is_feed = self._bytes == ord("\n")
+        return np.flatnonzero(is_feed[:-1] | ((self._bytes[:-1] == ord("\r")) & ~is_feed[1:]))
 
-class Grid(NamedTuple):
-    """Where the table lies in a text.
+    def __iter__(self) -> Iterator[Row]:
+        for line, start in zip(self.lines, self._row_starts, strict=True):
+            row = self._marked[start : self._marked.index(_ROW_END, start)].replace(_QUOTED, b"")
+            yield Row(int(line), list(map(bytes.decode, row.split(CELL_END))))
 
-    Attributes:
-        titles: The cells of the header row; blank ones if there is none.
-        columns: The places of the cells that are read.
-        header: The names of those columns.
-        padded: The places whose spaces only line the column up.
-        first_line: The line at which the rows start.
-    """
+    @cached_property
+    def is_blank(self) -> Array:
+        return self._matching(_BLANK_ROW)
 
-    dialect: CsvDialect
-    titles: list[str]
-    columns: list[int]
-    header: list[str]
-    padded: set[int]
-    first_line: int
-    notes: list[str]
+    def repeat(self, titles: list[str]) -> Array:
+        """Which rows are the header again. That of a joined file may have its byte order mark."""
+        cells = (_QUOTED + b"?" + re.escape(title.encode()) for title in titles)
+        return self._matching(rb"(?:\xef\xbb\xbf)?" + CELL_END.join(cells))
 
-    @property
-    def is_named(self) -> bool:
-        return any(map(str.strip, self.titles))
+    def _matching(self, pattern: bytes) -> Array:
+        matches = re.finditer(b"%b%b(?=%b)" % (_ROW_END, pattern, _ROW_END), _ROW_END + self._marked)
+        starts = np.fromiter(map(re.Match.start, matches), np.intp)
+        found = np.zeros(len(self.firsts), bool)
+        found[np.searchsorted(self._row_starts, starts)] = True
+        return found
 
-    def cells_of(self, row: Row) -> list[str]:
-        """The cells of the columns that are read. Raises for a row that does not fit under the header."""
-        line, cells = row
-        if not row.filled:
-            return [""] * len(self.columns)
-        if len(cells) <= self.columns[-1]:
-            raise FormatError(f"line {line} ends after cell {len(cells)} of {self.columns[-1] + 1}")
-        if any(map(str.strip, cells[self.columns[-1] + 1 :])):
-            raise FormatError(
-                f"line {line} has {len(cells)} cells under a header of {self.columns[-1] + 1};"
-                f" a cell that holds {self.dialect.delimiter!r} needs quotes"
-            )
-        if self.columns[-1] - self.columns[0] >= len(self.columns):
-            for place in set(range(self.columns[0], self.columns[-1])).difference(self.columns):
-                if cells[place].strip():
-                    raise FormatError(f"line {line} has a value in column {place + 1}, which has no title")
-        return [cells[place].strip() if place in self.padded else cells[place] for place in self.columns]
+    def is_empty(self, numbers: Array) -> Array:
+        return np.asarray(self._starts[numbers] == self._ends[numbers])
 
+    def starts_with_space(self, numbers: Array) -> Array:
+        return np.asarray(self._bytes[self._starts[numbers]] == ord(" "))
 
-def find_grid(text: str, signature: Signature, has_header: bool | None, most_rows: int | None = None) -> Grid:
-    """The table in `text`, without titles above it, blank columns or a row index.
+    def cells(self, numbers: Array, *, trimmed: bool = False) -> Cells:
+        """Those cells, and an empty one for -1. Trimming spares the spaces that stand inside quotes."""
+        starts = self._starts[numbers]
+        ends = self._ends[numbers]
+        if trimmed and self._has_spaces(starts, ends):
+            is_bare = ~self.is_quoted[numbers]
+            solid = self._solid
+            starts = np.where(is_bare, solid[np.searchsorted(solid, starts)], starts)
+            is_bare &= starts < ends
+            ends = np.where(is_bare, solid[np.searchsorted(solid, ends) - 1] + 1, ends)
+        return Cells.gathered(self._bytes, starts, np.where(numbers < 0, 0, ends - starts))
 
-    With `most_rows`, only that many are looked at, and `text` may be just the start of a file.
-    """
-    head = text[:4096]
-    if len(re.findall("[\0-\b]", head)) > min(len(head) // 4, _MOST_CONTROLS):
-        raise FormatError("it is not text, or it is in an encoding that --encoding must name")
-    hint = _EXCEL_HINT.match(text)
-    if hint:
-        text = text[hint.end() :]
-        delimiter = hint[1]
-    else:
-        delimiter = max(_DELIMITERS, key=lambda candidate: _plausibility(text, candidate, signature))
-    dialect = _dialect(text, delimiter)
-    rows = _filled_rows(text, dialect, most_rows)
-    notes: list[str] = []
-    opening = rows[:_OPENING_ROWS]
-    position = _header_position(opening, signature, has_header, notes)
-    if position is None:
-        skipped = 0
-        if has_header is None:
-            skipped = _first_numeric(opening) or 0
-        rows = rows[skipped:]
-        titles = [""] * max(len(row.cells) for row in rows)
-        first_line = rows[0].line
-    else:
-        skipped = position
-        titles = rows[position].cells
-        first_line = rows[position].line + 1 + "".join(titles).count("\n")
-        rows = rows[position + 1 :]
-    if skipped:
-        last = f" to {opening[skipped - 1].line}" if skipped > 1 else ""
-        notes.append(f"line {opening[0].line}{last} above the table taken as a title")
-    return _grid(dialect, titles, rows, first_line, notes)
+    def _has_spaces(self, starts: Array, ends: Array) -> bool:
+        return bool((self._bytes[starts] == ord(" ")).any() or (self._bytes[ends - 1] == ord(" ")).any())
+
+    @cached_property
+    def _solid(self) -> Array:
+        return np.flatnonzero(self._bytes != ord(" "))
 
 
-def _filled_rows(text: str, dialect: CsvDialect, most_rows: int | None) -> list[Row]:
-    rows = []
-    try:
-        for row in islice((row for row in read_rows(text, dialect) if row.filled), most_rows):
-            rows.append(row)
-    except FormatError:
-        # The text may end inside a quoted cell. A true fault comes again when the rows are read.
-        if most_rows is None or not rows:
-            raise
-    if not rows:
-        raise FormatError("the file is empty")
-    return rows
+def split_rows(pieces: Iterable[str], dialect: CsvDialect, size: int) -> Iterator[Rows]:
+    """Blocks of about `size` bytes. Only the last ends in blank rows, and it may have no row at all."""
+    line = 1
+    text = bytearray()
+    marked = b""
+    wanted = size
+    for data in _encoded(pieces, size):
+        text += data
+        if len(text) < wanted:
+            continue
+        body = text.rstrip(b"\r")  # A line feed may follow.
+        end = max(body.rfind(b"\n"), body.rfind(b"\r")) + 1
+        closed, unclosed = _marked(bytes(text[:end]), dialect)
+        text[:end] = unclosed
+        marked += closed
+        if unclosed and not re.fullmatch(_INSIDE_QUOTES, unclosed[1:]):
+            raise _bad_quote(marked, line)
+        end = _end_of_filled_rows(marked)
+        if end:
+            rows = Rows(marked[:end], line)
+            marked = marked[end:]
+            line = rows.next_line
+            yield rows
+        if len(text) + len(marked) > LONGEST_ROW:
+            raise FormatError(f"line {line} does not end within {LONGEST_ROW >> 20} MiB; is a quote left open?")
+        # What is held over is looked at again, so a long row is waited for in steps that double.
+        wanted = max(size, 2 * len(text), len(marked))
+    closed, unclosed = _marked(_ended(bytes(text)), dialect)
+    if unclosed:
+        raise _bad_quote(marked + closed, line)
+    yield Rows(marked + closed, line, is_last=True)
 
 
-def read_rows(text: str, dialect: CsvDialect, line: int = 1, *, strict: bool = True) -> Iterator[Row]:
-    """The rows of a text that starts at `line`. Unless `strict`, a stray quote is no error."""
-    stream = io.StringIO(text, newline="")
-    reader = csv.reader(stream, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=strict)
-    start = 0
-    while start < len(text):
-        try:
-            cells = next(reader)
-        except csv.Error:  # It also refuses a cell of over 131,072 characters, and a cell may be a document.
-            cells, end = _long_row(text, start, dialect)
-            stream.seek(end)
-            if not cells and strict:
-                raise FormatError(f"line {line} is not valid CSV: a quote is stray, or left open") from None
-        yield Row(line, cells)
-        end = stream.tell()
-        line += text.count("\n", start, end)
-        start = end
+def rough_rows(text: str, dialect: CsvDialect) -> Rows:
+    """The rows of a text that may be cut short, or have another dialect. A stray quote is no error."""
+    data = _ended(text.encode(errors="replace"))
+    return Rows(_marked(data, dialect, strict=False)[0], 1)
 
 
-def _long_row(text: str, start: int, dialect: CsvDialect) -> tuple[list[str], int]:
-    """The cells of the row at `start`, and where it ends. A malformed row has none, and ends the text."""
-    pattern = re.compile(rf"{dialect.cell_pattern()}({re.escape(dialect.delimiter)}|\n|\Z)")
-    cells = []
-    while match := pattern.match(text, start):
-        cell, ending = match.groups("")
-        if cell.startswith('"'):
-            cell = cell[1:-1].replace('""', '"')
-        cells.append(cell)
-        start = match.end()
-        if ending != dialect.delimiter:
-            return cells, start
-    return [], len(text)
+def _encoded(pieces: Iterable[str], size: int) -> Iterator[bytes]:
+    for piece in pieces:
+        for start in range(0, len(piece), size):
+            yield piece[start : start + size].encode()
 
 
-def after_lines(text: str, count: int) -> str:
-    parts = text.split("\n", count)
-    return parts[count] if len(parts) > count else ""
+def _ended(data: bytes) -> bytes:
+    return data if data[-1:] in b"\r\n" else data + b"\n"
 
 
-def _dialect(text: str, delimiter: str) -> CsvDialect:
-    first_line = text[:4096].lstrip().partition("\n")[0]
-    return CsvDialect(delimiter, f"{delimiter} " in first_line and f'{delimiter} "' in text)
+def _marked(data: bytes, dialect: CsvDialect, *, strict: bool = True) -> tuple[bytes, bytes]:
+    """Whole lines with their marks, up to a quote that is stray or still open; and the rest as it is."""
+    delimiter = dialect.delimiter.encode()
+    parts = _quoted_cell(delimiter, dialect.spaced, strict).split(data) if b'"' in data else [data]
+    unclosed = b""
+    if len(parts) > 1 and not parts[-1]:  # A closing quote is followed by a line end at least.
+        unclosed = b'"' + parts[-2]
+        del parts[-2:]
+    outside = (_QUOTED + _JOINT).join(parts[::2]).replace(delimiter, CELL_END)
+    if b"\r" in outside:
+        outside = outside.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    parts[::2] = outside.replace(b"\n", _ROW_END).split(_JOINT)
+    if len(parts) > 1:
+        parts[1::2] = _JOINT.join(parts[1::2]).replace(b'""', b'"').split(_JOINT)
+    return b"".join(parts), unclosed
 
 
-def _takes_text(signature: Signature) -> bool:
-    """Whether the model's only input is text, among which a number is a cell like any other."""
-    lone = lone_input(signature)
-    info = without_optional(signature.inputs[lone]) if lone is not None else None
-    return isinstance(info, TensorInfo) and info.element_type is ElementType.STRING
+def _quoted_cell(delimiter: bytes, spaced: bool, strict: bool) -> re.Pattern[bytes]:
+    """Its group is what the quotes hold. If they do not close the cell, `strict` takes all the rest."""
+    delimiter = re.escape(delimiter)
+    # A pattern that starts with the quote is searched for much faster.
+    opening = rb'"(?:(?<=%b")|(?<![^\r\n]"))' % delimiter
+    if spaced:
+        opening = rb'(?:(?<=%b)|(?<![^\r\n])) *+"' % delimiter
+    closed = rb'%b(?="(?:%b|[\r\n]))' % (_INSIDE_QUOTES, delimiter)
+    return re.compile(rb'%b(%b%b)"?' % (opening, closed, b"|.*" if strict else b""), re.DOTALL)
 
 
-def _header_position(
-    opening: list[Row], signature: Signature, has_header: bool | None, notes: list[str]
-) -> int | None:
-    if has_header is False:
-        return None
-    matches, position = _named_header(opening, signature)
-    if position is not None and not _is_cell_among_rows(opening, position, matches, signature):
-        return position
-    if not _takes_text(signature):
-        return _unnamed_header(opening, has_header, notes)
-    width = _usual_width(opening)
-    position = next(place for place, row in enumerate(opening) if len(row.filled) >= width)
-    if has_header is None:
-        if all(map(is_number, opening[position].filled)):
-            return None
-        notes.append(f"line {opening[position].line} taken as the header; if it is data, use --no-header")
-    return position
+def _end_of_filled_rows(marked: bytes) -> int:
+    """Blank rows are held over, as they mean something else at the end of the file."""
+    filled = len(marked[: marked.rfind(_ROW_END) + 1].rstrip(_BLANK_BYTES))
+    return marked.index(_ROW_END, filled) + 1 if filled else 0
 
 
-def _is_cell_among_rows(opening: list[Row], position: int, matches: int, signature: Signature) -> bool:
-    """Whether a cell may merely spell the name of a text input, as the rows above it are as wide."""
-    is_as_wide = any(len(row.filled) >= len(opening[position].filled) for row in opening[:position])
-    return matches == 1 and is_as_wide and _takes_text(signature)
-
-
-def _plausibility(text: str, delimiter: str, signature: Signature) -> tuple[float, ...]:
-    rows = read_rows(text[: 1 << 22], _dialect(text, delimiter), strict=False)
-    opening = list(islice((row for row in rows if row.filled), _OPENING_ROWS))
-    if not opening:
-        return ()
-    matches, position = _named_header(opening, signature)
-    if position is not None:
-        width = len(opening[position].cells)
-        return matches, width, all(len(row.cells) <= width for row in opening[position:])
-    cells = [cell for row in opening[-max(len(opening) // 2, 1) :] for cell in row.filled]
-    return 0, sum(map(is_number, cells)) / len(cells), _usual_width(opening)
-
-
-def _usual_width(rows: list[Row]) -> int:
-    counts = Counter(len(row.filled) for row in rows[len(rows) // 2 :])
-    return max(counts, key=lambda width: (counts[width], width))
-
-
-def _named_header(opening: list[Row], signature: Signature) -> tuple[int, int | None]:
-    """How many inputs the row that names most of them names, and its position."""
-    lone = lone_input(signature)
-    is_unnamed_matrix = lone is not None and matrix_width(signature.inputs[lone]) != 1
-    if is_unnamed_matrix and lone not in signature.constraints.columns:
-        return 0, None
-    names = column_names(signature)
-    ranks = []
-    for position, row in enumerate(opening):
-        found, ambiguous = match_columns([cell.strip() for cell in row.cells], names)
-        ranks.append((len(found) + len(ambiguous), len(row.filled), -position))
-    matches, _, position = max(ranks)
-    return matches, -position if matches else None
-
-
-def _first_numeric(opening: list[Row]) -> int | None:
-    """The position of the first row that is data by its numbers; a title may hold a stray one."""
-    width = _usual_width(opening)
-    for position, row in enumerate(opening):
-        numbers = sum(map(is_number, row.filled))
-        if numbers == len(row.filled) or (numbers and len(row.filled) >= width):
-            return position
-    return None
-
-
-def _unnamed_header(opening: list[Row], has_header: bool | None, notes: list[str]) -> int | None:
-    """The position of a header that names no input, if there is one."""
-    width = _usual_width(opening)
-    start = _first_numeric(opening)
-    full = [
-        position
-        for position, row in enumerate(opening[:start])
-        if len(row.filled) >= width or (not row.cells[0].strip() and len(row.filled) == width - 1)
-    ]
-    if start is None:
-        position = full[0] if full else 0
-        if not has_header:
-            notes.append(f"line {opening[position].line} taken as the header; if it is data, use --no-header")
-        return position
-    if full:
-        if width == 1 and len(full) > 1 and opening[full[-1]].line - opening[full[-2]].line == 1:
-            notes.append(
-                f"line {opening[full[-1]].line} taken as the header, as it is the last with no number"
-            )
-        return full[-1 if width == 1 and not has_header else 0]
-    first = opening[start]
-    numbered = width > 1 and all(cell.strip() == str(place) for place, cell in enumerate(first.filled))
-    if has_header or (numbered and not first.cells[0].strip() and len(first.filled) < width):
-        return start
-    if numbered or 0 < sum(map(is_number, first.filled)) < len(first.filled):
-        raise FormatError(
-            f"line {first.line} may be a header or data; say which with --header or --no-header"
-        )
-    return None
-
-
-def _grid(dialect: CsvDialect, titles: list[str], rows: list[Row], first_line: int, notes: list[str]) -> Grid:
-    named = [place for place, title in enumerate(titles) if title.strip()]
-    columns = [
-        place
-        for place in range(named[-1] + 1 if named else len(titles))
-        if titles[place].strip() or any(row.cells[place].strip() for row in rows if place < len(row.cells))
-    ]
-    if named and columns[0] < named[0]:  # pandas and R write the row index first, under no title.
-        del columns[0]
-        notes.append("the first column has no title; taken as the row index")
-    # Spaces around text are part of it, unless they line the whole column up.
-    padded = {
-        place
-        for place in columns
-        if titles[place] != titles[place].strip()
-        or (len(rows) > 1 and all("".join(row.cells[place : place + 1]).startswith(" ") for row in rows))
-    }
-    header = [titles[place].strip() or f"column {place + 1}" for place in columns]
-    return Grid(dialect, titles, columns, header, padded, first_line, notes)
+def _bad_quote(marked: bytes, line: int) -> FormatError:
+    above = Rows(marked[: marked.rfind(_ROW_END) + 1], line)
+    return FormatError(f"line {above.next_line} is not valid CSV: a quote is stray, or left open")

@@ -21,9 +21,9 @@ from onnxbind.typeinfo import (
     concrete,
     fixed_size,
 )
-from onnxbind.values._coerce._foreign import column_items, is_missing, map_entries, table_columns, to_sparse
+from onnxbind.values._coerce._foreign import column_items, is_from, is_missing, map_entries, table_columns, to_sparse
 from onnxbind.values._coerce._numbers import Array, Refusal, integer_range
-from onnxbind.values._coerce._tensor import is_list_type, to_tensor, to_text
+from onnxbind.values._coerce._tensor import Conversion, is_list_type, to_tensor, to_text
 from onnxbind.values._containers import SparseTensor
 from onnxbind.values._infer import describe, shown, unfit
 from onnxbind.values._shapes import Bindings, key_path
@@ -52,19 +52,22 @@ def coerce(obj: object, info: TypeInfo, *, strict: bool = False) -> Any:
 
 
 @lru_cache(maxsize=512)
-def coercer(info: TypeInfo | None, *, strict: bool = False) -> Coercer:
-    """A function that gives the canonical value of type `info`. It does not look at declared sizes."""
+def coercer(info: TypeInfo | None, *, strict: bool = False, rounds: bool = False) -> Coercer:
+    """A function that gives the canonical value of type `info`. It does not look at declared sizes.
+
+    `rounds` is for the cells of a table, whose integers are rounded to a floating type.
+    """
     match known := None if info is None else concrete(info):
         case TensorInfo():
-            return _tensor_coercer(known, strict)
+            return _tensor_coercer(known, strict, rounds)
         case SparseTensorInfo():
             return _sparse_coercer(known, strict)
         case SequenceInfo():
-            return _sequence_coercer(known, strict)
+            return _sequence_coercer(known, strict, rounds)
         case MapInfo():
-            return _map_coercer(known, strict)
+            return _map_coercer(known, strict, rounds)
         case OptionalInfo():
-            present = coercer(known.element, strict=strict)
+            present = coercer(known.element, strict=strict, rounds=rounds)
             return lambda obj: None if is_missing(obj) else present(obj)
         case OpaqueInfo() | None:
             return lambda obj: obj
@@ -72,8 +75,9 @@ def coercer(info: TypeInfo | None, *, strict: bool = False) -> Coercer:
             assert_never(known)
 
 
-def _tensor_coercer(info: TensorInfo, strict: bool) -> Coercer:
+def _tensor_coercer(info: TensorInfo, strict: bool, rounds: bool) -> Coercer:
     target = info.element_type
+    how = Conversion(target, strict, rounds)
     dtype = None if target is ElementType.STRING else target.dtype
     ndarray = np.ndarray
 
@@ -83,7 +87,7 @@ def _tensor_coercer(info: TensorInfo, strict: bool) -> Coercer:
         try:
             if type(obj) is not list and (columns := table_columns(obj)) is not None:
                 return matrix_of(columns, len(obj), target, strict)
-            array = to_tensor(obj, target, strict)
+            array = to_tensor(obj, how)
         except Refusal as refusal:
             raise unfit(info, obj, refusal.note) from None
         if not array.size and info.shape and is_list_type(type(obj)) and not array.shape[-1]:
@@ -103,7 +107,7 @@ def matrix_of(columns: list[tuple[str, Any]], rows: int, target: ElementType, st
     faults = []
     for index, (name, column) in enumerate(columns):
         try:
-            values = to_tensor(column, target, strict)
+            values = to_tensor(column, Conversion(target, strict, rounds=True))
             if values.ndim != 1:
                 raise Refusal("a cell holds more than one item")
             matrix[:, index] = values
@@ -119,7 +123,7 @@ def _sparse_coercer(info: SparseTensorInfo, strict: bool) -> Coercer:
         if (sparse := to_sparse(obj)) is None:
             raise unfit(info, obj, "give a SparseTensor, or a sparse value of scipy or torch")
         try:
-            values = to_tensor(sparse.values, info.element_type, strict)
+            values = to_tensor(sparse.values, Conversion(info.element_type, strict))
         except Refusal as refusal:
             raise unfit(info, obj, f"in its stored values: {refusal.note}") from None
         return sparse if values is sparse.values else SparseTensor(values, sparse.indices, sparse.shape)
@@ -127,11 +131,13 @@ def _sparse_coercer(info: SparseTensorInfo, strict: bool) -> Coercer:
     return coerce_sparse
 
 
-def _sequence_coercer(info: SequenceInfo, strict: bool) -> Coercer:
-    coerce_item = coercer(info.element, strict=strict)
+def _sequence_coercer(info: SequenceInfo, strict: bool, rounds: bool) -> Coercer:
+    coerce_item = coercer(info.element, strict=strict, rounds=rounds)
 
     def coerce_sequence(obj: Any) -> list[Any]:
-        if (items := obj if is_list_type(type(obj)) else _rows(obj, info)) is None:
+        if type(obj) is not list and isinstance(info.element, MapInfo) and table_columns(obj) is not None:
+            return list(coercer(info, strict=strict, rounds=True)(_records(obj, info)))
+        if (items := obj if is_list_type(type(obj)) else column_items(obj)) is None:
             hint = "list(array) makes a sequence of its rows" if isinstance(obj, np.ndarray) else ""
             raise unfit(info, obj, hint)
         values, problems = [], []
@@ -147,28 +153,31 @@ def _sequence_coercer(info: SequenceInfo, strict: bool) -> Coercer:
     return coerce_sequence
 
 
-def _rows(obj: Any, info: SequenceInfo) -> list[Any] | None:
-    """The items of a column, or the records of a table for a sequence of maps."""
-    columns = table_columns(obj)
-    if columns is None or not isinstance(info.element, MapInfo):
-        return column_items(obj)
+def _records(table: Any, info: SequenceInfo) -> list[dict[str, Any]]:
     try:
-        return records_of(columns, len(obj))
+        return records_of(table_columns(table) or [], len(table))
     except Refusal as refusal:
-        raise unfit(info, obj, refusal.note) from None
+        raise unfit(info, table, refusal.note) from None
 
 
 def records_of(columns: list[tuple[str, Any]], rows: int) -> list[dict[str, Any]]:
-    """Each row of a table, as a dict."""
-    cells = {name: column_items(column) or list(column) for name, column in columns}
-    if len(cells) < len(columns):
+    """Each row of a table as a dict, without the keys whose cells are missing."""
+    if len(dict(columns)) < len(columns):
         raise Refusal("two columns have the same name")
-    return [{name: column[row] for name, column in cells.items()} for row in range(rows)]
+    records: list[dict[str, Any]] = [{} for _ in range(rows)]
+    for name, column in columns:
+        cells = column_items(column) or list(column)
+        # pandas has NaN where a record lacked the key, and writes that to a file as a missing value.
+        gaps = column.isna() if is_from(column, "pandas", "Series") else map(is_missing, cells)
+        for record, cell, is_gap in zip(records, cells, gaps, strict=True):
+            if not is_gap:
+                record[name] = cell
+    return records
 
 
-def _map_coercer(info: MapInfo, strict: bool) -> Coercer:
+def _map_coercer(info: MapInfo, strict: bool, rounds: bool) -> Coercer:
     coerce_key = _key_coercer(info.key_type, strict)
-    coerce_value = coercer(info.value, strict=strict)
+    coerce_value = coercer(info.value, strict=strict, rounds=rounds)
     scalars = _scalars_coercer(info.value)
 
     def coerce_map(obj: Any) -> dict[Any, Any]:
@@ -211,7 +220,7 @@ def _scalars_coercer(info: TypeInfo | None) -> Callable[[list[Any]], list[Any] |
         if not (isinstance(info, TensorInfo) and set(map(type, items)) <= {int, float}):
             return None
         try:
-            return list(to_tensor(items, info.element_type, strict=False).tolist())
+            return list(to_tensor(items, Conversion(info.element_type, strict=False)).tolist())
         except Refusal:
             return None  # One at a time, each fault gets its key.
 
@@ -227,7 +236,7 @@ def _key_coercer(key_type: ElementType, strict: bool) -> Coercer:
         try:
             if key_type is ElementType.STRING:
                 return to_text(key)
-            if (number := to_tensor(key, key_type, strict)).ndim:
+            if (number := to_tensor(key, Conversion(key_type, strict))).ndim:
                 raise Refusal
         except Refusal as refusal:
             expected = f"a key of type {key_type}"

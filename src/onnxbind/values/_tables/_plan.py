@@ -1,9 +1,9 @@
-"""A table as the feeds of a call: one input per column, or all columns as one matrix."""
+"""Which of a table's columns feed which input: one input per column, or all columns as one matrix."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import attrs
 
@@ -19,49 +19,6 @@ from onnxbind.typeinfo import (
     fixed_size,
     without_optional,
 )
-from onnxbind.values._coerce import (
-    Array,
-    Refusal,
-    coercer,
-    column_items,
-    matrix_of,
-    records_of,
-    table_columns,
-)
-from onnxbind.values._containers import NamedValues
-from onnxbind.values._infer import describe
-
-Columns: TypeAlias = list[tuple[str, Any]]
-
-
-def feeds_from_table(table: object, signature: Signature, *, strict: bool = False) -> NamedValues:
-    """The canonical feeds that a pandas, pyarrow or polars table, or a list of records, stands for.
-
-    Columns are matched to inputs by name, also as skl2onnx rewrites it (`fare (EUR)` is `fare__EUR_`), and
-    other columns are left out. A model with one matrix input takes the columns that it states, by name,
-    or else all columns, in order. A missing or
-    ambiguous match is a `ValidationError`. `validate` and `Session.run` also take a table directly.
-    """
-    columns = as_table(table, signature)
-    if columns is None:
-        raise ValidationError(Problem("", "a table", describe(table)))
-    feeds, problems = split_table(columns, signature, strict)
-    if problems:
-        raise ValidationError(problems)
-    return NamedValues(feeds)
-
-
-def as_table(feeds: object, signature: Signature) -> Columns | None:
-    """The columns of `feeds` if it is a table, or a list of records that is not one value for each input."""
-    if not isinstance(feeds, list | tuple):
-        return table_columns(feeds)
-    if not feeds or not all(isinstance(row, Mapping) for row in feeds):
-        return None
-    first = without_optional(next(iter(signature.inputs.values()), None))
-    if isinstance(first, MapInfo | None) and len(feeds) <= len(signature.inputs):
-        return None
-    titles = dict.fromkeys(title for row in feeds for title in row)
-    return [(str(title), [row.get(title) for row in feeds]) for title in titles]
 
 
 class ColumnPlan(NamedTuple):
@@ -167,7 +124,7 @@ def plan_columns(
         if name in signature.inputs and not (name in found and holds_lists(found[name])):
             found.pop(name, None)
             try:
-                matrices[name] = _stated_columns(header, titles)
+                matrices[name] = stated_columns(header, titles)
             except ValidationError as error:
                 problems += [attrs.evolve(problem, path=name) for problem in error.problems]
     settled = {*found, *matrices, *(problem.path for problem in problems)}
@@ -190,7 +147,7 @@ def _hint(name: str, spare: Sequence[str], header: Sequence[str], earlier: int) 
     return near or f"the columns are {listed(header)}"
 
 
-def _stated_columns(header: Sequence[str], titles: Sequence[str]) -> list[int]:
+def stated_columns(header: Sequence[str], titles: Sequence[str]) -> list[int]:
     found, ambiguous = match_columns(header, titles)
     problems = [Problem("", f"one column for {each.path!r}", each.actual, each.note) for each in ambiguous]
     settled = {*found, *(each.path for each in ambiguous)}
@@ -229,69 +186,3 @@ def _plan_for_lone(
         return ColumnPlan({lone: 0}, {}, [])
     actual = f"{len(header)} column{'' if len(header) == 1 else 's'} ({listed(header)})"
     return ColumnPlan({}, {}, [Problem(lone, str(info), actual, f"it takes {width} columns, in order")])
-
-
-def split_table(columns: Columns, signature: Signature, strict: bool) -> tuple[dict[str, Any], list[Problem]]:
-    """The canonical feeds that the columns give, and the problems of the inputs that they do not."""
-    header = [name for name, _ in columns]
-    plan = plan_columns(header, signature, lambda index: holds_lists(columns[index][1]))
-    return feeds_by_plan(columns, plan, signature, strict)
-
-
-def feeds_by_plan(
-    columns: Columns, plan: ColumnPlan, signature: Signature, strict: bool
-) -> tuple[dict[str, Any], list[Problem]]:
-    """Convert the columns that `plan` uses."""
-    feeds = {}
-    problems = list(plan.problems)
-    for name, info in signature.inputs.items():
-        declared = without_optional(info)
-        try:
-            if name in plan.matrices:
-                feeds[name] = _whole_table(
-                    [columns[index] for index in plan.matrices[name]], declared, strict
-                )
-            elif name in plan.by_name:
-                value = coercer(info, strict=strict)(columns[plan.by_name[name]][1])
-                feeds[name] = _fit_column(value, declared) if isinstance(declared, TensorInfo) else value
-        except ValidationError as error:
-            problems += error.under(name).problems
-    return feeds, problems
-
-
-def matrix_by_name(columns: Columns, titles: Sequence[str], info: TypeInfo | None, strict: bool) -> Any:
-    """A matrix input from the columns that have its `titles`."""
-    indices = _stated_columns([name for name, _ in columns], titles)
-    return _whole_table([columns[index] for index in indices], without_optional(info), strict)
-
-
-def holds_lists(column: Any) -> bool:
-    """Whether the first cell of a column is a container."""
-    head = column.iloc[:1] if hasattr(column, "iloc") else column[:1]
-    cells = column_items(head) or list(head)
-    return any(hasattr(cell, "__len__") and not isinstance(cell, str | bytes) for cell in cells)
-
-
-def _fit_column(column: Array, info: TensorInfo) -> Array:
-    """Give `[N]` the rank that is declared, where that takes only axes of size 1."""
-    if column.ndim != 1 or info.shape is None:
-        return column
-    if not info.shape:
-        return column.reshape(()) if len(column) == 1 else column
-    if all(fixed_size(dim) in (None, 1) for dim in info.shape[1:]):
-        return column.reshape(len(column), *[1] * (len(info.shape) - 1))
-    return column
-
-
-def _whole_table(columns: Columns, info: TypeInfo | None, strict: bool) -> Any:
-    rows = len(columns[0][1]) if columns else 0
-    actual = f"a table of {rows} rows and {len(columns)} columns"
-    try:
-        if isinstance(info, TensorInfo):
-            return matrix_of(columns, rows, info.element_type, strict)
-        if isinstance(info, MapInfo) and rows != 1:
-            raise Refusal("a map takes one row")
-        records = records_of(columns, rows)
-    except Refusal as refusal:
-        raise ValidationError(Problem("", str(info), actual, refusal.note)) from None
-    return coercer(info, strict=strict)(records[0] if isinstance(info, MapInfo) else records)

@@ -1,21 +1,24 @@
 """Some rows of a table, on their way to becoming feeds."""
 
-from collections.abc import Callable, Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.tables._uses import ColumnUses
 from onnxbind.typeinfo import Signature, TensorInfo
-from onnxbind.values import FeedChecker, feeds_by_plan, holds_lists
+from onnxbind.values import FeedChecker, coercer, column_items, feeds_by_plan
 
 
 class Block(NamedTuple):
     """Rows that were read together.
 
     Attributes:
-        values: The columns that feed inputs, by their place.
+        values: The columns that feed inputs, by their place: numpy arrays, Arrow arrays or lists.
         kept: The columns to copy into the results, as Arrow arrays.
         place: Names a row for messages.
     """
@@ -60,13 +63,52 @@ class Block(NamedTuple):
         """Each cell of a row is judged alone, as a scalar, so that a problem can name its column."""
         constraints = attrs.evolve(signature.constraints, columns={})
         for column, name in self.uses.plan.owners().items():
-            cells = self.values[column][row : row + 1]
             element_type = self.uses.types[column]
-            if element_type is None or holds_lists(cells):
+            if element_type is None or column in self.uses.lists:
                 continue
-            (cell,) = cells.to_pylist() if hasattr(cells, "to_pylist") else cells
-            scalar = Signature({name: TensorInfo(element_type, ())}, {}, constraints=constraints)
+            (cell,) = _items(self.values[column][row : row + 1])
+            if cell is None and self.uses.makes_maps:
+                continue
+            info = TensorInfo(element_type, ())
+            checker = FeedChecker(Signature({name: info}, {}, constraints=constraints))
             try:
-                FeedChecker(scalar).check({name: cell})
+                checker.check({name: coercer(info, rounds=True)(cell)})
             except ValidationError as error:
                 yield attrs.evolve(error.problems[0], path=f"column {self.uses.header[column]!r}")
+
+    def crossed(self, row: int, donor: int, columns: Collection[int]) -> "Block":
+        """A block of one row, which has the cells of the row `donor` in `columns`."""
+        values = {}
+        for column, cells in self.values.items():
+            taken = donor if column in columns else row
+            values[column] = cells[taken : taken + 1]
+        return self._replace(rows=1, values=values)
+
+
+def one_block(blocks: Sequence[Block]) -> Block:
+    """The inputs of a table's blocks, as if they had been read together."""
+    blocks = [block for block in blocks if block.rows] or blocks[:1]
+    starts = [0, *accumulate(block.rows for block in blocks)]
+
+    def place(row: int) -> str:
+        number = bisect_right(starts, row) - 1
+        return blocks[number].place(row - starts[number])
+
+    values = {column: _joined([block.values[column] for block in blocks]) for column in blocks[0].values}
+    return Block(blocks[0].uses, starts[-1], values, [], place)
+
+
+def _joined(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    if all(isinstance(part, np.ndarray) and part.dtype == parts[0].dtype for part in parts):
+        return np.concatenate(parts)
+    if all(hasattr(part, "type") and part.type == parts[0].type for part in parts):
+        from onnxbind.tables._arrow import concatenated
+
+        return concatenated(parts)
+    return [item for part in parts for item in _items(part)]
+
+
+def _items(cells: Any) -> list[Any]:
+    return column_items(cells) or list(cells)

@@ -236,7 +236,9 @@ TARGETS = {
         lambda: alone("a,b,c\n1.5,2,x\n3,4,y\n", 'Title\r\n\r\nA;B;C\r\n"1,5";2;"x;y"\r\n'),
         mutate_text,
         lambda text, _: list(
-            TableSource("t.csv", TableRequest(TABLE), CsvChoices(), 64, str, text.encode(errors="replace")).blocks()
+            TableSource(
+                "t.csv", TableRequest(TABLE), CsvChoices(), 64, str, text.encode(errors="replace")
+            ).blocks()
         ),
     ),
     "checkpoint": Target(

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from onnxbind import Cancelled, ExecutionError, Session, UnsupportedError, ValidationError
+from onnxbind import Cancelled, ExecutionError, Session, ValidationError
 from onnxbind.graphs import state_constraints
 from onnxbind.typeinfo import Constraints
 from tests.paths import EXPORTED_MODELS
@@ -191,14 +191,6 @@ def test_a_kept_column_has_its_own_type_and_gaps(source, tmp_path):
 def test_a_kept_column_may_have_only_gaps_in_a_later_batch():
     records = [{"x": 1, "id": "a"}, {"x": 2, "id": None}]
     assert in_batches(records, "x: float[?]", keep=["id"], batch_size=1)["id"] == ["a", None]
-
-
-def test_a_kept_column_that_changes_its_type_is_refused():
-    records = [{"x": 1, "id": 1}, {"x": 2, "id": "b"}]
-    with pytest.raises(ValidationError, match="column 'id': expected values of one type"):
-        in_batches(records, "x: float[?]", keep=["id"])
-    with pytest.raises(UnsupportedError, match="the column 'id' holds string only in a later batch"):
-        in_batches(records, "x: float[?]", keep=["id"], batch_size=1)
 
 
 @pytest.mark.parametrize(

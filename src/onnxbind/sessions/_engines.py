@@ -4,9 +4,11 @@ import pickle
 import threading
 import weakref
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import attrs
 from onnx import ModelProto, checker, shape_inference
 
 from onnxbind.errors import ExecutionError, FormatError, UnsupportedError
@@ -15,9 +17,10 @@ from onnxbind.sessions._backends import resolve
 from onnxbind.sessions._engine import BackendDied, Engine, InvalidModel, ResolvedBackend
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import SWITCHES, EngineSettings
-from onnxbind.typeinfo import OptionalInfo, TypeInfo
-from onnxbind.values import DimsMode
+from onnxbind.typeinfo import OptionalInfo, Signature, TypeInfo
+from onnxbind.values import DimsMode, with_known_texts
 
+_ENCODER_DOMAIN = "ai.onnx.ml"
 _TRAINING_DOMAIN = "ai.onnx.preview.training"
 
 
@@ -104,6 +107,17 @@ class Engines:
         if (loaded := self._loaded) is None:
             raise ExecutionError("the session is closed")
         return loaded
+
+    @cached_property
+    def table_signature(self) -> Signature:
+        """The signature with the texts that the model's encoders know, to which a table's cells are held."""
+        signature = self.signature
+        model = self.loaded()[0]
+        takes_text = any("string" in str(info) for info in signature.inputs.values())
+        if not takes_text or _ENCODER_DOMAIN not in signature.metadata.opsets or model.is_ort_format:
+            return signature
+        derived = Signature.from_model(model.parse(), derive=True).constraints
+        return attrs.evolve(signature, constraints=with_known_texts(signature.constraints, derived))
 
     def needs(self, outputs: Sequence[str]) -> Needs:
         wanted = frozenset(outputs)

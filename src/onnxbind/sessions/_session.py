@@ -188,8 +188,9 @@ class Session:
         `onnxbind.tables.write_table` writes them to a file.
 
         Args:
-            table: The path of a CSV, Parquet or JSON Lines file, which may be gzipped; or a pandas, polars or
-                pyarrow table, a `RecordBatchReader`, or a list of records.
+            table: The path of a CSV, Parquet or JSON Lines file, which may be gzipped, or of a folder of
+                Parquet parts; a pandas, polars or pyarrow table; a `LazyFrame`, `Dataset` or
+                `RecordBatchReader`; an iterator of frames; or a list of records.
             keep: Columns to copy into the results, such as an id.
             fill: What a missing value becomes, by column.
             batch_size: The most rows in one call.
@@ -326,7 +327,7 @@ class Session:
         is_by_position = isinstance(feeds, list | tuple) and len(feeds) <= len(inputs)
         if is_by_position and as_table(feeds, self.signature) is None:
             return dict(zip(inputs, feeds, strict=False))  # type: ignore[call-overload]
-        return self._checker((), outputs).check(feeds).values
+        return self._checker(self._engines.table_signature, (), outputs).check(feeds).values
 
     def _call_for(
         self, key: object, feeds: dict[str, Any], outputs: Sequence[str] | None, on_device: Collection[str]
@@ -335,7 +336,7 @@ class Session:
             call = self._resolve(list(feeds), outputs, on_device)
         except ValidationError:
             try:  # With the values at hand, one error can list all that is wrong with the call.
-                self._checker(feeds, outputs).check(feeds)
+                self._checker(self.signature, feeds, outputs).check(feeds)
             except ValidationError as fuller:
                 raise fuller from None
             raise
@@ -345,9 +346,11 @@ class Session:
             self._cached[key] = call
         return call
 
-    def _checker(self, given: Collection[str], outputs: Sequence[str] | None) -> FeedChecker:
+    def _checker(
+        self, whole: Signature, given: Collection[str], outputs: Sequence[str] | None
+    ) -> FeedChecker:
         self._engines.loaded()
-        whole, required = self.signature, self._required(self._wanted(outputs))
+        required = self._required(self._wanted(outputs))
         inputs = {name: info for name, info in whole.inputs.items() if name in required or name in given}
         return FeedChecker(
             attrs.evolve(whole, inputs=inputs), dims=self._engines.dims, strict=self._engines.strict

@@ -35,5 +35,3 @@ def read_number(cell: str, mark: str) -> Decimal | None:
 def is_number(cell: str) -> bool:
     """Whether the cell holds a number, with either decimal mark."""
     return any(read_number(cell, mark) is not None for mark in MARKS)
-
-

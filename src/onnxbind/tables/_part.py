@@ -40,5 +40,3 @@ class Part(ABC):
 
 def numbered(start: int, prefix: str = "") -> Callable[[int], str]:
     return lambda row: f"{prefix}row {start + row + 1}"
-
-

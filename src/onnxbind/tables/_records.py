@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from onnxbind._util import parse_json
-from onnxbind.errors import FormatError, Problem, ValidationError
+from onnxbind.errors import FormatError, ValidationError
 from onnxbind.tables._part import Part, numbered
 from onnxbind.tables._uses import TableRequest
 from onnxbind.typeinfo import ElementType
@@ -58,7 +58,9 @@ def _from_json(cell: Any, element_type: ElementType) -> Any:
     return cell
 
 
-def record_parts(records: Sequence[Mapping[Any, Any]], request: TableRequest, is_json: bool) -> Iterator[Part]:
+def record_parts(
+    records: Sequence[Mapping[Any, Any]], request: TableRequest, is_json: bool
+) -> Iterator[Part]:
     keys = _first_keys(records, request)
     yield Records(list(map(str, keys)), len(records), numbered(0), records, keys, is_json)
 

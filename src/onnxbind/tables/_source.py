@@ -17,7 +17,7 @@ from onnxbind.tables._records import json_lines_parts, record_parts
 from onnxbind.tables._typed import PartReader
 from onnxbind.tables._uses import CsvChoices, TableRequest
 
-_CHUNK = 2 << 20
+_CHUNK = 256 << 10
 _NO_TABLES = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x93NUMPY", b"ARROW1")
 _RECORD = re.compile(r'\s*\{\s*["}]')
 _RECORDS = re.compile(r"\s*\[\s*\{")

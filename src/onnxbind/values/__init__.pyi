@@ -26,6 +26,7 @@ from ._validate import validate as validate
 
 # isort: split
 # Not public: for the other packages of onnxbind.
+from ._allowed import SizeRule as SizeRule
 from ._allowed import ValueRule as ValueRule
 from ._allowed import as_elements as as_elements
 from ._allowed import choices_text as choices_text
@@ -44,8 +45,8 @@ from ._coerce import Refusal as Refusal
 from ._coerce import cast as cast
 from ._coerce import cast_exact_numbers as cast_exact_numbers
 from ._coerce import coercer as coercer
-from ._coerce import integer_range as integer_range
 from ._coerce import column_items as column_items
+from ._coerce import integer_range as integer_range
 from ._coerce import is_from as is_from
 from ._coerce import is_missing as is_missing
 from ._coerce import records_of as records_of
@@ -101,12 +102,12 @@ from ._tables import as_table as as_table
 from ._tables import column_names as column_names
 from ._tables import feeds_by_plan as feeds_by_plan
 from ._tables import holds_lists as holds_lists
+from ._tables import input_of_whole_rows as input_of_whole_rows
 from ._tables import lone_input as lone_input
 from ._tables import match_columns as match_columns
 from ._tables import matrix_width as matrix_width
 from ._tables import plan_columns as plan_columns
 from ._tables import record_type as record_type
-from ._tables import input_of_whole_rows as input_of_whole_rows
 from ._tables import with_known_texts as with_known_texts
 from ._tensor_form import RECORD_KEY as RECORD_KEY
 from ._tensor_form import LoweredBoundary as LoweredBoundary

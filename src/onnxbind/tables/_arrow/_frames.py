@@ -112,7 +112,9 @@ def _parts(tables: Iterable[Any]) -> Iterator[Part]:
     try:
         for table in tables:
             if table_columns(table) is None:
-                raise ValidationError(Problem("table", f"{_TABLES}, or frames in turn", f"an item {describe(table)}"))
+                raise ValidationError(
+                    Problem("table", f"{_TABLES}, or frames in turn", f"an item {describe(table)}")
+                )
             frame = _frame(table, start)
             start += frame.rows
             if frame.rows:

@@ -44,7 +44,7 @@ class _Batch(Frame):
         if number is None or element_type in (None, ElementType.STRING):
             return self.column(place)
         try:
-            return cast_exact_numbers([number], element_type).tolist() * self.rows  # type: ignore[arg-type]
+            return cast_exact_numbers([number], element_type).tolist() * self.rows
         except Refusal:
             return [number] * self.rows  # It is refused with its row and column.
 
@@ -84,7 +84,9 @@ def _files_in(folder: Path) -> Iterator[Path]:
         for name in _CATALOGUES.keys() & set(folders):
             raise FormatError(f"this is a {_CATALOGUES[name]} table; open it with its library, as a Dataset")
         folders[:] = [name for name in folders if "=" in name or not name.startswith((".", "_"))]
-        yield from (Path(parent, name).relative_to(folder) for name in files if not name.startswith((".", "_")))
+        yield from (
+            Path(parent, name).relative_to(folder) for name in files if not name.startswith((".", "_"))
+        )
 
 
 def _by_numbers(path: Path) -> list[tuple[str, int]]:
@@ -124,7 +126,9 @@ def _opened(file: Any) -> Any:
     from pyarrow import parquet
 
     with _reading():
-        return parquet.ParquetFile(file, pre_buffer=False, buffer_size=_BUFFER, page_checksum_verification=True)
+        return parquet.ParquetFile(
+            file, pre_buffer=False, buffer_size=_BUFFER, page_checksum_verification=True
+        )
 
 
 def _parts(

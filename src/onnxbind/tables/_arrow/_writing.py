@@ -22,7 +22,15 @@ from onnxbind.values import describe
 
 _FORMULA = r"^[=+\-@\t\r]"  # A spreadsheet would run a cell that starts so.
 _NUMBER = r"^[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?$"
-_TEXTS = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "fixed_size_binary")
+_TEXTS = (
+    "string",
+    "large_string",
+    "string_view",
+    "binary",
+    "large_binary",
+    "binary_view",
+    "fixed_size_binary",
+)
 # The extension types that mean what they store.
 _PLAIN_EXTENSIONS = ("arrow.json", "arrow.fixed_shape_tensor")
 
@@ -62,7 +70,9 @@ def _holding(title: str, kind: Any, form: str) -> Iterator[None]:
         yield
     except ARROW_ERRORS as error:
         remedy = {"CSV": "; write .parquet or .jsonl", "JSON Lines": "; write .parquet"}.get(form, "")
-        raise UnsupportedError(f"the column {title!r} holds {kind}, which {form} cannot ({error}){remedy}") from None
+        raise UnsupportedError(
+            f"the column {title!r} holds {kind}, which {form} cannot ({error}){remedy}"
+        ) from None
 
 
 def _write_parquet(file: IO[bytes], schema: Any, batches: Iterable[Any]) -> None:
@@ -117,7 +127,7 @@ def _write_csv(file: IO[bytes], schema: Any, batches: Iterable[Any]) -> None:
 
 
 def _for_spreadsheets(titles: list[str], columns: list[Any]) -> Any:
-    spread = []
+    spread: list[tuple[str, Any]] = []
     for title, column in zip(titles, columns, strict=True):
         with _holding(title, column.type, "CSV"):
             spread += _spread(title, column)

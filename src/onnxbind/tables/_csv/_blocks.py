@@ -58,7 +58,9 @@ class _BlockReader:
         def numbers(column: int) -> Array:
             return np.where(is_blank, -1, firsts + grid.columns[column])
 
-        cells = {column: self._input_cells(rows, column, numbers(column), lines) for column in self._uses.types}
+        cells = {
+            column: self._input_cells(rows, column, numbers(column), lines) for column in self._uses.types
+        }
         values = self._columns.values(cells, lines)
         kept = [
             rows.cells(numbers(column), trimmed=grid.columns[column] in grid.padded).to_arrow()
@@ -77,7 +79,9 @@ class _BlockReader:
             chosen &= ~_ending(is_empty_line)
         if len(grid.titles) > 1 and grid.is_named:
             repeats = chosen & rows.repeat(grid.titles)
-            self._notes.tell("", rows.lines[repeats], "the header again, as in files that were joined; left out")
+            self._notes.tell(
+                "", rows.lines[repeats], "the header again, as in files that were joined; left out"
+            )
             chosen &= ~repeats
         return np.asarray(chosen & ~self._gaps(rows, chosen & rows.is_blank))
 
@@ -90,7 +94,11 @@ class _BlockReader:
         if uses.makes_maps or all(uses.stand_in(column) is not None for column in uses.types):
             gaps = blank & _ending(rows.is_blank)
         tell = self._notes.tell
-        tell("", rows.lines[blank & ~gaps], "a blank row, read as missing values; --blank-rows skip leaves it out")
+        tell(
+            "",
+            rows.lines[blank & ~gaps],
+            "a blank row, read as missing values; --blank-rows skip leaves it out",
+        )
         tell("", rows.lines[gaps], "a blank row, left out; --blank-rows keep reads it as missing values")
         return gaps
 
@@ -100,8 +108,10 @@ class _BlockReader:
         width = grid.columns[-1] + 1
         short = np.flatnonzero(filled & (rows.widths < width))
         if len(short):
-            raise FormatError(f"line {rows.lines[short[0]]} ends after cell {rows.widths[short[0]]} of {width}")
-        read = [*grid.columns, *grid.index]
+            raise FormatError(
+                f"line {rows.lines[short[0]]} ends after cell {rows.widths[short[0]]} of {width}"
+            )
+        read = [*grid.columns, *grid.row_index]
         if not (rows.widths[filled] > len(read)).any():
             return
         row_of = np.repeat(np.arange(len(rows.widths)), rows.widths)
@@ -128,7 +138,9 @@ class _BlockReader:
             return rows.cells(numbers, trimmed=True)
         if place not in self._grid.indented:
             return rows.cells(numbers)
-        fits = (numbers < 0) | rows.is_quoted[numbers] | rows.is_empty(numbers) | rows.starts_with_space(numbers)
+        fits = (
+            (numbers < 0) | rows.is_quoted[numbers] | rows.is_empty(numbers) | rows.starts_with_space(numbers)
+        )
         if not fits.all():
             raise FormatError(
                 f"line {lines[~fits][0]} has no space before its cell in the column"

@@ -32,7 +32,7 @@ class Grid(NamedTuple):
         titles: The cells of the header row; blank ones if there is none.
         columns: The places of the cells that are read.
         header: The names of those columns.
-        index: The place of the row index, if there is one.
+        row_index: The place of the row index, if there is one.
         padded: The places whose title has outer spaces, which then only line the column up.
         indented: The places at which each of the opening rows starts with a space.
         first_line: The line at which the rows start.
@@ -43,7 +43,7 @@ class Grid(NamedTuple):
     titles: list[str]
     columns: list[int]
     header: list[str]
-    index: list[int]
+    row_index: list[int]
     padded: set[int]
     indented: set[int]
     first_line: int

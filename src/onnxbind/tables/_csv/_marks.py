@@ -13,7 +13,8 @@ from onnxbind.tables._csv._cells import CELL_END, Cells
 from onnxbind.tables._numbers import MARKS, read_number
 from onnxbind.values import Array
 
-_MARK_BYTES = b".,\xef"  # The last starts the full-width forms.
+_WIDE_POINT = "\N{FULLWIDTH FULL STOP}".encode()
+_WIDE_COMMA = "\N{FULLWIDTH COMMA}".encode()
 
 
 class _Sign(NamedTuple):
@@ -90,9 +91,9 @@ class DecimalMarks:
 
 def _signs(column: int, cells: Cells, lines: Array) -> Iterator[_Sign]:
     """The first number that shows the column's mark, after the first doubtful one with each mark."""
-    if not any(byte in cells.data for byte in _MARK_BYTES):
+    if cells.data.isascii() and b"." not in cells.data and b"," not in cells.data:
         return
-    joined = cells.joined() + CELL_END
+    joined = cells.joined().replace(_WIDE_POINT, b".").replace(_WIDE_COMMA, b",") + CELL_END
     doubted = ""
     start = 0
     while match := _marked_cell(doubted).search(joined, start):
@@ -112,4 +113,4 @@ def _signs(column: int, cells: Cells, lines: Array) -> Iterator[_Sign]:
 def _marked_cell(doubted: str) -> re.Pattern[bytes]:
     """A cell with a mark in it. The usual doubtful numbers with the marks in `doubted` are passed over."""
     passed = rb"(?!-?[1-9][0-9]{0,2}[%b][0-9]{3}\xff)" % doubted.encode() if doubted else b""
-    return re.compile(rb"\xff%b([^\xff%b]*+[%b][^\xff]*+)" % (passed, _MARK_BYTES, _MARK_BYTES))
+    return re.compile(rb"\xff%b([^\xff.,]*+[.,][^\xff]*+)" % passed)

@@ -134,7 +134,9 @@ def split_rows(pieces: Iterable[str], dialect: CsvDialect, size: int) -> Iterato
             line = rows.next_line
             yield rows
         if len(text) + len(marked) > LONGEST_ROW:
-            raise FormatError(f"line {line} does not end within {LONGEST_ROW >> 20} MiB; is a quote left open?")
+            raise FormatError(
+                f"line {line} does not end within {LONGEST_ROW >> 20} MiB; is a quote left open?"
+            )
         # What is held over is looked at again, so a long row is waited for in steps that double.
         wanted = max(size, 2 * len(text), len(marked))
     closed, unclosed = _marked(_ended(bytes(text)), dialect)

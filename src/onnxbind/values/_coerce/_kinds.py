@@ -21,7 +21,14 @@ from onnxbind.typeinfo import (
     concrete,
     fixed_size,
 )
-from onnxbind.values._coerce._foreign import column_items, is_from, is_missing, map_entries, table_columns, to_sparse
+from onnxbind.values._coerce._foreign import (
+    column_items,
+    is_from,
+    is_missing,
+    map_entries,
+    table_columns,
+    to_sparse,
+)
 from onnxbind.values._coerce._numbers import Array, Refusal, integer_range
 from onnxbind.values._coerce._tensor import Conversion, is_list_type, to_tensor, to_text
 from onnxbind.values._containers import SparseTensor

@@ -68,9 +68,7 @@ def to_tensor(obj: object, how: Conversion, depth: int = 0) -> Array:
         raise refusal.located(array.shape) from None
 
 
-def _from_items(
-    items: list[Any], shape: tuple[int, ...], how: Conversion, depth: int
-) -> Array:
+def _from_items(items: list[Any], shape: tuple[int, ...], how: Conversion, depth: int) -> Array:
     """Unfold nested lists level by level. numpy's own unfolding would round and wrap mixed numbers."""
     kinds = set(map(type, items))
     while items and all(map(is_list_type, kinds)):

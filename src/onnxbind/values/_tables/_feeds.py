@@ -52,7 +52,9 @@ def as_table(feeds: object, signature: Signature) -> Columns | None:
         return None
     titles = list(dict.fromkeys(title for row in feeds for title in row))
     header = list(map(str, titles))
-    taker = input_of_whole_rows(header, signature, lambda at: holds_lists([row.get(titles[at]) for row in feeds]))
+    taker = input_of_whole_rows(
+        header, signature, lambda at: holds_lists([row.get(titles[at]) for row in feeds])
+    )
     if taker is not None:
         return [(taker, list(feeds))]
     return [(str(title), [row.get(title) for row in feeds]) for title in titles]
@@ -96,7 +98,7 @@ def matrix_by_name(columns: Columns, titles: Sequence[str], info: TypeInfo | Non
 
 def holds_lists(column: Any) -> bool:
     """Whether a column's cells are containers: by its Arrow type, or by the first cell that is there."""
-    kind = getattr(column, "type", None)
+    kind: Any = getattr(column, "type", None)
     if hasattr(kind, "num_fields"):
         return bool(getattr(kind, "storage_type", kind).num_fields)
     first = next((cell for cell in column if not is_missing(cell)), None)

@@ -97,7 +97,7 @@ def text_pieces(
             if body:
                 piece = held + body
                 held = ""
-                line += _with_line_feeds(piece).count("\n")
+                line += piece.count("\n") or piece.count("\r")
                 yield piece
             held += text[len(body) :]
     except LookupError:

@@ -294,14 +294,14 @@ def test_no_optional_library_is_imported():
     program = """
 import sys
 from onnxbind import Signature, typeinfo, values
-from onnxbind.tables import CsvChoices, TableRequest, feeds_from_csv
+from onnxbind.testdata_loader import read_feeds
 signature = Signature({"x": typeinfo.parse("float[?,2]")}, {})
-feeds = feeds_from_csv("a,b\\n1,2", TableRequest(signature), CsvChoices(), print)[0]
+feeds = read_feeds("-", signature)
 assert values.validate(feeds, signature) == {}
 values.coerce([range(2)], typeinfo.parse("float[]"))
 print(*{"pandas", "pyarrow", "scipy", "torch", "sympy"} & sys.modules.keys())
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
+    assert subprocess.check_output([sys.executable, "-c", program], input="a,b\n1,2", text=True).strip() == ""
 
 
 def test_repeated_data_is_refused_before_it_is_expanded():

@@ -21,11 +21,11 @@ def text_array(data: bytes, offsets: Array) -> Any:
 
 
 def texts_array(texts: list[str]) -> Any:
-    joined = "".join(texts)
-    lengths = map(len, texts if joined.isascii() else map(str.encode, texts))
-    offsets = np.zeros(len(texts) + 1, np.int64)
-    np.cumsum(np.fromiter(lengths, np.int64, len(texts)), out=offsets[1:])
-    return text_array(joined.encode(), offsets)
+    data = "\0".join([*texts, ""]).encode()
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 0)
+    if len(ends) > len(texts):  # A text has a NUL of its own.
+        return pa.array(texts, pa.string())
+    return text_array(data.translate(None, b"\0"), np.concatenate([[0], ends - np.arange(len(ends))]))
 
 
 def numbers_array(numbers: Array) -> Any:

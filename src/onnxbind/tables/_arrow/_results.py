@@ -69,10 +69,10 @@ def _column(array: Array) -> Any:
     if 0 in array.shape[1:]:
         raise ValueError("its rows have no items")
     if element_type is ElementType.STRING:
-        texts = array.ravel().tolist()
-        if bytes in set(map(type, texts)):
-            raise ValueError("it has bytes that are not UTF-8")
-        column = texts_array(texts)
+        try:
+            column = texts_array(array.ravel().tolist())
+        except TypeError:
+            raise ValueError("it has bytes that are not UTF-8") from None
     elif element_type.is_native and element_type is not ElementType.FLOAT16:
         column = numbers_array(array.ravel())
     else:

@@ -9,8 +9,8 @@ from onnxbind.errors import FormatError
 from onnxbind.tables._block import Block
 from onnxbind.tables._csv._cells import Cells
 from onnxbind.tables._csv._columns import ColumnReader, Notes
+from onnxbind.tables._csv._decimals import DecimalMarks
 from onnxbind.tables._csv._layout import Grid, find_grid
-from onnxbind.tables._csv._marks import DecimalMarks
 from onnxbind.tables._csv._rows import Rows, split_rows
 from onnxbind.tables._uses import CsvChoices, TableRequest, column_uses
 from onnxbind.values import Array

@@ -1,6 +1,7 @@
 """A column of CSV cells, as one run of UTF-8 bytes and the place at which each cell starts."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import count
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 import attrs
 import numpy as np
 
+from onnxbind.tables._csv._marking import CELL_END
 from onnxbind.values import Array
 
-CELL_END = b"\xff"
 _LONG_CELL = 100  # Bytes. From here on, a copy for each cell costs less than an index for each byte.
 
 
@@ -52,7 +53,7 @@ class Cells:
     def distinct(self) -> tuple[list[str], Array]:
         """Each text once, in order, and for each cell the number of its text."""
         cells = self.joined().split(CELL_END)[1:]
-        numbers = dict(zip(dict.fromkeys(cells), count()))
+        numbers: dict[bytes, int] = defaultdict(count().__next__)
         codes = np.fromiter(map(numbers.__getitem__, cells), np.intp, len(cells))
         return list(map(bytes.decode, numbers)), codes
 

@@ -13,7 +13,7 @@ import numpy as np
 from onnxbind._util import and_more
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.tables._csv._cells import Cells
-from onnxbind.tables._csv._marks import DecimalMarks
+from onnxbind.tables._csv._decimals import DecimalMarks
 from onnxbind.tables._numbers import read_number
 from onnxbind.tables._uses import ColumnUses
 from onnxbind.typeinfo import ElementType, Signature

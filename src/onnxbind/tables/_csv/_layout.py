@@ -10,7 +10,8 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from onnxbind.errors import FormatError
-from onnxbind.tables._csv._rows import CsvDialect, Row, rough_rows, split_rows
+from onnxbind.tables._csv._marking import CsvDialect
+from onnxbind.tables._csv._rows import Row, rough_rows, split_rows
 from onnxbind.tables._numbers import is_number
 from onnxbind.typeinfo import ElementType, Signature, TensorInfo, without_optional
 from onnxbind.values import column_names, lone_input, match_columns, matrix_width

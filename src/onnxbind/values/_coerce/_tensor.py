@@ -148,7 +148,8 @@ def _numbers_of_one_kind(items: list[Any], how: Conversion) -> Array:
 
 def _is_canonical_text(items: list[Any]) -> bool:
     if set(map(type, items)) <= {str}:
-        return all(map(str.isascii, items)) or is_unicode("".join(items))
+        joined = "".join(items)
+        return joined.isascii() or is_unicode(joined)
     try:
         return all(to_text(item) is item for item in items)
     except Refusal:

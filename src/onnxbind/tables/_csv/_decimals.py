@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from onnxbind.errors import FormatError
-from onnxbind.tables._csv._cells import CELL_END, Cells
+from onnxbind.tables._csv._cells import Cells
+from onnxbind.tables._csv._marking import CELL_END
 from onnxbind.tables._numbers import MARKS, read_number
 from onnxbind.values import Array
 

@@ -4,11 +4,12 @@ import csv
 import gzip
 import io
 import json
+import shutil
 
 import pandas as pd
 import polars as pl
 import pytest
-from pyarrow import parquet
+from pyarrow import dataset, parquet
 
 
 def as_csv(table, folder, name="t.csv", pack=bytes):
@@ -28,11 +29,39 @@ def as_parquet(table, folder):
     return folder / "t.parquet"
 
 
+def as_json(table, folder):
+    (folder / "t.json").write_text(json.dumps(table.to_pylist()))
+    return folder / "t.json"
+
+
+def as_gzipped_parquet(table, folder):
+    (folder / "t.parquet.gz").write_bytes(gzip.compress(as_parquet(table, folder).read_bytes()))
+    return folder / "t.parquet.gz"
+
+
+def in_twos(table):
+    return [table.slice(start, 2) for start in range(0, max(table.num_rows, 1), 2)]
+
+
+def as_folder(table, folder):
+    shutil.rmtree(folder / "t.parts", ignore_errors=True)
+    (folder / "t.parts").mkdir()
+    for number, part in enumerate(in_twos(table)):
+        parquet.write_table(part, folder / "t.parts" / f"part.{number}.parquet")
+    return folder / "t.parts"
+
+
 SOURCES = {
     "csv": as_csv,
     "csv.gz": lambda table, folder: as_csv(table, folder, "t.csv.gz", gzip.compress),
     "jsonl": as_json_lines,
+    "json": as_json,
     "parquet": as_parquet,
+    "parquet.gz": as_gzipped_parquet,
+    "folder": as_folder,
+    "dataset": lambda table, folder: dataset.dataset(as_parquet(table, folder)),
+    "lazy": lambda table, _: pl.from_arrow(table).lazy(),
+    "frames": lambda table, _: iter(in_twos(table)),
     "pandas": lambda table, _: table.to_pandas(integer_object_nulls=True),
     "pandas on arrow": lambda table, _: table.to_pandas(types_mapper=pd.ArrowDtype),
     "polars": lambda table, _: pl.from_arrow(table),

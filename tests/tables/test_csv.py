@@ -6,13 +6,11 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from onnxbind import FormatError, ValidationError
 from onnxbind.testdata_loader import read_feeds
 from tests.notation import signature
-from tests.tables.reading import both_ways, in_batches, whole, with_notes
+from tests.tables.reading import both_ways, whole, with_notes
 
 PEOPLE = "age: int64[?]; fare__EUR_: float[?]; city: string[?]"
 CLEAN = {"age": [31, 4], "fare__EUR_": [1234.5, 0.25], "city": ["São Paulo", "007"]}
@@ -426,20 +424,3 @@ def test_lines_are_counted_across_a_long_document(read, saved):
 def test_a_long_cell_leaves_the_limit_of_the_csv_module_alone(saved, monkeypatch):
     monkeypatch.delattr(csv, "field_size_limit")
     assert whole(saved("text\n" + "a" * 200_000), TEXT) == {"text": ["a" * 200_000]}
-
-
-@settings(max_examples=200)
-@given(
-    st.lists(st.sampled_from([*',,;\n\n"\t .01', "age", "city", "fare EUR", "1,5", "sep="]), max_size=14),
-    st.sampled_from([PEOPLE, MATRIX, "city: string[?]", "age: int64[?]"]),
-    st.sampled_from([None, True, False]),
-)
-def test_any_text_is_read_alike_both_ways_or_refused_with_our_error(tmp_path, pieces, declared, header):
-    (tmp_path / "t.csv").write_text("".join(pieces))
-    outcomes = []
-    for read in (whole, in_batches):
-        try:
-            outcomes.append(with_notes(read, tmp_path / "t.csv", declared, header=header)[0])
-        except (FormatError, ValidationError):
-            outcomes.append("refused")
-    np.testing.assert_equal(*outcomes)

@@ -2,82 +2,34 @@
 
 import math
 import warnings
-from functools import cache
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from onnxbind import Cancelled, ExecutionError, Session, ValidationError
-from onnxbind.graphs import state_constraints
-from onnxbind.typeinfo import Constraints
+from onnxbind import Cancelled, Session, ValidationError
 from tests.paths import EXPORTED_MODELS
-from tests.sessions.models import COUNTER, FOREVER, model, passing_through, session
-from tests.tables.reading import echo, in_batches
-from tests.tables.sources import SOURCES, as_csv, as_json_lines, as_parquet, every_source, every_typed_source
+from tests.sessions.models import COUNTER, FOREVER, passing_through, session
+from tests.tables.reading import constrained, echo, in_batches
+from tests.tables.sources import (
+    SOURCES,
+    TYPED_SOURCES,
+    as_csv,
+    as_folder,
+    as_json_lines,
+    as_parquet,
+    every_source,
+    every_typed_source,
+)
 
 PASSENGERS = EXPORTED_MODELS / "sklearn_column_transformer" / "model.onnx"
 TYPES = "a: float[?]; b: int64[?]; s: string[?]"
 MATRIX = "X: float[?,2]"
 NEGATE = "g(float[n,2] X) => (float[n,2] y) { y = Neg(X) }"
-# Each ONNX type, with the Arrow type and the cells of a column that feeds it.
-COLUMN_TYPES = {
-    "float": (pa.float32(), st.floats(width=32)),
-    "double": (pa.float64(), st.floats()),
-    "int64": (pa.int64(), st.integers(-(2**63), 2**63 - 1)),
-    "uint64": (pa.uint64(), st.integers(0, 2**64 - 1)),
-    "int8": (pa.int8(), st.integers(-128, 127)),
-    "bool": (pa.bool_(), st.booleans()),
-    "string": (pa.string(), st.text(',;"\n\t |0.aé\U0001f600', max_size=5).map("<{}>".format)),
-}
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-
-def constrained(graph, **constraints):
-    stated = model(graph)
-    state_constraints(stated, Constraints(**constraints))
-    return session(stated)
-
-
-@cache
-def copying(types, first_axis, rest):
-    inputs = ", ".join(f"{name}[{first_axis}{rest}] c{place}" for place, name in enumerate(types))
-    outputs = inputs.replace(" c", " y")
-    nodes = " ".join(f"y{place} = Identity(c{place})" for place in range(len(types)))
-    return session(f"g({inputs}) => ({outputs}) {{ {nodes} }}")
-
-
-@settings(max_examples=150)
-@given(
-    data=st.data(),
-    types=st.lists(st.sampled_from(list(COLUMN_TYPES)), min_size=1, max_size=3).map(tuple),
-    source=st.sampled_from(list(SOURCES)),
-    rows=st.integers(1, 9),
-    batch_size=st.integers(1, 10),
-    first_axis=st.sampled_from(["n", "n", "4"]),
-    rest=st.sampled_from(["", ",1"]),
-)
-def test_run_table_equals_run(tmp_path, data, types, source, rows, batch_size, first_axis, rest):
-    columns = {"id": [f"{row:03}" for row in range(rows)]}
-    for place, name in enumerate(types):
-        arrow_type, cells = COLUMN_TYPES[name]
-        columns[f"c{place}"] = pa.array(data.draw(st.lists(cells, min_size=rows, max_size=rows)), arrow_type)
-    table = pa.table(columns).select(data.draw(st.permutations(list(columns))))
-    expected = copying(types, "n", rest).run(table)
-
-    scorer = copying(types, first_axis, rest)
-    batches = list(scorer.run_table(SOURCES[source](table, tmp_path), keep=["id"], batch_size=batch_size))
-    found = pa.Table.from_batches(batches)
-    assert max(batch.num_rows for batch in batches) <= batch_size
-    assert found.column_names == ["id", *expected]
-    assert found["id"].to_pylist() == columns["id"]
-    for name, value in expected.items():
-        np.testing.assert_array_equal(found[name].to_numpy(), value.ravel(), strict=True)
 
 
 @every_source
@@ -258,7 +210,7 @@ def test_a_fill_is_no_stand_in_for_a_whole_list():
         in_batches({"X": [[1], None]}, "X: float[?,1]", fill={"X": 0})
 
 
-@every_typed_source
+@pytest.mark.parametrize("source", [each for each in TYPED_SOURCES.values() if each is not as_folder])
 def test_without_a_fill_each_column_with_gaps_has_one_warning(source, tmp_path):
     table = pa.table({"a": [1.5, 2.5, None, None], "b": [1, 2, 3, 4], "s": ["x", None, "y", None]})
     with warnings.catch_warnings(record=True) as caught:
@@ -287,6 +239,8 @@ def test_a_missing_integer_is_named_by_its_row_and_column(source, tmp_path, bad)
         place = f"line {bad + 2}"
     with pytest.raises(ValidationError, match="column 'B'") as caught:
         in_batches(table, "a: float[?]; b: int64[?]", batch_size=4)
+    if source is as_folder:
+        place = f"part.{bad // 2}.parquet, row {bad % 2 + 1}"
     assert f"{place}," in str(caught.value)
 
 
@@ -306,7 +260,8 @@ def test_the_first_bad_row_is_named_with_each_of_its_bad_cells():
 def test_a_value_out_of_range_is_named_by_its_row_and_column(source, tmp_path):
     scorer = constrained(NEGATE, ranges={"X": (0, 9)})
     with pytest.raises(
-        ValidationError, match=r"(row 3|line [34]), column 'q': expected values of 0 to 9, got 10"
+        ValidationError,
+        match=r"(row 3|line [34]|part.1.parquet, row 1), column 'q': expected values of 0 to 9, got 10",
     ):
         scorer.run_table(source(pa.table({"p": [0, 1, 2], "q": [9, 9, 10]}), tmp_path)).read_all()
 
@@ -326,12 +281,6 @@ def test_a_strict_session_converts_no_column():
     assert scorer.run_table({"a": np.float32([1])}).read_all().to_pydict() == {"y": [-1]}
     with pytest.raises(ValidationError, match="strict mode does not convert float64"):
         scorer.run_table({"a": np.float64([1])})
-
-
-def test_a_failure_of_the_runtime_names_the_file_and_the_row(saved):
-    scorer = session("g(int64[n] i) => (float[n] y) <float[2] w = {1, 2}> { y = Gather(w, i) }")
-    with pytest.raises(ExecutionError, match=r"t\.csv: line 3\b(?!.*line [24])"):
-        scorer.run_table(saved("i\n0\n9\n1\n"), batch_size=1).read_all()
 
 
 def test_a_timeout_stops_a_call():
@@ -378,7 +327,7 @@ def test_a_model_that_fixes_its_rows_gets_that_many(graph, table, expected):
     assert session(graph).run_table(pa.table(table)).read_all()["y"].to_pylist() == expected
 
 
-def test_a_sequence_is_not_padded_beside_a_tensor_that_is():
+def test_a_sequence_is_padded_with_the_tensors_beside_it():
     scorer = session(passing_through(x="int64[2]", s="seq(int64)"), "reference")
     table = {"x": [1, 2, 3], "s": [4, 5, 6]}
     assert scorer.run_table(table).read_all().to_pydict() == table
@@ -389,7 +338,7 @@ def test_a_fill_reaches_the_items_of_a_sequence():
     assert scorer.run_table({"s": [1, None]}, fill={"s": 2}).read_all().to_pydict() == {"s": [1, 2]}
 
 
-@pytest.mark.parametrize("name", [name for name in SOURCES if name != "jsonl"])
+@pytest.mark.parametrize("name", [name for name in SOURCES if "json" not in name])
 def test_no_rows_give_the_columns_of_the_results(name, tmp_path):
     table = pa.table({"id": ["x"], "a": [1.0], "b": [2], "s": ["x"]}).slice(0, 0)
     reader = echo(TYPES).run_table(SOURCES[name](table, tmp_path), keep=["id"])

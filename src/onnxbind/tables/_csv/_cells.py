@@ -12,7 +12,9 @@ import numpy as np
 from onnxbind.tables._csv._marking import CELL_END
 from onnxbind.values import Array
 
-_LONG_CELL = 100  # Bytes. From here on, a copy for each cell costs less than an index for each byte.
+_LONGEST_SHORT_CELL = 64  # Bytes.
+PADDING = bytes(_LONGEST_SHORT_CELL)
+_FIRST_BYTES = np.tri(_LONGEST_SHORT_CELL + 1, _LONGEST_SHORT_CELL, -1, bool)  # A mask for each length.
 
 
 @attrs.frozen
@@ -28,14 +30,18 @@ class Cells:
         return cls(b"".join(cells), np.cumsum([0, *map(len, cells)]))
 
     @classmethod
-    def gathered(cls, source: Array, starts: Array, lengths: Array) -> "Cells":
-        offsets = np.concatenate([[0], np.cumsum(lengths)])
-        if offsets[-1] > _LONG_CELL * len(starts):
+    def gathered(cls, source: bytes, starts: Array, lengths: Array) -> "Cells":
+        """The cells at those places of a text that ends in `PADDING`."""
+        offsets = np.zeros(len(starts) + 1, np.int64)
+        np.cumsum(lengths, out=offsets[1:])
+        width = int(lengths.max(initial=1))
+        if width > _LONGEST_SHORT_CELL:
             spans = map(slice, starts.tolist(), (starts + lengths).tolist())
-            return cls(b"".join(map(source.data.__getitem__, spans)), offsets)
-        places = np.repeat(starts - offsets[:-1], lengths)
-        places += np.arange(len(places))
-        return cls(source.take(places).tobytes(), offsets)
+            return cls(b"".join(map(source.__getitem__, spans)), offsets)
+        # Each cell is copied as if it were the longest, and then cut to its own length.
+        windows = np.ndarray(len(source) - width + 1, f"V{width}", source, strides=(1,))
+        is_own = _FIRST_BYTES[:, :width].take(lengths, axis=0)
+        return cls(windows[starts].view(np.uint8)[is_own.ravel()].tobytes(), offsets)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -43,8 +49,7 @@ class Cells:
     def taken(self, chosen: Array) -> "Cells":
         if chosen.all():
             return self
-        source = np.frombuffer(self.data, np.uint8)
-        return Cells.gathered(source, self.offsets[:-1][chosen], np.diff(self.offsets)[chosen])
+        return Cells.gathered(self.data + PADDING, self.offsets[:-1][chosen], np.diff(self.offsets)[chosen])
 
     def joined(self) -> bytes:
         """The cells, each after a `CELL_END`."""

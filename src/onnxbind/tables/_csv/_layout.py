@@ -14,7 +14,7 @@ from onnxbind.tables._csv._marking import CsvDialect
 from onnxbind.tables._csv._rows import Row, rough_rows, split_rows
 from onnxbind.tables._numbers import is_number
 from onnxbind.typeinfo import ElementType, Signature, TensorInfo, without_optional
-from onnxbind.values import column_names, lone_input, match_columns, matrix_width
+from onnxbind.values import column_names, lone_input, match_columns, matrix_width, record_type
 
 _DELIMITERS = ",;\t|"
 _CONTROL = re.compile("[\0-\b]")
@@ -101,8 +101,14 @@ def _opening(rows: Iterable[Row]) -> list[Row]:
 
 def _table_in(rows: list[Row], dialect: CsvDialect, signature: Signature, has_header: bool | None) -> Grid:
     notes: list[str] = []
+    lone = lone_input(signature)
+    record = None if lone is None else record_type(signature.inputs[lone])
+    if has_header is None and record is not None and record.key_type is not ElementType.STRING:
+        has_header = True  # The titles are the keys, which are numbers.
     opening = rows[:_HEADER_ROWS]
     position = _header_position(opening, signature, has_header, notes)
+    if position is None and record is not None:
+        raise FormatError("a map's keys are the titles of the columns; if they are numbers, say --header")
     if position is None:
         skipped = 0
         if has_header is None:

@@ -1,6 +1,7 @@
 """CSV text of any length, split into rows and cells a block at a time, with no work in Python for each."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxbind.errors import FormatError
-from onnxbind.tables._csv._cells import Cells
+from onnxbind.tables._csv._cells import PADDING, Cells
 from onnxbind.tables._csv._marking import CELL_END, QUOTED, ROW_END, CsvDialect, marked
 from onnxbind.values import Array
 
@@ -32,16 +33,20 @@ class Rows:
 
     def __init__(self, text: bytes, line: int, *, is_last: bool = False) -> None:
         self.is_last = is_last
-        self._text = text
+        self._text = text + PADDING
         self._bytes = np.frombuffer(text, np.uint8)
         self._ends = np.flatnonzero(self._bytes >= ord(ROW_END))
-        starts = np.concatenate([[0], self._ends + 1])[:-1]
-        self.is_quoted = self._bytes[starts] == ord(QUOTED)
-        self._starts = starts + self.is_quoted
-        lasts = np.flatnonzero(self._bytes[self._ends] == ord(ROW_END))
+        self._starts = np.zeros_like(self._ends)
+        np.add(self._ends[:-1], 1, out=self._starts[1:])
+        lasts = np.flatnonzero(self._bytes.take(self._ends) == ord(ROW_END))
         self.widths = np.diff(lasts, prepend=-1)
         self.firsts = lasts - self.widths + 1
-        self._row_starts = starts[self.firsts]
+        self._row_starts = self._starts[self.firsts]
+        self.is_quoted = np.zeros(len(self._starts), bool)
+        if QUOTED in text:
+            self.is_quoted = self._bytes.take(self._starts) == ord(QUOTED)
+            self._starts += self.is_quoted
+        self._first_bytes = self._bytes[self._starts[self.firsts]].tobytes()
         breaks = self._quoted_line_ends()
         self.lines = line + np.arange(len(lasts)) + np.searchsorted(breaks, self._row_starts)
         self.next_line = line + len(lasts) + len(breaks)
@@ -59,18 +64,20 @@ class Rows:
 
     @cached_property
     def is_blank(self) -> Array:
-        return self._matching(_BLANK_ROW)
+        return self._matching(_BLANK_ROW, _BLANK_BYTES)
 
     def repeat(self, titles: list[str]) -> Array:
         """Which rows are the header again. That of a joined file may have its byte order mark."""
         cells = (QUOTED + b"?" + re.escape(title.encode()) for title in titles)
-        return self._matching(rb"(?:\xef\xbb\xbf)?" + CELL_END.join(cells))
+        first_byte = (titles[0].encode() + CELL_END)[:1]
+        return self._matching(b"(?:%b)?%b" % (BOM_UTF8, CELL_END.join(cells)), BOM_UTF8 + first_byte)
 
-    def _matching(self, pattern: bytes) -> Array:
-        matches = re.finditer(b"%b%b(?=%b)" % (ROW_END, pattern, ROW_END), ROW_END + self._text)
-        starts = np.fromiter(map(re.Match.start, matches), np.intp)
+    def _matching(self, pattern: bytes, first_bytes: bytes) -> Array:
+        """Which rows match. No such row starts with other than `first_bytes`, which spares most searches."""
         found = np.zeros(len(self.firsts), bool)
-        found[np.searchsorted(self._row_starts, starts)] = True
+        if self._first_bytes.translate(None, first_bytes) != self._first_bytes:
+            matches = re.finditer(b"%b%b(?=%b)" % (ROW_END, pattern, ROW_END), ROW_END + self._text)
+            found[np.searchsorted(self._row_starts, list(map(re.Match.start, matches)))] = True
         return found
 
     def is_empty(self, numbers: Array) -> Array:
@@ -81,15 +88,17 @@ class Rows:
 
     def cells(self, numbers: Array, *, trimmed: bool = False) -> Cells:
         """Those cells, and an empty one for -1. Trimming spares the spaces that stand inside quotes."""
-        starts = self._starts[numbers]
-        ends = self._ends[numbers]
+        starts = self._starts.take(numbers)
+        ends = self._ends.take(numbers)
         if trimmed and self._has_spaces and self._touch_spaces(starts, ends):
             is_bare = ~self.is_quoted[numbers]
             solid = self._solid
             starts = np.where(is_bare, solid[np.searchsorted(solid, starts)], starts)
             is_bare &= starts < ends
             ends = np.where(is_bare, solid[np.searchsorted(solid, ends) - 1] + 1, ends)
-        return Cells.gathered(self._bytes, starts, np.where(numbers < 0, 0, ends - starts))
+        lengths = ends - starts
+        lengths[numbers < 0] = 0
+        return Cells.gathered(self._text, starts, lengths)
 
     @cached_property
     def _has_spaces(self) -> bool:

@@ -94,9 +94,11 @@ def test_a_cell_that_arrow_cannot_hold_is_refused(cell):
 )
 def test_a_later_line_of_another_type_is_refused(saved, first, later):
     path = saved("\n".join(map(json.dumps, records([first, later]))), "t.jsonl")
-    with mock.patch("onnxbind.tables._records._PART", 1):
-        with pytest.raises(ValidationError, match="line 2, column 'id': expected values of one type"):
-            kept(path)
+    with (
+        mock.patch("onnxbind.tables._records._PART", 1),
+        pytest.raises(ValidationError, match="line 2, column 'id': expected values of one type"),
+    ):
+        kept(path)
 
 
 @pytest.mark.parametrize(

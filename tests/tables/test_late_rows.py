@@ -104,9 +104,11 @@ def test_a_fence_is_left_out_however_long_the_table(read, saved):
 @both_ways
 def test_a_row_past_the_limit_is_refused(read, saved):
     path = saved('s\na\n"' + "b\n" * 2000)
-    with mock.patch("onnxbind.tables._csv._rows._LONGEST_ROW", 100):
-        with pytest.raises(FormatError, match="line 3 does not end within .* is a quote left open"):
-            read(path, "s: string[?]")
+    with (
+        mock.patch("onnxbind.tables._csv._rows._LONGEST_ROW", 100),
+        pytest.raises(FormatError, match="line 3 does not end within .* is a quote left open"),
+    ):
+        read(path, "s: string[?]")
 
 
 def json_lines(saved, *records):

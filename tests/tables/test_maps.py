@@ -130,9 +130,11 @@ def test_what_is_no_map_is_named(table, message):
 
 def test_one_map_takes_no_more_than_one_row_of_a_long_file(tmp_path):
     path = as_json_lines(pa.Table.from_pylist(SPARSE), tmp_path)
-    with mock.patch("onnxbind.tables._records._PART", 1):
-        with pytest.raises(ValidationError, match="line 2 to line 3: .* a map takes one row"):
-            read_feeds(path, vectorizer().signature)
+    with (
+        mock.patch("onnxbind.tables._records._PART", 1),
+        pytest.raises(ValidationError, match="line 2 to line 3: .* a map takes one row"),
+    ):
+        read_feeds(path, vectorizer().signature)
 
 
 @every_source

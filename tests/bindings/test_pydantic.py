@@ -386,7 +386,7 @@ def test_a_record_leaves_an_optional_input_out():
 def test_a_misspelt_category_is_not_scored_as_an_unknown_one(forest, given, known):
     record = PERSON | {"city": given}
     for body in (record, [PERSON, record], {key: [[cell]] for key, cell in record.items()}):
-        assert f"did you mean {known!r}?" in forest.refusal(body)["msg"]
+        assert f"expected the category {known!r}" in forest.refusal(body)["msg"]
 
 
 def test_an_unknown_category_is_refused_only_where_the_encoder_would(forest):
@@ -398,7 +398,7 @@ def test_an_unknown_category_is_refused_only_where_the_encoder_would(forest):
 
 def test_a_misspelt_key_is_not_ignored():
     service = Service(PIPELINES / "dictionary_trees.onnx")
-    assert "did you mean 'city=Oslo'?" in service.refusal({"X": {"age": 40, "city=OSLO": 1}})["msg"]
+    assert "expected the key 'city=Oslo'" in service.refusal({"X": {"age": 40, "city=OSLO": 1}})["msg"]
     assert service.answer({"X": {"age": 40, "city=Bergen": 1}}) == service.answer({"X": {"age": 40}})
 
 

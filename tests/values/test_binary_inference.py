@@ -167,5 +167,5 @@ def test_a_body_expands_only_up_to_the_limit(coding, compress):
 def test_a_misspelt_category_is_refused():
     known = Constraints(categories={"x": ["Oslo"]}, lenient=["x"])
     subject = attrs.evolve(signature("x: string[n] ->"), constraints=known)
-    with pytest.raises(ValidationError, match="did you mean 'Oslo'"):
+    with pytest.raises(ValidationError, match="expected the category 'Oslo'"):
         oip.request_from_json(oip.request_to_json({"x": ["OSLO"]}, subject), subject)

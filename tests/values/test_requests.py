@@ -24,7 +24,7 @@ def problems(declared, data, **constraints):
 )
 def test_a_misspelling_is_found_once_in_any_container(declared, data):
     (found,) = problems(declared, data, categories={"x": ["Oslo"]}, lenient=["x"])
-    assert "got 'oslo'; did you mean 'Oslo'?" in found
+    assert "expected the category 'Oslo', got 'oslo'" in found
 
 
 def test_categories_may_differ_by_case_alone():
@@ -39,15 +39,15 @@ def test_numbers_have_no_spelling():
 
 def test_the_keys_of_each_map_in_a_sequence_are_read():
     (found,) = problems("seq(map(string, float))", [{"age": 1}, {"Age": 1}], keys={"x": ["age"]})
-    assert "did you mean 'age'?" in found
+    assert "expected the key 'age', got 'Age'" in found
 
 
 def test_each_column_has_its_own_spellings():
     columns = {0: {"categories": ["no"], "lenient": True}, 1: {"categories": ["NO"], "lenient": True}}
     constraints = {"column_categories": {"x": columns}, "categories": {"x": ["no", "NO"]}, "lenient": ["x"]}
     assert problems("string[?,2]", [["no", "NO"]], **constraints) == []
-    (found,) = problems("string[?,2]", [["no", "no"]], **constraints)
-    assert "categories of column 1 ('NO'), got 'no'" in found
+    (found,) = problems("string[?,2]", [["no", "no"]], columns={"x": ["first", "second"]}, **constraints)
+    assert "expected the category 'NO', got 'no' in the column 'second'" in found
 
 
 @pytest.mark.parametrize(

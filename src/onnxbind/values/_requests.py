@@ -1,17 +1,11 @@
 """What a service refuses beyond a session's checks: calls that no client means to make."""
 
 import math
-import unicodedata
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from onnxbind._util import listed
 from onnxbind.errors import Problem
 from onnxbind.typeinfo import (
-    Choices,
     Constraints,
     Signature,
     TensorInfo,
@@ -19,8 +13,7 @@ from onnxbind.typeinfo import (
     is_anonymous,
     without_optional,
 )
-from onnxbind.values._allowed import has_columns
-from onnxbind.values._infer import shown
+from onnxbind.values._tables import misspellings
 
 _MOST_EMPTY_ROWS = 1 << 20
 
@@ -66,51 +59,7 @@ def _is_unnamed_column(info: object) -> bool:
 
 
 def _misspellings(values: Mapping[str, Any], constraints: Constraints) -> Iterator[Problem]:
-    """A lenient encoder scores "OSLO" as no city at all, and a map's reader ignores such a key."""
     for name, value in values.items():
-        if name in constraints.keys:
-            yield from _near_misses(name, list(_keys(value)), constraints.keys[name], "keys")
-        if has_columns(value, name, constraints):
-            for column, entry in constraints.column_categories[name].items():
-                cells = list(_items(value[..., column : column + 1]))
-                yield from _near_misses(name, cells, entry["categories"], f"categories of column {column}")
-        elif name in constraints.categories:
-            yield from _near_misses(name, list(_items(value)), constraints.categories[name], "categories")
-
-
-def _keys(value: Any) -> Iterator[object]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _keys(item)
-    elif isinstance(value, dict):
-        yield from value
-
-
-def _items(value: Any) -> Iterator[object]:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from _items(item)
-    elif not isinstance(value, np.ndarray):
-        yield value
-    elif value.dtype == object:
-        yield from value.flat
-
-
-def _near_misses(name: str, items: list[object], known: Choices, kind: str) -> Iterator[Problem]:
-    exact, by_spelling = _spellings(known)
-    for item in dict.fromkeys(items):
-        if isinstance(item, str) and item not in exact and _plain(item) in by_spelling:
-            note = f"did you mean {by_spelling[_plain(item)]!r}? The model would take it for an unknown one"
-            yield Problem(name, f"one of the {kind} ({listed(known)})", shown(item), note)
-
-
-@lru_cache(maxsize=256)
-def _spellings(known: Choices) -> tuple[frozenset[object], dict[str, str]]:
-    return frozenset(known), {_plain(item): item for item in known if isinstance(item, str)}
-
-
-def _plain(text: str) -> str:
-    """Without case, spaces and width. Punctuation stays, since "A+" is not "A-"."""
-    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+        titles = constraints.columns.get(name, [name])
+        for item in value if isinstance(value, list) else [value]:
+            yield from misspellings(name, item, titles, constraints)

@@ -14,4 +14,5 @@ from onnxbind.values._tables._plan import match_columns as match_columns
 from onnxbind.values._tables._plan import matrix_width as matrix_width
 from onnxbind.values._tables._plan import plan_columns as plan_columns
 from onnxbind.values._tables._plan import record_type as record_type
+from onnxbind.values._tables._spellings import misspellings as misspellings
 from onnxbind.values._tables._spellings import with_known_texts as with_known_texts

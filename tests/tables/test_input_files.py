@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import math
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -59,6 +60,13 @@ def test_each_kind_of_table_is_read(read, saved, name):
 @pytest.mark.parametrize("name", CALLS)
 def test_each_kind_of_call_is_read(saved, name):
     assert whole(saved(CALLS[name], name), TYPES) == VALUES
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.csv.gz", "t.jsonl"])
+def test_a_table_of_text_needs_no_pyarrow(saved, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.setitem(sys.modules, "onnxbind.tables._arrow", None)
+    assert whole(saved(TABLES[name], name), TYPES) == VALUES
 
 
 def test_a_data_sets_folder_is_read(saved, tmp_path):

@@ -56,6 +56,12 @@ def test_a_page_that_fails_its_checksum_is_refused(tmp_path, source):
         in_batches(source(path), X)
 
 
+def test_the_options_of_a_dataset_are_left_as_they_are(tmp_path):
+    source = dataset.dataset(as_parquet(pa.table({"x": [1.0]}), tmp_path))
+    assert in_batches(source.filter(dataset.field("x") > 0), X, batch_size=10**12) == {"x": [1]}
+    assert not source.format.default_fragment_scan_options.page_checksum_verification
+
+
 def test_a_column_that_is_not_used_is_not_read(tmp_path):
     table = pa.table({"x": [1.5], "note": ["abcd"]})
     path = damaged(table, tmp_path / "t.parquet", b"abcd", b"abce", write_page_checksum=True)
@@ -75,6 +81,9 @@ def test_no_damage_to_the_footer_loses_rows_in_silence(tmp_path):
             rows = len(in_batches(path, X)["x"])
         except OnnxBindError as error:
             messages.append(str(error))
+            if "8 are there" in messages[-1]:
+                with pytest.raises(FormatError, match="footers state 15 rows, but 8 are there"):
+                    in_batches(dataset.dataset(path), X)
         else:
             assert rows == parquet.read_metadata(path).num_rows
     assert f"{path}: its footer states 15 rows, but 8 are there" in messages

@@ -164,9 +164,12 @@ def test_the_first_row_that_is_refused_is_named_with_its_own_message():
         results(session(LOOKUPS), table)
 
 
-def test_no_column_is_named_without_evidence():
-    with pytest.raises(ExecutionError, match="^row 1: "):
+def test_what_the_graph_proves_names_the_column_if_no_row_is_good():
+    with pytest.raises(ExecutionError, match="^row 1, column 'j': "):
         results(session(LOOKUPS), {"i": [0, 9], "j": [9, 0], "k": [0, 0]})
+
+
+def test_no_column_is_named_without_evidence():
     summed = """g(int64[n] i, int64[n] j) => (float[n] y) <float[2] w = {1, 2}> {
         s = Add(i, j) y = Gather(w, s)
     }"""

@@ -17,7 +17,7 @@ from onnxbind.sessions._backends import resolve
 from onnxbind.sessions._engine import BackendDied, Engine, InvalidModel, ResolvedBackend
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import SWITCHES, EngineSettings
-from onnxbind.typeinfo import OptionalInfo, Signature, TypeInfo
+from onnxbind.typeinfo import Constraints, OptionalInfo, Signature, TypeInfo
 from onnxbind.values import DimsMode, with_known_texts
 
 _ENCODER_DOMAIN = "ai.onnx.ml"
@@ -109,15 +109,21 @@ class Engines:
         return loaded
 
     @cached_property
+    def derived(self) -> Constraints:
+        """The stated constraints with those that the graph proves, which a session does not enforce."""
+        model = self.loaded()[0]
+        if model.is_ort_format:
+            return self.signature.constraints
+        return Signature.from_model(model.parse(), derive=True).constraints
+
+    @cached_property
     def table_signature(self) -> Signature:
         """The signature with the texts that the model's encoders know, to which a table's cells are held."""
         signature = self.signature
-        model = self.loaded()[0]
         takes_text = any("string" in str(info) for info in signature.inputs.values())
-        if not takes_text or _ENCODER_DOMAIN not in signature.metadata.opsets or model.is_ort_format:
+        if not takes_text or _ENCODER_DOMAIN not in signature.metadata.opsets:
             return signature
-        derived = Signature.from_model(model.parse(), derive=True).constraints
-        return attrs.evolve(signature, constraints=with_known_texts(signature.constraints, derived))
+        return attrs.evolve(signature, constraints=with_known_texts(signature.constraints, self.derived))
 
     def needs(self, outputs: Sequence[str]) -> Needs:
         wanted = frozenset(outputs)

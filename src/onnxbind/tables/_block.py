@@ -56,10 +56,10 @@ class Block(NamedTuple):
             raise ValidationError(problems).under(f"{self.place(start)} to {self.place(stop - 1)}: ")
         if not self.rows:
             raise ValidationError(problems)
-        problems = list(self._bad_cells(start, signature)) or problems
+        problems = list(self.bad_cells(start, signature)) or problems
         raise ValidationError(problems).under(f"{self.place(start)}, ")
 
-    def _bad_cells(self, row: int, signature: Signature) -> Iterator[Problem]:
+    def bad_cells(self, row: int, signature: Signature) -> Iterator[Problem]:
         """Each cell of a row is judged alone, as a scalar, so that a problem can name its column."""
         constraints = attrs.evolve(signature.constraints, columns={})
         for column, name in self.uses.plan.owners().items():

@@ -18,6 +18,7 @@ from onnxbind.tables._typed import PartReader
 from onnxbind.tables._uses import CsvChoices, TableRequest
 
 _CHUNK = 256 << 10
+_MOST_READ = 1 << 20  # Rows that are asked of a reader, which may make room for all of them.
 _NO_TABLES = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x93NUMPY", b"ARROW1")
 _RECORD = re.compile(r'\s*\{\s*["}]')
 _RECORDS = re.compile(r"\s*\[\s*\{")
@@ -43,7 +44,7 @@ class TableSource:
         self._table = table
         self._request = request
         self._choices = choices
-        self._size = rows_at_a_time
+        self._size = min(rows_at_a_time, _MOST_READ)
         self._note = note
         self._content = content
         self._reader = PartReader(request, rows_at_a_time, note)

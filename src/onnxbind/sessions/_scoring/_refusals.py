@@ -2,16 +2,23 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from itertools import islice
 from typing import TypeAlias
 
 from onnxbind.errors import ExecutionError, ValidationError
 from onnxbind.tables import Block
+from onnxbind.typeinfo import Signature
 
 Attempt: TypeAlias = Callable[[Block, int, int], object]
 
 
-def located(error: ExecutionError, block: Block, start: int, stop: int, attempt: Attempt) -> str:
-    """The message of `error`, which `attempt` raised for these rows, after the place that is at fault."""
+def located(
+    error: ExecutionError, block: Block, start: int, stop: int, attempt: Attempt, derived: Signature
+) -> str:
+    """The message of `error`, which `attempt` raised for these rows, after the place that is at fault.
+
+    Where no good row is near, the constraints of `derived` may still tell the column.
+    """
 
     def failure(part: Block, first: int, end: int) -> ExecutionError | None:
         try:
@@ -32,8 +39,10 @@ def located(error: ExecutionError, block: Block, start: int, stop: int, attempt:
             return f"{block.place(start)} to {block.place(stop - 1)}: {error}"
         error = found
     column = _column_at_fault(block, start, lambda part, row: failure(part, row, row + 1) is None)
-    where = "" if column is None else f", column {block.uses.header[column]!r}"
-    return f"{block.place(start)}{where}: {error}"
+    if column is not None:
+        return f"{block.place(start)}, column {block.uses.header[column]!r}: {error}"
+    where = [block.place(start), *(problem.path for problem in islice(block.bad_cells(start, derived), 1))]
+    return f"{', '.join(where)}: {error}"
 
 
 def _column_at_fault(block: Block, row: int, works: Callable[[Block, int], bool]) -> int | None:

@@ -97,7 +97,10 @@ class TableRun:
         try:
             results = self._run(feeds)
         except ExecutionError as error:
-            message = located(error, block, start, stop, lambda *rows: self._run(self._feeds(*rows)))
+            if self._engines.closed:
+                raise
+            derived = attrs.evolve(self._signature, constraints=self._engines.derived)
+            message = located(error, block, start, stop, lambda *rows: self._run(self._feeds(*rows)), derived)
             raise type(error)(self._prefix + message) from error
         size = self._axis.call_size(stop - start)
         dealt = {name: by_row(name, value, size)[: stop - start] for name, value in results.items()}

@@ -1,7 +1,8 @@
 """Tables in memory, and whatever gives one frame after another, as parts."""
 
-import sys
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import attrs
@@ -83,20 +84,37 @@ def _batches(reader: Any) -> Iterator[Any]:
 
 
 def _scanned(dataset: Any, size: int) -> Iterator[Any]:
-    module = sys.modules["pyarrow.dataset"]
-    options = None
-    if isinstance(getattr(dataset, "format", None), module.ParquetFileFormat):
-        # The caller's own options may hold what decrypts the files.
-        options = dataset.format.default_fragment_scan_options
-        options.page_checksum_verification = True
-        options.pre_buffer = False
+    is_parquet = is_from(getattr(dataset, "format", None), "pyarrow.dataset", "ParquetFileFormat")
+    options = _checking(dataset.format.default_fragment_scan_options) if is_parquet else None
+    # With threads, it reads ahead of a slow model without bound.
     scanner = dataset.scanner(
-        batch_size=size, batch_readahead=1, fragment_readahead=1, fragment_scan_options=options
+        batch_size=size,
+        batch_readahead=1,
+        fragment_readahead=1,
+        use_threads=False,
+        fragment_scan_options=options,
     )
     titles = dataset.schema.names
     places = [place for place, title in enumerate(titles) if not title.startswith(PANDAS_INDEX)]
+    rows = 0
     for batch in _batches(scanner.to_reader()):
+        rows += batch.num_rows
         yield batch.select(places)
+    if is_parquet and rows != dataset.count_rows():
+        raise FormatError(
+            f"the dataset's footers state {dataset.count_rows():,} rows, but {rows:,} are there"
+        )
+
+
+def _checking(options: Any) -> Any:
+    """A copy of a dataset's options that checks each page. A copy would lose the keys of encrypted files."""
+    with suppress(NotImplementedError):
+        if options.parquet_decryption_config or getattr(options, "decryption_properties", None):
+            return options
+    checking = copy.copy(options)
+    checking.page_checksum_verification = True
+    checking.pre_buffer = False
+    return checking
 
 
 def _collected(lazy: Any, size: int) -> Iterator[Any]:

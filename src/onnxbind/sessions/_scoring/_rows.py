@@ -23,7 +23,7 @@ from onnxbind.values import SizeRule, describe, size_rule
 Values: TypeAlias = dict[str, Any]
 
 
-class RowAxis:
+class CallRows:
     """The first axis of a model's inputs. `fixed` is its size if the model fixes that, and else 0."""
 
     def __init__(self, signature: Signature) -> None:

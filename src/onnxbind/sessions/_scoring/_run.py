@@ -18,7 +18,7 @@ from onnxbind.graphs import remove_zipmaps
 from onnxbind.sessions._call import Call, distinct_names
 from onnxbind.sessions._engines import Engines
 from onnxbind.sessions._scoring._refusals import located
-from onnxbind.sessions._scoring._rows import RowAxis, Values, by_row, padded
+from onnxbind.sessions._scoring._rows import CallRows, Values, by_row, padded
 from onnxbind.tables import (
     Block,
     CsvChoices,
@@ -59,7 +59,7 @@ class TableRun:
         needed = engines.needs(outputs).inputs
         inputs = {name: info for name, info in engines.signature.inputs.items() if name in needed}
         self._signature = attrs.evolve(engines.table_signature, inputs=inputs, overridable={})
-        self._axis = RowAxis(attrs.evolve(self._signature, outputs=self._engines.signature.outputs))
+        self._axis = CallRows(attrs.evolve(self._signature, outputs=self._engines.signature.outputs))
         self._is_proven = False
         self._check = FeedChecker(self._axis.with_any_rows(), dims="ignore", strict=engines.strict).check
         self._call = Call(self._engines, tuple(inputs), outputs, ())

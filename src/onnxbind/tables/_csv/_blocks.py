@@ -11,7 +11,7 @@ from onnxbind.tables._csv._cells import Cells
 from onnxbind.tables._csv._columns import ColumnReader, Notes
 from onnxbind.tables._csv._decimals import DecimalMarks
 from onnxbind.tables._csv._layout import Grid, find_grid
-from onnxbind.tables._csv._rows import Rows, split_rows
+from onnxbind.tables._csv._rows import CsvRows, split_rows
 from onnxbind.tables._uses import CsvChoices, TableRequest, column_uses
 from onnxbind.values import Array
 
@@ -47,7 +47,7 @@ class _BlockReader:
         marks.learn(numbers, np.array([row.line for row in opening]), is_opening=True)
         self._columns = ColumnReader(self._uses, request.signature, marks, notes)
 
-    def block(self, rows: Rows) -> Block:
+    def block(self, rows: CsvRows) -> Block:
         grid = self._grid
         chosen = self._table_rows(rows)
         self._check_widths(rows, chosen & ~rows.is_blank)
@@ -68,7 +68,7 @@ class _BlockReader:
         ]
         return Block(self._uses, len(lines), values, kept, lambda row: f"line {lines[row]}")
 
-    def _table_rows(self, rows: Rows) -> Array:
+    def _table_rows(self, rows: CsvRows) -> Array:
         grid = self._grid
         chosen = rows.lines >= grid.first_line
         is_empty_line = (rows.widths == 1) & rows.is_blank
@@ -85,7 +85,7 @@ class _BlockReader:
             chosen &= ~repeats
         return np.asarray(chosen & ~self._gaps(rows, chosen & rows.is_blank))
 
-    def _gaps(self, rows: Rows, blank: Array) -> Array:
+    def _gaps(self, rows: CsvRows, blank: Array) -> Array:
         """A blank row may be a row of missing values, or only a gap."""
         if self._blank_rows is not None:
             return blank & (self._blank_rows == "skip")
@@ -102,7 +102,7 @@ class _BlockReader:
         tell("", rows.lines[gaps], "a blank row, left out; --blank-rows keep reads it as missing values")
         return gaps
 
-    def _check_widths(self, rows: Rows, filled: Array) -> None:
+    def _check_widths(self, rows: CsvRows, filled: Array) -> None:
         """Each row has a cell for each column, and no value where there is no column."""
         grid = self._grid
         width = grid.columns[-1] + 1
@@ -132,7 +132,7 @@ class _BlockReader:
             f" a cell that holds {grid.dialect.delimiter!r} needs quotes"
         )
 
-    def _input_cells(self, rows: Rows, column: int, numbers: Array, lines: Array) -> Cells:
+    def _input_cells(self, rows: CsvRows, column: int, numbers: Array, lines: Array) -> Cells:
         place = self._grid.columns[column]
         if column in self._uses.numeric or place in self._grid.padded:
             return rows.cells(numbers, trimmed=True)

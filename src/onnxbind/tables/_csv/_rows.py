@@ -28,7 +28,7 @@ class Row(NamedTuple):
         return [cell for cell in self.cells if cell.strip()]
 
 
-class Rows:
+class CsvRows:
     """Whole rows. Their cells are numbered through, and `firsts` has the first cell of each row."""
 
     def __init__(self, text: bytes, line: int, *, is_last: bool = False) -> None:
@@ -112,7 +112,7 @@ class Rows:
         return np.flatnonzero(self._bytes != ord(" "))
 
 
-def split_rows(pieces: Iterable[str], dialect: CsvDialect, size: int) -> Iterator[Rows]:
+def split_rows(pieces: Iterable[str], dialect: CsvDialect, size: int) -> Iterator[CsvRows]:
     """Blocks of about `size` bytes. Only the last ends in blank rows, and it may have no row at all."""
     line = 1
     waiting = bytearray()
@@ -130,7 +130,7 @@ def split_rows(pieces: Iterable[str], dialect: CsvDialect, size: int) -> Iterato
             raise _bad_quote(held, line)
         end = _end_of_filled_rows(held)
         if end:
-            rows = Rows(held[:end], line)
+            rows = CsvRows(held[:end], line)
             held = held[end:]
             line = rows.next_line
             yield rows
@@ -144,12 +144,12 @@ def split_rows(pieces: Iterable[str], dialect: CsvDialect, size: int) -> Iterato
     found = marked(last, dialect)
     if found.end < len(last):
         raise _bad_quote(held + found.text, line)
-    yield Rows(held + found.text, line, is_last=True)
+    yield CsvRows(held + found.text, line, is_last=True)
 
 
-def rough_rows(text: str, dialect: CsvDialect) -> Rows:
+def rough_rows(text: str, dialect: CsvDialect) -> CsvRows:
     """The rows of a text that may be cut short, or have another dialect. A stray quote is no error."""
-    return Rows(marked(_ended(text.encode()), dialect, strict=False).text, 1)
+    return CsvRows(marked(_ended(text.encode()), dialect, strict=False).text, 1)
 
 
 def _encoded(pieces: Iterable[str], size: int) -> Iterator[bytes]:
@@ -169,5 +169,5 @@ def _end_of_filled_rows(text: bytes) -> int:
 
 
 def _bad_quote(text: bytes, line: int) -> FormatError:
-    above = Rows(text[: text.rfind(ROW_END) + 1], line)
+    above = CsvRows(text[: text.rfind(ROW_END) + 1], line)
     return FormatError(f"line {above.next_line} is not valid CSV: a quote is stray, or left open")

@@ -254,17 +254,64 @@ def test_a_closed_session_and_a_timeout_are_not_blamed_on_the_client():
         service.post({"n": 1})
 
 
-def test_columns_have_equally_many_rows_though_one_would_broadcast():
-    service = Service(model(ADDING.replace("[?]", "[?,1]")))
-    refusal = service.refusal({"a": [[1]], "b": [[1], [2]]})
+@pytest.mark.parametrize(("shape", "row"), [("[?,1]", [1]), ("[?]", 1)])
+def test_columns_have_equally_many_rows_though_one_would_broadcast(shape, row):
+    service = Service(model(ADDING.replace("[?]", shape)))
+    refusal = service.refusal({"a": [row], "b": [row, row]})
     assert refusal["msg"] == "b: expected as many rows as 'a' has (1), got 2"
 
 
-@pytest.mark.parametrize("other", ["float[?]", "float[m,1]", "float[]"])
+def test_a_matrix_with_stated_columns_has_as_many_rows_as_a_column():
+    graph = "g(float[?,2] a, float[?,1] b) => (float[?,2] y) { y = Add(a, b) }"
+    body = {"a": [[1, 2], [3, 4]], "b": [[1]]}
+    assert Service(model(graph)).post(body).status_code == 200
+    stated = edit(model(graph), columns={"a": ["p", "q"]}, verify=False)
+    assert "as many rows" in Service(stated).refusal(body)["msg"]
+
+
+def test_vectors_of_several_rows_may_differ_in_length():
+    service = Service(model("g(float[?] a, float[?] b) => (float[?] y) { y = Concat<axis = 0>(a, b) }"))
+    assert service.post({"a": [1, 2], "b": [3, 4, 5]}).json() == {"y": [1, 2, 3, 4, 5]}
+
+
+def test_the_empty_rows_of_a_sequence_are_counted_together():
+    service = Service(model("g(seq(float[?,?]) s) => (int64 n) { n = SequenceLength(s) }"))
+    empty = {"shape": [2**20, 0], "data": []}
+    assert service.post({"s": [empty]}).json() == {"n": 1}
+    assert "s[1]: expected at most 1048576 empty rows" in service.refusal({"s": [empty] * 2})["msg"]
+
+
+def test_the_spellings_are_those_of_the_file_that_is_loaded(tmp_path):
+    graph = (
+        "g(string[?] city) => (float[?,?] y) {{ y = ai.onnx.ml.OneHotEncoder<cats_strings = [{}]>(city) }}"
+    )
+    service = Service(model(graph.format('"Oslo"')))
+    retrained = type(service.model)(model(graph.format('"Lima", "Oslo"')))
+    with pytest.raises(ValidationError, match="expected the category 'Lima', got 'LIMA'"):
+        retrained(city=["LIMA"])
+
+
+@pytest.mark.parametrize(("rows", "ranges", "allowed"), [("1", {}, [1]), ("n", {"n": (2, 3)}, [2, 3])])
+def test_the_schema_counts_records_as_the_service_does(rows, ranges, allowed):
+    graph = model(f"g(float[{rows}] a) => (float[{rows}] y) {{ y = Neg(a) }}")
+    service = Service(edit(graph, ranges=ranges, verify=False) if ranges else graph)
+    schema = Draft202012Validator(service.Inputs.model_json_schema())
+    assert [count for count in range(5) if schema.is_valid([{"a": 1}] * count)] == allowed
+    assert [count for count in range(5) if service.post([{"a": 1}] * count).status_code == 200] == allowed
+
+
+def test_the_schema_takes_an_initializer_that_is_left_as_it_is():
+    service = Service(
+        model("g(float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 2}> { y = Add(x, w) }")
+    )
+    validate(json.loads(service.Inputs(x=[1, 2]).model_dump_json()), service.Inputs.model_json_schema())
+
+
+@pytest.mark.parametrize("other", ["float[m]", "float[m,1]", "float[]"])
 def test_inputs_that_are_not_all_columns_may_broadcast(other):
     service = Service(model(f"g(float[?,1] a, {other} b) => (float[] y) {{ y = Add(a, b) }}"))
     assert np.ravel(
-        service.answer({"a": [[1], [2]], "b": [1] if other == "float[?]" else [[1]]})["y"]
+        service.answer({"a": [[1], [2]], "b": [1] if other == "float[m]" else [[1]]})["y"]
     ).tolist() == [2, 3]
 
 

@@ -93,6 +93,11 @@ def test_a_matrix_with_or_without_a_header(read, saved, text, notes):
 
 
 @both_ways
+def test_years_above_years_are_data(read, saved):
+    assert read(saved("1999,2020\n2001,2003"), MATRIX) == {"X": [[1999, 2020], [2001, 2003]]}
+
+
+@both_ways
 def test_a_title_may_hold_a_number(read, saved):
     values, notes = with_notes(read, saved("Year,2024\n1,2,3\n4,5,6\n7,8,9"), "X: float[?,3]")
     assert values == {"X": [[1, 2, 3], [4, 5, 6], [7, 8, 9]]}
@@ -204,6 +209,7 @@ def test_a_header_with_no_rows_gives_no_rows(read, saved):
         ("0,1\n2,3", "line 1 may be a header or data.*--no-header", {"header": True}, [[2, 3]]),
         ("0,1\n2,3", "line 1 may be a header or data", {"header": False}, [[0, 1], [2, 3]]),
         (",0,1\n,2,3", "line 1 may be a header or data", {"header": False}, [[0, 1], [2, 3]]),
+        ("2019,2020\n2,3", "line 1 may be a header or data", {"header": True}, [[2, 3]]),
         ("size,2024\n2,3", "line 1 may be a header or data", {"header": True}, [[2, 3]]),
     ],
 )

@@ -157,6 +157,8 @@ def written(column, path):
         (pa.array(["[1]"], pa.json_()), "[1]"),
         (pa.array([10**18 + 1], pa.timestamp("ns")), "2001-09-09 01:46:40.000000001"),
         (pa.array([1], pa.time64("ns")), "00:00:00.000000001"),
+        (pa.array([datetime.timedelta(minutes=25)]), "0:25:00"),
+        (pa.array([b"--", b"ab"], pa.binary(2))[1:], "ab"),
         (pa.array([NOON.date()]), "2024-01-02"),
         (pa.array([Decimal("1.10")]), "1.10"),
     ],
@@ -187,6 +189,8 @@ def test_json_lines_spell_what_a_nested_cell_holds(tmp_path):
         (pa.array(pd.Series(pd.period_range("2024-01", periods=1, freq="M"))), ["out.csv", "out.jsonl"]),
         (pa.array([(1, 2, 3)], pa.month_day_nano_interval()), ["out.csv", "out.jsonl", "out.parquet"]),
         (pa.array([{}]), ["out.parquet"]),
+        (pa.array(pd.Series(pd.cut([1], 2))), ["out.csv", "out.jsonl"]),
+        (pa.array([1_700_000_000_000], pa.timestamp("s")), ["out.csv", "out.jsonl"]),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused_by_its_column(tmp_path, column, names):
@@ -201,6 +205,23 @@ def test_parquet_keeps_the_type_of_a_kept_column(tmp_path):
     table = pa.table({**columns, "x": pa.array([1], pa.float32())})
     write_table(echo(X).run_table(table, keep=list(columns)), tmp_path / "out.parquet")
     assert parquet.read_table(tmp_path / "out.parquet") == table
+
+
+def test_each_batch_of_parquet_stores_only_its_own_categories(tmp_path):
+    ids = [None, *(f"{number * 7919 % 4001:05}" for number in range(1, 4000))]
+    sizes = []
+    for column in (pd.Series(ids), pd.Categorical(ids, ordered=True)):
+        results = echo(X).run_table(pd.DataFrame({"x": 1, "id": column}), keep=["id"], batch_size=200)
+        write_table(results, tmp_path / "out.parquet")
+        assert parquet.read_table(tmp_path / "out.parquet")["id"].to_pylist() == ids
+        sizes.append((tmp_path / "out.parquet").stat().st_size)
+    assert sizes[1] < 2 * sizes[0]
+
+
+def test_a_json_number_that_a_double_would_change_is_refused(saved):
+    assert kept(saved('{"x": 1, "id": 1e22}', "t.jsonl")) == [1e22]
+    with pytest.raises(ValidationError, match="line 1, column 'id'"):
+        kept(saved('{"x": 1, "id": 12345678901234567890.5}', "t.jsonl"))
 
 
 def test_a_spread_list_does_not_take_the_title_of_a_kept_column(tmp_path):

@@ -152,6 +152,13 @@ def test_a_late_key_with_a_fill_reaches_the_model(saved):
     assert in_batches(path, PAIR, fill={"b": 0}) == {"a": [1, 2], "b": [0, 5]}
 
 
+def test_the_fullest_record_gives_the_order_of_a_matrix():
+    fill = {"a": 0, "b": 0}
+    assert in_batches([{"b": 2}, {"a": 3, "b": 4}], "X: float[?,2]", fill=fill) == {"X": [[0, 2], [3, 4]]}
+    with pytest.raises(ValidationError, match="got the column 'a'; the table does not show its place"):
+        in_batches([{"b": 2}, {"a": 3}], "X: float[?,2]", fill=fill)
+
+
 def test_a_fill_does_not_hide_a_key_in_another_case():
     assert in_batches([{"a": 1, "B": 5}, {"a": 2}], PAIR, fill={"b": 0})["b"] == [5, 0]
 

@@ -43,6 +43,23 @@ def test_a_missing_cell_has_no_key(source, tmp_path, batch_size):
     assert found.to_pydict() == {"id": ["x", "y", "007"], "y": DENSE}
 
 
+@every_source
+def test_a_kept_column_that_is_a_key_still_reaches_the_model(source, tmp_path):
+    table = pa.Table.from_pylist(SPARSE).append_column("id", pa.array(list("xyz")))
+    assert scores(source(table, tmp_path), keep=["id", "c"], fill={"c": 9}) == [
+        [1, 2, 3],
+        [1, 0, 9],
+        [0, 2, 9],
+    ]
+    with pytest.raises(ValidationError, match="expected the key 'b', got 'B'"):
+        scores(source(pa.table({"a": [1], "B": [2]}), tmp_path), keep=["B"])
+
+
+def test_a_kept_column_that_is_an_integer_key_still_reaches_the_model():
+    found = vectorizer("int64", "-1, 0, 30").run_table([{30: 5, "id": "x"}], keep=["30", "id"]).read_all()
+    assert found.to_pydict() == {"30": [5], "id": ["x"], "y": [[0, 0, 5]]}
+
+
 def test_an_empty_cell_of_a_csv_file_is_pointed_out(saved):
     with pytest.warns(UserWarning, match="column 'b', line 2: an empty cell, left out of its map"):
         feeds = read_feeds(saved("a,b\n1,\n2,3"), signature("m: seq(map(string, int64))"))
@@ -119,6 +136,7 @@ def test_json_spells_the_values_of_a_map_as_elsewhere(saved):
         ([{"a": 1}, {"b": "x"}], r"^row 2, m\['b'\]: expected float"),
         ({"m": [{"a": 1}, None]}, r"^row 2, m: expected map\(string, float\)"),
         ({"m": [[("a", 1), ("a", 2)]]}, "^row 1, m: expected each key once, got the key 'a' again"),
+        ({"m": pa.array([None], ARROW_MAPS.type)}, r"^row 1, m: expected map\(string, float\), got None"),
         ({"m": [[1, 2]]}, r"^row 1, m: expected map\(string, float\)"),
         (pa.table([[1], [2]], names=["a", "a"]), "two columns have the same name"),
     ],

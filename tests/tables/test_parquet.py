@@ -149,7 +149,7 @@ def test_a_partition_feeds_an_input_of_its_type(tmp_path):
 
 def test_a_partition_has_a_place_in_a_matrix_only_by_name(tmp_path):
     folder = partitioned(tmp_path, p=[1], q=[2])
-    with pytest.raises(ValidationError, match="got the partition 'p'; its place among them is lost"):
+    with pytest.raises(ValidationError, match="got the column 'p'; the table does not show its place"):
         in_batches(folder, "X: float[?,2]")
     scorer = constrained("g(float[n,2] X) => (float[n,2] y) { y = Identity(X) }", columns={"X": ["p", "q"]})
     assert scorer.run_table(folder).read_all().to_pydict() == {"y": [[1, 2]]}
@@ -174,9 +174,11 @@ def test_a_part_that_is_scored_is_not_written_over(tmp_path, source):
         write_table(echo(X).run_table(source(folder)), folder / "part.0.parquet")
 
 
-def test_the_index_of_pandas_is_no_column_of_a_dataset(tmp_path):
-    pd.DataFrame({"p": [1], "q": [2]}, index=["x"]).to_parquet(tmp_path / "t.parquet")
-    assert in_batches(dataset.dataset(tmp_path), "X: float[?,2]") == {"X": [[1, 2]]}
+@pytest.mark.parametrize("source", [str, dataset.dataset, parquet.read_table, pl.read_parquet])
+@pytest.mark.parametrize("title", ["__index_level_0__", "__null_dask_index__"])
+def test_a_stored_row_index_is_no_column(tmp_path, source, title):
+    path = as_parquet(pa.table({"p": [1], "q": [2], title: [7]}), tmp_path)
+    assert in_batches(source(path), "X: float[?,?]") == {"X": [[1, 2]]}
 
 
 def test_an_iterator_is_read_only_as_far_as_the_results_are():

@@ -9,6 +9,8 @@ import pytest
 from onnxbind import ExecutionError, Session, UnsupportedError, ValidationError
 from onnxbind.editing import edit
 from onnxbind.tables import write_table
+from onnxbind.testdata_loader import read_feeds
+from onnxbind.values import feeds_from_table
 from tests.paths import EXPORTED_MODELS
 from tests.sessions.models import passing_through, session
 from tests.tables.reading import constrained
@@ -36,15 +38,17 @@ def results(scorer, table, **arguments):
         "g(float[n,2] x) => (float[2,n] y) { y = Transpose(x) }",
         "g(float[?,2] x) => (float[?,?] y) { y = Transpose(x) }",
         "g(float[2,2] x) => (float[2,2] y) { y = Transpose(x) }",
+        "g(float[n,2] x) => (float[n,2] y) { y = Transpose(x) }",
+        "g(float[n,2] x) => (float[n] y) { y = SUM(x) }",
         "g(float[n,2] x) => (float[n,n] y) { t = Transpose(x) y = MatMul(x, t) }",
-        "g(float[n,2] x) => (float[2] y) { y = ReduceMax<axes = [0], keepdims = 0>(x) }",
-        "g(float[2,2] x) => (float[2] y) { y = ReduceMax<axes = [0], keepdims = 0>(x) }",
+        "g(float[n,2] x) => (float[2] y) { y = SUM(x) }",
+        "g(float[2,2] x) => (float[2] y) { y = SUM(x) }",
         "g(float[n,2] x) => (float[m,2] y) { y = Unique<axis = 0>(x) }",
         "g(float[4,2] x) => (float[8,2] y) { y = Concat<axis = 0>(x, x) }",
     ],
 )
 def test_an_output_whose_first_axis_is_not_the_rows_is_refused_at_any_batch_size(graph, batch_size):
-    graph = graph.replace("ReduceMax<axes = [0], keepdims = 0>(x)", 'Einsum<equation = "ij->j">(x)')
+    graph = graph.replace("SUM", 'Einsum<equation = "ij->j">')
     with pytest.raises(UnsupportedError, match="the output 'y' is .* so it is no column"):
         results(session(graph), PAIRS, batch_size=batch_size)
 
@@ -62,6 +66,19 @@ def test_an_output_whose_first_axis_is_not_the_rows_is_refused_at_any_batch_size
 def test_an_output_that_follows_the_rows_is_dealt_to_them_whatever_it_declares(graph, batch_size):
     expected = [[-a, -b] for a, b in zip(*PAIRS.values(), strict=True)]
     assert results(session(graph), PAIRS, batch_size=batch_size) == {"y": expected}
+
+
+def test_rows_that_a_range_pins_must_move_with_their_results():
+    scorer = constrained("g(float[n,2] x) => (float[?,?] y) { y = Transpose(x) }", ranges={"n": (2, 2)})
+    with pytest.raises(UnsupportedError, match="does not move with them"):
+        results(scorer, PAIRS)
+
+
+def test_rows_may_be_padded_to_the_longest_of_their_batch():
+    scorer = session(
+        "g(string[?] s) => (string[?,?] words, int64[?] count) { words, count = StringSplit(s) }"
+    )
+    assert results(scorer, {"s": ["a", "b c", "d", "e"]})["words"][:2] == [["a", ""], ["b", "c"]]
 
 
 def test_whole_numbers_must_move_with_their_rows_too():
@@ -85,7 +102,7 @@ def test_only_an_output_that_is_in_doubt_costs_more_calls(monkeypatch):
     sizes = []
     run_with = Call.run_with
     monkeypatch.setattr(Call, "run_with", lambda *given: sizes.append(len(given[1]["x"])) or run_with(*given))
-    for shape, expected in [("n,k", [4, 1]), ("?,2", [4, 2, 3, 1]), ("4,2", [4, 4]), ("1,2", [1] * 5)]:
+    for shape, expected in [("n,k", [4, 1]), ("?,2", [4, 2, 1]), ("4,2", [4, 4]), ("1,2", [1] * 5)]:
         sizes.clear()
         results(session(f"g(float[{shape}] x) => (float[{shape}] y) {{ y = Neg(x) }}"), PAIRS, batch_size=4)
         assert sizes == expected
@@ -208,6 +225,25 @@ def test_every_source_is_held_to_the_spelling_and_may_have_unknown_categories(so
         results(encoder(), source(pa.table({"city": ["Köln", "oslo"]}), tmp_path))
     found = results(encoder(), source(pa.table({"city": ["Oslo", "Lima"]}), tmp_path))
     assert found == {"y": [[1, 0, 0], [0, 0, 0]]}
+
+
+def test_feeds_that_were_made_from_a_table_are_held_to_the_spelling(saved):
+    scorer = encoder()
+    table = pd.DataFrame({"city": ["OSLO"]})
+    for feeds in (
+        read_feeds(saved("city\nOSLO"), scorer.signature),
+        feeds_from_table(table, scorer.signature),
+    ):
+        with pytest.raises(ValidationError, match="expected the category 'Oslo', got 'OSLO'"):
+            scorer.run(feeds)
+        assert scorer.run(dict(feeds))["y"].tolist() == [[0, 0, 0]]
+
+
+def test_a_cell_that_is_longer_than_any_spelling_is_not_normalised(monkeypatch):
+    scorer = encoder()
+    assert scorer.run([{"city": "Lima"}])["y"].tolist() == [[0, 0, 0]]
+    monkeypatch.setattr("onnxbind.values._tables._spellings._folded", None)
+    assert scorer.run([{"city": "a" + "\u0301\u0323" * 4}])["y"].tolist() == [[0, 0, 0]]
 
 
 def test_each_column_of_a_matrix_has_its_own_spellings():

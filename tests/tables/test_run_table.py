@@ -67,11 +67,6 @@ def test_other_forms_of_a_matrix(table):
     assert in_batches(table, MATRIX) == {"X": [[1, 2], [3, 4]]}
 
 
-def test_the_index_that_pandas_stores_in_parquet_is_no_column(tmp_path):
-    pd.DataFrame({"p": [1, 3], "q": [2, 4]}, index=["x", "y"]).to_parquet(tmp_path / "t.parquet")
-    assert in_batches(tmp_path / "t.parquet", MATRIX) == {"X": [[1, 2], [3, 4]]}
-
-
 def test_parquet_is_recognised_under_any_name(tmp_path):
     path = as_parquet(pa.table({"p": [1], "q": [2]}), tmp_path).rename(tmp_path / "part-0")
     assert in_batches(str(path), MATRIX) == {"X": [[1, 2]]}
@@ -338,7 +333,7 @@ def test_a_fill_reaches_the_items_of_a_sequence():
     assert scorer.run_table({"s": [1, None]}, fill={"s": 2}).read_all().to_pydict() == {"s": [1, 2]}
 
 
-@pytest.mark.parametrize("name", [name for name in SOURCES if "json" not in name])
+@pytest.mark.parametrize("name", [name for name in SOURCES if name != "jsonl"])
 def test_no_rows_give_the_columns_of_the_results(name, tmp_path):
     table = pa.table({"id": ["x"], "a": [1.0], "b": [2], "s": ["x"]}).slice(0, 0)
     reader = echo(TYPES).run_table(SOURCES[name](table, tmp_path), keep=["id"])

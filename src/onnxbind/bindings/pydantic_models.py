@@ -21,6 +21,7 @@ from onnxbind.values import (
     FeedChecker,
     NamedValues,
     RecordReader,
+    TableFeeds,
     from_json,
     record_schema,
     request_problems,
@@ -59,7 +60,10 @@ class JsonField:
         return core_schema.no_info_plain_validator_function(self._read, serialization=writer)
 
     def __get_pydantic_json_schema__(self, *_: Any) -> dict[str, Any]:
-        return value_schema(self._signature, self._name, written=not self._is_input)
+        schema = value_schema(self._signature, self._name, written=not self._is_input)
+        if self._is_input and self._name in self._signature.overridable:
+            return {"anyOf": [schema, {"type": "null"}]}
+        return schema
 
 
 class BaseOutputs(pydantic.BaseModel):
@@ -141,7 +145,7 @@ class BaseInputs(pydantic.BaseModel):
         if not cls._records.columns.inputs or handler.mode != "validation":
             return tensors
         columns = cls._records.columns
-        records = {"title": "Records", "type": "array", "items": record_schema(columns)}
+        records = {"title": "Records", "type": "array", "items": record_schema(columns)} | cls._records.counts
         return {"anyOf": [tensors, record_schema(columns), records]}
 
 
@@ -181,7 +185,8 @@ def run_request(
 ) -> NamedValues:
     """`session.run`, whose refusal of the feeds FastAPI answers with a 422, where the program uses it."""
     try:
-        return session.run(feeds, outputs=outputs, timeout=timeout)
+        # The file may have been trained again, and know more categories than the generated module.
+        return session.run(TableFeeds(feeds), outputs=outputs, timeout=timeout)
     except OnnxBindError as error:
         # The subclasses of these stand for faults of the backend, and a closed session is the server's.
         kind: type = type(error)

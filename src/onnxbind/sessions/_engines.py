@@ -120,8 +120,8 @@ class Engines:
     def table_signature(self) -> Signature:
         """The signature with the texts that the model's encoders know, to which a table's cells are held."""
         signature = self.signature
-        takes_text = any("string" in str(info) for info in signature.inputs.values())
-        if not takes_text or _ENCODER_DOMAIN not in signature.metadata.opsets:
+        has_texts = any("string" in str(info) or "map" in str(info) for info in signature.inputs.values())
+        if not has_texts or _ENCODER_DOMAIN not in signature.metadata.opsets:
             return signature
         return attrs.evolve(signature, constraints=with_known_texts(signature.constraints, self.derived))
 

@@ -19,7 +19,7 @@ from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings, Provider, checked_settings
 from onnxbind.tables import CsvChoices
 from onnxbind.typeinfo import Constraints, OptionalInfo, Signature, TensorInfo, TypeInfo
-from onnxbind.values import DimsMode, FeedChecker, NamedValues, as_table
+from onnxbind.values import DimsMode, FeedChecker, NamedValues, TableFeeds, as_table, misspelt_feeds
 
 if TYPE_CHECKING:
     import pyarrow
@@ -322,6 +322,10 @@ class Session:
 
     def _by_name(self, feeds: object, outputs: Sequence[str] | None) -> dict[str, Any]:
         inputs = self.signature.inputs
+        if isinstance(feeds, TableFeeds):
+            problems = list(misspelt_feeds(feeds, self._engines.table_signature.constraints))
+            if problems:
+                raise ValidationError(problems)
         if isinstance(feeds, Mapping):
             return dict(feeds)
         is_by_position = isinstance(feeds, list | tuple) and len(feeds) <= len(inputs)

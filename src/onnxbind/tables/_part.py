@@ -30,11 +30,11 @@ class Part(ABC):
         return self.column(place)
 
     @abstractmethod
-    def maps(self, span: slice, without: Sequence[int], element_type: ElementType | None) -> list[Any]:
-        """Those rows as dicts of values of that type, without the columns at some places."""
+    def maps(self, span: slice, without: Sequence[str], element_type: ElementType | None) -> list[Any]:
+        """Those rows as dicts of values of that type, without the columns of some titles."""
 
     def has_no_order(self, place: int) -> bool:
-        """Whether the column's place among the others was lost when the table was stored."""
+        """Whether the column's place among the others is unknown, as that of a partition is."""
         return False
 
 

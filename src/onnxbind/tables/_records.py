@@ -1,8 +1,9 @@
 """Records as parts of a table: a list of them, or a file of JSON Lines."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -34,11 +35,17 @@ class Records(Part):
     def cells(self, place: int, element_type: ElementType | None) -> list[Any]:
         return self._read(self.column(place), element_type)
 
-    def maps(self, span: slice, without: Sequence[int], element_type: ElementType | None) -> list[Any]:
-        others = {self.keys[place] for place in without}
+    def maps(self, span: slice, without: Sequence[str], element_type: ElementType | None) -> list[Any]:
         records = self.records[span]
-        maps = [{key: item for key, item in record.items() if key not in others} for record in records]
+        maps = [{key: item for key, item in record.items() if str(key) not in without} for record in records]
         return self._read(maps, element_type)
+
+    def has_no_order(self, place: int) -> bool:
+        return self.keys[place] not in self._fullest
+
+    @cached_property
+    def _fullest(self) -> Collection[Any]:
+        return max(self.records, key=len, default=self.keys)
 
     def _read(self, cells: list[Any], element_type: ElementType | None) -> list[Any]:
         if not self.is_json or element_type is None:
@@ -79,8 +86,12 @@ def json_lines_parts(pieces: Iterable[str], request: TableRequest) -> Iterator[P
 
 
 def _first_keys(records: Sequence[Mapping[Any, Any]], request: TableRequest) -> list[Any]:
-    """A record may leave out a missing value, so a column with a fill need not show in these."""
-    keys = list(dict.fromkeys(chain.from_iterable(records)))
+    """A record may leave out a missing value.
+
+    So the fullest one gives the order, and a column with a fill need not show at all.
+    """
+    fullest = max(records, key=len) if records else {}
+    keys = list(dict.fromkeys(chain(fullest, chain.from_iterable(records))))
     expected = column_names(request.signature)
     if not records:
         return list(dict.fromkeys([*expected, *request.keep]))

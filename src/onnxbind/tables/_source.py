@@ -21,7 +21,7 @@ _CHUNK = 256 << 10
 _MOST_READ = 1 << 20  # Rows that are asked of a reader, which may make room for all of them.
 _NO_TABLES = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x93NUMPY", b"ARROW1")
 _RECORD = re.compile(r'\s*\{\s*["}]')
-_RECORDS = re.compile(r"\s*\[\s*\{")
+_RECORDS = re.compile(r"\s*\[\s*(\{|\]\s*\Z)")
 
 
 class TableSource:

@@ -13,7 +13,7 @@ from onnxbind._util import listed
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.tables._block import Block
 from onnxbind.tables._part import Part
-from onnxbind.tables._uses import ColumnUses, TableRequest, column_uses, fill_value, places_of
+from onnxbind.tables._uses import ColumnUses, TableRequest, column_uses, fill_value, known_keys, places_of
 from onnxbind.typeinfo import ElementType
 from onnxbind.values import (
     ColumnPlan,
@@ -36,6 +36,7 @@ class PartReader:
         self._noted: set[int] = set()
         self._uses: ColumnUses | None = None
         self._kept_titles: list[str] = []
+        self._unfed_titles: list[str] = []  # Of those, the ones that are no key of a map.
         self._kept_types: dict[str, Any] = {}
         self._map_fills: dict[str, Any] | None = None  # Set if each row is one map.
 
@@ -61,7 +62,7 @@ class PartReader:
             if self._map_fills is None:
                 values = {column: self._filled(cells[column][span], column, place) for column in cells}
             else:
-                values = {0: self._maps(part, span, kept_places, self._map_fills)}
+                values = {0: self._maps(part, span, self._map_fills)}
             yield Block(uses, span.stop - start, values, [column[span] for column in kept], place)
 
     def _settled(self, part: Part) -> ColumnUses:
@@ -74,8 +75,10 @@ class PartReader:
         if taker is not None:
             # Sparse records may have thousands of keys between them, so they are never made columns.
             self._kept_titles = [part.titles[place] for place in places_of(part.titles, request.keep, "keep")]
+            fed = known_keys(self._kept_titles, taker, request.signature)
+            self._unfed_titles = [title for place, title in enumerate(self._kept_titles) if place not in fed]
             uses = column_uses([taker], TableRequest(request.signature), lambda _: True)
-            self._map_fills = _map_fills(part.titles, taker, request, uses.types[0])
+            self._map_fills = _map_fills(part.titles, self._unfed_titles, taker, request, uses.types[0])
             return uses
         uses = column_uses(part.titles, request, has_lists)
         if uses.plan.problems:
@@ -114,10 +117,10 @@ class PartReader:
         self._kept_types[title] = column.type
         return column
 
-    def _maps(self, part: Part, span: slice, kept: Sequence[int], fills: Mapping[str, Any]) -> list[Any]:
+    def _maps(self, part: Part, span: slice, fills: Mapping[str, Any]) -> list[Any]:
         assert self._uses is not None
         try:
-            maps = part.maps(span, kept, self._uses.types[0])
+            maps = part.maps(span, self._unfed_titles, self._uses.types[0])
         except Refusal as refusal:
             raise ValidationError(Problem("table", "a key for each column", refusal.note)) from None
         for entries in maps if fills else ():
@@ -163,7 +166,11 @@ def _places_in(part: Part, titles: Sequence[str]) -> list[int]:
 
 
 def _map_fills(
-    titles: Sequence[str], name: str, request: TableRequest, element_type: ElementType | None
+    titles: Sequence[str],
+    unfed: Sequence[str],
+    name: str,
+    request: TableRequest,
+    element_type: ElementType | None,
 ) -> dict[str, Any]:
     """A fill names a column, or a key that the model knows."""
     keys = list(dict.fromkeys([*titles, *map(str, request.signature.constraints.keys.get(name, ()))]))
@@ -171,7 +178,7 @@ def _map_fills(
     return {
         keys[place]: fill_value(given, value, element_type)
         for place, (given, value) in zip(places, request.fill.items(), strict=True)
-        if keys[place] not in request.keep
+        if keys[place] not in unfed
     }
 
 
@@ -179,8 +186,8 @@ def _refuse_lost_order(part: Part, plan: ColumnPlan, request: TableRequest) -> N
     for name, places in plan.matrices.items():
         lost = [part.titles[place] for place in places if part.has_no_order(place)]
         if lost and name not in request.signature.constraints.columns:
-            note = "its place among them is lost; state the model's columns with `onnxbind edit --columns`"
-            raise ValidationError(Problem(name, "columns in order", f"the partition {lost[0]!r}", note))
+            note = "the table does not show its place among them; state them with `onnxbind edit --columns`"
+            raise ValidationError(Problem(name, "columns in order", f"the column {lost[0]!r}", note))
 
 
 def _is_gap(cell: Any, with_nan: bool) -> bool:

@@ -15,6 +15,7 @@ from onnxbind.values import (
     ColumnPlan,
     coercer,
     lone_input,
+    loosely,
     match_columns,
     matrix_width,
     plan_columns,
@@ -135,7 +136,7 @@ def _plan_around(
         or matrix_width(signature.inputs[lone]) == len(header)
     ):
         return plan_columns(header, signature, holds_lists)
-    named = match_columns(header, [lone])[0].values()
+    named = {*match_columns(header, [lone])[0].values(), *known_keys(header, lone, signature)}
     places = [place for place in range(len(header)) if place not in kept or place in named]
     plan = plan_columns(
         [header[place] for place in places], signature, lambda index: holds_lists(places[index])
@@ -143,6 +144,12 @@ def _plan_around(
     by_name = {name: places[index] for name, index in plan.by_name.items()}
     matrices = {name: [places[index] for index in indices] for name, indices in plan.matrices.items()}
     return ColumnPlan(by_name, matrices, plan.problems)
+
+
+def known_keys(header: Sequence[str], name: str, signature: Signature) -> set[int]:
+    """The columns that are keys which a map input knows. Keeping one must not take it from the model."""
+    keys = set(map(loosely, map(str, signature.constraints.keys.get(name, ()))))
+    return {place for place, title in enumerate(header) if keys and loosely(title) in keys}
 
 
 def cell_type(info: TypeInfo | None) -> ElementType | None:

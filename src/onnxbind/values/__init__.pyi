@@ -49,6 +49,7 @@ from ._coerce import column_items as column_items
 from ._coerce import integer_range as integer_range
 from ._coerce import is_from as is_from
 from ._coerce import is_missing as is_missing
+from ._coerce import is_row_index as is_row_index
 from ._coerce import records_of as records_of
 from ._coerce import table_columns as table_columns
 from ._coerce import to_text as to_text
@@ -98,14 +99,17 @@ from ._shapes import Bindings as Bindings
 from ._shapes import CompiledShapes as CompiledShapes
 from ._shapes import boxes_scalars as boxes_scalars
 from ._tables import ColumnPlan as ColumnPlan
+from ._tables import TableFeeds as TableFeeds
 from ._tables import as_table as as_table
 from ._tables import column_names as column_names
 from ._tables import feeds_by_plan as feeds_by_plan
 from ._tables import holds_lists as holds_lists
 from ._tables import input_of_whole_rows as input_of_whole_rows
 from ._tables import lone_input as lone_input
+from ._tables import loosely as loosely
 from ._tables import match_columns as match_columns
 from ._tables import matrix_width as matrix_width
+from ._tables import misspelt_feeds as misspelt_feeds
 from ._tables import plan_columns as plan_columns
 from ._tables import record_type as record_type
 from ._tables import with_known_texts as with_known_texts

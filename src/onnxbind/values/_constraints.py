@@ -89,7 +89,7 @@ class ConstraintChecker:
     def _size_problems(self, values: Mapping[str, Any]) -> list[Problem]:
         found: dict[object, Problem] = {}
         for name, axis, dim, rule in self._sizes:
-            for path, tensor in _tensors(values.get(name), name):
+            for path, tensor in tensors_in(values.get(name), name):
                 shape = getattr(tensor, "shape", ())
                 if axis < len(shape) and not rule.allows(shape[axis]):
                     found.setdefault(
@@ -98,7 +98,7 @@ class ConstraintChecker:
         return list(found.values())
 
     def _arrays(self, name: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
-        for path, tensor in _tensors(values.get(name), name):
+        for path, tensor in tensors_in(values.get(name), name):
             if isinstance(tensor, np.ndarray):
                 yield path, tensor
             elif isinstance(tensor, SparseTensor):
@@ -111,13 +111,13 @@ def size_text(rule: SizeRule) -> str:
     return f"a size of {rule}" if rule.step == 1 else f"a size that is {rule}"
 
 
-def _tensors(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def tensors_in(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _tensors(item, f"{path}[{index}]")
+            yield from tensors_in(item, f"{path}[{index}]")
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from _tensors(item, path + key_path(key))
+            yield from tensors_in(item, path + key_path(key))
     else:
         yield path, value
 

@@ -3,6 +3,7 @@
 A model is tabular if each input that it needs is one column, or a matrix whose columns it states.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from onnxbind.typeinfo import (
     column_lists,
     fixed_size,
 )
+from onnxbind.values._allowed import size_rule
 from onnxbind.values._infer import describe
 from onnxbind.values._json import from_json
 
@@ -28,6 +30,17 @@ class RecordReader:
         self._constraints = signature.constraints
         self._inputs = _tabular_inputs(signature)
         self.columns = self._column_signature()
+        self.counts = self._count_schema()
+
+    def _count_schema(self) -> dict[str, int]:
+        """How many records a list may have, in the words of JSON Schema."""
+        dims = [dim for info in self._inputs.values() for dim in (info.shape or ())[:1]]
+        limits = [size_rule(dim, self._constraints, self._inputs).limits for dim in dims]
+        fixed = [size for size in map(fixed_size, dims) if size is not None]
+        lows = [*fixed, *(math.ceil(low) for low, _ in limits if low is not None and low > 0)]
+        highs = [*fixed, *(math.floor(high) for _, high in limits if high is not None)]
+        counts = {"minItems": max(lows, default=None), "maxItems": min(highs, default=None)}
+        return {word: count for word, count in counts.items() if count is not None}
 
     def _keys_of(self, name: str) -> tuple[str, ...]:
         return self._constraints.columns.get(name, (name,))

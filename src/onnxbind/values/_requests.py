@@ -4,16 +4,18 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from onnxbind.errors import Problem
 from onnxbind.typeinfo import (
-    Constraints,
     Signature,
     TensorInfo,
     fixed_size,
     is_anonymous,
-    without_optional,
 )
-from onnxbind.values._tables import misspellings
+from onnxbind.values._allowed import innermost
+from onnxbind.values._constraints import tensors_in
+from onnxbind.values._tables import misspelt_feeds
 
 _MOST_EMPTY_ROWS = 1 << 20
 
@@ -23,43 +25,44 @@ def request_problems(values: Mapping[str, Any], signature: Signature) -> list[Pr
     return [
         *_claimed_sizes(values, signature),
         *_unequal_rows(values, signature),
-        *_misspellings(values, signature.constraints),
+        *misspelt_feeds(values, signature.constraints),
     ]
 
 
 def _claimed_sizes(values: Mapping[str, Any], signature: Signature) -> Iterator[Problem]:
     """The shape `[2**30, 0]` takes a few bytes to send, and a model may answer each of its rows."""
     for name, declared in (signature.inputs | signature.overridable).items():
-        info = without_optional(declared)
-        value = values.get(name)
-        if not isinstance(info, TensorInfo) or value is None or value.size:
+        info = innermost(declared)
+        if not isinstance(info, TensorInfo):
             continue
-        dims = info.shape or (None,) * value.ndim
-        open_sizes = [size for size, dim in zip(value.shape, dims, strict=True) if fixed_size(dim) is None]
-        if math.prod(filter(None, open_sizes)) > _MOST_EMPTY_ROWS:
-            yield Problem(name, f"at most {_MOST_EMPTY_ROWS} empty rows", f"the shape {list(value.shape)}")
+        rows = 0
+        for path, tensor in tensors_in(values.get(name), name):
+            if not isinstance(tensor, np.ndarray) or tensor.size:
+                continue
+            dims = zip(tensor.shape, info.shape or (None,) * tensor.ndim, strict=False)
+            rows += math.prod(size for size, dim in dims if size and fixed_size(dim) is None)
+            if rows > _MOST_EMPTY_ROWS:
+                yield Problem(
+                    path, f"at most {_MOST_EMPTY_ROWS} empty rows", f"the shape {list(tensor.shape)}"
+                )
+                break
 
 
 def _unequal_rows(values: Mapping[str, Any], signature: Signature) -> Iterator[Problem]:
-    """skl2onnx declares each column as `[?,1]`, with no name for the rows, and one row may broadcast."""
-    if not all(map(_is_unnamed_column, signature.inputs.values())):
+    """skl2onnx gives the rows of its columns no name, and a column of one row would broadcast in silence.
+
+    Vectors of other lengths are left to the model, which may take a signal and a kernel.
+    """
+    shapes = [info.shape if isinstance(info, TensorInfo) else None for info in signature.inputs.values()]
+    for name, shape in zip(signature.inputs, shapes, strict=True):
+        if not shape or not is_anonymous(shape[0]):
+            return
+        if shape[1:] not in ((), (1,)) and name not in signature.constraints.columns:
+            return
+    counts = {name: len(values[name]) for name in signature.inputs}
+    if 1 not in counts.values() and any(len(shape or ()) == 1 for shape in shapes):
         return
-    first = next(iter(signature.inputs), "")
-    for name in signature.inputs:
-        if len(values[name]) != len(values[first]):
-            yield Problem(
-                name, f"as many rows as {first!r} has ({len(values[first])})", str(len(values[name]))
-            )
-
-
-def _is_unnamed_column(info: object) -> bool:
-    if not isinstance(info, TensorInfo) or info.shape is None:
-        return False
-    return info.shape[1:] == (1,) and is_anonymous(info.shape[0])
-
-
-def _misspellings(values: Mapping[str, Any], constraints: Constraints) -> Iterator[Problem]:
-    for name, value in values.items():
-        titles = constraints.columns.get(name, [name])
-        for item in value if isinstance(value, list) else [value]:
-            yield from misspellings(name, item, titles, constraints)
+    first = next(iter(counts), "")
+    for name, count in counts.items():
+        if count != counts[first]:
+            yield Problem(name, f"as many rows as {first!r} has ({counts[first]})", str(count))

@@ -21,6 +21,7 @@ from onnxbind.typeinfo import (
 from onnxbind.values import SizeRule, describe, size_rule
 
 Values: TypeAlias = dict[str, Any]
+Runner: TypeAlias = Callable[[Values], Values]
 
 
 class CallRows:
@@ -47,18 +48,22 @@ class CallRows:
         inputs = {name: _with_any_rows(info) for name, info in self._signature.inputs.items()}
         return attrs.evolve(self._signature, inputs=inputs)
 
-    def require_results_by_row(self, feeds: Values, results: Values, run: Callable[[Values], Values]) -> None:
-        """Raise for an output whose first axis is not the rows, though it may be as long in this call.
+    def require_results_by_row(self, feeds: Values, results: Values, size: int, run: Runner) -> None:
+        """Raise for an output whose first axis is not the rows, though it is as long in a call of `size`.
 
-        Where the declarations do not tell, small trial calls do.
+        A declaration is believed if this call leaves no doubt of it. Otherwise small trial calls decide.
         """
         if self.fixed == 1:
             return
-        doubted = [name for name in results if not self._is_declared_by_row(name)]
-        if not self.fixed and doubted:
-            self._try_other_sizes(feeds, doubted, run)
-        if self.fixed:
-            self._try_another_order(feeds, results, run)
+        arrays = [value for value in (*feeds.values(), *results.values()) if isinstance(value, np.ndarray)]
+        is_ambiguous = size > 1 and any(size in array.shape[1:] for array in arrays)
+        doubted = {
+            name: value
+            for name, value in results.items()
+            if is_ambiguous or not self._is_declared_by_row(name) or value.shape[:1] != (size,)
+        }
+        if doubted and not self._try_other_sizes(feeds, doubted, size, run) and is_ambiguous:
+            _try_another_order(feeds, results, size, run)
 
     def _is_declared_by_row(self, name: str) -> bool:
         info = self._signature.outputs[name]
@@ -67,32 +72,32 @@ class CallRows:
         known = self._other_names - self._names
         return all(dim in known or fixed_size(dim) is not None for dim in info.shape[1:])
 
-    def _try_other_sizes(self, feeds: Values, names: list[str], run: Callable[[Values], Values]) -> None:
+    def _try_other_sizes(self, feeds: Values, results: Values, size: int, run: Runner) -> bool:
+        """Whether the model worked with two numbers of rows. One row does not count: it may be squeezed."""
+        calls = {size: results} if size > 1 else {}
         fewer = self.call_size(2)
-        row_shapes: dict[str, object] = {}
-        for rows in sorted({fewer, self.call_size(fewer + 1)} - {1}):
-            results = {}
-            # A model that was traced at one row may work with no other number.
-            with suppress(ExecutionError, FormatError, ValidationError):
-                results = run({name: _taken(value, [0] * rows) for name, value in feeds.items()})
-            for name in filter(results.__contains__, names):
-                shape = getattr(by_row(name, results[name], rows), "shape", ())[1:]
-                if row_shapes.setdefault(name, shape) != shape:
-                    raise _no_column(name, results[name], rows)
+        for rows in sorted({fewer, self.call_size(fewer + 1)} - {1, size}):
+            if len(calls) < 2:
+                # A model that was traced at one row may work with no other number.
+                with suppress(ExecutionError, FormatError, ValidationError):
+                    calls[rows] = run({name: _taken(value, [0] * rows) for name, value in feeds.items()})
+        for name in results:
+            dealt = [by_row(name, found[name], rows) for rows, found in calls.items()]
+            shapes = [getattr(value, "shape", ()) for value in dealt]
+            if len(shapes) > 1 and any(
+                sizes == tuple(calls) for sizes in list(zip(*shapes, strict=False))[1:]
+            ):
+                raise _no_column(name, dealt[0], len(dealt[0]), ", which are on another axis too")
+        return len(calls) > 1
 
-    def _try_another_order(self, feeds: Values, results: Values, run: Callable[[Values], Values]) -> None:
-        """Where another axis is as long as the rows, only moving the rows shows which is theirs."""
-        arrays = [value for value in (*feeds.values(), *results.values()) if isinstance(value, np.ndarray)]
-        is_whole = all(isinstance(value, np.ndarray | None) for value in feeds.values())
-        if not is_whole or not any(self.fixed in array.shape[1:] for array in arrays):
-            return
-        order = [*range(1, self.fixed), 0]
-        moved = run({name: _taken(value, order) for name, value in feeds.items()})
-        for name, value in results.items():
-            if isinstance(value, np.ndarray):
-                expected = by_row(name, value, self.fixed)[order]
-                if not _agree(moved[name], expected):
-                    raise _no_column(name, value, self.fixed, ", and does not move with them")
+
+def _try_another_order(feeds: Values, results: Values, size: int, run: Runner) -> None:
+    """Where another axis is as long as the rows, only moving the rows shows which is theirs."""
+    order = [*range(1, size), 0]
+    moved = run({name: _taken(value, order) for name, value in feeds.items()})
+    for name, value in results.items():
+        if isinstance(value, np.ndarray) and not _agree(moved[name], value[order]):
+            raise _no_column(name, value, size, ", and does not move with them")
 
 
 def by_row(name: str, value: Any, rows: int) -> Any:

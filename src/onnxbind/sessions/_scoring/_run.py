@@ -105,7 +105,7 @@ class TableRun:
         size = self._axis.call_size(stop - start)
         dealt = {name: by_row(name, value, size)[: stop - start] for name, value in results.items()}
         if not self._is_proven:
-            self._axis.require_results_by_row(feeds, results, self._run)
+            self._axis.require_results_by_row(feeds, results, size, self._run)
             self._is_proven = True
         return dealt
 

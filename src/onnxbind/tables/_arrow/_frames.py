@@ -16,7 +16,6 @@ from onnxbind.tables._part import Part, numbered
 from onnxbind.typeinfo import ElementType
 from onnxbind.values import describe, is_from, records_of, table_columns
 
-PANDAS_INDEX = "__index_level_"  # So pandas starts the title of an index that has no name.
 _TABLES = "a path, a table or a list of records"
 
 
@@ -40,8 +39,8 @@ class Frame(Part):
             self._converted[place] = self._checked(_as_arrow(self.columns[place]), place)
         return self._converted[place]
 
-    def maps(self, span: slice, without: Sequence[int], element_type: ElementType | None) -> list[Any]:
-        places = sorted(set(range(len(self.titles))).difference(without))
+    def maps(self, span: slice, without: Sequence[str], element_type: ElementType | None) -> list[Any]:
+        places = [place for place, title in enumerate(self.titles) if title not in without]
         columns = [(self.titles[place], self._sliced(place, span, element_type)) for place in places]
         return records_of(columns, span.stop - span.start)
 
@@ -94,12 +93,10 @@ def _scanned(dataset: Any, size: int) -> Iterator[Any]:
         use_threads=False,
         fragment_scan_options=options,
     )
-    titles = dataset.schema.names
-    places = [place for place, title in enumerate(titles) if not title.startswith(PANDAS_INDEX)]
     rows = 0
     for batch in _batches(scanner.to_reader()):
         rows += batch.num_rows
-        yield batch.select(places)
+        yield batch
     if is_parquet and rows != dataset.count_rows():
         raise FormatError(
             f"the dataset's footers state {dataset.count_rows():,} rows, but {rows:,} are there"

@@ -3,11 +3,13 @@
 import datetime
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from onnxbind._util import RoundedNumber
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.tables._arrow._arrays import ARROW_ERRORS, whole
 from onnxbind.values import is_missing, shown
@@ -58,6 +60,8 @@ def _is_same(copy: Any, cell: Any) -> bool:
             return False
         return all(_is_same(item, cell.get(key)) for key, item in copy.items())
     if isinstance(copy, bool) != isinstance(cell, bool) or (isinstance(cell, float) and type(copy) is int):
+        return False
+    if isinstance(cell, RoundedNumber) and cell.exact != Decimal(repr(copy)):
         return False
     if isinstance(cell, datetime.datetime) and isinstance(copy, datetime.datetime):
         return copy == cell and copy.utcoffset() == cell.utcoffset()

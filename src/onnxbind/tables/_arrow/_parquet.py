@@ -17,11 +17,11 @@ from onnxbind import limits
 from onnxbind._util import naming
 from onnxbind.errors import FormatError, OnnxBindError
 from onnxbind.tables._arrow._arrays import ARROW_ERRORS
-from onnxbind.tables._arrow._frames import PANDAS_INDEX, Frame, Frames
+from onnxbind.tables._arrow._frames import Frame, Frames
 from onnxbind.tables._numbers import read_number
 from onnxbind.tables._part import Part, numbered
 from onnxbind.typeinfo import ElementType
-from onnxbind.values import Refusal, cast_exact_numbers
+from onnxbind.values import Refusal, cast_exact_numbers, is_row_index
 
 _BUFFER = 1 << 20
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -138,7 +138,7 @@ def _parts(
     with _reading():
         schema = file.schema_arrow
         names = schema.names
-        places = [place for place, name in enumerate(names) if not name.startswith(PANDAS_INDEX)]
+        places = [place for place, name in enumerate(names) if not is_row_index(name)]
         partitions = {key: text for key, text in partitions.items() if key not in names}
         titles = [*(names[place] for place in places), *partitions]
 

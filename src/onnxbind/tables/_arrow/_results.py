@@ -123,5 +123,6 @@ def _conformed(batch: Any, schema: Any, prefix: str) -> Any:
         with suppress(*ARROW_ERRORS):
             columns[field.name] = column.cast(columns[field.name].type)
             continue
-        raise UnsupportedError(f"{prefix}the column {field.name!r} holds {field.type} only in a later batch")
+        message = f"{prefix}the column {field.name!r} holds {field.type} only in a later batch"
+        raise UnsupportedError(f"{message}; all rows need the type and the shape of the first")
     return pa.RecordBatch.from_arrays(list(columns.values()), schema=schema)

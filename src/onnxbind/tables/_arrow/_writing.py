@@ -22,6 +22,7 @@ from onnxbind.values import describe
 
 _FORMULA = r"^[=+\-@\t\r]"  # A spreadsheet would run a cell that starts so.
 _NUMBER = r"^[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?$"
+_FEW_CATEGORIES = 1000
 _TEXTS = (
     "string",
     "large_string",
@@ -90,7 +91,7 @@ def _write_parquet(file: IO[bytes], schema: Any, batches: Iterable[Any]) -> None
 
         def write(batch: Any) -> None:
             try:
-                writer.write_batch(batch)
+                writer.write_batch(_compact(batch))
             except pa.ArrowException as error:
                 raise UnsupportedError(f"the results cannot be written as Parquet: {error}") from None
 
@@ -101,9 +102,29 @@ def _write_parquet(file: IO[bytes], schema: Any, batches: Iterable[Any]) -> None
         writing.result()
 
 
+def _compact(batch: Any) -> Any:
+    """Parquet stores all categories with each batch. Where they are many, the unused ones are left out."""
+    columns = batch.columns
+    for place, column in enumerate(columns):
+        if pa.types.is_dictionary(column.type) and len(column.dictionary) > max(len(column), _FEW_CATEGORIES):
+            import pyarrow.compute as pc
+
+            used = column.indices.drop_null().unique().sort()
+            codes = pc.index_in(column.indices, used).cast(column.indices.type)
+            ordered = column.type.ordered
+            columns[place] = pa.DictionaryArray.from_arrays(
+                codes, column.dictionary.take(used), ordered=ordered
+            )
+    return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+
+
 def _plain(column: Any) -> Any:
     """A column in a type that text can spell whole. Bytes become the text that they encode."""
+    import pyarrow.compute as pc
+
     if pa.types.is_dictionary(column.type):
+        if hasattr(column.type.value_type, "extension_name"):  # pyarrow 16 crashes on decoding them.
+            raise TypeError("its meaning would be lost")
         return _plain(column.dictionary_decode())
     extension = getattr(column.type, "extension_name", None)
     if extension == "arrow.uuid":
@@ -113,7 +134,12 @@ def _plain(column: Any) -> Any:
     if extension is not None:
         raise TypeError("its meaning would be lost")
     if str(column.type).partition("[")[0] in _TEXTS:
-        return column.cast(pa.string())
+        # pyarrow 16 crashes on casting a slice of bytes of one length, and joining makes a whole array.
+        return (pa.concat_arrays([column]) if column.offset else column).cast(pa.string())
+    if pa.types.is_duration(column.type):  # As a number, it would lose its unit.
+        return pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.string())
+    if pa.types.is_temporal(column.type) and pc.any(pc.starts_with(column.cast(pa.string()), "<")).as_py():
+        raise ValueError("a value is out of range")  # Arrow would write those words in its place.
     return column
 
 
@@ -180,7 +206,7 @@ def _json_cells(title: str, column: Any) -> list[Any]:
     with _holding(title, column.type, "JSON Lines"):
         column = _plain(column)
         kind = column.type
-        if getattr(kind, "unit", None) == "ns" and not pa.types.is_duration(kind):
+        if getattr(kind, "unit", None) == "ns":
             return list(column.cast(pa.string()).to_pylist())  # Python's own types end at microseconds.
         if "time64[ns]" in str(kind):
             raise TypeError("its nanoseconds would be lost")

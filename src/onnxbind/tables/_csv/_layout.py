@@ -20,6 +20,7 @@ _DELIMITERS = ",;\t|"
 _CONTROL = re.compile("[\0-\b]")
 _MOST_CONTROLS = 80  # Among the first 4,096 characters. In UTF-16 that is misread, every other one is.
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
+_YEAR = re.compile("(19|20)[0-9]{2}")
 _HEADER_ROWS = 50  # The delimiter and the header are looked for in these.
 _OPENING_ROWS = 1000
 _OPENING_SIZE = 4 << 20  # Characters.
@@ -237,7 +238,10 @@ def _unnamed_header(opening: list[Row], has_header: bool | None, notes: list[str
     numbered = width > 1 and all(cell.strip() == str(place) for place, cell in enumerate(first.filled))
     if has_header or (numbered and not first.cells[0].strip() and len(first.filled) < width):
         return start
-    if numbered or 0 < sum(map(is_number, first.filled)) < len(first.filled):
+    years = width > 1 and all(_YEAR.fullmatch(cell.strip()) for cell in first.filled)
+    later = (cell for row in opening[start + 1 :] for cell in row.filled)
+    is_odd = numbered or (years and not all(_YEAR.fullmatch(cell.strip()) for cell in later))
+    if is_odd or 0 < sum(map(is_number, first.filled)) < len(first.filled):
         raise FormatError(
             f"line {first.line} may be a header or data; say which with --header or --no-header"
         )

@@ -13,7 +13,15 @@ from onnxbind.testdata_loader._layout import Listing
 from onnxbind.testdata_loader._read._data_sets import read_inputs
 from onnxbind.testdata_loader._read._npz import read_npz
 from onnxbind.typeinfo import Signature, signature_for_calls
-from onnxbind.values import CheckedFeeds, DimsMode, FeedChecker, NamedValues, check_json_feeds, lone_input
+from onnxbind.values import (
+    CheckedFeeds,
+    DimsMode,
+    FeedChecker,
+    NamedValues,
+    TableFeeds,
+    check_json_feeds,
+    lone_input,
+)
 
 _FORMATS = "give a .json, .csv or .npz file, a Parquet or JSON Lines table, or a data set's folder"
 _TABLES = (".csv", ".tsv", ".parquet", ".jsonl", ".ndjson", ".gz")
@@ -54,7 +62,7 @@ def read_feeds(
     call = read_call(Path(path), signature, note, dims=dims, strict=strict, choices=choices)
     if call.findings:
         warn(SignatureWarning(str(ValidationError(call.findings))))
-    return NamedValues(call.values)
+    return call.values if isinstance(call.values, TableFeeds) else NamedValues(call.values)
 
 
 def read_call(
@@ -72,7 +80,8 @@ def read_call(
     def table(content: bytes | None = None) -> CheckedFeeds:
         source = TableSource(path, TableRequest(signature), choices, _MOST_ROWS, note, content)
         block = one_block(list(source.blocks()))
-        return checker.check(block.feeds(0, block.rows, signature, False, dict))
+        call = checker.check(block.feeds(0, block.rows, signature, False, dict))
+        return call._replace(values=TableFeeds(call.values))
 
     if path.is_dir():
         if Listing.of(path).holds_values:

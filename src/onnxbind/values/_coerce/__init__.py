@@ -3,6 +3,7 @@
 from onnxbind.values._coerce._foreign import column_items as column_items
 from onnxbind.values._coerce._foreign import is_from as is_from
 from onnxbind.values._coerce._foreign import is_missing as is_missing
+from onnxbind.values._coerce._foreign import is_row_index as is_row_index
 from onnxbind.values._coerce._foreign import map_entries as map_entries
 from onnxbind.values._coerce._foreign import table_columns as table_columns
 from onnxbind.values._coerce._kinds import coerce as coerce

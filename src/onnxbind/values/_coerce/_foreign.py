@@ -49,12 +49,18 @@ def table_columns(obj: Any) -> list[tuple[str, Any]] | None:
     if is_from(obj, "pandas", "DataFrame"):
         return [(str(name), column) for name, column in obj.items()]
     if is_from(obj, "pyarrow", "Table", "RecordBatch"):
-        return list(zip(obj.column_names, obj.columns, strict=True))
+        columns = zip(obj.column_names, obj.columns, strict=True)
+        return [(name, column) for name, column in columns if not is_row_index(name)]
     if is_from(obj, "polars", "DataFrame"):
-        return [(column.name, column) for column in obj.get_columns()]
+        return [(column.name, column) for column in obj.get_columns() if not is_row_index(column.name)]
     if isinstance(obj, np.ndarray) and obj.dtype.names and obj.ndim == 1:
         return [(name, obj[name]) for name in obj.dtype.names]
     return None
+
+
+def is_row_index(title: str) -> bool:
+    """Whether this is the title under which pandas or Dask stores an index that has no name."""
+    return title.startswith("__index_level_") or title == "__null_dask_index__"
 
 
 def column_items(obj: Any) -> list[Any] | None:

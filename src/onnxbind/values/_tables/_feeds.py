@@ -24,6 +24,12 @@ from onnxbind.values._tables._spellings import misspellings
 Columns: TypeAlias = list[tuple[str, Any]]
 
 
+class TableFeeds(NamedValues):
+    """Feeds that were a table's cells. A session holds them to the spellings that its graph knows."""
+
+    __slots__ = ()
+
+
 def feeds_from_table(table: object, signature: Signature, *, strict: bool = False) -> NamedValues:
     """The canonical feeds that a pandas, pyarrow or polars table, or a list of records, stands for.
 
@@ -38,7 +44,7 @@ def feeds_from_table(table: object, signature: Signature, *, strict: bool = Fals
     feeds, problems = split_table(columns, signature, strict)
     if problems:
         raise ValidationError(problems)
-    return NamedValues(feeds)
+    return TableFeeds(feeds)
 
 
 def as_table(feeds: object, signature: Signature) -> Columns | None:
@@ -52,12 +58,19 @@ def as_table(feeds: object, signature: Signature) -> Columns | None:
         return None
     titles = list(dict.fromkeys(title for row in feeds for title in row))
     header = list(map(str, titles))
-    taker = input_of_whole_rows(
-        header, signature, lambda at: holds_lists([row.get(titles[at]) for row in feeds])
-    )
+
+    def column(place: int) -> list[Any]:
+        return [row.get(titles[place]) for row in feeds]
+
+    def has_lists(place: int) -> bool:
+        return holds_lists(column(place))
+
+    taker = input_of_whole_rows(header, signature, has_lists)
     if taker is not None:
         return [(taker, list(feeds))]
-    return [(str(title), [row.get(title) for row in feeds]) for title in titles]
+    # Records may have thousands of other keys between them.
+    used = plan_columns(header, signature, has_lists).owners()
+    return [(title, column(place) if place in used else []) for place, title in enumerate(header)]
 
 
 def split_table(columns: Columns, signature: Signature, strict: bool) -> tuple[dict[str, Any], list[Problem]]:
@@ -144,5 +157,7 @@ def _from_maps(cells: list[Any], info: TypeInfo | None, strict: bool) -> Any:
     if not isinstance(without_optional(info), MapInfo):
         return coerce(maps)
     if len(maps) != 1:
-        raise ValidationError(Problem("", str(info), f"a table of {len(maps)} rows", "a map takes one row"))
+        raise ValidationError(
+            Problem("", str(info), "a table of several rows" if maps else "no row", "a map takes one row")
+        )
     return coerce(maps[0])

@@ -26,6 +26,8 @@ def input_of_whole_rows(
 
 def as_map(cell: Any, key_type: ElementType) -> Any:
     """The dict that a cell stands for. What is no map is left for the coercer to refuse."""
+    if is_missing(cell):
+        return None
     entries = map_entries(cell)
     if entries is None:
         entries = _listed_entries(cell)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -32,6 +32,13 @@ def with_known_texts(stated: Constraints, derived: Constraints) -> Constraints:
     )
 
 
+def misspelt_feeds(feeds: Mapping[str, Any], constraints: Constraints) -> Iterator[Problem]:
+    for name, value in feeds.items():
+        titles = constraints.columns.get(name, [name])
+        for item in value if isinstance(value, list) else [value]:
+            yield from misspellings(name, item, titles, constraints)
+
+
 def misspellings(name: str, value: Any, titles: Sequence[str], constraints: Constraints) -> Iterator[Problem]:
     """The problems of an input's canonical value, which was made from the columns `titles`."""
     categories = constraints.categories.get(name, ())
@@ -53,9 +60,12 @@ def misspellings(name: str, value: Any, titles: Sequence[str], constraints: Cons
 def _first(name: str, cells: Iterable[Any], known: Choices, kind: str, where: str) -> Iterator[Problem]:
     if not known:
         return
-    exact, by_folded = _spellings(known)
+    exact, by_folded, longest = _spellings(known)
     for cell in dict.fromkeys(cells):
-        if cell not in exact and isinstance(cell, str) and _folded(cell) in by_folded:
+        if cell in exact or not isinstance(cell, str):
+            continue
+        # Normalising a long run of accents takes quadratic time.
+        if len(_UNSEEN.sub("", cell)) <= longest and _folded(cell) in by_folded:
             expected = f"the {kind} {shown(by_folded[_folded(cell)])}"
             note = "they differ only in case, spaces or width, and the model would take it for an unknown one"
             yield Problem(name, expected, shown(cell) + where, note)
@@ -63,8 +73,11 @@ def _first(name: str, cells: Iterable[Any], known: Choices, kind: str, where: st
 
 
 @lru_cache(maxsize=256)
-def _spellings(known: Choices) -> tuple[frozenset[object], dict[str, str]]:
-    return frozenset(known), {_folded(text): text for text in known if isinstance(text, str)}
+def _spellings(known: Choices) -> tuple[frozenset[object], dict[str, str], int]:
+    """The known values, each text by its folded form, and the longest that a spelling of one can be."""
+    by_folded = {_folded(text): text for text in known if isinstance(text, str)}
+    longest = max((len(unicodedata.normalize("NFKD", text)) for text in by_folded), default=0)
+    return frozenset(known), by_folded, longest
 
 
 def _folded(text: str) -> str:

@@ -102,9 +102,10 @@ class StateAxes:
         for place in places:
             if sounds_like_batch(self._dim(place)):
                 return place
-        for name, axis in places:
-            if axis == 0 or axis < len(self.roles.shape(name)) - 1:  # A last axis is a width.
-                return name, axis
+        widths = [(name, axis) for name, axis in places if 0 < axis == len(self.roles.shape(name)) - 1]
+        for place in places:
+            if place not in widths and not any(self.are_tied(width, place) for width in widths):
+                return place
         return None
 
     def is_sure_batch(self, place: Place) -> bool:
@@ -132,7 +133,7 @@ class StateAxes:
         if 1 in (dim, self._dim(second)):  # It is broadcast over whatever it meets.
             return False
         if second not in self._meeting:
-            reached = self.index.follow([self._start(second)], self._onward).axes
+            reached = self.index.follow([self._start(second)], self._same_size).axes
             self._meeting[second] = {*reached, *self._sources(reached)}
         return self._start(first) in self._meeting[second]
 
@@ -144,7 +145,7 @@ class StateAxes:
     def _whole(self) -> Walk:
         """One walk from all axes of all inputs, as one from each would cross a deep graph many times."""
         places = [(name, axis) for name in self.roles.inputs for axis in range(len(self.roles.shape(name)))]
-        return self.index.follow(map(self._start, places), self._onward)
+        return self.index.follow(map(self._start, places), self._same_size)
 
     def _sources(self, ends: Iterable[ValueAxis]) -> set[ValueAxis]:
         return {step.axis for step in self._whole.leading_to(ends)}
@@ -178,6 +179,11 @@ class StateAxes:
             return [step.axis._replace(value=node.output[places[step.operand]])]
         return self.index.onward(step)
 
+    def _same_size(self, step: Step) -> list[ValueAxis]:
+        """As `_onward`, but not past a join or a cut. A Pad is taken to leave rows alone."""
+        is_resized = _joins(step) or (self._cuts(step) and step.node.op_type != "Pad")
+        return [] if is_resized else self._onward(step)
+
     def _unmixed(self, step: Step) -> list[ValueAxis]:
         """As `_onward`, but only while the values are still the state's own."""
         node = step.node
@@ -208,9 +214,8 @@ class StateAxes:
         if convolutions:
             return Length(axis, tail or self._widest_history(convolutions))
         if tail and any(self._is_attended(step.node) for step in joins):
-            return Length(
-                axis, 0
-            )  # Attention would take zeros for tokens, so its window fills up from empty.
+            # Attention would take zeros for tokens, so its window fills up from empty.
+            return Length(axis, 0)
         return Length(axis, None)
 
     def _cuts(self, step: Step) -> bool:
@@ -322,7 +327,7 @@ def _joins(step: Step) -> bool:
     """Whether the node makes the axis longer."""
     node, _, axis = step
     if is_op(node, "Concat"):
-        return attribute(node, "axis", 0) % axis.rank == axis.place and len(set(node.input)) > 1
+        return attribute(node, "axis", 0) % axis.rank == axis.place and len(node.input) > 1
     writes_in_place = attribute(node, "past_present_share_buffer")
     writes_in_place = writes_in_place or (node.op_type == "MultiHeadAttention" and operand(node, 8))
     return is_attention(node) and _is_time(step) and not writes_in_place

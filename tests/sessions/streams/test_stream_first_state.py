@@ -150,7 +150,7 @@ def test_a_concat_along_a_fixed_axis_is_no_growth():
 TWO_LAYERS = """g(float[1,n,?] x, float[1,?,WIDTH] past_0, float[1,?,WIDTH] past_1)
     => (float[1,?,?] present_0, float[1,?,?] present_1) {
     present_0 = Concat<axis = 1>(past_0, x)
-    deeper = Neg(present_0)
+    deeper = Sin(present_0)
     present_1 = Concat<axis = 1>(past_1, deeper)
 }"""
 
@@ -187,7 +187,7 @@ def loaded(monkeypatch):
 )
 def test_a_part_of_the_model_is_run_only_for_a_size_that_nothing_else_tells(loaded, width, partner, loads):
     text = f"""g(float[1,{width}] x, float[?,?] past) => (float[?,?] present, float[?,?] y) {{
-        inner = Neg(x)
+        inner = Sin(x)
         y = Neg(inner)
         present = Concat<axis = 0>(past, {partner})
     }}"""
@@ -528,3 +528,35 @@ def test_the_graph_is_read_once_for_all_streams_of_a_session(monkeypatch):
     stream = opened.stream()
     stream.run({"x": np.ones((1, 2, 5))})
     assert stream.state["past_0"].shape == (1, 2, 5)
+
+
+def test_an_axis_has_the_size_of_the_feeds_that_it_meets():
+    text = "g(float[?] gain, float[1,?,?] x, float[1,?,?] h) => (float[1,?,?] hn) { hn = Sum(gain, x, h) }"
+    stream = session(text).stream()
+    stream.run({"gain": [1], "x": np.ones((1, 3, 5))})
+    assert stream.state["h"].shape == (1, 3, 5)
+
+
+@pytest.mark.parametrize(
+    ("node", "rows"), [("Concat<axis = 0>(x, x)", 8), ("Slice(x, zero, two, zero)", 2)], ids=["joined", "cut"]
+)
+def test_rows_that_are_joined_or_cut_before_they_meet_the_state_are_not_its_rows(node, rows):
+    text = f"""g(float[?,1] x, float[?,1] h) => (float[?,1] hn) <int64[1] zero = {{0}}, int64[1] two = {{2}}>
+        {{ other = {node} hn = Add(other, h) }}"""
+    stream = session(text).stream()
+    stream.state["h"] = np.ones((rows, 1))
+    stream.run({"x": np.ones((4, 1))})
+    assert stream.state["h"].tolist() == [[2]] * rows
+
+
+def test_stated_rows_settle_the_first_state():
+    text = "g(float[?] x, float[2,?] h) => (float[2,?] hn) { hn = Neg(h) }"
+    stream = session(text).stream(rows={"h": 1})
+    stream.run({"x": [1, 2, 3]})
+    assert stream.state["h"].shape == (2, 3)
+    with pytest.raises(ValidationError, match="nothing tells the size of axis 0"):
+        session(text.replace("2,?", "?,2")).stream(rows={"h": None}).run({"x": [1]})
+
+
+def test_a_merged_decoder_starts_with_an_empty_cache_for_an_encoder_of_unknown_length():
+    assert session(MERGED).stream().state["past_cross"].shape == (1, 0)

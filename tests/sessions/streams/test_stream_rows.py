@@ -78,6 +78,25 @@ def test_a_batch_of_a_declared_size_is_reordered_and_keeps_that_size():
     assert stream.state["h"].ravel().tolist() == [3, 3, 1]
 
 
+def test_a_model_of_one_row_keeps_that_row():
+    text = """g(float[?,1,1] x, float[1,1,1] h) => (float[1,1,1] hn) <float[1,1,1] w = {1}>
+        { "", hn = RNN<hidden_size = 1>(x, w, w, "", "", h) }"""
+    stream = session(text).stream()
+    stream.run({"x": [[[1]]]})
+    stream.reorder([0])
+    with pytest.raises(ValidationError, match="order: expected 1 rows, which h declares, got 2"):
+        stream.reorder([0, 0])
+
+
+def test_a_constant_of_one_declared_row_is_left_as_it_is():
+    text = """g(float[?,?,1] x, float[1,1,1] c, float[1,?,1] h) => (float[1,?,1] hn) <float[1,1,1] w = {1}>
+        { shifted = Add(x, c) "", hn = RNN<hidden_size = 1>(shifted, w, w, "", "", h) }"""
+    stream = session(text).stream(constant={"c": [[[1]]]})
+    stream.run({"x": [[[0], [1]]]})
+    stream.reorder([1, 1, 0])
+    assert_allclose(stream.state["h"].ravel(), np.tanh([2, 2, 1]), rtol=1e-5)
+
+
 def test_before_the_first_call_all_rows_are_alike():
     stream = summed(calls=0)
     stream.reorder([0, 0])

@@ -64,15 +64,15 @@ def test_a_call_that_is_interrupted_anywhere_can_be_made_again(calls, timeout):
     assert place > 5
 
 
-def test_an_interrupted_reordering_moves_every_row_or_none():
+def test_an_interrupted_reordering_moves_no_row():
     text = """g(float[b] x, float[b] h, float[b] c) => (float[b] hn, float[b] cn)
         { hn = Add(x, h) cn = Add(x, c) }"""
     opened = session(text)
-    for place in itertools.count(step=3):
+    for place in itertools.count():
         stream = after(1, opened, {"x": floats(1, 2)})
         if not is_interrupted(place, lambda: stream.reorder([1, 0])):  # noqa: B023
             break
-        assert stream.state["h"].tolist() == stream.state["c"].tolist()
+        assert [value.tolist() for value in stream.state.values()] == [[1, 2], [1, 2]]
     assert place > 5
 
 
@@ -250,3 +250,27 @@ def test_a_reader_in_another_thread_sees_only_whole_states():
         state = stream.state
         assert state["h"].tolist() == state["c"].tolist()
     assert stream.state["h"][0] == 301
+
+
+@pytest.mark.parametrize("short", ["h", "c"])
+def test_each_part_of_a_restored_state_is_held_to_the_call(short):
+    text = """g(float[?] x, float[?] h, float[?] c) => (float[?] hn, float[?] cn)
+        { hn = Add(x, h) cn = Add(x, c) }"""
+    stream = session(text).stream()
+    stream.state = {"h": [1], "c": [1]} | {"h" if short == "c" else "c": [1, 2]}
+    with pytest.raises(ValidationError, match="x: expected the state's 2 rows, got 1"):
+        stream.run(ONE)
+
+
+def test_a_restored_window_may_be_shorter_than_a_cache_that_shares_its_name():
+    text = """g(float[1,1] x, float[1,past] past_k, float[1,past] past_v)
+        => (float[1,?] y, float[1,?] present_k, float[1,?] present_v)
+        <int64[1] last = {-1}, int64[1] end = {999999}> {
+        present_k = Concat<axis = 1>(past_k, x)
+        seen = Concat<axis = 1>(past_v, x)
+        y = MatMul(x, seen)
+        present_v = Slice(seen, last, end, last)
+    }"""
+    stream = after(3, session(text), {"x": [[2]]})
+    stream.state = dict(stream.state)
+    assert stream.run({"x": [[3]]})["y"].tolist() == [[6, 9]]

@@ -1,8 +1,8 @@
 """The axes of what a stream holds: their sizes before the first call, and the sizes that a call must match.
 
 An axis that counts time starts at the size that the graph shows. Each other axis has its declared size, or
-that of its name in the first call. If it has neither, the nodes that read the state are asked for it; the
-batch may also come from the feeds. A size that nothing tells is an error.
+that of the feed's axis which it shares a name with or meets in the graph. Failing that, the nodes that read
+the state are asked for it, and a batch is taken from the feeds. A size that nothing tells is an error.
 """
 
 import weakref
@@ -126,8 +126,10 @@ class StateLayout:
 
     def _shown_row_axis(self, name: str) -> int | None:
         graph = graph_of(self._engines)
-        axes = [axis for axis in self.steady_axes(name) if self.dims(name)[axis] != 1]
+        axes = self.steady_axes(name)
         batch = self.batch
+        if batch is None or self.dims(batch[0])[batch[1]] != 1:  # A size of 1 is broadcast over the rows.
+            axes = [axis for axis in axes if self.dims(name)[axis] != 1]
         if batch is not None and not graph.is_sure_batch(batch):
             # A state that shares only this axis settles the doubt, as a length would not stay the same.
             has_both = any(graph.are_tied((name, axis), (batch[0], 0)) for axis in axes)
@@ -186,11 +188,13 @@ class StateLayout:
     def _found_size(
         self, name: str, axis: int, open_axes: list[int], feeds: Mapping[str, Any], sizes: dict[str, int]
     ) -> int:
-        roles = graph_of(self._engines).roles
+        graph = graph_of(self._engines)
         is_batch = axis == self._likely_row_axis(name, open_axes)
-        size = None
-        if not (is_batch and self._has_call_rows(name, axis)):  # Measuring may load a part of the model.
-            size = roles.state_size(name, axis, partial(self._measure, feeds, sizes), is_batch=is_batch)
+        places = [(fed, at) for fed in self._fed for at in range(len(self.dims(fed)))]
+        tied = [feeds[fed].shape[at] for fed, at in places if graph.are_tied((name, axis), (fed, at))]
+        size = max(tied, default=None)  # A feed of size 1 is broadcast.
+        if size is None:
+            size = graph.roles.state_size(name, axis, partial(self._measure, feeds, sizes), is_batch=is_batch)
         if size is None and is_batch:
             size = self.call_rows(feeds)
         if size is None:
@@ -280,13 +284,10 @@ class StateLayout:
         if axis is None or self.batch is None:
             return []
         # Without proof, an axis is held to the batch only if it has that size now.
-        if self._has_call_rows(name, axis) or shape[axis] == self.call_rows(feeds):
+        is_proven = graph_of(self._engines).are_tied((name, axis), self.batch)
+        if is_proven or shape[axis] == self.call_rows(feeds):
             return [SharedSize(*self.batch, name, axis)]
         return []
-
-    def _has_call_rows(self, name: str, axis: int) -> bool:
-        """Whether the model shows that an axis is as long as the call's batch."""
-        return self.batch is not None and graph_of(self._engines).are_tied((name, axis), self.batch)
 
     def require_steady(
         self,

@@ -79,8 +79,15 @@ class Stream:
         A row may be listed several times or not at all, so the batch size may change.
         """
         rows = checked_order(order)
-        with self._lock:
-            self._hold(self._steps.reordered(self._open()[0], rows))
+        move: list[Position] = []
+        try:
+            with self._lock:
+                before = self._open()
+                move += before, (self._steps.reordered(before[0], rows), None)
+                self._position = move[1]
+        except BaseException:
+            self._take_back(move)
+            raise
 
     def run(
         self, feeds: object, *, timeout: float | None = None, cancel: threading.Event | None = None
@@ -89,11 +96,10 @@ class Stream:
 
         `feeds`, `timeout` and `cancel` are as in `Session.run`. The wait for a turn counts towards `timeout`.
         """
+        stop = None if timeout is None and cancel is None else Stop(timeout, cancel)
         move: list[Position] = []
         try:
-            return self._advance(
-                feeds, None if timeout is None and cancel is None else Stop(timeout, cancel), move
-            )
+            return self._advance(feeds, stop, move)
         except BaseException:
             self._take_back(move)
             raise

@@ -115,6 +115,14 @@ def test_a_later_frame_may_hold_the_same_values_in_another_type(first, later, ex
     assert kept(frames(first, later)) == expected
 
 
+def test_a_later_frame_may_have_more_categories():
+    ids = [["a"], list(map(str, range(200)))]
+    assert kept(pd.DataFrame({"x": 1, "id": pd.Categorical(each)}) for each in ids) == ids[0] + ids[1]
+    narrow = pa.array(ids[0], pa.dictionary(pa.int8(), pa.string()))
+    with pytest.raises(ValidationError, match="column 'id': expected values of one type"):
+        kept(frames(narrow, pa.array(ids[1])))
+
+
 def test_a_later_frame_whose_values_do_not_fit_is_refused():
     with pytest.raises(ValidationError, match=r"^row 3, column 'id': .* \(int8\), to keep, got 300"):
         kept(frames(pa.array([1], pa.int8()), pa.array([2, 300, 4])))

@@ -167,6 +167,9 @@ def _as_arrow(column: Any) -> Any:
     try:
         if is_from(column, "polars", "Series") and not dtype.is_object():  # type: ignore[union-attr]
             return column.to_arrow()
+        if is_from(dtype, "pandas", "CategoricalDtype"):  # A later frame may have more categories.
+            encoded = pa.array(column)
+            return encoded.cast(pa.dictionary(pa.int32(), encoded.type.value_type, encoded.type.ordered))
         if kind in ("b", "i", "u", "f", "m", "M") or (is_pandas and kind is None):
             return pa.array(column, from_pandas=kind != "f")
     except ARROW_ERRORS:

@@ -43,6 +43,8 @@ def _exactly(cells: list[Any], kind: Any) -> Any:
         array = pa.array(cells, kind)
         if array.type == pa.null():  # Later rows may have values, and a key is most often text.
             return array.cast(pa.string())
+        if kind not in (None, array.type):  # Arrow widens the codes of a dictionary as it needs.
+            return None
         if kinds == {_OWN_TYPES.get(array.type)} or _is_same(array.to_pylist(), cells):
             return whole(array)
     except (*ARROW_ERRORS, RecursionError):

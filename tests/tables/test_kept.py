@@ -18,6 +18,8 @@ from onnxbind import UnsupportedError, ValidationError
 from onnxbind.tables import write_table
 from tests.tables.reading import echo, in_batches
 
+pytest.importorskip("pyarrow", "19", reason="older ones lack the UUID and JSON types")
+
 X = "x: float[?]"
 NOON = datetime.datetime(2024, 1, 2, 12)
 EAST = datetime.timezone(datetime.timedelta(hours=1))

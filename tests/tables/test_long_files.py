@@ -3,15 +3,19 @@
 import itertools
 import json
 import math
+import subprocess
 import sys
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
 
 from onnxbind import FormatError, ValidationError
+from onnxbind.tables import CsvChoices, TableRequest, TableSource, one_block
+from tests.notation import signature
 from tests.tables.reading import both_ways, echo, in_batches, with_notes
 
 TYPES = "n: int64[?]; x: float[?]; s: string[?]"
@@ -264,11 +268,63 @@ def test_an_ordinary_row_costs_no_work_in_python(saved, header, row, declared, c
     assert many - few < 3300
 
 
-@pytest.mark.parametrize("frame", [pa.table, pl.DataFrame])
+@pytest.mark.parametrize("frame", [pa.table, pl.DataFrame, pd.DataFrame])
 def test_a_row_of_a_frame_costs_no_work_in_python(frame):
     tables = [frame({"x": [None, 1.5] * rows, "n": [1, 2] * rows}) for rows in (10, 1000)]
     few, many = (python_calls(table, "x: float[?]; n: int64[?]", fill={"x": 0, "n": 0}) for table in tables)
     assert many - few < 1000
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([1, None] * 4),
+        pa.array([1.5, math.nan] * 4),
+        pa.array([1.5, 2] * 4).dictionary_encode(),
+        np.arange(8.0),
+        pd.Series([1, None] * 4, dtype="Int64"),
+        pd.Series(pd.Categorical([1, 2] * 4)),
+        pl.Series([1, None] * 4),
+    ],
+)
+def test_a_column_of_numbers_never_becomes_python_objects(column):
+    request = TableRequest(signature("x: float[?]"), fill={"x": 0})
+    block = one_block(list(TableSource({"x": column}, request, CsvChoices(), 4, print).blocks()))
+    assert not isinstance(block.values[0], list)
+    assert np.asarray(block.values[0]).dtype != object
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "declared"),
+    [
+        ("n,x,note", "{0},{0}.5e-3,a", "n: int64[?]; x: float[?]"),
+        ("n;x", "-{0};{0},25", "n: int64[?]; x: float[?]"),
+        ("n, x", "{0} , 1.{0:04}", "n: int64[?]; x: float[?]"),
+        ("x,note", "{1}.{2:03},a", "x: float[?]"),
+        ('"x","note"', '"{0}.5","a ""b"""', "x: float[?]"),
+        (",x,,note,", "{0},{0},,a,", "x: float[?]"),
+    ],
+)
+def test_numbers_that_all_differ_cost_no_work_in_python(saved, header, row, declared):
+    def calls(count):
+        rows = (row.format(number, 1 + number // 1000, number % 1000) for number in range(count))
+        return python_calls(saved("\n".join([header, *rows])), declared)
+
+    calls(2)
+    assert calls(5100) - calls(1100) < 1000
+
+
+def test_a_file_is_scored_without_pandas(saved, model_file, tmp_path):
+    program = """
+import sys
+from onnxbind import Session
+from onnxbind.tables import write_table
+write_table(Session(sys.argv[1]).run_table(sys.argv[2], keep=["x"]), sys.argv[3])
+print("pandas" in sys.modules)
+"""
+    graph = "g(float[n] x, string[n] s) => (float[n] y, string[n] t) { y = Neg(x) t = Identity(s) }"
+    paths = model_file(graph), saved("x,s\n1.5,a\n"), tmp_path / "out.parquet"
+    assert subprocess.check_output([sys.executable, "-c", program, *paths], text=True).strip() == "False"
 
 
 def test_progress_rises_to_the_whole_file(saved):

@@ -81,7 +81,7 @@ def test_no_damage_to_the_footer_loses_rows_in_silence(tmp_path):
             rows = len(in_batches(path, X)["x"])
         except OnnxBindError as error:
             messages.append(str(error))
-            if "8 are there" in messages[-1] and dataset.dataset(path).count_rows() == 15:
+            if "8 are there" in messages[-1] and dataset.dataset(path).to_table().num_rows == 8:
                 with pytest.raises(FormatError, match="footers state 15 rows, but 8 are there"):
                     in_batches(dataset.dataset(path), X)
         else:

@@ -13,15 +13,15 @@ ARROW_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError, KeyErro
 
 
 def text_array(data: bytes, offsets: Array) -> Any:
-    """The UTF-8 texts that start at `offsets`, whose last item is the end."""
-    is_large = len(data) >= 2**31
-    places = offsets.astype(np.int64 if is_large else np.int32)
-    buffers = [None, pa.py_buffer(places), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_string() if is_large else pa.string(), len(offsets) - 1, buffers)
+    """The UTF-8 texts that start at `offsets`, whose last item is the end. They are under 2 GiB."""
+    buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.string(), len(offsets) - 1, buffers)
 
 
 def texts_array(texts: list[str]) -> Any:
     data = "\0".join([*texts, ""]).encode()
+    if len(data) >= 2**31:
+        raise ValueError("a batch of it is over 2 GiB, so give a smaller batch size")
     ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 0)
     if len(ends) > len(texts):  # A text has a NUL of its own.
         return pa.array(texts, pa.string())
@@ -62,7 +62,7 @@ def filled_array(
             items = items.astype(np.float64)
     else:
         items = np.fromiter(cells.to_pylist(), object, len(cells))
-    if with_nan and is_floating:
+    if with_nan:
         gaps = gaps | (items != items)
     if not gaps.any():
         return cells, None

@@ -165,7 +165,7 @@ class StateLayout:
             return {}
         if not isinstance(info, TensorInfo) or info.shape is None:
             raise _unknown(name, "its rank is not declared")
-        known = [_declared_size(dim, sizes) for dim in info.shape]
+        known: list[Any] = [_declared_size(dim, sizes) for dim in info.shape]
         if name in self.lengths:
             axis = self.lengths[name].axis
             known[axis] = self._first_length(name, known[axis])
@@ -173,8 +173,7 @@ class StateLayout:
         for axis in open_axes:
             known[axis] = 1 if feeds is None else self._found_size(name, axis, open_axes, feeds, sizes)
         dtype = info.element_type.dtype
-        shape = [size or 0 for size in known]
-        return np.full(shape, "", dtype) if dtype.hasobject else np.zeros(shape, dtype)
+        return np.full(known, "", dtype) if dtype.hasobject else np.zeros(known, dtype)
 
     def _first_length(self, name: str, named_size: int | None) -> int:
         length = self.lengths[name]

@@ -115,6 +115,10 @@ def test_a_column_may_hold_the_maps(source, tmp_path, column):
     assert scores(source(pa.table({"note": list("xyz"), "m": column}), tmp_path), batch_size=2) == DENSE
 
 
+def test_a_map_may_be_a_list_of_keys_and_values():
+    assert scores({"m": [[{"key": "b", "value": 2}], []]}) == [[0, 2, 0], [0, 0, 0]]
+
+
 @every_source
 def test_titles_are_the_numerals_of_integer_keys(source, tmp_path):
     table = source(pa.table({"30": [1.0], "-1": [2**24 + 1]}), tmp_path)
@@ -137,6 +141,8 @@ def test_json_spells_the_values_of_a_map_as_elsewhere(saved):
         ({"m": [{"a": 1}, None]}, r"^row 2, m: expected map\(string, float\)"),
         ({"m": [[("a", 1), ("a", 2)]]}, "^row 1, m: expected each key once, got the key 'a' again"),
         ({"m": pa.array([None], ARROW_MAPS.type)}, r"^row 1, m: expected map\(string, float\), got None"),
+        ({"m": [{"a": 1}, 7]}, r"^row 2, m: expected map\(string, float\), got int"),
+        ({"m": [[([1], 2)]]}, r"^row 1, m: expected map\(string, float\), got list"),
         ({"m": [[1, 2]]}, r"^row 1, m: expected map\(string, float\)"),
         (pa.table([[1], [2]], names=["a", "a"]), "two columns have the same name"),
     ],

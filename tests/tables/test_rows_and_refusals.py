@@ -186,6 +186,14 @@ def test_what_the_graph_proves_names_the_column_if_no_row_is_good():
         results(session(LOOKUPS), {"i": [0, 9], "j": [9, 0], "k": [0, 0]})
 
 
+def test_the_row_above_shows_the_column_where_those_below_fail_too():
+    scorer = session("""g(int64[n] i, int64[n] j) => (float[n] y) <float[2] w = {1, 2}> {
+        s = Add(i, j) y = Gather(w, s)
+    }""")
+    with pytest.raises(ExecutionError, match="^row 2, column 'j': "):
+        results(scorer, {"i": [0, 0, 0], "j": [0, 9, 9]})
+
+
 def test_no_column_is_named_without_evidence():
     summed = """g(int64[n] i, int64[n] j) => (float[n] y) <float[2] w = {1, 2}> {
         s = Add(i, j) y = Gather(w, s)

@@ -151,6 +151,8 @@ def test_a_kept_column_may_have_only_gaps_in_a_later_batch():
         ({"fill": {"a": "many"}}, r"fill\['a'\]: expected float"),
         ({"fill": {"a": [1, 2]}}, r"fill\['a'\]: expected one value"),
         ({"fill": {"s": 1}}, r"fill\['s'\]: expected string"),
+        ({"keep": [0]}, "keep, fill: expected names of columns"),
+        ({"fill": [1]}, "keep, fill: expected names of columns"),
         ({"batch_size": 0}, "batch_size: expected a positive whole number, got 0"),
         ({"batch_size": 2.0}, "batch_size: expected a positive whole number, got 2.0"),
         ({"outputs": ["z"]}, "z: expected one of the outputs"),

@@ -97,8 +97,6 @@ class TableRun:
         try:
             results = self._run(feeds)
         except ExecutionError as error:
-            if self._engines.closed:
-                raise
             derived = attrs.evolve(self._signature, constraints=self._engines.derived)
             message = located(error, block, start, stop, lambda *rows: self._run(self._feeds(*rows)), derived)
             raise type(error)(self._prefix + message) from error

@@ -5,6 +5,7 @@ import math
 from functools import cache
 from unittest import mock
 
+import attrs
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -12,10 +13,11 @@ import pytest
 
 from onnxbind import FormatError, ValidationError
 from onnxbind.testdata_loader import read_feeds
+from onnxbind.typeinfo import Constraints
 from onnxbind.values import coerce, feeds_from_table
 from tests.notation import signature
 from tests.sessions.models import session
-from tests.tables.sources import as_json_lines, every_source, every_typed_source
+from tests.tables.sources import as_json_lines, as_parquet, every_source, every_typed_source
 
 SPARSE = [{"a": 1.0, "b": 2.0, "c": 3.0}, {"a": 1.0}, {"b": 2.0}]
 DENSE = [[1, 2, 3], [1, 0, 0], [0, 2, 0]]
@@ -89,6 +91,10 @@ def test_nan_is_a_value_where_a_table_has_another_word_for_missing():
     assert math.isnan(scores([{"a": math.nan}])[0][0])
 
 
+def test_a_column_of_numbers_under_the_inputs_name_is_one_key_among_others(tmp_path):
+    assert scores(as_parquet(pa.table({"m": [1], "a": [2], "b": [3]}), tmp_path)) == [[2, 3, 0]]
+
+
 def test_a_key_may_first_show_in_any_line_or_frame(saved):
     path = saved("\n".join(map(json.dumps, SPARSE[::-1])), "t.jsonl")
     with mock.patch("onnxbind.tables._records._PART", 1):
@@ -101,6 +107,12 @@ def test_a_fill_gives_a_key_its_value(source, tmp_path):
     table = pa.table({"a": [1.0, None, math.nan], "b": [None, 2.0, 2.0], "id": [None, "x", "y"]})
     found = scores(source(table, tmp_path), keep=["id"], fill={"a": 7, "id": "-"})
     assert found == [[1, 0, 0], [7, 2, 0], [7, 2, 0]]
+
+
+def test_a_key_in_another_case_is_found_in_any_map_of_a_sequence():
+    stated = attrs.evolve(MAPS, constraints=Constraints(keys={"m": ["a", "b"]}))
+    with pytest.raises(ValidationError, match="expected the key 'b', got 'B'"):
+        feeds_from_table([{"a": 1}, {"B": 2}], stated)
 
 
 def test_a_fill_may_name_a_key_that_only_the_model_has():

@@ -112,6 +112,24 @@ class StateAxes:
         """Whether more than a letter speaks for a call's batch axis. The `n` of `[rows, n]` is a length."""
         return place[1] == 0 or self._is_rows(place) or NameHint.BATCH.fits(str(self._dim(place)))
 
+    def has_rival(self, batch: Place, name: str, axes: Sequence[int]) -> bool:
+        """Whether a feed's second axis could be the rows of the state `name` as well as its first.
+
+        Without names, `[time, batch, width]` looks like `[batch, time, width]`.
+        """
+        feed, axis = batch
+        dims = self.roles.shape(feed)
+        if axis != 0 or len(dims) < 3 or self._is_rows(batch) or sounds_like_batch(dims[0]):
+            return False
+        if (
+            fixed_size(dims[1]) not in (None, fixed_size(dims[0]))
+            or self._start((feed, 1)) in self._time_axes
+        ):
+            return NameHint.TIME.fits(str(dims[0]))
+        return not NameHint.TIME.fits(str(dims[1])) and any(
+            self.are_tied((name, at), (feed, 1)) for at in axes
+        )
+
     def rows(self, name: str, axes: Sequence[int], batch: Place | None) -> int | None:
         """Which of `axes` holds the rows of the input `name`. `batch` is the axis of the feeds that does."""
         for axis in axes:

@@ -117,6 +117,18 @@ async def time_limit(timeout: float | None) -> AsyncIterator[None]:
         raise Cancelled(_too_late(timeout)) from None
 
 
+class _TaskCancellation(threading.Event):
+    """It is set as soon as the task is asked to stop, which the task itself learns only at its next turn."""
+
+    def __init__(self, task: Any) -> None:
+        super().__init__()
+        self._task = task
+        self._earlier = task.cancelling()
+
+    def is_set(self) -> bool:
+        return super().is_set() or self._task.cancelling() > self._earlier
+
+
 async def in_thread(call: Callable[[threading.Event], _T]) -> _T:
     """Run `call(cancel)` in the loop's executor, as a coroutine whose cancellation stops it.
 
@@ -124,7 +136,7 @@ async def in_thread(call: Callable[[threading.Event], _T]) -> _T:
     """
     import asyncio
 
-    cancel = threading.Event()
+    cancel = _TaskCancellation(asyncio.current_task())
     claim = threading.Lock()  # Either the thread gets it and runs, or a cancellation gets it first.
 
     def start() -> _T:

@@ -26,7 +26,7 @@ _TO_PLAIN = {".": str.maketrans("", "", "," + _SPACERS), ",": str.maketrans(",",
 
 def read_number(cell: str, mark: str) -> Decimal | None:
     """The number in a cell whose decimal mark is `mark`, if it holds one."""
-    text = (cell if cell.isascii() else cell.translate(_TO_ASCII)).strip().lower()
+    text = cell.translate(_TO_ASCII).strip().lower()
     if _PATTERNS[mark].fullmatch(text):
         return Decimal(text.translate(_TO_PLAIN[mark]))
     return _WORDS.get(text)

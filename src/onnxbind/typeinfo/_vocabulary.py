@@ -29,6 +29,7 @@ class NameHint(Enum):
     # Dimensions
     BATCH = r"^batch"
     PERHAPS_BATCH = r"^(b|n|bs)$"  # `n` is often a length, so it counts only where a batch has to be found.
+    TIME = r"seq|time|step|frame|^t$"
     PAST_LENGTH = r"past|cache_?len"
     WHOLE_LENGTH = r"total|cache_?size|kv_?len|history"
 

@@ -560,3 +560,14 @@ def test_stated_rows_settle_the_first_state():
 
 def test_a_merged_decoder_starts_with_an_empty_cache_for_an_encoder_of_unknown_length():
     assert session(MERGED).stream().state["past_cross"].shape == (1, 0)
+
+
+@pytest.mark.parametrize("backend", [None, "reference"])
+def test_a_state_with_a_default_starts_from_it(backend):
+    text = "g(float[2] x, float[2] h) => (float[2] hn) <float[2] h = {5, 6}> { hn = Add(x, h) }"
+    stream = session(text, backend).stream(state={"hn": "h"})
+    for _ in range(2):
+        stream.state["h"][0] = 0
+        stream.run({"x": [1, 1]})
+        assert stream.state["h"].tolist() == [6, 7]
+        stream.reset()

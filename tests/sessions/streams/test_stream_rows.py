@@ -1,5 +1,6 @@
 """Constants, and reordering the rows of a stream."""
 
+import copy
 import pickle
 import tracemalloc
 
@@ -267,6 +268,65 @@ def test_a_constant_goes_back_with_an_earlier_state_of_its_own_stream():
     stream.state = other.state = saved
     assert stream.run({"x": 0 * THREE})["y"].tolist() == [[2], [8], [18]]
     assert other.run({"x": 0 * THREE})["y"].tolist() == [[20], [80], [180]]
+
+
+@pytest.mark.parametrize(
+    "save", [lambda state: state, copy.deepcopy, lambda state: pickle.loads(pickle.dumps(state))]
+)
+@pytest.mark.parametrize(
+    "restore",
+    [lambda stream, state: setattr(stream, "state", state), lambda stream, state: stream.state.update(state)],
+)
+def test_the_rows_of_a_constant_travel_with_a_saved_state(save, restore):
+    stream = scaling(THREE)
+    stream.run({"x": THREE})
+    before = save(stream.state)
+    stream.reorder([2, 1, 0])
+    other = scaling(THREE)
+    restore(other, save(stream.state))
+    restore(stream, before)
+    assert stream.run({"x": 0 * THREE})["y"].tolist() == [[2], [8], [18]]
+    assert other.run({"x": 0 * THREE})["y"].tolist() == [[18], [8], [2]]
+
+
+def delayed(dims, **options):
+    text = "g(float[D,1] x, float[D,1] h) => (float[D,1] y, float[D,1] hn) { y = Add(x, h) hn = Identity(x) }"
+    stream = session(text.replace("D", dims)).stream(**options)
+    stream.run({"x": [[[1], [2]], [[3], [4]]]})
+    return stream
+
+
+@pytest.mark.parametrize("dims", ["seq,2", "?,?", "s77,s27", "2,2"])
+def test_rows_that_could_be_first_or_second_are_asked_for(dims):
+    with pytest.raises(ValidationError, match="a known axis of rows"):
+        delayed(dims).reorder([1, 0])
+    stream = delayed(dims, rows={"h": 1})
+    stream.reorder([1, 0])
+    assert stream.state["h"].ravel().tolist() == [2, 1, 4, 3]
+
+
+@pytest.mark.parametrize("dims", ["b,?", "?,2", "?,frames"])
+def test_rows_are_first_where_the_second_axis_is_no_batch(dims):
+    stream = delayed(dims)
+    stream.reorder([1, 0])
+    assert stream.state["h"].ravel().tolist() == [3, 4, 1, 2]
+
+
+def test_a_batch_on_a_feeds_second_axis_keeps_its_size():
+    stream = session("""g(float[?,?,1] x, float[?,1] h) => (float[?,1] hn) <int64[1] first = {0}> {
+        total = ReduceSum<keepdims = 0>(x, first) hn = Add(total, h)
+    }""").stream()
+    stream.run({"x": np.ones((1, 3, 1))})
+    with pytest.raises(ValidationError, match="the state's 3 rows, got 1"):
+        stream.run({"x": np.ones((1, 1, 1))})
+
+
+def test_a_state_from_before_the_first_call_takes_any_batch():
+    stream = summed(calls=0)
+    first = stream.state
+    stream.run({"x": THREE})
+    stream.state = first
+    assert stream.run({"x": THREE})["y"].tolist() == (-THREE).tolist()
 
 
 def test_a_constant_is_reordered_before_the_first_call():

@@ -128,3 +128,44 @@ def test_cancelling_the_task_stops_the_runtime():
 
     asyncio.run(scenario())
     assert counting.state["h"] == 5
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        (lambda stream: stream.run(digit(3)) or stream, 3),
+        (lambda stream: stream.fork(), 0),
+        (lambda stream: stream, 0),
+    ],
+)
+def test_nothing_builds_on_the_step_of_a_task_that_was_just_cancelled(stream, gate, has_ended, use, expected):
+    async def scenario():
+        task = asyncio.create_task(stream.run_async(digit(7)))
+        await asyncio.to_thread(gate.entered.wait, 5)
+        if has_ended:  # The loop is kept from telling the task so.
+            gate.set()
+            assert stream.state["h"].tolist() == [7]
+        task.cancel()
+        gate.set()
+        found = use(stream).state["h"].tolist()
+        await asyncio.wait([task])
+        assert task.cancelled()
+        return found
+
+    assert asyncio.run(scenario()) == [expected]
+    assert stream.state["h"].tolist() == [expected]
+
+
+def test_a_task_that_is_cancelled_after_its_step_keeps_it(stream, gate):
+    async def scenario():
+        gate.set()
+        await stream.run_async(digit(7))
+        asyncio.current_task().cancel()
+        assert stream.state["h"].tolist() == [7]
+        with pytest.raises(asyncio.CancelledError):
+            await asyncio.sleep(0)
+        await stream.run_async(digit(8))
+
+    asyncio.run(scenario())
+    assert stream.state["h"].tolist() == [78]

@@ -215,7 +215,7 @@ CACHES = """g(float[?,1] x, float[b,past] past_k, float[b,past] past_v)
 )
 def test_a_restored_state_whose_parts_disagree_is_refused(state, message):
     stream = session(CACHES).stream()
-    stream.state = state
+    stream.state.update(state)
     with pytest.raises(ValidationError, match=message):
         stream.run({"x": [[1]]})
 

@@ -101,10 +101,10 @@ def test_several_names_are_assigned_at_once_or_not_at_all(two_states):
     assert listed(two_states.state) == {"h": [1], "c": [2]}
 
 
-def test_assigning_to_the_whole_starts_the_other_names_anew(two_states):
-    two_states.state = {"h": [100]}
-    two_states.run({"x": floats(1)})
-    assert listed(two_states.state) == {"h": [101], "c": [-1]}
+def test_a_whole_state_that_lacks_a_name_is_refused(two_states):
+    with pytest.raises(ValidationError, match="state: expected a value for 'c' too.*stream.state.update"):
+        two_states.state = {"h": [100]}
+    assert listed(two_states.state) == {"h": [5], "c": [-5]}
 
 
 def test_one_streams_state_can_be_assigned_to_another(two_states):

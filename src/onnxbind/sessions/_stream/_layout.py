@@ -7,6 +7,7 @@ the state are asked for it, and a batch is taken from the feeds. A size that not
 
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import closing
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -27,8 +28,10 @@ from onnxbind.typeinfo import (
     is_anonymous,
     parse_expression,
 )
+from onnxbind.values import clone
 
 _GRAPHS: weakref.WeakKeyDictionary[Engines, StateAxes] = weakref.WeakKeyDictionary()
+_DEFAULTS: weakref.WeakKeyDictionary[Engines, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def graph_of(engines: Engines) -> StateAxes:
@@ -38,6 +41,15 @@ def graph_of(engines: Engines) -> StateAxes:
         graph = GraphProto() if stored.is_ort_format else outline(stored.parse())
         _GRAPHS[engines] = StateAxes(graph, engines.signature.inputs | engines.signature.overridable)
     return _GRAPHS[engines]
+
+
+def _default_of(engines: Engines, name: str) -> Any:
+    """The value of an initializer, such as a first state that was learnt."""
+    defaults = _DEFAULTS.setdefault(engines, {})
+    if name not in defaults:
+        with closing(engines.for_part(prune(engines.loaded()[0].parse(), [name]))) as part:
+            (defaults[name],) = Call(part, (), (name,), ()).run({})
+    return defaults[name]
 
 
 class SharedSize(NamedTuple):
@@ -135,6 +147,8 @@ class StateLayout:
             has_both = any(graph.are_tied((name, axis), (batch[0], 0)) for axis in axes)
             if has_both or not self.is_state(name):
                 batch = None
+        if batch is not None and self.is_state(name) and graph.has_rival(batch, name, axes):
+            batch = None
         return graph.rows(name, axes, batch)
 
     def _likely_row_axis(self, name: str, open_axes: list[int]) -> int | None:
@@ -157,6 +171,8 @@ class StateLayout:
         Without `feeds`, a size that only a call can tell is 1.
         """
         info = self._types[name]
+        if name in self._engines.signature.overridable:
+            return clone(_default_of(self._engines, name))
         if isinstance(info, OptionalInfo):
             return None
         if isinstance(info, SequenceInfo):
@@ -283,10 +299,12 @@ class StateLayout:
         if axis is None or self.batch is None:
             return []
         # Without proof, an axis is held to the batch only if it has that size now.
-        is_proven = graph_of(self._engines).are_tied((name, axis), self.batch)
-        if is_proven or shape[axis] == self.call_rows(feeds):
+        graph = graph_of(self._engines)
+        if graph.are_tied((name, axis), self.batch) or shape[axis] == self.call_rows(feeds):
             return [SharedSize(*self.batch, name, axis)]
-        return []
+        feed = self.batch[0]  # Its batch may not be first.
+        others = [at for at in self.free_axes(feed) if graph.are_tied((name, axis), (feed, at))]
+        return [SharedSize(feed, at, name, axis) for at in others if feeds[feed].shape[at] == shape[axis]]
 
     def require_steady(
         self,

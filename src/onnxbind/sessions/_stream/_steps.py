@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
+from onnxbind._util import listed
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.sessions._call import Call, unknown_names
 from onnxbind.sessions._cancellation import Stop
@@ -84,6 +85,19 @@ class Steps:
         signature = attrs.evolve(signature, inputs={name: declared[name] for name in values}, overridable={})
         checker = FeedChecker(signature, dims="ignore", strict=self.engines.strict)
         return {name: clone(value) for name, value in checker.check(_on_the_host(values)).values.items()}
+
+    def require_names(self, state: Collection[str]) -> None:
+        """Refuse a whole state that lacks a name, as that part would start anew beside the others."""
+        missing = [name for name in self.state_names if name not in state]
+        if missing:
+            note = "to assign only some names, use stream.state.update"
+            raise ValidationError(Problem("state", f"a value for {listed(missing)} too", "none", note))
+
+    def moved_constants(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The constants among `values` whose rows are not as they were given."""
+        shared = self._shared_constants()
+        names = [name for name, given in self.constants.items() if values[name] is not given]
+        return {name: values[name] for name in names if name not in shared}
 
     def step(self, held: Held, feeds: object, stop: Stop | None) -> tuple[NamedValues, Position]:
         fed, sizes = self._checked_feeds(feeds, held)

@@ -6,7 +6,7 @@ state is that of before or of after it. A call that is stopped after the assignm
 
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +39,8 @@ class Stream:
         self._steps = steps
         self._position: Position | None = (held or Held(steps.constants), None)
         self._lock = threading.RLock()
+        # The move of a task that has not had its outputs yet, with the event of its cancellation.
+        self._awaited: tuple[threading.Event, list[Position]] | None = None
         self._queues: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
 
     @property
@@ -46,16 +48,19 @@ class Stream:
         """The state by input name, as it is now.
 
         Reading a name gives a copy; assign to one name, or to the whole, to change the stream's.
+        The whole needs every name.
         """
         return State(self)
 
     @state.setter
     def state(self, values: Mapping[str, Any]) -> None:
-        checked = self._checked(values)
+        if isinstance(values, State):  # A first state that no call has made yet stays to be made.
+            checked = self._checked(values._saved([name for name in values if name in values._values]))
+        else:
+            checked = self._checked(values)
+            self._steps.require_names(checked)
         with self._lock:
             held = self._open()[0].values
-            if isinstance(values, State) and values._steps is self._steps:
-                held = values._values  # The constants' rows go back with it.
             self._hold(Held({name: held[name] for name in self._steps.constants} | checked))
 
     def reset(self) -> None:
@@ -107,19 +112,28 @@ class Stream:
     async def run_async(self, feeds: object, *, timeout: float | None = None) -> NamedValues:
         """`run`, in a thread of the event loop's executor. Calls run in the order in which they are awaited.
 
-        A cancelled task changes nothing. The waits for a turn and for a thread count towards `timeout`.
+        A cancelled task changes nothing, unless another call has built on its step by then. The waits for a
+        turn and for a thread count towards `timeout`.
         """
         import asyncio
 
         move: list[Position] = []
         # Waiting here holds no thread. A lock serves one loop, and lasts while a call has it or waits.
         queue = self._queues.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+
+        def advance(cancel: threading.Event) -> NamedValues:
+            self._awaited = cancel, move
+            return self._advance(feeds, Stop(timeout, cancel), move)
+
         async with time_limit(timeout), queue:
             try:
-                return await in_thread(lambda cancel: self._advance(feeds, Stop(timeout, cancel), move))
+                return await in_thread(advance)
             except BaseException:
                 self._take_back(move)
                 raise
+            finally:
+                self._awaited = None
+                move.clear()
 
     def close(self) -> None:
         """Release the state. Until `reset`, its use is an `ExecutionError`; the session stays open."""
@@ -144,7 +158,9 @@ class Stream:
             else:
                 stop.check()
                 acquire(lock, stop)
-            before = self._position or self._open()
+            before = self._position
+            if before is None or self._awaited is not None:
+                before = self._open()
             held, swapping = before
             outputs = None
             if swapping is not None:
@@ -165,26 +181,41 @@ class Stream:
             raise
 
     def _take_back(self, move: list[Position]) -> None:
-        if move:
+        positions = move[:]
+        if positions:
             with self._lock:
-                if self._position is move[1]:
-                    self._position = move[0]
+                if self._position is positions[1]:
+                    self._position = positions[0]
 
     def _hold(self, held: Held) -> None:
         """Any swapping steps end here, so that nothing writes to its arrays."""
         self._position = (held, None)
 
     def _open(self) -> Position:
+        awaited = self._awaited
+        if awaited is not None and awaited[0].is_set():  # Nothing may build on a cancelled task's step.
+            self._take_back(awaited[1])
         if self._position is None:
             raise ExecutionError("the stream is closed; reset() opens it again")
         return self._position
 
     def _checked(self, values: object) -> dict[str, Any]:
-        return self._steps.checked(values, "state", self._steps.state_names, "state's inputs")
+        steps = self._steps
+        checked = steps.checked(values, "state", steps.state_names, "state's inputs")
+        if not isinstance(values, SavedState):
+            return checked
+        moved = {name: value for name, value in values.moved.items() if name in steps.constants}
+        return steps.constants | steps.checked(moved, "state", moved, "constants") | checked
 
 
 def _unpickled(engines: "Engines", pairs: object, constants: object, rows: object, values: Any) -> Stream:
     return Stream(Steps(engines, pairs, constants, rows), Held(values))
+
+
+class SavedState(dict[str, Any]):
+    """The state of a stream that has constants. `moved` are those whose rows `reorder` has changed."""
+
+    moved: dict[str, Any]
 
 
 class State(Mapping[str, Any]):
@@ -216,10 +247,18 @@ class State(Mapping[str, Any]):
     def update(self, values: Mapping[str, Any]) -> None:
         """Assign to several names of the stream's state."""
         stream = self._stream
-        checked = stream._checked(values)
+        checked = stream._checked(values._saved(values) if isinstance(values, State) else values)
         with stream._lock:
             self._values = stream._open()[0].values | checked
             stream._hold(Held(self._values))
+
+    def _saved(self, names: Iterable[str]) -> dict[str, Any]:
+        values = {name: self[name] for name in names}
+        if not self._steps.constants:
+            return values
+        saved = SavedState(values)
+        saved.moved = self._steps.moved_constants(self._values)
+        return saved
 
     def __contains__(self, name: object) -> bool:
         return name in self._steps.state_names
@@ -231,7 +270,8 @@ class State(Mapping[str, Any]):
         return len(self._steps.state_names)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        saved = self._saved(self)
+        return type(saved), (dict(saved),), getattr(saved, "__dict__", None)
 
     def __repr__(self) -> str:
         return f"State({list(self)})"

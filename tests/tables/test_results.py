@@ -201,6 +201,15 @@ def test_the_command_writes_each_format(cli, model_file, saved, tmp_path, suffix
     assert READERS[suffix](target).to_dict(as_series=False) == expected
 
 
+def test_the_command_scores_on_another_backend(cli, model_file, saved, tmp_path):
+    table = saved("a,b\n0.5,1\n")
+    assert (
+        cli("run", model_file(ECHO), table, "--to", tmp_path / "out.csv", "--backend", "reference").exit_code
+        == 0
+    )
+    assert csv_rows(tmp_path / "out.csv") == [["x", "y"], ["0.5", "1"]]
+
+
 def test_the_command_passes_its_choices_on(cli, model_file, saved, tmp_path):
     graph = """g(float[n,2] X) => (float[n,2] x, int64[n] rows) {
         x = Neg(X)

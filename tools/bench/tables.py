@@ -42,7 +42,7 @@ pd.DataFrame(scores).rename(columns=str).assign(id=ids, label=label).to_parquet(
 """
 
 
-def measure(folder: Path, name: str, title: str) -> None:
+def measure(folder: Path, name: str, title: str, speedup: float) -> None:
     model, source, target = MODELS / name / "model.onnx", folder / "table.csv", folder / "scores.parquet"
     ours = ["-m", "onnxbind", "run", model, source, "--to", target, "--keep", "id"]
 
@@ -56,11 +56,11 @@ def measure(folder: Path, name: str, title: str) -> None:
     rounds = [{who: timing.process_cost(words) for who, words in commands.items()} for _ in range(3)]
     costs = {who: min(each[who] for each in rounds) for who in commands}
     work = f"A million rows, {title}"
-    timing.print_speed(work, {who: seconds for who, (seconds, _) in costs.items()}, 1)
+    timing.print_speed(work, {who: seconds for who, (seconds, _) in costs.items()}, speedup)
     seconds, peak = costs.pop("onnxbind")
     least = min(megabytes for _, megabytes in costs.values())
     sizes = f"{peak:.0f} MB", f"{least:.0f} MB", f"{peak / least:.2f}x its memory"
-    timing.print_row(f"{work}: memory", *sizes, "a third", peak < least / 3)
+    timing.print_row(f"{work}: memory", *sizes, "a quarter", peak < least / 4)
     write(10)
     long, high = timing.process_cost(ours)
     cost, growth = (
@@ -73,5 +73,5 @@ def measure(folder: Path, name: str, title: str) -> None:
 if __name__ == "__main__":
     timing.print_header()
     with tempfile.TemporaryDirectory() as scratch:
-        measure(Path(scratch), "sklearn_zipmap_string_labels", "a classifier with ZipMap")
-        measure(Path(scratch), "sklearn_column_transformer", "a pipeline without it")
+        measure(Path(scratch), "sklearn_zipmap_string_labels", "a classifier with ZipMap", 1.4)
+        measure(Path(scratch), "sklearn_column_transformer", "a pipeline without it", 1)

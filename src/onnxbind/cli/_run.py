@@ -69,9 +69,9 @@ if TYPE_CHECKING:
 def command(ctx: click.Context, /, model: Path, inputs: Path, **options: Any) -> None:
     """Run MODEL on INPUTS, and print its outputs as a JSON object. Exits with 1 if the inputs do not fit.
 
-    INPUTS is a .json or .npz file, a CSV, Parquet or JSON Lines table, a data set's folder, or - for standard
-    input. With --record, DIR becomes a case for `onnxbind test`; each further call of the same model adds a
-    data set to it. With --to, a table is read and scored a batch at a time.
+    INPUTS is a .json or .npz file, a CSV, Parquet or JSON Lines table, a folder of Parquet parts, a data
+    set's folder, or - for standard input. With --record, DIR becomes a case for `onnxbind test`; each further
+    call of the same model adds a data set to it. With --to, a table is read and scored a batch at a time.
 
     \b
     Example:
@@ -113,13 +113,18 @@ def _check_options(ctx: click.Context, signature: "Signature", options: dict[str
 
 @contextmanager
 def _session(model: Path, options: dict[str, Any]) -> Iterator["Session"]:
-    from onnxbind.sessions import Session
+    from onnxbind.sessions import Session, resolve
 
+    runtime_options = None
+    if options["to"] and (options["backend"] or resolve(None).name) == "onnxruntime":
+        # Its idle threads would spin between calls, on the cores that read and write the table.
+        runtime_options = {"session.force_spinning_stop": "1"}
     with Session(
         model,
         backend=options["backend"],
         providers=options["providers"] or None,
         threads=options["threads"],
+        options=runtime_options,
         dims=options["dims"],
         strict=options["strict"],
         custom_ops=options["custom_ops"],

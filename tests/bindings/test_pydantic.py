@@ -281,6 +281,12 @@ def test_the_empty_rows_of_a_sequence_are_counted_together():
     assert "s[1]: expected at most 1048576 empty rows" in service.refusal({"s": [empty] * 2})["msg"]
 
 
+def test_the_limit_on_empty_rows_spares_full_ones_and_sizes_that_the_model_fixes():
+    service = Service(model("g(bool[?] x, float[?,2000000] e) => (bool[?] y) { y = Not(x) }"))
+    outputs = service.model(x=np.zeros(2**20 + 1, bool), e=np.zeros((0, 2_000_000), np.float32))
+    assert outputs.y.all()
+
+
 def test_the_spellings_are_those_of_the_file_that_is_loaded(tmp_path):
     graph = (
         "g(string[?] city) => (float[?,?] y) {{ y = ai.onnx.ml.OneHotEncoder<cats_strings = [{}]>(city) }}"

@@ -125,7 +125,9 @@ def test_the_parts_of_a_folder_come_in_the_order_of_their_numbers(read, tmp_path
     (folder / "_temporary").mkdir()
     as_parquet(pa.table({"x": [99.0]}), folder / "_temporary")
     parquet.write_table(pa.table({"other": pa.nulls(0)}), folder / "empty.parquet")
-    assert read(folder, X) == {"x": list(range(25))}
+    (folder / "rest").mkdir()
+    as_parquet(pa.table({"x": [25.0]}), folder / "rest")
+    assert read(folder, X) == {"x": list(range(26))}
 
 
 def partitioned(folder, **columns):

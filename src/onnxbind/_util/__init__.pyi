@@ -34,6 +34,7 @@ from ._text_files import read_json as read_json
 from ._text_files import read_text as read_text
 from ._text_files import text_pieces as text_pieces
 from ._text_files import unzipped as unzipped
+from ._text_files import with_line_feeds as with_line_feeds
 from ._wire import DELIMITED as DELIMITED
 from ._wire import MESSAGE_LIMIT as MESSAGE_LIMIT
 from ._wire import Buffer as Buffer

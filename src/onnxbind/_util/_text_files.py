@@ -69,7 +69,7 @@ def decode_settings(data: bytes) -> str:
 
 def decode_text(data: bytes, encoding: str | None = None, remedy: str = _NAME_THE_ENCODING) -> str:
     """The text, with line feeds for line ends. With no `encoding` it must be UTF-8, UTF-16 or UTF-32."""
-    return _with_line_feeds("".join(text_pieces(iter([data]), encoding, remedy)).rstrip("\0"))
+    return with_line_feeds("".join(text_pieces(iter([data]), encoding, remedy)).rstrip("\0"))
 
 
 def text_pieces(
@@ -105,7 +105,7 @@ def text_pieces(
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             held += error.object[: error.start].decode(error.encoding, "replace")
-        line += _with_line_feeds(held).count("\n")
+        line += with_line_feeds(held).count("\n")
         raise FormatError(f"line {line} is not {encoding} text; {remedy}") from None
     yield _CLOSING_FENCE.sub("", held) if fence else _without_end_marks(held)
 
@@ -116,7 +116,7 @@ def _without_end_marks(ending: str) -> str:
     return body if body.endswith(("\r", "\n")) else ending.rstrip("\x1a")
 
 
-def _with_line_feeds(text: str) -> str:
+def with_line_feeds(text: str) -> str:
     if "\r" not in text:
         return text
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

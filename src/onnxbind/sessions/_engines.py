@@ -17,7 +17,17 @@ from onnxbind.sessions._backends import resolve
 from onnxbind.sessions._engine import BackendDied, Engine, InvalidModel, ResolvedBackend
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import SWITCHES, EngineSettings
-from onnxbind.typeinfo import Constraints, OptionalInfo, Signature, TypeInfo
+from onnxbind.typeinfo import (
+    Constraints,
+    ElementType,
+    MapInfo,
+    OptionalInfo,
+    Signature,
+    SparseTensorInfo,
+    TensorInfo,
+    TypeInfo,
+    levels,
+)
 from onnxbind.values import DimsMode, with_known_texts
 
 _ENCODER_DOMAIN = "ai.onnx.ml"
@@ -120,7 +130,7 @@ class Engines:
     def table_signature(self) -> Signature:
         """The signature with the texts that the model's encoders know, to which a table's cells are held."""
         signature = self.signature
-        has_texts = any("string" in str(info) or "map" in str(info) for info in signature.inputs.values())
+        has_texts = any(_may_hold_text(level) for info in signature.inputs.values() for level in levels(info))
         if not has_texts or _ENCODER_DOMAIN not in signature.metadata.opsets:
             return signature
         return attrs.evolve(signature, constraints=with_known_texts(signature.constraints, self.derived))
@@ -231,3 +241,9 @@ def _is_invalid(model: StoredModel) -> bool:
     except (ValueError, RuntimeError):
         pass
     return False
+
+
+def _may_hold_text(info: TypeInfo) -> bool:
+    if isinstance(info, TensorInfo | SparseTensorInfo):
+        return info.element_type is ElementType.STRING
+    return isinstance(info, MapInfo)

@@ -11,7 +11,7 @@ import numpy as np
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.tables._uses import ColumnUses
 from onnxbind.typeinfo import Signature, TensorInfo
-from onnxbind.values import FeedChecker, coercer, column_items, feeds_by_plan
+from onnxbind.values import FeedChecker, cells_of, coercer, feeds_by_plan
 
 
 class Block(NamedTuple):
@@ -66,7 +66,7 @@ class Block(NamedTuple):
             element_type = self.uses.types[column]
             if element_type is None or column in self.uses.lists:
                 continue
-            (cell,) = _items(self.values[column][row : row + 1])
+            (cell,) = cells_of(self.values[column][row : row + 1])
             if cell is None and self.uses.makes_maps:
                 continue
             info = TensorInfo(element_type, ())
@@ -107,8 +107,4 @@ def _joined(parts: list[Any]) -> Any:
         from onnxbind.tables._arrow import concatenated
 
         return concatenated(parts)
-    return [item for part in parts for item in _items(part)]
-
-
-def _items(cells: Any) -> list[Any]:
-    return column_items(cells) or list(cells)
+    return [item for part in parts for item in cells_of(part)]

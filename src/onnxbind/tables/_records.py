@@ -1,6 +1,5 @@
 """Records as parts of a table: a list of them, or a file of JSON Lines."""
 
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from onnxbind._util import parse_json
+from onnxbind._util import parse_json, with_line_feeds
 from onnxbind.errors import FormatError, ValidationError
 from onnxbind.tables._part import Part, numbered
 from onnxbind.tables._uses import TableRequest
@@ -17,7 +16,6 @@ from onnxbind.typeinfo import ElementType
 from onnxbind.values import column_names, from_items, match_columns
 
 _PART = 2 << 20  # Characters of JSON Lines.
-_LINE_END = re.compile(r"\r\r\n|\r\n?")
 
 
 @attrs.define
@@ -124,7 +122,7 @@ def _groups(pieces: Iterable[str]) -> Iterator[tuple[list[int], list[dict[str, A
 def _lines(pieces: Iterable[str]) -> Iterator[str]:
     begun: list[str] = []
     for piece in pieces:
-        first, *others = _LINE_END.sub("\n", piece).split("\n")
+        first, *others = with_line_feeds(piece).split("\n")
         begun.append(first)
         if others:
             yield "".join(begun)

@@ -5,7 +5,7 @@ would have settled something else.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -28,6 +28,24 @@ from onnxbind.values import (
 _PLAIN = {int, float, str, bool}
 
 
+class _WholeRows(NamedTuple):
+    """How a table is read when each row is one map. `unfed` are the kept titles that are no key of it."""
+
+    kept: list[str]
+    unfed: list[str]
+    fills: dict[str, Any]
+
+    def maps(self, part: Part, span: slice, element_type: ElementType | None) -> list[Any]:
+        try:
+            maps = part.maps(span, self.unfed, element_type)
+        except Refusal as refusal:
+            raise ValidationError(Problem("table", "a key for each column", refusal.note)) from None
+        fills = self.fills
+        for entries in maps if fills else ():
+            entries.update((key, fill) for key, fill in fills.items() if _is_gap(entries.get(key), True))
+        return maps
+
+
 class PartReader:
     def __init__(self, request: TableRequest, size: int, note: Callable[[str], None]) -> None:
         self._request = request
@@ -35,34 +53,32 @@ class PartReader:
         self._note = note
         self._noted: set[int] = set()
         self._uses: ColumnUses | None = None
-        self._kept_titles: list[str] = []
-        self._unfed_titles: list[str] = []  # Of those, the ones that are no key of a map.
+        self._whole_rows: _WholeRows | None = None
         self._kept_types: dict[str, Any] = {}
-        self._map_fills: dict[str, Any] | None = None  # Set if each row is one map.
 
     def needs(self, title: str) -> bool:
         """Whether a column has to be read. Until the first part has come, each may."""
-        if self._uses is None or self._map_fills is not None:
+        if self._uses is None or self._whole_rows is not None:
             return True
         return title in self._uses.used_titles
 
     def blocks(self, part: Part) -> Iterator[Block]:
         """At least one, which may be empty."""
         uses = self._uses = self._uses or self._settled(part)
-        if self._map_fills is None:
+        if self._whole_rows is None:
             places = self._places(part, uses)
             kept_places = [places[column] for column in uses.kept]
             cells = {column: part.cells(places[column], uses.types[column]) for column in uses.types}
         else:
-            kept_places = _places_in(part, self._kept_titles)
+            kept_places = _places_in(part, self._whole_rows.kept)
         kept = [self._kept(part, place) for place in kept_places]
         for start in range(0, max(part.rows, 1), self._size):
             span = slice(start, min(start + self._size, part.rows))
             place = _shifted(part.place, start)
-            if self._map_fills is None:
+            if self._whole_rows is None:
                 values = {column: self._filled(cells[column][span], column, place) for column in cells}
             else:
-                values = {0: self._maps(part, span, self._map_fills)}
+                values = {0: self._whole_rows.maps(part, span, uses.types[0])}
             yield Block(uses, span.stop - start, values, [column[span] for column in kept], place)
 
     def _settled(self, part: Part) -> ColumnUses:
@@ -74,11 +90,12 @@ class PartReader:
         taker = input_of_whole_rows(part.titles, request.signature, has_lists)
         if taker is not None:
             # Sparse records may have thousands of keys between them, so they are never made columns.
-            self._kept_titles = [part.titles[place] for place in places_of(part.titles, request.keep, "keep")]
-            fed = known_keys(self._kept_titles, taker, request.signature)
-            self._unfed_titles = [title for place, title in enumerate(self._kept_titles) if place not in fed]
+            kept = [part.titles[place] for place in places_of(part.titles, request.keep, "keep")]
+            fed = known_keys(kept, taker, request.signature)
+            unfed = [title for place, title in enumerate(kept) if place not in fed]
             uses = column_uses([taker], TableRequest(request.signature), lambda _: True)
-            self._map_fills = _map_fills(part.titles, self._unfed_titles, taker, request, uses.types[0])
+            fills = _map_fills(part.titles, unfed, taker, request, uses.types[0])
+            self._whole_rows = _WholeRows(kept, unfed, fills)
             return uses
         uses = column_uses(part.titles, request, has_lists)
         if uses.plan.problems:
@@ -116,16 +133,6 @@ class PartReader:
         column = kept_column(part.column(place), self._kept_types.get(title), title, part.place)
         self._kept_types[title] = column.type
         return column
-
-    def _maps(self, part: Part, span: slice, fills: Mapping[str, Any]) -> list[Any]:
-        assert self._uses is not None
-        try:
-            maps = part.maps(span, self._unfed_titles, self._uses.types[0])
-        except Refusal as refusal:
-            raise ValidationError(Problem("table", "a key for each column", refusal.note)) from None
-        for entries in maps if fills else ():
-            entries.update((key, fill) for key, fill in fills.items() if _is_gap(entries.get(key), True))
-        return maps
 
     def _filled(self, cells: Any, column: int, place: Callable[[int], str]) -> Any:
         """The cells, with a stand-in for each missing one where there is any."""

@@ -100,7 +100,7 @@ def column_uses(
         signature = attrs.evolve(signature, constraints=attrs.evolve(signature.constraints, columns={}))
     kept = places_of(header, request.keep, "keep")
     plan = _plan_around(header, signature, set(kept), holds_lists)
-    types = {column: cell_type(signature.inputs[name]) for column, name in plan.owners().items()}
+    types = {column: _cell_type(signature.inputs[name]) for column, name in plan.owners().items()}
     by_input = {name: plan.by_name[name] for name in request.fill if name in plan.by_name}
     others = [name for name in request.fill if name not in by_input]
     places = by_input | dict(zip(others, places_of(header, others, "fill"), strict=True))
@@ -152,7 +152,7 @@ def known_keys(header: Sequence[str], name: str, signature: Signature) -> set[in
     return {place for place, title in enumerate(header) if keys and loosely(title) in keys}
 
 
-def cell_type(info: TypeInfo | None) -> ElementType | None:
+def _cell_type(info: TypeInfo | None) -> ElementType | None:
     record = record_type(info)
     cell = without_optional(record.value if record else info)
     return cell.element_type if isinstance(cell, TensorInfo) and not cell.element_type.is_complex else None

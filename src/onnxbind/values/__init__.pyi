@@ -44,8 +44,8 @@ from ._coerce import Array as Array
 from ._coerce import Refusal as Refusal
 from ._coerce import cast as cast
 from ._coerce import cast_exact_numbers as cast_exact_numbers
+from ._coerce import cells_of as cells_of
 from ._coerce import coercer as coercer
-from ._coerce import column_items as column_items
 from ._coerce import integer_range as integer_range
 from ._coerce import is_from as is_from
 from ._coerce import is_missing as is_missing

@@ -18,7 +18,7 @@ from onnxbind.typeinfo import (
     fixed_size,
     without_optional,
 )
-from onnxbind.values import SizeRule, describe, size_rule
+from onnxbind.values import SizeRule, compare, describe, size_rule
 
 Values: TypeAlias = dict[str, Any]
 Runner: TypeAlias = Callable[[Values], Values]
@@ -125,12 +125,12 @@ def _taken(value: Any, order: Any) -> Any:
 
 
 def _agree(found: Any, expected: Any) -> bool:
-    if found.shape != expected.shape or found.dtype.kind in "Oiub":
-        return bool(np.array_equal(found, expected))
-    wide = expected.astype(np.complex128)
-    scale = np.abs(wide[np.isfinite(wide)]).max(initial=0)
-    # A kernel may sum a row in another order at another place.
-    return bool(np.allclose(found.astype(np.complex128), wide, rtol=0, atol=scale / 1000, equal_nan=True))
+    scale = 0.0
+    if expected.dtype != object:
+        wide = expected.astype(np.complex128)
+        scale = np.abs(wide[np.isfinite(wide)]).max(initial=0)
+    # A kernel may sum a row of floats in another order at another place.
+    return not compare(found, expected, rtol=0, atol=scale / 1000)
 
 
 def _no_column(name: str, value: Any, rows: int, more: str = "") -> UnsupportedError:

@@ -97,10 +97,8 @@ def _scanned(dataset: Any, size: int) -> Iterator[Any]:
     for batch in _batches(scanner.to_reader()):
         rows += batch.num_rows
         yield batch
-    if is_parquet and rows != dataset.count_rows():
-        raise FormatError(
-            f"the dataset's footers state {dataset.count_rows():,} rows, but {rows:,} are there"
-        )
+    if is_parquet and rows != (stated := dataset.count_rows()):
+        raise FormatError(f"the dataset's footers state {stated:,} rows, but {rows:,} are there")
 
 
 def _checking(options: Any) -> Any:

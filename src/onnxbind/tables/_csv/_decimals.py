@@ -11,7 +11,7 @@ from typing import NamedTuple
 from onnxbind.errors import FormatError
 from onnxbind.tables._csv._cells import Cells
 from onnxbind.tables._csv._marking import CELL_END
-from onnxbind.tables._numbers import MARKS, read_number
+from onnxbind.tables._numbers import MARKS, is_number, read_number
 from onnxbind.values import Array
 
 _WIDE_POINT = "\N{FULLWIDTH FULL STOP}".encode()
@@ -59,7 +59,7 @@ class DecimalMarks:
 
     def refuse_other_mark(self, column: int, cell: str, line: int) -> None:
         """Raise if a cell that is no number would be one with the other mark."""
-        if column in self._shown and any(read_number(cell, mark) is not None for mark in MARKS):
+        if column in self._shown and is_number(cell):
             raise FormatError(
                 f"a column mixes decimal points and commas: {self._shown[column]} and {cell!r} in line {line}"
             )

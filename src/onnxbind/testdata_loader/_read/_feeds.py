@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from onnxbind._util import StrPath, decode_text, naming, parse_json, warn
 from onnxbind.errors import FormatError, SignatureWarning, ValidationError
-from onnxbind.tables import CsvChoices, TableRequest, TableSource, one_block
+from onnxbind.tables import CsvChoices, TableRequest
 from onnxbind.testdata_loader._layout import Listing
 from onnxbind.testdata_loader._read._data_sets import read_inputs
 from onnxbind.testdata_loader._read._npz import read_npz
@@ -78,6 +78,8 @@ def read_call(
     checker = FeedChecker(signature, dims=dims, strict=strict)
 
     def table(content: bytes | None = None) -> CheckedFeeds:
+        from onnxbind.tables import TableSource, one_block
+
         source = TableSource(path, TableRequest(signature), choices, _MOST_ROWS, note, content)
         block = one_block(list(source.blocks()))
         call = checker.check(block.feeds(0, block.rows, signature, False, dict))

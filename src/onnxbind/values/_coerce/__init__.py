@@ -1,6 +1,6 @@
 """Turning whatever a caller has into the value of a declared type."""
 
-from onnxbind.values._coerce._foreign import column_items as column_items
+from onnxbind.values._coerce._foreign import cells_of as cells_of
 from onnxbind.values._coerce._foreign import is_from as is_from
 from onnxbind.values._coerce._foreign import is_missing as is_missing
 from onnxbind.values._coerce._foreign import is_row_index as is_row_index

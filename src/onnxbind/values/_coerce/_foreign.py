@@ -77,6 +77,11 @@ def column_items(obj: Any) -> list[Any] | None:
     return None
 
 
+def cells_of(column: Any) -> list[Any]:
+    """The items of any column of a table."""
+    return column_items(column) or list(column)
+
+
 def map_entries(obj: Any) -> list[tuple[Any, Any]] | None:
     """The keys and values of `obj`, if it is a map."""
     if type(obj) is not dict and is_from(obj, "pyarrow", "MapScalar"):  # Its own `items()` raises.

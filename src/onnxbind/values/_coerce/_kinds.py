@@ -22,6 +22,7 @@ from onnxbind.typeinfo import (
     fixed_size,
 )
 from onnxbind.values._coerce._foreign import (
+    cells_of,
     column_items,
     is_from,
     is_missing,
@@ -173,7 +174,7 @@ def records_of(columns: list[tuple[str, Any]], rows: int) -> list[dict[str, Any]
         raise Refusal("two columns have the same name")
     records: list[dict[str, Any]] = [{} for _ in range(rows)]
     for name, column in columns:
-        cells = column_items(column) or list(column)
+        cells = cells_of(column)
         # pandas has NaN where a record lacked the key, and writes that to a file as a missing value.
         gaps = column.isna() if is_from(column, "pandas", "Series") else map(is_missing, cells)
         for record, cell, is_gap in zip(records, cells, gaps, strict=True):

@@ -8,8 +8,8 @@ from onnxbind.typeinfo import MapInfo, Signature, TensorInfo, TypeInfo, fixed_si
 from onnxbind.values._coerce import (
     Array,
     Refusal,
+    cells_of,
     coercer,
-    column_items,
     is_missing,
     matrix_of,
     records_of,
@@ -121,7 +121,7 @@ def holds_lists(column: Any) -> bool:
 def _from_column(column: Any, info: TypeInfo | None, strict: bool) -> Any:
     declared = without_optional(info)
     if record_type(info) is not None:
-        return _from_maps(column_items(column) or list(column), info, strict)
+        return _from_maps(cells_of(column), info, strict)
     value = coercer(info, strict=strict, rounds=True)(column)
     return _fit_column(value, declared) if isinstance(declared, TensorInfo) else value
 

@@ -19,7 +19,7 @@ test-slow: $(VENV)/.has-test peers
 
 # Flower pins older versions of protobuf and rich than constraints.txt has, so it gets an environment of its own.
 test-federated: build/federated/.ready
-	build/federated/bin/python -m pytest -q tests/test_federated.py tests/package/test_docs.py -k federated
+	build/federated/bin/python -m pytest -q tests/federated tests/package/test_docs.py -k federated
 
 build/federated/.ready: pyproject.toml
 	$(PYTHON) -m venv build/federated

@@ -1,73 +1,108 @@
-"""A Flower server and four client processes, each of which sees mostly two or three of the ten digits.
+"""A Flower SuperLink, and four SuperNodes that each have mostly two or three digits. For Linux and macOS.
 
-pip install ".[cpu,federated]" scikit-learn
-python examples/federated.py [--kill-one]
+pip install ".[cpu,federated]" "flwr>=1.42" scikit-learn
+python examples/federated.py [--kill-one]    # writes federated.onnx
+
+The app that they run is in federated_app/. This file only deals out the data, and starts Flower's programs.
 """
 
 import os
 
-os.environ.update(FLWR_TELEMETRY_ENABLED="0", RAY_USAGE_STATS_ENABLED="0", ORT_DISABLE_TELEMETRY="1")
+os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1", ORT_DISABLE_TELEMETRY="1")
 
-import multiprocessing
+import shutil
+import signal
 import socket
+import subprocess
 import sys
+import sysconfig
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
-import flwr
 import numpy as np
 from digits import network, training_and_held_out
 
-from onnxbind.federated import FlowerClient, average_metrics, get_parameters
 from onnxbind.training import generate_artifacts
 
-CLIENTS, ROUNDS = 4, 20
+APP = Path(__file__).resolve().with_name("federated_app")
+HOST = "127.0.0.1"
+NODES = 4
 
 
-def client_of(artifacts: str, number: int) -> FlowerClient:
+def write_files(folder: Path) -> None:
+    generate_artifacts(network(), folder / "artifacts", outputs=["logits"])
     training, held_out = training_and_held_out()
-    random, labels = np.random.default_rng(0), training["labels"]
-    owners = np.where(random.random(len(labels)) < 0.6, labels, random.permutation(labels)) % CLIENTS
-    own = {name: array[owners == number] for name, array in training.items()}
-    return FlowerClient(artifacts, own, held_out, epochs=2, learning_rate=0.005, seed=number, threads=1)
+    np.savez(folder / "held-out.npz", **held_out)
+    random = np.random.default_rng(0)
+    labels = training["labels"]
+    owners = np.where(random.random(len(labels)) < 0.6, labels, random.permutation(labels)) % NODES
+    for number in range(NODES):
+        own = {name: array[owners == number] for name, array in training.items()}
+        np.savez(folder / f"part-{number}.npz", **own)
 
 
-def take_part(artifacts: str, number: int, address: str) -> None:
-    flwr.client.start_client(server_address=address, client=client_of(artifacts, number).to_client())
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
 
 
-def main(artifacts: str) -> None:
-    generate_artifacts(network(), artifacts)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    start = multiprocessing.get_context("spawn").Process
-    clients = [start(target=take_part, args=(artifacts, at, address), daemon=True) for at in range(CLIENTS)]
-    judge = client_of(artifacts, 0)  # The server uses only its held-out images.
+@contextmanager
+def running(folder: Path, command: list[str], output: object = None) -> Iterator[subprocess.Popen]:
+    # Flower's programs start one another by name.
+    path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+    environment = {**os.environ, "PATH": path, "FLWR_HOME": str(folder), "PYTHONUNBUFFERED": "1"}
+    options = {"cwd": folder, "env": environment, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, stdout=output, **options) as process:
+        try:
+            yield process
+        finally:
+            kill(process)
 
-    def evaluate(round_number: int, parameters: list[np.ndarray], config: dict) -> tuple[float, dict]:
-        loss, _, metrics = judge.evaluate(parameters, config)
-        print(f"round {round_number}: held-out accuracy {metrics['accuracy']:.1%}", flush=True)
-        if round_number == 0:  # The server is listening by now.
-            for client in clients:
-                client.start()
-        if round_number == 1:  # From here on, a round does not wait for a client that is lost.
-            strategy.min_available_clients = strategy.min_fit_clients = CLIENTS - 1
-        if round_number == ROUNDS // 2 and "--kill-one" in sys.argv:
-            clients[-1].kill()
-        return loss, metrics
 
-    strategy = flwr.server.strategy.FedAvg(
-        fraction_evaluate=0,
-        min_fit_clients=CLIENTS,
-        min_available_clients=CLIENTS,
-        evaluate_fn=evaluate,
-        fit_metrics_aggregation_fn=average_metrics,
-        initial_parameters=flwr.common.ndarrays_to_parameters(get_parameters(judge.session)),
-    )
-    config = flwr.server.ServerConfig(num_rounds=ROUNDS, round_timeout=60)
-    flwr.server.start_server(server_address=address, config=config, strategy=strategy)
-    judge.session.export_for_inference("federated.onnx")
+def kill(process: subprocess.Popen) -> None:
+    """End a program together with those that it has started."""
+    with suppress(ProcessLookupError, PermissionError):  # It has ended already.
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def wait_for(server: subprocess.Popen, port: int) -> None:
+    while server.poll() is None:
+        with socket.socket() as probe:
+            if probe.connect_ex((HOST, port)) == 0:
+                return
+        time.sleep(0.2)
+    sys.exit("the SuperLink did not start")
+
+
+def main(folder: Path, stack: ExitStack) -> None:
+    write_files(folder)
+    port, *node_ports = free_ports(1 + NODES)
+    address = f"{HOST}:{port}"
+    (folder / "config.toml").write_text(f'[superlink.here]\naddress = "{address}"\ninsecure = true\n')
+
+    def start(program: str, port: int, *arguments: str) -> subprocess.Popen:
+        command = [program, "--insecure", "--host", HOST, "--port", str(port), *arguments]
+        return stack.enter_context(running(folder, command, subprocess.DEVNULL))
+
+    wait_for(start("flower-superlink", port, "--disable-runtime-dependency-installation"), port)
+    nodes = [
+        start("flower-supernode", own, "--superlink", address, "--node-config", f"partition-id={number}")
+        for number, own in enumerate(node_ports)
+    ]
+    with running(folder, ["flwr", "run", str(APP), "here", "--stream"], subprocess.PIPE) as run:
+        for line in run.stdout:
+            print(line, end="", flush=True)
+            if line.startswith("round 3:") and "--kill-one" in sys.argv:
+                kill(nodes[-1])
+    if not (folder / "federated.onnx").exists():
+        sys.exit("the run failed")
+    shutil.copy(folder / "federated.onnx", "federated.onnx")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(folder)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The programs must end with this one.
+    with tempfile.TemporaryDirectory() as temporary, ExitStack() as programs:
+        main(Path(temporary), programs)

@@ -1,7 +1,6 @@
 """What a release offers stays on offer. Add a line to public-api.txt for what is new; never take one away."""
 
 import inspect
-import runpy
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ import pytest
 
 import onnxbind
 from onnxbind.cli._app import app
-from tests.paths import DATA, ROOT
+from tests.paths import DATA
 from tools.docs.api_reference import (
     HANDED_OUT,
     MEMBERS_FOR_USERS,
@@ -58,11 +57,11 @@ def test_public_methods_are_documented(module):
     assert [form for cls in classes for form, member in members(cls) if not inspect.getdoc(member)] == []
 
 
-def test_a_flower_client_names_the_extra_that_it_needs(monkeypatch):
-    monkeypatch.setitem(sys.modules, "flwr.client", None)
-    federated = runpy.run_path(ROOT / "src" / "onnxbind" / "federated.py")
+@pytest.mark.parametrize("name", ["FlowerClient", "client_app"])
+def test_a_flower_client_names_the_extra_that_it_needs(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flwr", None)
     with pytest.raises(onnxbind.UnsupportedError, match=r"onnxbind\[federated\]"):
-        federated["FlowerClient"]("artifacts", {})
+        getattr(onnxbind.federated, name)("artifacts", dict)
 
 
 def test_the_top_level_names_resolve():

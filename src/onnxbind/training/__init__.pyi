@@ -36,7 +36,12 @@ from ._optim import OPTIMIZERS as OPTIMIZERS
 from ._session import core_of as core_of
 from ._trainer import Batches as Batches
 from ._trainer import EarlierRun as EarlierRun
+from ._trainer import Progress as Progress
+from ._trainer import Round as Round
+from ._trainer import RoundTrainer as RoundTrainer
 from ._trainer import Unknown as Unknown
 from ._trainer import artifact_folder as artifact_folder
+from ._trainer import assign_shared as assign_shared
 from ._trainer import earlier_run as earlier_run
+from ._trainer import shared_weights as shared_weights
 from ._trainer import untrained_session as untrained_session

@@ -15,6 +15,11 @@ from ._resuming import completed as completed
 from ._resuming import contradiction as contradiction
 from ._resuming import earlier_run as earlier_run
 from ._resuming import merged as merged
+from ._rounds import Progress as Progress
+from ._rounds import Round as Round
+from ._rounds import RoundTrainer as RoundTrainer
+from ._rounds import assign_shared as assign_shared
+from ._rounds import shared_weights as shared_weights
 from ._start import untrained_session as untrained_session
 from ._token_rows import TokenLayout as TokenLayout
 from ._token_rows import TokenRows as TokenRows

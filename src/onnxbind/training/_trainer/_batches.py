@@ -71,7 +71,7 @@ class BatchSource:
         paired: bool = False,
         joins_last_row: bool = False,
     ) -> None:
-        self._role, self._shuffle, self._seed = role, shuffle, seed
+        self._role, self._shuffle, self.seed = role, shuffle, seed
         fixed = _fixed_batch_size(signature)
         self.size = int(size or fixed or _DEFAULT_SIZE)
         self._known_count: int | None = None
@@ -116,7 +116,7 @@ class BatchSource:
         return next(self.epoch(0)) if isinstance(self._batches, Mapping | list | tuple) else None
 
     def epoch(self, epoch: int) -> Iterator[Feeds]:
-        rng = np.random.default_rng([self._seed % 2**64, epoch])
+        rng = np.random.default_rng([self.seed % 2**64, epoch])
         batches = self._supply(BatchRequest(epoch, self.size, self._shuffle, rng))
         if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
             note = "yield each batch of the epoch"

@@ -75,7 +75,7 @@ class TrainingResult:
     exported_step: int = attrs.field(default=0, kw_only=True)
 
 
-class _BatchLoss(NamedTuple):
+class BatchLoss(NamedTuple):
     """`weight` is what the `mean` divides by."""
 
     mean: float
@@ -308,26 +308,30 @@ class Trainer:
                 batches = islice(self._training.epoch(place.epoch), place.batch, None)
                 waiting = next(batches, None)
             if waiting is None:
-                expected = f"over {place.batch} batches, as before"
-                raise ValidationError(Problem("training data", expected, "fewer"))
+                self._meet_short_epoch()
+                continue
             # A step that an error cuts short is undone, so that the next `run` can take it again.
             with core.state.whole_step(core.graphs.roles.statistics):
                 self._session.lazy_reset_grad()
-                parts: list[_BatchLoss] = []
+                parts: list[BatchLoss] = []
                 while waiting is not None and len(parts) < self._settings.accumulation:
                     parts.append(self._train_on(waiting))
                     waiting = next(batches, None)  # Reading one batch ahead shows where an epoch ends.
                 done = self._finish_step(parts, ends_epoch=waiting is None)
             yield done
 
-    def _train_on(self, batch: Feeds) -> _BatchLoss:
+    def _meet_short_epoch(self) -> None:
+        expected = f"over {self._place.batch} batches, as before"
+        raise ValidationError(Problem("training data", expected, "fewer"))
+
+    def _train_on(self, batch: Feeds) -> BatchLoss:
         outputs, labels, weight, _ = self._core.train(batch, by_labels=True)
         loss = float(outputs.at(0).item()) if weight else 0.0
         if not math.isfinite(loss):
             raise self._diverged(f"the loss of step {self._place.step + 1} is {loss}")
-        return _BatchLoss(loss, labels, weight)
+        return BatchLoss(loss, labels, weight)
 
-    def _finish_step(self, parts: list[_BatchLoss], ends_epoch: bool) -> TrainingStep:
+    def _finish_step(self, parts: list[BatchLoss], ends_epoch: bool) -> TrainingStep:
         core, place = self._core, self._place
         weight = sum(part.weight for part in parts)
         loss = sum(part.mean * (part.weight / weight) for part in parts if part.weight)
@@ -337,7 +341,7 @@ class Trainer:
         with core.turn(), SignalsHeld():
             if weight:
                 core.average_gradients()
-                self._session.optimizer_step()
+                self._update()
             self._labels += sum(part.labels for part in parts)
             place.step += 1
             place.batch += len(parts)
@@ -346,6 +350,9 @@ class Trainer:
             place.write(core.state.counters)
             core.state.end_step()
         return done
+
+    def _update(self) -> None:
+        self._session.optimizer_step()
 
     def _own_schedule(self) -> Schedule:
         settings, optimizer = self._settings, self._session.optimizer

@@ -286,3 +286,32 @@ def test_testing_data_is_read_in_a_round_only_for_a_setting_that_needs_it():
 def test_a_context_must_be_flowers():
     with pytest.raises(ValidationError, match="context: expected Flower's Context, got dict"):
         federated.FlowerClient(linear(), batch(), context={})
+
+
+def test_doubles_are_sent_whole():
+    model = model_of("(double[n,1] x) => (double[n,1] y) { y = MatMul(x, w) }", w=np.full((1, 1), 0.1))
+    client = federated.FlowerClient(model, {"x": ONE[0], "target": ONE[0]}, loss="mse", learning_rate=0.0)
+    assert client.fit([np.full((1, 1), 0.3)], {})[0][0].item() == 0.3
+
+
+def test_the_first_round_calls_a_function_of_batches_once():
+    epochs = []
+
+    def batches(request):
+        epochs.append(request.epoch)
+        return eights()
+
+    rows_client(batches).fit(ZEROS, {"server-round": 1})
+    assert epochs == [0]
+
+
+def test_a_checkpoint_carries_the_state_without_a_context(tmp_path):
+    settings = {"steps": 2, "batch_size": 5}
+    kept = federated.FlowerClient(regularized(), batch(size=13), **settings)
+    settings |= {"checkpoint_path": tmp_path / "state", "resume": True}
+    weights = kept.get_parameters({})
+    for number in (1, 4, 5):
+        client = federated.FlowerClient(regularized(), batch(size=13), **settings)
+        expected = kept.fit(weights, {})[0]
+        assert_same(client.fit(weights, {"server-round": number})[0], expected)
+        weights = [array * np.float32(0.99) for array in expected]

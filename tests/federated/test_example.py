@@ -40,7 +40,8 @@ def second_loss_of_kept_clients(folder, held_out):
 
 def test_the_example_learns_with_four_nodes_and_after_one_is_killed(tmp_path, monkeypatch):
     output = output_of([sys.executable, EXAMPLE, "--kill-one"], tmp_path)
-    assert re.findall(r"aggregate_train: Received (\d) results", output) == list("444333")
+    replies = "".join(re.findall(r"aggregate_train: Received (\d) results", output))
+    assert replies in ("444333", "444433")  # A quick node may answer once more before the kill.
     rounds = np.array(re.findall(r"^round \d: held-out loss (\S+), accuracy (\S+)%", output, re.M), float)
     losses, accuracies = rounds.T
     assert accuracies[3] >= 95
@@ -49,7 +50,8 @@ def test_the_example_learns_with_four_nodes_and_after_one_is_killed(tmp_path, mo
     monkeypatch.syspath_prepend(EXAMPLE.parent)
     runpy.run_path(EXAMPLE)["write_files"](tmp_path)
     held_out = dict(np.load(tmp_path / "held-out.npz"))
-    assert losses[2] == pytest.approx(second_loss_of_kept_clients(tmp_path, held_out), rel=0.02)
+    # Nodes that lose their moments are 3% off.
+    assert losses[2] == pytest.approx(second_loss_of_kept_clients(tmp_path, held_out), rel=0.01)
     [logits] = onnxruntime.InferenceSession(tmp_path / "federated.onnx").run(
         None, {"image": held_out["image"]}
     )

@@ -315,3 +315,19 @@ def test_a_checkpoint_carries_the_state_without_a_context(tmp_path):
         expected = kept.fit(weights, {})[0]
         assert_same(client.fit(weights, {"server-round": number})[0], expected)
         weights = [array * np.float32(0.99) for array in expected]
+
+
+def test_weights_that_overflow_on_the_testing_data_are_not_saved(tmp_path):
+    model = model_of("(float[n,1] x) => (float[n,1] y) { y = MatMul(x, w) }", w=np.ones((1, 1), np.float32))
+    training = {"x": ONE[0], "target": 100 * ONE[0]}
+    testing = {"x": 1e18 * ONE[0], "target": ONE[0]}
+    settings = {
+        "loss": "mse",
+        "optimizer": "sgd",
+        "learning_rate": 0.5,
+        "checkpoint_path": tmp_path / "state",
+    }
+    client = federated.FlowerClient(model, training, testing, **settings)
+    with pytest.raises(Diverged, match="the evaluation loss of step 1"):
+        client.fit(ONE, {})
+    assert client.fit(ONE, {"learning_rate": 0.01})[0][0] == pytest.approx(2.98)

@@ -162,9 +162,11 @@ class RoundTrainer(Trainer):
 
     def _moments(self) -> dict[str, Array]:
         kinds = self._core.need_updater("a round").optimizer.moments
+        moments = self._core.state.moments
+        assert moments is not None
         return {
             f"{kind} of {name}": view
-            for kind, moment in zip(kinds, self._core.state.moments or (), strict=True)
+            for kind, moment in zip(kinds, moments, strict=True)
             for name, view in moment.views.items()
         }
 

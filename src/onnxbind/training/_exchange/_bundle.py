@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from onnxbind.errors import FormatError, Problem, ValidationError
 from onnxbind.graphs import NodeBuilder, Weights, prune, remove_named, rename_values, replace_all, save_model
@@ -41,6 +41,12 @@ STEP, RANDOM = files.STEP, "optimizer/random"
 _TAKEN = "bundle"  # Among a checkpoint's texts: the digest of the last bundle's state that it has taken in.
 _WRITTEN = "bundle_written"  # And that of the last one that it was written as.
 
+# What every reader of safetensors knows. A constant of another type, such as float8, stays in the graphs.
+_STATE_TYPES = frozenset(
+    {"bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"}
+    | {"bfloat16", "float16", "float32", "float64"}
+)
+
 
 class Training(NamedTuple):
     """What a bundle is made from, or read into. The caller holds the state's lock."""
@@ -63,7 +69,9 @@ def export_bundle(training: Training, rate: float, folder: Path) -> None:
         outputs = list(dict.fromkeys([training.evaluation.graph.output[0].name, *own]))
         graphs[files.EVAL_FILE] = with_plain_inputs(training.evaluation, roles, outputs)
     for name, model in graphs.items():
-        arrays |= as_inputs(model, training.weights)
+        constants = as_inputs(model, training.weights)
+        arrays |= _for_state_file(constants)
+        _build_in_the_rest(model, {**training.state.arrays, **constants})
         model = lower_opset(model, _NEWEST_OPSET)
         rewrite_for_cpu(model)
         graphs[name] = prune(model, [value.name for value in model.graph.output])
@@ -102,6 +110,18 @@ def protect_progress(training: Training, folder: Path) -> None:
     training.state.texts[_TAKEN] = progress.digest
 
 
+def _for_state_file(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: array for name, array in arrays.items() if array.dtype.name in _STATE_TYPES}
+
+
+def _build_in_the_rest(model: ModelProto, arrays: Mapping[str, Array]) -> None:
+    """Make initializers of the inputs whose arrays are not for the state file."""
+    others = arrays.keys() - _for_state_file(arrays).keys()
+    names = [value.name for value in model.graph.input if value.name in others]
+    model.graph.initializer.extend(numpy_helper.from_array(arrays[name], name) for name in names)
+    remove_named(model.graph.input, names)
+
+
 def _keep_inputs(model: ModelProto, whole: ModelProto, names: list[str]) -> None:
     """Declare the inputs that no node reads, so that a program can feed all of the state as it is."""
     missing = set(names) - {value.name for value in model.graph.input}
@@ -113,7 +133,7 @@ def _state_arrays(training: Training) -> dict[str, Array]:
     state, roles = training.state, training.roles
     assert state.optimizer is not None
     state.refresh_masters()
-    arrays = {name: state.arrays[name] for name in roles.parameters}
+    arrays = _for_state_file({name: state.arrays[name] for name in roles.parameters})
     for name in roles.gradients:
         kinds = [*training.optimizer.moments, *["master"] * is_narrow(arrays[name].dtype)]
         arrays |= {moment_name(name, k): v for k, v in zip(kinds, state.optimizer.moments[name], strict=True)}
@@ -137,7 +157,7 @@ def load_bundle(training: Training, folder: Path) -> None:
     digest = files.state_digest(found, files.carried(manifest))
     with SignalsHeld():
         state.texts[_TAKEN] = digest
-        state.assign({name: found.pop(name) for name in training.roles.parameters})
+        state.assign({name: found.pop(name) for name in training.roles.parameters if name in own})
         state.optimizer.step = int(found.pop(STEP))
         if RANDOM in found:
             seed, count = found.pop(RANDOM).astype(np.uint64).tolist()

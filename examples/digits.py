@@ -1,17 +1,22 @@
 """A small untrained network and scikit-learn's digits, for the browser, C and federated examples.
 
 python examples/digits.py FOLDER    # writes a bundle there, with the digits in data.safetensors
+
+A state that is already trained there stays as it is.
 """
 
+import argparse
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 from sklearn.datasets import load_digits
 
+from onnxbind import OnnxBindError
 from onnxbind.training import AdamW, TrainingSession, generate_artifacts
 
 NETWORK = """<ir_version: 8, opset_import: ["": 18]>
@@ -43,14 +48,48 @@ def training_and_held_out() -> list[dict[str, np.ndarray]]:
     return [{"image": images[rows], "labels": labels[rows]} for rows in np.split(order, [1440])]
 
 
+def new_session(artifacts: str) -> TrainingSession:
+    """An untrained session, which can take any state of the bundle with `load_bundle`."""
+    generate_artifacts(network(), artifacts, optimizer=AdamW(learning_rate=0.003))
+    session = TrainingSession.from_directory(artifacts)
+    session.reseed(0)  # Each run writes the same files, so a browser carries on with its training of them.
+    return session
+
+
 def write_bundle(folder: Path) -> None:
-    with tempfile.TemporaryDirectory() as artifacts:
-        generate_artifacts(network(), artifacts, optimizer=AdamW(learning_rate=0.003))
-        with TrainingSession.from_directory(artifacts) as session:
+    with tempfile.TemporaryDirectory() as artifacts, new_session(artifacts) as session:
+        try:
             session.export_bundle(folder)
+        except FileExistsError:
+            if not (folder / "state.safetensors").exists():
+                raise
+            write_around_the_state(session, folder)
+            print(f"{folder} keeps its state of {session.step_count} steps. Delete the folder to start over.")
     for name, arrays in zip(("data", "held-out"), training_and_held_out(), strict=True):
-        save_file(arrays, folder / f"{name}.safetensors")
+        draft = folder / f"{name}.safetensors.new"
+        draft.write_bytes(save(arrays))
+        draft.replace(folder / f"{name}.safetensors")
+
+
+def write_around_the_state(session: TrainingSession, folder: Path) -> None:
+    """Renew the bundle's other files, if its trained state is one of this network."""
+    state = folder / "state.safetensors"
+    with tempfile.TemporaryDirectory(dir=folder) as new:
+        session.export_bundle(new)
+        shutil.copy(state, new)
+        try:
+            session.load_bundle(new)
+        except OnnxBindError as error:
+            reason = "holds training that this network cannot take. Delete it, or choose another folder"
+            raise FileExistsError(f"{state} {reason}") from error
+        for name in ("step.onnx", "eval.onnx", "manifest.json"):
+            Path(new, name).replace(folder / name)
 
 
 if __name__ == "__main__":
-    write_bundle(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description="Write a bundle that learns to read digits.")
+    parser.add_argument("folder", type=Path)
+    try:
+        write_bundle(parser.parse_args().folder)
+    except OSError as error:
+        sys.exit(str(error))

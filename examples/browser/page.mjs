@@ -1,118 +1,130 @@
-import * as ort from "./node_modules/onnxruntime-web/dist/ort.wasm.min.mjs";
-import { openBundle, readTensors, rowsOf, writeTensors } from "./bundle.mjs";
+// The page: it trains, plots the loss and reads the pad.
+import { openBundle } from "./bundle.mjs";
+import { keepTraining } from "./kept.mjs";
+import * as pad from "./pad.mjs";
 
 const BATCH = 32;
 const EPOCHS = 6;
 const element = (id) => document.getElementById(id);
-const pen = element("pad").getContext("2d", { willReadFrequently: true });
-const losses = [];
-let isTraining = false;
-let queue = Promise.resolve();
-
-// The runtime takes one call at a time.
-const inTurn = (work) => (queue = queue.then(work));
-const showError = (error) => (element("status").textContent = `${error}`);
-addEventListener("unhandledrejection", (event) => showError(event.reason));
-addEventListener("error", (event) => showError(event.message));
-
-async function read(name) {
-  const response = await fetch(`bundle/${name}`);
-  if (!response.ok) throw new Error(`bundle/${name} is missing. Run: python ../digits.py bundle`);
-  return new Uint8Array(await response.arrayBuffer());
-}
-
-ort.env.wasm.numThreads = 1;
-const bundle = await openBundle(ort, read);
-const data = readTensors(ort, await read("data.safetensors"));
-const heldOut = readTensors(ort, await read("held-out.safetensors"));
-const batches = Math.ceil(data.labels.size / BATCH);
 const best = (scores) => scores.indexOf(Math.max(...scores));
 
+function showError(error) {
+  element("status").textContent = error.message ?? error;
+}
+addEventListener("unhandledrejection", (event) => showError(event.reason));
+addEventListener("error", (event) => showError(event.error ?? event));
+
+const files = new Map();
+
+async function read(name) {
+  // The cache tells files apart only by the second in which they were written.
+  const response = await fetch(`bundle/${name}`, { cache: "no-store" });
+  if (response.status === 404) throw new Error("it is missing. Run: python ../digits.py bundle");
+  if (!response.ok) throw new Error(`the server answered with status ${response.status}`);
+  if (response.headers.get("Content-Type")?.includes("html")) throw new Error("the server sent a web page instead");
+  files.set(name, new Uint8Array(await response.arrayBuffer()));
+  return files.get(name);
+}
+
+const ort = await import("./node_modules/onnxruntime-web/dist/ort.wasm.min.mjs").catch((cause) => {
+  throw new Error("node_modules/onnxruntime-web is missing or damaged. Run: npm install", { cause });
+});
+ort.env.wasm.numThreads = 1;
+const bundle = await openBundle(ort, read);
+const batches = await bundle.batches("data.safetensors", BATCH);
+const [heldOut] = await bundle.batches("held-out.safetensors", Infinity);
+const kept = await keepTraining(bundle, files.get("step.onnx"), files.get("state.safetensors"));
+
+async function logitsOf(batch) {
+  const { logits } = await bundle.evaluate(batch);
+  if (!logits || !batch.image) throw new Error('eval.onnx: this page needs a network from "image" to "logits"');
+  return logits.data;
+}
+
 async function showProgress() {
-  const { logits } = await inTurn(() => bundle.evaluate(heldOut));
-  const isRight = (label, row) => best(logits.data.slice(10 * row, 10 * row + 10)) === Number(label);
+  const logits = await logitsOf(heldOut);
+  const isRight = (label, row) => best(logits.slice(10 * row, 10 * row + 10)) === Number(label);
   const share = (100 * heldOut.labels.data.filter(isRight).length) / heldOut.labels.size;
-  element("status").textContent = `After ${losses.length} steps it reads ${share.toFixed(1)}% of unseen digits.`;
+  element("status").textContent = `After ${bundle.steps} steps it reads ${share.toFixed(1)}% of unseen digits.`;
+  plot();
   await guess();
 }
 
 function plot() {
-  const across = 370 / Math.max(losses.length, batches * EPOCHS);
-  element("plot").setAttribute("points", losses.map((loss, at) => [30 + at * across, 200 - 76 * loss]).join(" "));
+  const across = 370 / Math.max(kept.losses.length, batches.length * EPOCHS);
+  const points = kept.losses.map((loss, at) => `${30 + at * across},${200 - 76 * loss}`);
+  element("plot").setAttribute("points", points.join(" "));
 }
+
+let isTraining = false;
+let shouldPause = false;
 
 async function train() {
-  isTraining = !isTraining;
-  if (!isTraining) return;
-  element("train").textContent = "Pause";
-  for (let left = batches * EPOCHS; left && isTraining; left--) {
-    losses.push(await inTurn(() => bundle.step(rowsOf(ort, data, (losses.length % batches) * BATCH, BATCH))));
+  await kept.catchUp();
+  for (let left = batches.length * EPOCHS; left > 0 && !shouldPause; left--) {
+    await kept.record(await bundle.step(batches[bundle.steps % batches.length]));
     plot();
-    if (losses.length % 15 === 0) await showProgress();
-    await new Promise((resume) => setTimeout(resume));
+    if (bundle.steps % 15 === 0) await showProgress();
+    await new Promise((resume) => setTimeout(resume)); // The page paints and takes clicks.
   }
-  isTraining = false;
   await showProgress();
-  element("train").textContent = "Train more";
 }
 
-/** The drawing as 8x8 shares of ink, framed as the data set's digits are: full height, and centred. */
-function drawing() {
-  const { data: pixels, width } = pen.getImageData(0, 0, pen.canvas.width, pen.canvas.height);
-  const ink = [];
-  for (let at = 0; at < width * width; at++) if (pixels[4 * at + 3] > 127) ink.push([at % width, (at / width) | 0]);
-  if (!ink.length) return null;
-  const ends = (axis) => ink.reduce(([a, b], dot) => [Math.min(a, dot[axis]), Math.max(b, dot[axis] + 1)], [width, 0]);
-  const [[left, right], [top, bottom]] = [ends(0), ends(1)];
-  const high = Math.max(bottom - top, 8) / 8;
-  const wide = Math.max(high, (right - left) / 6);
-  const image = new Float32Array(64);
-  for (const [x, y] of ink) image[8 * (((y - top) / high) | 0) + ((4 + (x - (left + right) / 2) / wide) | 0)]++;
-  const most = Math.max(...image);
-  return image.map((count) => count / most);
+function setTraining(value) {
+  isTraining = value;
+  shouldPause = false;
+  element("reset").disabled = isTraining;
+  const invitation = bundle.steps > 0 ? "Train more" : "Train";
+  element("train").textContent = isTraining ? "Pause" : invitation;
 }
 
-async function guess() {
-  const image = drawing();
-  if (!image) return;
-  // The evaluation graph also computes a loss, so it needs a label. Any will do.
-  const batch = { image: new ort.Tensor(image, [1, 1, 8, 8]), labels: new ort.Tensor("int64", [0n], [1]) };
-  const logits = (await inTurn(() => bundle.evaluate(batch))).logits.data;
-  const odds = logits.map((logit) => Math.exp(logit - Math.max(...logits)));
-  const total = odds.reduce((a, b) => a + b);
-  meters.forEach((meter, digit) => (meter.value = odds[digit] / total));
-  element("guess").textContent = `It reads a ${best(odds)}, and is ${Math.round(100 / total)}% sure.`;
-}
+element("train").onclick = async () => {
+  if (isTraining) {
+    shouldPause = true;
+    return;
+  }
+  setTraining(true);
+  await train().catch(showError);
+  setTraining(false);
+};
 
-const meters = Array.from({ length: 10 }, (_, digit) => {
-  const [item, meter] = ["li", "meter"].map((tag) => document.createElement(tag));
+const meters = [];
+for (let digit = 0; digit < 10; digit++) {
+  const item = document.createElement("li");
+  const meter = document.createElement("meter");
   meter.ariaLabel = `How likely ${digit} is`;
   item.append(digit, meter);
   element("scores").append(item);
-  return meter;
-});
+  meters.push(meter);
+}
 
-Object.assign(pen, { lineWidth: 26, lineCap: "round", lineJoin: "round", strokeStyle: "white" });
-pen.canvas.onpointerdown = (event) => {
-  pen.canvas.setPointerCapture(event.pointerId);
-  pen.beginPath();
-  pen.moveTo(event.offsetX, event.offsetY);
+async function guess() {
+  const image = pad.drawing();
+  if (!image) return;
+  // The evaluation graph also computes a loss, so it needs a label. Any will do.
+  const labels = new ort.Tensor("int64", [0n], [1]);
+  const logits = await logitsOf({ image: new ort.Tensor(image, [1, 1, 8, 8]), labels });
+  const odds = logits.map((logit) => Math.exp(logit - Math.max(...logits)));
+  const total = odds.reduce((sum, each) => sum + each);
+  for (const [digit, meter] of meters.entries()) meter.value = odds[digit] / total;
+  element("guess").textContent = `It reads a ${best(odds)}, and is ${Math.round(100 / total)}% sure.`;
+}
+
+let example = -1;
+element("pad").onpointerup = guess;
+element("example").onclick = async () => {
+  example = (example + 1) % heldOut.labels.size;
+  pad.show(heldOut.image.data.subarray(64 * example, 64 * example + 64));
+  await guess();
 };
-pen.canvas.onpointermove = (event) => {
-  if (!pen.canvas.hasPointerCapture(event.pointerId)) return;
-  pen.lineTo(event.offsetX, event.offsetY);
-  pen.stroke();
-};
-pen.canvas.onpointerup = guess;
 element("clear").onclick = () => {
-  pen.clearRect(0, 0, pen.canvas.width, pen.canvas.height);
-  meters.forEach((meter) => (meter.value = 0));
+  pad.clear();
+  for (const meter of meters) meter.value = 0;
   element("guess").textContent = "Draw another.";
 };
-element("train").onclick = train;
-element("save").onclick = () => {
-  const href = URL.createObjectURL(writeTensors(bundle.state));
-  Object.assign(document.createElement("a"), { href, download: "state.safetensors" }).click();
-};
+
+await kept.catchUp();
 await showProgress();
-element("train").disabled = element("save").disabled = false;
+setTraining(false);
+element("train").disabled = false;
+element("save").disabled = false;

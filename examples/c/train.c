@@ -91,7 +91,8 @@ static int type_named(const char *text) {
 static int find(File file, const char *name, Entry *entry) {
     uint64_t header;
     memcpy(&header, file.bytes, 8);
-    if (file.size < 8 || header > file.size - 8) fail("%s: not a safetensors file, or one that is cut short", file.path);
+    if (file.size < 8 || header > file.size - 8)
+        fail("%s: not a safetensors file, or one that is cut short", file.path);
     char *body = file.bytes + 8 + header;
     char *json = value_of(file.bytes + 8, name, "{");
     if (!json || json > body) return 0;
@@ -102,7 +103,8 @@ static int find(File file, const char *name, Entry *entry) {
 
     size_t from = strtoull(offsets + 1, &offsets, 10);
     size_t to = strtoull(offsets + 1, NULL, 10);
-    if (from > to || to > file.size - 8 - header) fail("%s: it is cut short, and lacks the end of '%s'", file.path, name);
+    if (from > to || to > file.size - 8 - header)
+        fail("%s: it is cut short, and lacks the end of '%s'", file.path, name);
     *entry = (Entry){.data = body + from, .bytes = to - from, .type = type_named(dtype + 1)};
     int length = strcspn(dtype + 1, "\"");
     if (!entry->type) fail("%s: '%s' has the type %.*s, which is not supported", file.path, name, length, dtype + 1);
@@ -260,7 +262,8 @@ int main(int count, char **arguments) {
         for (size_t i = 1; i < output_count; i++) {
             void *elements;
             check(ort->GetTensorMutableData(results[i], &elements));
-            if (has_diverged(elements, homes[i])) fail("step %lld failed: '%s' would not be finite", step + 1, outputs[i]);
+            if (has_diverged(elements, homes[i]))
+                fail("step %lld failed: '%s' would not be finite", step + 1, outputs[i]);
             memcpy(homes[i].data, elements, homes[i].bytes);
         }
         printf("%.7f\n", loss);

@@ -200,7 +200,9 @@ def test_a_second_tab_carries_on_from_the_first(new_tab):
     train(first)
     train(second)
     assert step_count(second) == 24
-    assert visit(first).startswith("After 24 steps")
+    train(first)
+    assert step_count(first) == 36
+    assert plotted(first) == 36
 
 
 def test_a_tab_that_is_behind_does_not_overwrite_one_that_is_ahead(page):
@@ -254,12 +256,16 @@ def test_without_storage_it_trains_and_guards_the_unsaved_steps(page, storage):
     assert not asks_before_leaving(page)
 
 
-def test_with_storage_it_lets_the_reader_leave(page):
+def test_storage_that_is_full_for_a_while_costs_no_steps(page):
     visit(page)
     train(page)
+    page.evaluate(f"() => {{ window.put = IDBObjectStore.prototype.put; {FULL_DISK} }}")
+    train(page)
+    assert asks_before_leaving(page)
+    page.evaluate("() => { IDBObjectStore.prototype.put = window.put; }")
+    train(page)
     assert not asks_before_leaving(page)
-    visit(page)
-    assert not asks_before_leaving(page)
+    assert visit(page).startswith("After 36 steps")
 
 
 @pytest.mark.parametrize(("name", "value"), [("image", np.nan), ("labels", 99)])

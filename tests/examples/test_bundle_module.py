@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save
 
 from tests.examples import bundles
 from tests.examples.bundles import BROWSER, STATE, change, contents, needs_packages, serving
-from tests.training.models import normal
+from tests.training.models import model_of, normal
 from tests.training.tuning.exports import steps
 
 pytestmark = [pytest.mark.slow, needs_packages]
@@ -250,15 +250,14 @@ def test_an_input_that_the_runtime_cannot_take_is_named(in_chromium, tmp_path):
     assert message == 'step.onnx: "x" has the type float8e4m3fn, which onnxruntime-web cannot take'
 
 
-def test_the_graph_with_twins_is_the_same_but_for_its_boundary(in_chromium, tmp_path):
-    bundles.all_in(ml_dtypes.bfloat16, tmp_path)
-    data = in_chromium("""
-        const { withFloat32Twins } = await import("/bfloat16.mjs");
-        return [...withFloat32Twins(await read("step.onnx")).model];
+def test_a_bfloat16_input_may_also_be_an_output(in_chromium, tmp_path):
+    text = "(bfloat16[n,2] x) => (bfloat16[n,2] x, float[n,2] y) { y = Cast<to=1>(x) }"
+    onnx.save(model_of(text), tmp_path / "model.onnx")
+    x = normal(3, 2).astype(ml_dtypes.bfloat16)
+    (tmp_path / "feeds").write_bytes(save({"x": x}))
+    outputs = in_chromium("""
+        const { openGraph } = await import("/graph.mjs");
+        const graph = await openGraph(ort, await read("model.onnx"));
+        return bytesOf(await graph.run(await tensorsIn("feeds")));
     """)
-    before = onnx.load(tmp_path / "step.onnx")
-    after = onnx.load_from_string(bytes(data))
-    assert after.graph.node[: len(before.graph.node)] == before.graph.node[:]
-    for old, new in zip(before.graph.input, after.graph.input, strict=True):
-        assert new.type.tensor_type.shape == old.type.tensor_type.shape
-        assert new.type.tensor_type.elem_type != onnx.TensorProto.BFLOAT16
+    assert contents(outputs) == contents(save({"x": x, "y": x.astype(np.float32)}))

@@ -182,6 +182,13 @@ def test_unusable_data_is_refused(program, arrays, reason, tmp_path):
     assert reason in message
 
 
+def test_a_shape_that_does_not_fill_its_bytes_is_refused(program, tmp_path):
+    bundles.line(tmp_path)
+    whole = (tmp_path / STATE).read_bytes()
+    (tmp_path / STATE).write_bytes(whole.replace(b'"shape":[1,1]', b'"shape":[1,0]'))
+    assert "does not fill" in refusal(program, tmp_path, "1")
+
+
 def test_a_save_that_is_cut_short_leaves_the_old_state(program, tmp_path):
     bundles.line(tmp_path)
     without_room = ["sh", "-c", 'trap "" XFSZ; ulimit -f 0; exec "$@"', "sh", *program]

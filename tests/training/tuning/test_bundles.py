@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from onnxbind import FormatError, Session, ValidationError
-from onnxbind.training import SGD, LoRA, TrainingSession
+from onnxbind.training import SGD, TrainingSession
 from tests.paths import ROOT
 from tests.training.models import model_of, normal
 from tests.training.tuning.bundled import session_and_batch
@@ -85,16 +85,15 @@ def test_a_stored_bundle_of_format_1_opens(tmp_path):
     np.testing.assert_allclose(steps(session, batch, 2), bare_steps(tmp_path / "bundle", batch, 2), atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "choices", [{"frozen": ["base"]}, {"lora": LoRA(2, targets=["w"])}], ids=["frozen", "lora"]
-)
+@pytest.mark.parametrize("frozen", [["base"], []], ids=["parameter", "base"])
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.int4])
-def test_a_constant_that_safetensors_cannot_read_stays_in_the_graphs(dtype, choices, tmp_path):
+def test_a_constant_that_safetensors_cannot_read_stays_in_the_graphs(dtype, frozen, tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxbind.training._artifacts._build._SMALLEST_BASE", 1)
     text = "(float[n,256] x) => (float[n,3] y) { b = Cast<to=1>(base) h = MatMul(x, b) y = MatMul(h, w) }"
     model = model_of(text, 21, base=normal(256, 512).astype(dtype), w=normal(512, 3) / 400)
     model.ir_version = 10
     onnx.save(model, tmp_path / "model.onnx")
-    session = opened(tmp_path / "model.onnx", tmp_path / "artifacts", **choices)
+    session = opened(tmp_path / "model.onnx", tmp_path / "artifacts", requires_grad=["w"], frozen=frozen)
     batch = {"x": normal(5, 256), "labels": np.arange(5) % 3}
     session.export_bundle(tmp_path / "bundle")
     expected = steps(session, batch, 3)

@@ -115,6 +115,15 @@ def test_a_window_that_would_start_in_the_padding(operator, width):
     )
 
 
+@pytest.mark.parametrize("counts_padding", [0, 1])
+@pytest.mark.parametrize("kernel", [[100_000, 100_000], [2, 100_000], [20, 4]])
+def test_an_average_with_a_kernel_far_larger_than_the_image(kernel, counts_padding):
+    attributes = (
+        f"kernel_shape = {kernel}, strides = {kernel}, ceil_mode = 1, count_include_pad = {counts_padding}"
+    )
+    check(parse("float[2,2,3,5] x", f"y = AveragePool <{attributes}> (x)", 19))
+
+
 def test_a_long_grouped_kernel():
     check(
         parse("float[2,4,90] x, float[6,2,70] w", "y = Conv <group = 2, strides = [3], pads = [2, 1]> (x, w)")

@@ -10,6 +10,8 @@ from onnxbind.autodiff._rules._convolution import Window
 from onnxbind.autodiff._rules._indexing import scatter_flat
 from onnxbind.autodiff._rules._reductions import norm_slope, share_among_winners
 
+_LARGE_KERNEL = 64
+
 
 def max_pool_gradient(dy: Value, indices: Value, x: Value) -> Value:
     """`indices` are MaxPool's second output, in row-major order."""
@@ -76,8 +78,24 @@ def average_pool_gradient(node: Node, dy: Value, x: Value) -> Value:
         return _spread(window, dy, x, 1 / math.prod(window.kernel))
     # Windows at the edges have divisors of their own, which pooling ones reveals.
     ones = op.full([1, 1, *x.sizes()[2:]], 1, dy)
+    tiles = list(window.kernel) == list(window.strides) == window.spans
+    if tiles and math.prod(window.kernel) > _LARGE_KERNEL and not any(window.fixed_pads or [1]):
+        return _by_tile(window, dy * op.AveragePool(ones, **node.attributes), x)
     inside = window.fitted(x, dy).convolve(ones, op.full([1, 1, *window.kernel], 1, dy))
     return _spread(window, dy * (op.AveragePool(ones, **node.attributes) / op.Max(inside, 1)), x, 1)
+
+
+def _by_tile(window: Window, dy: Value, x: Value) -> Value:
+    """Share each element of `dy` among the part of its window that lies in `x`.
+
+    Nothing as large as the kernel is made: EfficientNet pools its last 7 pixels with a kernel of 1,280.
+    """
+    op = dy.op
+    for axis, taps in zip(window.axes, window.kernel, strict=True):
+        tile = op.arange(x.size(axis)) // taps
+        inside = op.Min(op.ints([x.size(axis)]) - tile * taps, taps)
+        dy = op.Gather(dy, tile, axis=axis) / inside.cast_like(dy).along(axis, x.rank)
+    return dy
 
 
 def _spread(window: Window, dy: Value, x: Value, weight: float) -> Value:

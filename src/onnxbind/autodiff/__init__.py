@@ -9,6 +9,7 @@ from onnxbind.autodiff._rules import unbroadcast
 # Not public: for the other packages of onnxbind.
 from onnxbind.autodiff._gradient import append_gradients as append_gradients
 from onnxbind.autodiff._gradient import infer_types as infer_types
+from onnxbind.autodiff._gradient import infer_values as infer_values
 from onnxbind.autodiff._lowering import DOMAIN as DOMAIN
 from onnxbind.autodiff._lowering import lower_legacy_graph as lower_legacy_graph
 from onnxbind.autodiff._lowering import lower_training_operators as lower_training_operators

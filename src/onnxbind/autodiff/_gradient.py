@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
 from onnx import ModelProto, TypeProto
 
 from onnxbind.autodiff._backward import backward
@@ -70,15 +71,29 @@ def append_gradients(model: ModelProto, loss: str, wrt: Sequence[str]) -> WithGr
     return WithGradients(write_model(reader, outputs), names, [name for name in wrt if found[name] is None])
 
 
-def infer_types(model: ModelProto) -> dict[str, TypeProto]:
-    """The type of each value of the main graph, as far as it follows from the inputs and the nodes.
+class Inferred(NamedTuple):
+    """`constants` has the elements of each small value that is the same in every run."""
+
+    types: dict[str, TypeProto]
+    constants: dict[str, NDArray[Any]]
+
+
+def infer_values(model: ModelProto) -> Inferred:
+    """What is known of each value of the main graph, as far as it follows from the inputs and the nodes.
 
     Unlike onnx's inference, this reads no weight, sees through onnxruntime's fused operators, and takes
     from the model's other declarations only a type or a rank that is otherwise lost.
     """
     values = Reader(model).read_graph().values
     types = {name: type_proto(value.type, declared_name) for name, value in values.items()}
-    return {name: proto for name, proto in types.items() if proto.WhichOneof("value")}
+    return Inferred(
+        {name: proto for name, proto in types.items() if proto.WhichOneof("value")},
+        {name: value.constant for name, value in values.items() if value.constant is not None},
+    )
+
+
+def infer_types(model: ModelProto) -> dict[str, TypeProto]:
+    return infer_values(model).types
 
 
 def _loaded(source: ModelSource) -> ModelProto:

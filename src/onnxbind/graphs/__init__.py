@@ -78,6 +78,9 @@ from onnxbind.graphs._stubs import is_large as is_large
 from onnxbind.graphs._stubs import is_packed as is_packed
 from onnxbind.graphs._stubs import is_stub as is_stub
 from onnxbind.graphs._stubs import release as release
+from onnxbind.graphs._summaries import WEIGHT_GRADIENT as WEIGHT_GRADIENT
+from onnxbind.graphs._summaries import summarise as summarise
+from onnxbind.graphs._summaries import summary_of as summary_of
 from onnxbind.graphs._walk import computed_from as computed_from
 from onnxbind.graphs._walk import defined_names as defined_names
 from onnxbind.graphs._walk import every_name as every_name

@@ -183,6 +183,12 @@ class Builder:
         made = {name: helper.make_attribute(name, item) for name, item in attributes.items()}
         return self.alias(value, as_if=Node(op_type, list(inputs), made, domain=domain))
 
+    def summarise(self, value: Value, op_type: str, *inputs: Value, **attributes: Any) -> None:
+        """Have the written graph state that `value` is what one operator makes of `inputs`."""
+        if value.producer is not None:
+            made = {name: helper.make_attribute(name, item) for name, item in attributes.items()}
+            value.producer.summary = Node(op_type, list(inputs), made)
+
     def variable(self, value: Value) -> Value:
         """An alias that a gradient can be taken by, even if `value` is a constant."""
         handle = self.alias(value)

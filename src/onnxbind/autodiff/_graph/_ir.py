@@ -326,6 +326,7 @@ class Node:
     wanted: Sequence[bool] = ()  # For a rule: which of `dependencies_by_position` need a gradient.
     original: "Node | None" = None  # For a rule: the node itself, where this is a view in a wider type.
     own_rule: Any = None  # A `GradientRule` for this node alone.
+    summary: "Node | None" = None  # One operator for the stretch that this node ends; see `graphs.summarise`.
 
     @property
     def key(self) -> tuple[str, str]:

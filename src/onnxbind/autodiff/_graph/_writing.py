@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from onnxbind.autodiff._graph._dims import Declared, Symbol
 from onnxbind.autodiff._graph._inference import type_proto
 from onnxbind.autodiff._graph._ir import Node, Scope, Subgraph, Value
 from onnxbind.autodiff._graph._reading import Reader
-from onnxbind.graphs import without_graph
+from onnxbind.graphs import summarise, without_graph
 from onnxbind.graphs.opsets import set_opsets
 
 
@@ -100,6 +100,10 @@ class _GraphWriter:
         proto.attribute.extend(node.attributes.values())
         for name, body in node.bodies.items():
             proto.attribute.append(helper.make_attribute(name, self._subgraph(name, body)))
+        if node.summary is not None:
+            inputs = [self._name(value) for value in node.summary.operands]
+            attributes = node.summary.attributes.values()
+            summarise(proto, NodeProto(op_type=node.summary.op_type, input=inputs, attribute=attributes))
 
     def _subgraph(self, name: str, body: Subgraph) -> GraphProto:
         graph = GraphProto(name=name)

@@ -9,6 +9,7 @@ import attrs
 
 from onnxbind.autodiff._graph import END, Builder, Gradients, Node, Size, Value, items, product, rule
 from onnxbind.errors import UnsupportedError
+from onnxbind.graphs import WEIGHT_GRADIENT
 
 _MOST_SLICES = 64  # Past this many kernel positions, one Conv beats a Slice for each.
 _USUAL_BATCH = 16  # The real one is known only when the graph runs.
@@ -182,6 +183,13 @@ def _bias_gradient(dy: Value) -> Value:
 
 def _weight_gradient(window: Window, dy: Value, x: Value, weights: Value, group: int) -> Value:
     """Each weight's gradient is the sum of `dy` times the input that the weight met."""
+    found = _spelled_out(window, dy, x, weights, group)
+    if window.fixed_pads is not None:
+        dy.op.summarise(found, WEIGHT_GRADIENT, x, dy, group=group, pads=window.fixed_pads, **window.steps)
+    return found
+
+
+def _spelled_out(window: Window, dy: Value, x: Value, weights: Value, group: int) -> Value:
     taps = math.prod(window.kernel)
     if taps > _MOST_SLICES:
         return _correlated(window, dy, x, weights, group)

@@ -6,7 +6,17 @@ from collections.abc import Collection, Iterable, Sequence
 
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
-from onnxbind.graphs import NodeBuilder, dependencies, is_op, remove_unused_nodes, replace_all, used_names
+from onnxbind.graphs import (
+    NodeBuilder,
+    attribute,
+    dependencies,
+    is_op,
+    remove_unused_nodes,
+    replace_all,
+    summarise,
+    summary_of,
+    used_names,
+)
 
 # What they give does not hold their input's memory, and no gradient flows through it.
 _READ_NO_ELEMENTS = ("Shape", "Size")
@@ -28,13 +38,18 @@ def recompute_activations(model: ModelProto, parameters: Collection[str], gradie
     owner = {name: at for at, block in enumerate(blocks) for name in _inner(block, activations, results)}
     late = _following(backward, activations.intersection(name for node in last for name in node.output))
     op, gate = NodeBuilder(model, "again"), None
-    copies: dict[int, dict[str, str]] = {}
+    copies: dict[str, str] = {}
     for node in backward:
         for position, name in enumerate(() if is_op(node, *_READ_NO_ELEMENTS) else node.input):
             if name in owner and gate is not None:
-                if owner[name] not in copies:
-                    copies[owner[name]] = _again(op, blocks[owner[name]], activations, gate)
-                node.input[position] = copies[owner[name]][name]
+                if name not in copies:
+                    again = _again(op, blocks[owner[name]], activations, gate)
+                    copies |= {own: copy for own, copy in again.items() if owner.get(own) == owner[name]}
+                node.input[position] = copies[name]
+        summary = summary_of(node)
+        if summary is not None:
+            replace_all(summary.input, [copies.get(name, name) for name in summary.input])
+            summarise(node, summary)
         op.nodes.append(node)
         if node.output[0] in late and node.op_type in _GATES:
             gate = node.output[0]
@@ -96,5 +111,8 @@ def _again(op: NodeBuilder, block: Sequence[NodeProto], activations: set[str], g
         copy.name = f"{names[node.output[0]]}/{node.op_type}"
         replace_all(copy.input, [names.get(name, name) for name in node.input])
         replace_all(copy.output, [names.get(name, name) for name in node.output])
+        if is_op(copy, "BatchNormalization") and attribute(copy, "training_mode"):
+            # onnxruntime 1.32 updates running statistics where they lie, so the copy gets ones of its own.
+            copy.input[3:] = [op("Neg", name) for name in copy.input[3:]]
         op.nodes.append(copy)
     return names

@@ -2,7 +2,8 @@
 
 Method. Forward, backward and AdamW on all weights, at batch 8 of 128x128 with two threads. Batch
 normalisation uses each batch's statistics. Each contender has a process of its own; they take turns, and
-each one's best step counts. The bundle runs on bare onnxruntime, with its outputs fed back as arrays.
+each one's best step counts. The bundle runs on bare onnxruntime, with its outputs fed back as arrays. It has
+only standard operators, so its peer is a session that is kept from the blocked kernels.
 """
 
 import json
@@ -11,11 +12,12 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from tools.bench.processes import race, serve, session_step, torch_step
-from tools.bench.timing import print_header, print_speed
+from tools.bench.timing import print_header, print_row, print_speed
 
 MODULE, THREADS, RATE, ROUNDS = "tools.bench.vision", 2, 1e-3, 25
 BATCH = {
@@ -39,28 +41,37 @@ def network(name: str):
     return transformers.AutoModelForImageClassification.from_config(config).train()
 
 
-def prepare(name: str, folder: Path) -> None:
+def export(model, images: np.ndarray, path: Path) -> None:
     import torch
-
-    from onnxbind.training import TrainingSession, generate_artifacts
 
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            network(name),
-            (torch.from_numpy(BATCH["images"]),),
-            folder / "model.onnx",
+            model,
+            (torch.from_numpy(images),),
+            path,
             input_names=["images"],
             dynamic_axes={"images": {0: "batch"}},
             training=torch.onnx.TrainingMode.TRAINING,
             do_constant_folding=False,
             dynamo=False,
         )
+
+
+def prepare(name: str, folder: Path) -> None:
+    from onnxbind.training import TrainingSession, generate_artifacts
+
+    export(network(name), BATCH["images"], folder / "model.onnx")
     generate_artifacts(folder / "model.onnx", folder)
     TrainingSession.from_directory(folder).export_bundle(folder / "bundle")
 
 
 def ours(folder: str) -> None:
     serve(session_step(Path(folder), BATCH, THREADS))
+
+
+def plain(folder: str) -> None:
+    with mock.patch("onnxbind.training._session._runtime.channel_block", return_value=None):
+        ours(folder)
 
 
 def theirs(name: str) -> None:
@@ -93,25 +104,31 @@ def bundled(folder: str) -> None:
 
 def main() -> None:
     print_header()
-    for name in ("ResNet18", "MobileNetV2"):
+    for name, speedup in (("ResNet18", 1), ("MobileNetV2", 1.2)):
         with tempfile.TemporaryDirectory() as folder:
             prepare(name, Path(folder))
             contenders = {
                 "onnxbind": ["ours", folder],
                 "PyTorch": ["theirs", name],
+                "plain kernels": ["plain", folder],
                 "bundle": ["bundled", Path(folder, "bundle")],
             }
-            times = {
-                key: found["seconds"] for key, found in race(MODULE, contenders, ROUNDS, THREADS).items()
-            }
-        print_speed(f"{name}: step", {key: times[key] for key in ("onnxbind", "PyTorch")}, 1)
+            found = race(MODULE, contenders, ROUNDS, THREADS)
+        times = {key: each["seconds"] for key, each in found.items()}
+        print_speed(f"{name}: step", {key: times[key] for key in ("onnxbind", "PyTorch")}, speedup)
+        peak, peer = found["onnxbind"]["peak"], found["PyTorch"]["peak"]
+        sizes = f"{peak:.0f} MB", f"{peer:.0f} MB (PyTorch)", f"{peak / peer:.0%}"
+        print_row(f"{name}: peak memory", *sizes, "no more", peak <= peer)
+        print_speed(f"{name}: blocked kernels", {key: times[key] for key in ("onnxbind", "plain kernels")}, 1)
         print_speed(
             f"{name}: a bundle's step",
-            {"onnxbind": times["bundle"], "the session": times["onnxbind"]},
+            {"onnxbind": times["bundle"], "a session on plain kernels": times["plain kernels"]},
             1 / 1.3,
         )
 
 
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    {role.__name__: role for role in (main, ours, theirs, bundled)}[(*sys.argv, "main")[1]](*sys.argv[2:])
+    {role.__name__: role for role in (main, ours, plain, theirs, bundled)}[(*sys.argv, "main")[1]](
+        *sys.argv[2:]
+    )

@@ -17,6 +17,7 @@ from ._engine import InvalidModel as InvalidModel
 from ._engine import MalformedOutputs as MalformedOutputs
 from ._engines import require_switches as require_switches
 from ._repeated import RepeatedRun as RepeatedRun
+from ._repeated import channel_block as channel_block
 from ._repeated import open_repeated as open_repeated
 from ._repeated import runs_on_onnxruntime_cpu as runs_on_onnxruntime_cpu
 from ._session import engines_of as engines_of

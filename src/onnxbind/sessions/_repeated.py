@@ -32,6 +32,13 @@ def runs_on_onnxruntime_cpu(backend: object, settings: EngineSettings) -> bool:
     return is_cpu_only(settings)
 
 
+def channel_block() -> int | None:
+    """How many channels onnxruntime's blocked kernels take at once on this processor; None if it has none."""
+    from onnxbind.sessions._backends.onnxruntime import block_size
+
+    return block_size()
+
+
 def open_repeated(
     model: ModelProto,
     backend: object,

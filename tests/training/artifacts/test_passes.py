@@ -60,7 +60,7 @@ def nodes_that_run(model, backend=None, **choices):
         seen.append(list(model.graph.node))
         return open_repeated(model, *arguments, **keywords)
 
-    with mock.patch("onnxbind.training._session._core.open_repeated", spy):
+    with mock.patch("onnxbind.training._session._runtime.open_repeated", spy):
         session = session_on(model, backend=backend, **choices)
         session.train_step(sample(session.train_signature))
     return seen[0]

@@ -1,8 +1,8 @@
 from ._core import SessionCore as SessionCore
-from ._core import TrainingRuntime as TrainingRuntime
 from ._feeds import filled as filled
 from ._feeds import row_count as row_count
 from ._memory import peak_bytes as peak_bytes
+from ._runtime import TrainingRuntime as TrainingRuntime
 from ._seeds import checked_seed as checked_seed
 from ._seeds import set_seed as set_seed
 from ._session import TrainingSession as TrainingSession

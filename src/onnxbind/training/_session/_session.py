@@ -14,8 +14,9 @@ from onnxbind.training._flat import Array
 from onnxbind.training._gradients import SummedGradients
 from onnxbind.training._optim import Optimizer, Schedule, not_negative
 from onnxbind.training._session import _buffers
-from onnxbind.training._session._core import SessionCore, TrainingRuntime
+from onnxbind.training._session._core import SessionCore
 from onnxbind.training._session._graphs import open_graphs
+from onnxbind.training._session._runtime import TrainingRuntime
 from onnxbind.training._session._seeds import checked_seed
 from onnxbind.typeinfo import Signature
 from onnxbind.values import DimsMode, NamedValues

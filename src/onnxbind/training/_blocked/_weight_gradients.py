@@ -1,0 +1,85 @@
+"""The gradient of a convolution's weights, from blocked images. Each result is in the weights' order."""
+
+import numpy as np
+
+from onnxbind.training._blocked._layout import Image, Layout
+from onnxbind.training._blocked._window import Window
+
+
+def depthwise(op: Layout, window: Window, x: Image, dy: Image) -> str:
+    """Each channel of `dy` slides over that of `x`, as if it were the kernel."""
+    group = op.rounded(window.channels)
+    found = _correlated(op, window, op("Unsqueeze", x.name, [1]), dy, group=group, pads=window.pads)
+    return _within_kernel(op, window, op.to_plain(found, window.channels))
+
+
+def of_plain(op: Layout, window: Window, x: str, dy: Image) -> str:
+    """For a plain `x` of a few channels. Each is an image of its own, which all of `dy` slides over."""
+    top, left, bottom, right = window.pads
+    padded = op(
+        "Pad", x, [0, 0, top, left, 0, 0, bottom, right]
+    )  # The kernel is slow beside padding of its own.
+    found = op.to_plain(_correlated(op, window, op("Unsqueeze", padded, [2]), dy), window.filters)
+    return op("Transpose", _within_kernel(op, window, found), perm=[1, 0, 2, 3])
+
+
+def _correlated(op: Layout, window: Window, images: str, dy: Image, **attributes: object) -> str:
+    filters = op("Unsqueeze", dy.name, [2])
+    steps = {"strides": window.dilations, "dilations": window.strides}
+    return op.total(op.sample_by_sample(images, filters, **steps, **attributes))
+
+
+def _within_kernel(op: Layout, window: Window, found: str) -> str:
+    """Where a stride leaves the last pixels unread, `dy` slides further than the kernel reaches."""
+    return op("Slice", found, [0, 0], list(window.kernel), [2, 3])
+
+
+def dense(op: Layout, window: Window, x: Image, dy: Image) -> str:
+    narrow = min(window.filters, window.channels)
+    pixels = x.shape.pixels
+    if window.is_pointwise and pixels is not None and pixels % op.block == 0 and pixels >= narrow:
+        return _pointwise(op, x, dy, pixels)
+    cotangents = op.rows(dy)
+    if window.is_pointwise:
+        return op("Gemm", cotangents, op.rows(x), transA=1)
+    by_tap = [op("Gemm", patches, cotangents, transA=1) for patches in _patches_by_row(op, window, x, dy)]
+    by_filter = op("Transpose", op("Concat", *by_tap, axis=0))
+    by_filter = op("Reshape", by_filter, [window.filters, *window.kernel, window.channels])
+    return op.to_plain(op.to_blocked(by_filter, window.channels, channels_last=True), window.channels)
+
+
+def _pointwise(op: Layout, x: Image, dy: Image, pixels: int) -> str:
+    """The wider image is a filter as it lies, whose inputs are its pixels. Only the narrower is reordered."""
+    widens = dy.shape.channels >= x.shape.channels
+    wide, narrow = (dy, x) if widens else (x, dy)
+    channels = narrow.shape.channels
+    by_channel = op("Reshape", op.to_plain(narrow.name, channels), [0, 1, channels, pixels])
+    images = op("Unsqueeze", op.to_blocked(by_channel, pixels, channels_last=True), [1])
+    filters = op("Reshape", wide.name, [0, 0, pixels, 1, 1])
+    found = op.total(op.sample_by_sample(images, filters))
+    return op.to_plain(found, wide.shape.channels, channels_last=not widens)
+
+
+def _patches_by_row(op: Layout, window: Window, x: Image, dy: Image) -> list[str]:
+    """For each row of the kernel, a matrix of what it covers. All rows at once would need more memory."""
+    top, left, bottom, right = window.pads
+    pixels = op.to_plain(x.name, window.channels, channels_last=True)
+    if any(window.pads):
+        pixels = op("Pad", pixels, [0, top, left, 0, 0, bottom, right, 0])
+    width = op("Add", op.size(x, 3), [left + right])
+    rows = op("Mul", _starts(op, dy, 2, window.strides[0]), width)
+    corners = op("Add", op("Unsqueeze", rows, [1]), _starts(op, dy, 3, window.strides[1]))
+    first = op("Add", op("Unsqueeze", corners, [2]), np.arange(window.kernel[1]) * window.dilations[1])
+    pixels = op("Reshape", pixels, [0, -1, window.channels])
+    matrices = []
+    for row in range(window.kernel[0]):
+        places = op("Add", first, op("Mul", width, [row * window.dilations[0]]))
+        patches = op("Gather", pixels, places, axis=1)
+        matrices.append(op("Reshape", patches, [-1, window.kernel[1] * window.channels]))
+    return matrices
+
+
+def _starts(op: Layout, dy: Image, axis: int, stride: int) -> str:
+    """Where each window starts along an axis."""
+    limit = op("Squeeze", op("Mul", op.size(dy, axis), [stride]))
+    return op("Range", np.array(0, np.int64), limit, np.array(stride, np.int64))

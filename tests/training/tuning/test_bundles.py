@@ -101,3 +101,37 @@ def test_a_constant_that_safetensors_cannot_read_stays_in_the_graphs(dtype, froz
     session.load_bundle(tmp_path / "bundle")
     np.testing.assert_allclose(steps(session, batch, 1), expected[2:], atol=1e-4)
     assert "base" not in Session(tmp_path / "bundle" / "eval.onnx").signature.inputs
+
+
+def test_the_manifest_names_the_batch_and_the_base(tmp_path):
+    session, batch = session_and_batch("cnn", tmp_path / "artifacts")
+    session.export_bundle(tmp_path)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    assert sorted(manifest["batch"]) == sorted(batch)
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"base": "another"}))
+    with pytest.raises(ValidationError, match="other frozen weights"):
+        session.load_bundle(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("bias", "message"),
+    [
+        (np.float32([1]), r"got float32\[1\]"),
+        (np.float64([1, 2]), "got float64"),
+        (np.float32([1, np.inf]), "finite"),
+    ],
+)
+def test_a_tensor_of_another_shape_or_type_or_with_an_infinity_is_refused(bias, message, tmp_path):
+    session, _ = session_and_batch("cnn", tmp_path / "artifacts")
+    session.export_bundle(tmp_path)
+    save_file(load_file(tmp_path / "state.safetensors") | {"bias": bias}, tmp_path / "state.safetensors")
+    with pytest.raises(ValidationError, match=f"'bias'.*{message}"):
+        session.load_bundle(tmp_path)
+
+
+def test_a_float16_weight_that_was_edited_in_place_reaches_its_master(tmp_path):
+    text = "(float16[n,4] x) => (float16[n,3] y) { y = MatMul(x, w) }"
+    session = opened(model_of(text, w=normal(4, 3).astype(np.float16)), tmp_path / "artifacts")
+    session.checkpoint.parameters["w"][...] = 2
+    session.export_bundle(tmp_path)
+    np.testing.assert_array_equal(load_file(tmp_path / "state.safetensors")["optimizer/master/w"], 2)

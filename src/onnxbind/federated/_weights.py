@@ -9,6 +9,12 @@ from onnxbind._util import listed
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.federated._flower import from_record, need_flower, to_record
 from onnxbind.training import Array, TrainingSession, assign_shared, core_of, shared_weights
+from onnxbind.typeinfo import is_op
+
+_NEGATIVE_VARIANCE = (
+    "the likely cause is a server optimizer that extrapolates, such as FedAvgM or FedAdam, or added noise; "
+    "use plain FedAvg, or generate the artifacts with freeze_batch_norm=True"
+)
 
 
 def get_parameters(session: TrainingSession) -> list[Array]:
@@ -20,6 +26,7 @@ def set_parameters(session: TrainingSession, arrays: Sequence[Array]) -> None:
     """Give a session the arrays that `get_parameters` made of another.
 
     An array that has the wrong shape or is not finite raises `ValidationError`, and then nothing changes.
+    So does a running variance below 0.
     """
     assign_shared(session, checked(session, arrays))
 
@@ -49,8 +56,13 @@ def keys_in_order(session: TrainingSession, keys: Collection[str]) -> list[str]:
     missing = [name for name in names if name not in keys]
     strange = [key for key in keys if key not in names]
     actual = f"{len(keys)} (missing: {listed(missing)}; unknown: {listed(strange)})"
-    note = "is it another model's? get_arrays gives this one's"
-    raise ValidationError(Problem("update", f"{len(names)} arrays", actual, note))
+    raise ValidationError(Problem("update", f"{len(names)} arrays", actual, _likely_cause(len(keys))))
+
+
+def _likely_cause(count: int) -> str:
+    if not count:
+        return "a strategy's result has none if every round failed; see the nodes' errors"
+    return "is it another model's?"
 
 
 def checked(session: TrainingSession, arrays: Sequence[Array]) -> dict[str, Array]:
@@ -58,9 +70,9 @@ def checked(session: TrainingSession, arrays: Sequence[Array]) -> dict[str, Arra
     stored = core_of(session).arrays
     names = list(shared_weights(session))
     if len(arrays) != len(names):
-        raise ValidationError(
-            Problem("update", f"{len(names)} arrays", str(len(arrays)), "is it another model's?")
-        )
+        note = _likely_cause(len(arrays))
+        raise ValidationError(Problem("update", f"{len(names)} arrays", str(len(arrays)), note))
+    variances = _variances(session)
     values: dict[str, Array] = {}
     problems = []
     for name, given in zip(names, map(np.asarray, arrays), strict=True):
@@ -74,9 +86,24 @@ def checked(session: TrainingSession, arrays: Sequence[Array]) -> dict[str, Arra
             is_finite = np.isfinite(values[name].astype(like.dtype, copy=False)).all()
         if not is_finite:
             problems.append(Problem(repr(name), f"numbers that are finite in {like.dtype}", "others"))
+        elif name in variances and (given < 0).any():
+            expected = "a running variance of 0 or more"
+            problems.append(Problem(repr(name), expected, f"{given.min():.3g}", _NEGATIVE_VARIANCE))
     if problems:
         raise ValidationError(problems).under("the update's ")
     return values
+
+
+def _variances(session: TrainingSession) -> set[str]:
+    """What batch normalisation takes as a variance. The training graph reads it through copies."""
+    sources: dict[str, str] = {}
+    variances = set()
+    for node in core_of(session).graphs.training.graph.node:
+        if is_op(node, "Where", "Cast", "Identity"):
+            sources[node.output[0]] = sources.get(node.input[-1], node.input[-1])
+        elif is_op(node, "BatchNormalization"):
+            variances.add(sources.get(node.input[4], node.input[4]))
+    return variances
 
 
 def _sent_type(array: Array) -> type:

@@ -8,7 +8,7 @@ import pytest
 
 from onnxbind import ValidationError
 from onnxbind.federated import FlowerClient, client_app, get_arrays, get_parameters, set_arrays
-from onnxbind.training import SGD, LoRA
+from onnxbind.training import SGD, LoRA, TokenRows
 from tests.federated.nodes import (
     ROWS,
     ZEROS,
@@ -102,6 +102,27 @@ def test_a_mod_clips_the_update():
     mod = pytest.importorskip("flwr.clientapp.mod").fixedclipping_mod
     weights = node_on(batch(), mods=[mod], learning_rate=1.0).train(START, {"clipping_norm": 0.25})
     assert np.linalg.norm(np.concatenate(weights, axis=None)) == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize("kind", ["fixed", "adaptive", "local"])
+def test_the_mods_of_differential_privacy_let_a_node_evaluate(kind):
+    mods = pytest.importorskip("flwr.clientapp.mod")
+    strategy = strategies.FedAvg()
+    mod = mods.LocalDpMod(1.0, 0.01, 10.0, 1e-3)
+    if kind == "fixed":
+        strategy = strategies.DifferentialPrivacyClientSideFixedClipping(strategy, 0.01, 1.0, 3)
+        mod = mods.fixedclipping_mod
+    if kind == "adaptive":
+        strategy = strategies.DifferentialPrivacyClientSideAdaptiveClipping(strategy, 0.01, 3)
+        mod = mods.adaptiveclipping_mod
+    result = strategy.start(Grid(client_app(linear(), share_of, mods=[mod]), 3), record_of(START), 1)
+    assert list(result.train_metrics_clientapp) == [1]
+    assert list(result.evaluate_metrics_clientapp) == [1]
+
+
+def test_a_mod_that_reads_the_reply_does_not_hide_an_error():
+    mod = pytest.importorskip("flwr.clientapp.mod").arrays_size_mod
+    assert "training data: expected" in node_on(None, mods=[mod]).send("train", START).error.reason
 
 
 ONE_NUMBER = {"x": np.linspace(1, 2, 7)[:, None], "target": np.zeros((7, 1))}
@@ -201,8 +222,6 @@ def test_it_is_not_guessed_which_record_has_the_weights(keys, found):
         (START, {"learning_rate": -1.0, "reset_optimizer": True}, "learning_rate: expected a finite number"),
         (START, {"reset_optimizer": "no"}, "reset_optimizer: expected True or False, got 'no'"),
         (START, {"proximal-mu": -1.0}, "proximal-mu: expected a finite number"),
-        (START, {"learning_rate": 1e30, "steps": 1}, "Diverged: the loss of a batch went from"),
-        (START, {"learning_rate": 1e39}, "Diverged"),
     ],
 )
 def test_a_refused_round_says_why_and_loses_nothing(arrays, config, reason):
@@ -211,6 +230,40 @@ def test_a_refused_round_says_why_and_loses_nothing(arrays, config, reason):
     before = node.state()
     assert reason in node.send("train", arrays, config).error.reason
     assert node.state() == before
+
+
+@pytest.mark.parametrize("config", [{"learning_rate": 1e30, "steps": 1}, {"learning_rate": 1e39}])
+def test_a_round_that_diverges_changes_only_the_place_in_the_data(config):
+    node = node_on(batch(size=23), steps=2, batch_size=5)
+    node.train(START)
+    counters, moments = carried_by(node)
+    assert node.send("train", START, config).error.reason.startswith("Diverged: ")
+    later_counters, later_moments = carried_by(node)
+    assert later_counters.pop("trainer_batch") > counters.pop("trainer_batch")
+    assert later_counters == counters
+    assert_same(later_moments, moments)
+
+
+def carried_by(node):
+    state = node.context.state
+    return dict(state["onnxbind.counters"]), state["onnxbind.moments"].to_numpy_ndarrays()
+
+
+def with_nan(row):
+    x = ROWS["x"].copy()
+    x[row] = np.nan
+    return ROWS | {"x": x}
+
+
+@pytest.mark.parametrize("is_numbered", [False, True])
+@pytest.mark.parametrize("bad", [0, 3, 7])
+def test_a_bad_batch_fails_one_round_of_each_epoch(bad, is_numbered):
+    node = rows_node(lambda _: with_nan(8 * bad))
+    replies = [node.send("train", ZEROS, {"server-round": is_numbered * (at + 1)}) for at in range(16)]
+    assert [at for at, reply in enumerate(replies) if reply.has_error()] == [bad, bad + 8]
+    assert (
+        f"batch {bad} of epoch 1 (rows {list(range(8 * bad, 8 * bad + 8))})" in replies[bad + 8].error.reason
+    )
 
 
 def test_a_node_that_diverges_is_left_out_of_the_average(tmp_path):
@@ -246,6 +299,61 @@ def test_data_without_a_label_gives_no_weight_of_zero_and_no_nan():
     assert "expected a finite loss, got nan" in node.send("evaluate", START).error.reason
 
 
+def test_a_round_without_a_label_counts_no_step_and_keeps_the_moments():
+    batches = [batch(), batch() | {"labels": np.full(5, -100)}]
+    node = node_on((batches, None), steps=1, ignore_index=-100)
+    node.train(START)
+    counters, moments = carried_by(node)
+    assert "none in batch 1 of epoch 0" in node.send("train", START, {"reset_optimizer": True}).error.reason
+    later_counters, later_moments = carried_by(node)
+    assert later_counters["trainer_step"] == counters["trainer_step"]
+    assert_same(later_moments, moments)
+
+
+EMPTY = [None, batch(size=0), [], {}, TokenRows([])]
+
+
+@pytest.mark.parametrize("empty", EMPTY)
+def test_a_node_with_empty_testing_data_only_trains(empty):
+    node = node_on((batch(), empty))
+    assert node.send("train", START).content["metrics"]["num-examples"] == 5
+    assert "no testing data" in node.send("evaluate", START).error.reason
+
+
+@pytest.mark.parametrize("empty", EMPTY)
+def test_a_node_with_empty_training_data_only_evaluates(empty):
+    node = node_on((empty, batch()))
+    assert node.send("evaluate", START).content["metrics"]["num-examples"] == 5
+    assert "training data: expected 1 or more rows, got none" in node.send("train", START).error.reason
+
+
+def test_data_with_one_empty_column_is_not_taken_for_none():
+    node = node_on((batch(), batch() | {"labels": np.zeros(0, int)}))
+    assert "the same number of rows" in node.send("train", START).error.reason
+
+
+def with_server_momentum(session, folder):
+    data = batch(size=40)
+    data["x"] = data["x"] / 100  # The variances fall fast, and momentum overshoots.
+    grid = Grid(client_app(folder, lambda _: data, batch_size=4), 2)
+    return strategies.FedAvgM(server_momentum=0.9, fraction_evaluate=0).start(grid, get_arrays(session), 3)
+
+
+def test_a_variance_that_server_momentum_makes_negative_is_refused(tmp_path):
+    session = opened(regularized(), tmp_path)
+    result = with_server_momentum(session, tmp_path)
+    assert list(result.train_metrics_clientapp) == [1, 2]
+    with pytest.raises(ValidationError, match="'var': expected a running var.*FedAvgM.*freeze_batch_norm"):
+        set_arrays(session, result.arrays)
+
+
+def test_frozen_statistics_are_safe_from_server_momentum(tmp_path):
+    session = opened(regularized(), tmp_path, freeze_batch_norm=True)
+    result = with_server_momentum(session, tmp_path)
+    assert list(result.train_metrics_clientapp) == [1, 2, 3]
+    assert "var" not in result.arrays
+
+
 def test_the_state_of_another_optimizer_is_refused():
     node = node_on(batch())
     node.train(START)
@@ -274,7 +382,7 @@ def test_the_forms_of_data(data, samples):
         ([batch(), batch()], "got a list of 2; make a pair a tuple"),
         ((batch(),) * 3, "got a tuple of 3"),
         (tuple(batch().values()), "training data: expected arrays by name"),
-        (None, "got NoneType"),
+        (None, "training data: expected 1 or more rows, got none"),
     ],
 )
 def test_data_that_could_be_misread_is_refused(data, reason):
@@ -290,6 +398,8 @@ def test_data_that_could_be_misread_is_refused(data, reason):
         {"reset_optimizer": "yes"},
         {"checkpoint_path": "state"},
         {"best_path": "best"},
+        {"export_path": "model.onnx"},
+        {"bundle_path": "bundle"},
     ],
 )
 def test_a_bad_argument_is_refused_before_any_round(wrong):
@@ -301,16 +411,43 @@ def test_set_arrays_takes_a_record_of_this_model(tmp_path):
     session = opened(linear(), tmp_path)
     set_arrays(session, record_of(dict(reversed(START.items()))))
     assert_same(get_parameters(session), START.values())
-    with pytest.raises(ValidationError, match="missing: 'w', 'b'"):
+    with pytest.raises(ValidationError, match="missing: 'w', 'b'.*if every round failed"):
         set_arrays(session, flower.ArrayRecord())
     with pytest.raises(ValidationError, match="expected an ArrayRecord, got dict"):
         set_arrays(session, START)
 
 
+def older_records():
+    handler = pytest.importorskip("flwr.client.message_handler.message_handler")
+    return sys.modules[handler.recorddict_to_fitins.__module__]  # Its home differs between versions.
+
+
+def test_a_node_tells_an_older_strategy_that_it_has_no_properties():
+    older = older_records()
+    asked = older.getpropertiesins_to_recorddict(flwr.common.GetPropertiesIns({}))
+    found = older.recorddict_to_getpropertiesres(node_on(batch()).ask("get_properties", dict(asked)).content)
+    assert found.properties == {}
+
+
+def test_an_older_strategy_gets_errors_as_replies_and_its_training_goes_through_the_mods():
+    kinds = []
+
+    def mod(message, context, call_next):
+        kinds.append(message.metadata.message_type)
+        return call_next(message, context)
+
+    older = older_records()
+    node = node_on((batch(), batch() | {"x": np.full((5, 4), np.nan)}), mods=[mod])
+    sent = flwr.common.ndarrays_to_parameters(list(START.values()))
+    node.ask("train", dict(older.fitins_to_recorddict(flwr.common.FitIns(sent, {}), True)))
+    asked = older.evaluateins_to_recorddict(flwr.common.EvaluateIns(sent, {}), True)
+    assert "expected a finite loss, got nan" in node.ask("evaluate", dict(asked)).error.reason
+    assert kinds == ["train"]
+
+
 @pytest.mark.parametrize("form", ["client_app", "client_fn"])
 def test_the_messages_of_the_older_strategies_carry_the_state_too(form):
-    older = pytest.importorskip("flwr.client.message_handler.message_handler")
-    older = sys.modules[older.recorddict_to_fitins.__module__]  # Its home differs between versions.
+    older = older_records()
     arguments = {"steps": 2, "batch_size": 5}
     data = batch(size=13)
 

@@ -1,6 +1,7 @@
 """`FlowerClient`, kept or made anew, and the lists of weights that it exchanges."""
 
 import itertools
+from pathlib import Path
 
 import attrs
 import ml_dtypes
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from onnxbind import ValidationError, federated
-from onnxbind.training import SGD, Diverged, LoRA, Optimizer, Trainer, TrainingParameters
+from onnxbind.training import SGD, Diverged, LoRA, Optimizer, Trainer, TrainingParameters, TrainingSession
 from tests.federated.nodes import ROWS, ZEROS, assert_same, context_of, narrow, one_weight_a_row, rows_seen
 from tests.training.models import batch, linear, model_of, regularized
 from tests.training.tuning.exports import TEXT, opened, path_of, steps
@@ -61,6 +62,32 @@ def test_a_bad_update_is_refused_whole(bias, tmp_path):
     np.testing.assert_array_equal(session.to_buffer(), before)
 
 
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_running_variance_is_known_by_its_use_and_may_not_be_negative(layers, tmp_path):
+    again = "BatchNormalization(h, scale, bias, var, mean)" if layers == 2 else "Identity(h)"
+    body = f"h = BatchNormalization(x, scale, bias, var, mean) y = {again}"
+    text = f"(float[n,1] x) => (float[n,1] y) {{ {body} }}"
+    stored = {name: np.ones(1, np.float32) for name in ("scale", "bias", "var", "mean")}
+    session = opened(model_of(text, **stored), tmp_path, loss="mse")
+    federated.set_parameters(session, [[-1.0], [-1.0], [-1.0], [0.0]])
+    with pytest.raises(ValidationError, match="'mean': expected a running variance of 0 or more, got -0.001"):
+        federated.set_parameters(session, [[1.0], [1.0], [1.0], [-0.001]])
+    assert session.checkpoint.parameters["mean"] == 0
+
+
+def test_the_variances_of_onnxruntimes_artifacts_are_known_too():
+    with TrainingSession.from_directory(Path(__file__).parents[1] / "data/ort-training-1.19/cnn") as session:
+        negative = [np.full_like(array, -1) for array in federated.get_parameters(session)]
+        with pytest.raises(ValidationError, match="running_var': expected a running variance"):
+            federated.set_parameters(session, negative)
+
+
+def test_an_evaluation_whose_loss_is_not_finite_raises():
+    client = federated.FlowerClient(linear(), batch(), batch() | {"x": np.full((5, 4), np.nan)})
+    with pytest.raises(ValidationError, match="expected a finite loss, got nan"):
+        client.evaluate(client.get_parameters({}), {})
+
+
 def test_a_list_of_another_length_is_refused(tmp_path):
     with pytest.raises(ValidationError, match="expected 2 arrays, got 1"):
         federated.set_parameters(opened(linear(), tmp_path), [np.zeros((4, 3))])
@@ -100,6 +127,14 @@ def test_the_rate_of_the_config_lasts_one_round():
     client.session.learning_rate = 0.0
     client.fit(start, {"learning_rate": 0.3})
     assert_same(client.fit(start, {})[0], start)
+
+
+def test_the_warm_up_and_the_schedule_scale_the_rate_of_the_config():
+    settings = {"steps": 3, "warmup_steps": 5, "schedule": lambda step: 0.9**step}
+    sent = federated.FlowerClient(linear(), batch(), learning_rate=0.7, **settings)
+    given = federated.FlowerClient(linear(), batch(), learning_rate=0.1, **settings)
+    start = given.get_parameters({})
+    assert_same(sent.fit(start, {"learning_rate": 0.1})[0], given.fit(start, {})[0])
 
 
 def rows_client(data=ROWS, **settings):
@@ -180,16 +215,48 @@ def test_a_round_of_epochs_has_whole_epochs():
     assert metrics["steps"] == 16
 
 
-def test_a_failed_round_leaves_a_kept_client_as_it_was():
-    client, other = (
-        federated.FlowerClient(regularized(), batch(size=12), batch_size=5, steps=2) for _ in "ab"
-    )
+def test_a_failed_round_leaves_a_kept_client_its_weights_and_moments():
+    client, other = (federated.FlowerClient(regularized(), [batch()] * 3, steps=2) for _ in "ab")
     weights = client.fit(client.get_parameters({}), {})[0]
     other.fit(other.get_parameters({}), {})
     with pytest.raises(Diverged):
         client.fit([array + 1 for array in weights], {"learning_rate": 1e30, "reset_optimizer": True})
     assert_same(client.get_parameters({}), weights)
     assert_same(client.fit(weights, {})[0], other.fit(weights, {})[0])
+
+
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_the_error_has_the_rows_of_a_shuffled_batch(accumulation):
+    target = ROWS["target"].copy()
+    target[30] = np.nan
+    client = rows_client(ROWS | {"target": target}, batch_size=1, accumulation=accumulation)
+    with pytest.raises(Diverged, match=r"is nan, in batch \d+ of epoch 0 \(rows \[30\]\)"):
+        client.fit(ZEROS, {})
+
+
+@pytest.mark.parametrize("carrier", ["kept", "context", "checkpoint"])
+def test_a_client_goes_on_after_a_batch_that_it_refuses(carrier, tmp_path):
+    batches = list(eights())
+    batches[2] = {"x": batches[2]["x"]}
+    settings = {
+        "kept": {},
+        "context": {"context": context_of()},
+        "checkpoint": {"checkpoint_path": tmp_path / "state", "resume": True},
+    }[carrier]
+    client = rows_client(batches, steps=2, **settings)
+    client.fit(ZEROS, {})
+    with pytest.raises(ValidationError, match="^batch 2 of epoch 0: target: expected"):
+        client.fit(ZEROS, {})
+    if carrier != "kept":
+        client = rows_client(batches, steps=2, **settings)
+    assert rows_seen(client.fit(ZEROS, {})[0]) == list(range(24, 40))
+
+
+@pytest.mark.parametrize(("period", "samples"), [(None, 12), (1, 6), (3, 12)])
+def test_a_round_that_patience_ends_counts_the_labels_of_one_epoch(period, samples):
+    settings = {"epochs": 50, "patience": 1, "learning_rate": 0.0, "batch_size": 3}
+    client = federated.FlowerClient(linear(), batch(size=12), batch(), evaluation_period=period, **settings)
+    assert client.fit(client.get_parameters({}), {})[1] == samples
 
 
 def test_a_step_that_the_optimizer_leaves_half_done_is_undone():

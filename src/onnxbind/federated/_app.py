@@ -9,7 +9,7 @@ from onnxbind.federated._client import FlowerClient, checked_settings
 from onnxbind.federated._flower import need_flower
 from onnxbind.training import Batches
 
-_Data: TypeAlias = Batches | tuple[Batches, Batches | None]
+_Data: TypeAlias = Batches | tuple[Batches | None, Batches | None]
 
 
 def client_app(
@@ -24,15 +24,15 @@ def client_app(
     """A Flower `ClientApp` that trains and evaluates on each node's own data.
 
     The node's `context.state` carries its place in the data and the optimizer's moments between rounds.
-    A round that is refused or diverges is answered with an error, and leaves that state as it was.
+    A round that is refused or diverges is answered with an error, and leaves the moments as they were.
 
     Args:
         artifacts: A folder of artifacts, or a forward model. Every node needs the same.
         load_data: Gets the node's `Context` for each message. It gives the training data, or the tuple
-            `(training, testing)`, each in any form that `Trainer` takes.
-        reset_optimizer, settings: As for `FlowerClient`, but without `checkpoint_path` and `best_path`.
+            `(training, testing)`, each in any form that `Trainer` takes. One of the two may be `None`.
+        reset_optimizer, settings: As for `FlowerClient`, but without the paths that a run writes.
         weighted_by_key: The metric that holds the number of samples. It must be the strategy's.
-        mods: Flower's mods, such as `fixedclipping_mod`.
+        mods: Flower's mods, such as `fixedclipping_mod`. They wrap training only.
     """
     need_flower("client_app")
     from onnxbind.federated._messages import NodeApp
@@ -40,9 +40,9 @@ def client_app(
     if not callable(load_data):
         raise ValidationError(Problem("load_data", "a function of a Context", type(load_data).__name__))
     checked_settings(artifacts, reset_optimizer, settings)
-    for name in ("checkpoint_path", "best_path"):
+    for name in ("checkpoint_path", "best_path", "export_path", "bundle_path"):
         if settings.get(name) is not None:
-            note = "the nodes of a machine would share that file; each keeps its state in its context"
+            note = "the nodes of a machine would share it; each has its context, and the server exports"
             raise ValidationError(Problem(name, "None", repr(settings[name]), note))
 
     def client_of(context: Any) -> FlowerClient:
@@ -54,7 +54,7 @@ def client_app(
     return NodeApp(client_of, weighted_by_key, list(mods))
 
 
-def _split(data: Any) -> tuple[Batches, Batches | None]:
+def _split(data: Any) -> tuple[Batches | None, Batches | None]:
     """A tuple is always the pair. A list of two could be the pair or two batches, so it is refused."""
     expected = "training data, or the tuple (training, testing)"
     if isinstance(data, list) and len(data) == 2:

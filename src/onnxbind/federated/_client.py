@@ -1,5 +1,6 @@
 """A client that trains in rounds, and keeps its progress in Flower's context."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -38,11 +39,12 @@ class FlowerClient(NumPyClient):  # type: ignore[misc]
     """A client for the strategies of `flwr.server.strategy`. Give Flower `FlowerClient(...).to_client()`.
 
     The server's config may set `epochs` or `steps`, `learning_rate` and `reset_optimizer` for a round.
-    A round that fails or diverges raises, and leaves the client as it was.
+    A round that fails or diverges raises. The client keeps its weights and moments, and its next round
+    starts after the batches that this one has met.
 
     Args:
         artifacts: A folder of artifacts, or a forward model. Every client needs the same.
-        training_batches, testing_batches: As for `Trainer`.
+        training_batches, testing_batches: As for `Trainer`. One of the two may be `None` or empty.
         context: The `Context` that a `client_fn` gets. Its state then carries the place in the data and the
             optimizer's moments to the client of the next round.
         reset_optimizer: Start each round with moments of zero.
@@ -52,7 +54,7 @@ class FlowerClient(NumPyClient):  # type: ignore[misc]
     def __init__(
         self,
         artifacts: StrPath,
-        training_batches: Batches,
+        training_batches: Batches | None,
         testing_batches: Batches | None = None,
         *,
         context: Any = None,
@@ -65,7 +67,6 @@ class FlowerClient(NumPyClient):  # type: ignore[misc]
             raise ValidationError(Problem("context", "Flower's Context", type(context).__name__))
         self._context = context
         self._resets = reset_optimizer
-        self._can_evaluate = testing_batches is not None
         self._trainer = RoundTrainer(
             parameters, training_batches, testing_batches, is_carried=context is not None
         )
@@ -87,23 +88,32 @@ class FlowerClient(NumPyClient):  # type: ignore[misc]
     ) -> tuple[list[Array], int, _Metrics]:
         """One round. Gives the new parameters, the number of samples, and the mean training loss."""
         asked = _round_of(config, self._resets)
-        result, samples = self._trainer.train_round(checked(self.session, parameters), asked)
-        if self._context is not None:
-            from flwr.app import ConfigRecord
-
-            counters, moments = self._trainer.progress()
-            self._context.state.update({_COUNTERS: ConfigRecord(counters), _MOMENTS: to_record(moments)})
+        weights = checked(self.session, parameters)
+        try:
+            result, samples = self._trainer.train_round(weights, asked)
+        finally:  # A round that fails moves on in the data too.
+            self._carry_progress()
         metrics = {"loss": float(np.mean(result.losses)), "steps": len(result.losses)}
         return get_parameters(self.session), samples, metrics
 
     def evaluate(self, parameters: Sequence[Array], config: Mapping[str, Any]) -> tuple[float, int, _Metrics]:
         """The loss on the testing data, the number of its samples, and the accuracy of a classifier."""
-        if not self._can_evaluate:
+        if not self._trainer.can_evaluate:
             note = "this client has no testing data; give it some, or the strategy fraction_evaluate=0"
             raise ValidationError(Problem("testing_batches", "data", "None", note))
         set_parameters(self.session, parameters)
         found = self._trainer.evaluate()
+        if not math.isfinite(found.loss):
+            note = "check the testing data and the weights"
+            raise ValidationError(Problem("evaluation", "a finite loss", str(found.loss), note))
         return found.loss, found.samples, {} if found.accuracy is None else {"accuracy": found.accuracy}
+
+    def _carry_progress(self) -> None:
+        from flwr.app import ConfigRecord
+
+        if self._context is not None:
+            counters, moments = self._trainer.progress()
+            self._context.state.update({_COUNTERS: ConfigRecord(counters), _MOMENTS: to_record(moments)})
 
 
 def checked_settings(

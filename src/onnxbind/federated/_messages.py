@@ -1,6 +1,5 @@
 """How a node answers Flower's messages. Importing this needs Flower."""
 
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
@@ -21,7 +20,8 @@ _Answer: TypeAlias = tuple[list[Array] | None, int, dict[str, Any]]
 _Work: TypeAlias = Callable[[FlowerClient, list[Array], Mapping[str, Any]], _Answer]
 
 # What the strategies of `flwr.server.strategy` send. They expect Flower's own translation in reply.
-_OLDER_RECORDS = ("fitins.config", "evaluateins.config", "getparametersins.config")
+_OLDER_RECORDS = ("fitins.config", "evaluateins.config")
+_OLDER_TYPES = ("get_parameters", "get_properties")
 
 
 class NodeApp(ClientApp):  # type: ignore[misc]
@@ -30,25 +30,27 @@ class NodeApp(ClientApp):  # type: ignore[misc]
     def __init__(
         self, client_of: Callable[[Context], FlowerClient], weighted_by_key: str, mods: list[Any]
     ) -> None:
-        super().__init__(mods=mods)
+        super().__init__()
         self._client_of = client_of
         self._weighted_by_key = weighted_by_key
-        self._older = ClientApp(client_fn=lambda context: client_of(context).to_client(), mods=mods)
-        self.train()(partial(self._reply, _train))
+        self._older = ClientApp(client_fn=lambda context: client_of(context).to_client())
+        # The mods that clip or add noise fail on a reply without arrays, such as that to an evaluation.
+        self.train(mods=mods)(partial(self._reply, _train))
         self.evaluate()(partial(self._reply, _evaluate))
 
     def __call__(self, message: Message, context: Context) -> Message:
-        if any(key in message.content for key in _OLDER_RECORDS):
-            return self._older(message, context)
-        return super().__call__(message, context)
-
-    def _reply(self, work: _Work, message: Message, context: Context) -> Message:
         try:
-            content = self._content(work, message.content, context)
-        except OnnxBindError as error:
+            if message.metadata.message_type in _OLDER_TYPES:
+                return self._older(message, context)
+            return super().__call__(message, context)
+        except OnnxBindError as error:  # Outside the mods, since some fail on a reply that is an error.
             reason = f"{type(error).__name__}: {error}"
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
-        return Message(content, reply_to=message)
+
+    def _reply(self, work: _Work, message: Message, context: Context) -> Message:
+        if any(key in message.content for key in _OLDER_RECORDS):
+            return self._older(message, context)
+        return Message(self._content(work, message.content, context), reply_to=message)
 
     def _content(self, work: _Work, asked: RecordDict, context: Context) -> RecordDict:
         arrays_key = _key_of(asked.array_records, "arrays", "ArrayRecord")
@@ -78,14 +80,9 @@ def _key_of(records: Mapping[str, Any], usual: str, kind: str) -> str:
 
 def _train(client: FlowerClient, weights: list[Array], config: Mapping[str, Any]) -> _Answer:
     weights, samples, metrics = client.fit(weights, config)
-    if not samples:  # Flower divides by the sum of the samples.
-        raise ValidationError(Problem("training data", "a label that is not ignored", "none in this round"))
     return weights, samples, {"train_loss": metrics["loss"], "steps": metrics["steps"]}
 
 
 def _evaluate(client: FlowerClient, weights: list[Array], config: Mapping[str, Any]) -> _Answer:
     loss, samples, metrics = client.evaluate(weights, config)
-    if not math.isfinite(loss):
-        note = "check the testing data and the weights"
-        raise ValidationError(Problem("evaluation", "a finite loss", str(loss), note))
     return None, samples, {"loss": loss, **metrics}

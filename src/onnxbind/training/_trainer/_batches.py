@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, TypeAlias
 
 import attrs
@@ -18,6 +18,7 @@ from onnxbind.values import coerce
 Feeds: TypeAlias = Mapping[str, Any]
 
 _DEFAULT_SIZE = 32
+_MOST_LISTED = 64  # Rows of a batch, in an error.
 
 
 @public
@@ -77,6 +78,7 @@ class BatchSource:
         self._known_count: int | None = None
         self._supply: Callable[[BatchRequest], Any]
         self._batches = batches
+        self._table: _Table | None = None
         if isinstance(batches, TokenRows):
             try:
                 self._known_count = _batch_count(len(batches.rows), self.size, fixed)
@@ -91,6 +93,7 @@ class BatchSource:
                 table = _Table(batches, signature, self.size, fixed, paired, joins_last_row)
             except ValidationError as error:
                 raise error.under(f"{role}: ") from None
+            self._table = table
             self._supply, self._known_count = table.batches, table.batch_count
         elif callable(batches):
             callback: Callable[..., Any] = batches
@@ -115,9 +118,22 @@ class BatchSource:
             return self._batches.largest(self.size)
         return next(self.epoch(0)) if isinstance(self._batches, Mapping | list | tuple) else None
 
-    def epoch(self, epoch: int) -> Iterator[Feeds]:
+    def locate(self, epoch: int, batch: int) -> str:
+        """Where a batch is, for an error. Of arrays, it has the rows, which shuffling would hide."""
+        place = f"batch {batch} of epoch {epoch}"
+        if self._table is None:
+            return place
+        rows = self._table.rows_of(self._request(epoch), batch)
+        if len(rows) > _MOST_LISTED:
+            return f"{place} (rows {rows[:_MOST_LISTED]} and {len(rows) - _MOST_LISTED} more)"
+        return f"{place} (rows {rows})"
+
+    def _request(self, epoch: int) -> BatchRequest:
         rng = np.random.default_rng([self.seed % 2**64, epoch])
-        batches = self._supply(BatchRequest(epoch, self.size, self._shuffle, rng))
+        return BatchRequest(epoch, self.size, self._shuffle, rng)
+
+    def epoch(self, epoch: int) -> Iterator[Feeds]:
+        batches = self._supply(self._request(epoch))
         if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
             note = "yield each batch of the epoch"
             raise ValidationError(Problem(self._role, "an iterable of batches", type(batches).__name__, note))
@@ -127,6 +143,15 @@ class BatchSource:
             yield batch
         if empty:
             raise ValidationError(Problem(self._role, "at least one batch", f"none in epoch {epoch}"))
+
+
+def is_empty(batches: Batches | None) -> bool:
+    """Whether there are no rows, as far as that shows without reading a batch."""
+    if isinstance(batches, TokenRows):
+        return len(batches.rows) == 0
+    if isinstance(batches, Mapping) and batches:
+        return {_length(column) for column in batches.values()} - {None} == {0}
+    return batches is None or _length(batches) == 0
 
 
 def _batch_count(rows: int, size: int, fixed: int | None) -> int:
@@ -188,13 +213,20 @@ class _Table:
         self.batch_count = len(self._ends)
 
     def batches(self, request: BatchRequest) -> Iterator[Feeds]:
+        for rows in self._selections(request):
+            yield {name: array[rows] if array.ndim else array for name, array in self._arrays.items()}
+
+    def rows_of(self, request: BatchRequest, batch: int) -> list[int]:
+        rows = next(islice(self._selections(request), batch, None))
+        return sorted(np.arange(self._rows)[rows].tolist())
+
+    def _selections(self, request: BatchRequest) -> Iterator[slice | Array]:
         order = request.rng.permutation(self._rows // (1 + self._paired)) if request.shuffle else None
         if self._paired and order is not None:
             order = np.stack([2 * order, 2 * order + 1], axis=1).reshape(-1)
         for start, end in pairwise([0, *self._ends]):
             span = slice(start, end)
-            rows = span if order is None else order[span]
-            yield {name: array[rows] if array.ndim else array for name, array in self._arrays.items()}
+            yield span if order is None else order[span]
 
 
 def _columns(data: Feeds, signature: Signature) -> dict[str, Array]:

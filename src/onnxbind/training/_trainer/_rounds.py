@@ -2,7 +2,8 @@
 
 The weights belong to whoever sends them. All else that a round changes is the trainer's `Progress`: its place
 in the data, the place of dropout's stream, and the optimizer's state. A new trainer that takes over another's
-progress computes what the other would have. A round that fails gives back both weights and progress.
+progress computes what the other would have. A round that fails gives back both weights and progress, but
+for the place in the data: a bad batch would otherwise fail every later round.
 """
 
 import math
@@ -15,17 +16,17 @@ import attrs
 import numpy as np
 
 from onnxbind._util import listed
-from onnxbind.errors import Problem, ValidationError
+from onnxbind.errors import ExecutionError, OnnxBindError, Problem, ValidationError
 from onnxbind.training._checkpoint import Array, SignalsHeld
 from onnxbind.training._flat import is_narrow
 from onnxbind.training._optim import not_negative
 from onnxbind.training._session import TrainingSession, core_of
-from onnxbind.training._trainer._batches import Batches, Feeds
+from onnxbind.training._trainer._batches import Batches, Feeds, is_empty
 from onnxbind.training._trainer._best import Best
 from onnxbind.training._trainer._evaluation import Evaluation
 from onnxbind.training._trainer._parameters import TrainingParameters
 from onnxbind.training._trainer._start import Place
-from onnxbind.training._trainer._trainer import BatchLoss, Trainer, TrainingResult
+from onnxbind.training._trainer._trainer import BatchLoss, Diverged, Trainer, TrainingResult, TrainingStep
 
 _MOST_GROWTH = 1000  # Of a batch's loss within a round. A loss below 1 counts as 1.
 _MOST_READ = 1024  # Batches, to choose one from a function that may never end.
@@ -67,7 +68,8 @@ class Progress(NamedTuple):
 class Round:
     """What is asked of one round. Without `epochs` or `steps`, it has the length of the trainer's settings.
 
-    `number` counts from 1. `proximal_mu` adds `mu / 2 * |w - w_received|^2` to the loss, as FedProx does.
+    `number` counts from 1. `learning_rate` is the rate that the warm-up and the schedule scale.
+    `proximal_mu` adds `mu / 2 * |w - w_received|^2` to the loss, as FedProx does.
     """
 
     number: int | None = None
@@ -83,13 +85,37 @@ class _Seen(NamedTuple):
     loss: float
 
 
+@attrs.define
+class _Trail:
+    """What a round has met. A place is an epoch, and a batch within it."""
+
+    first_place: tuple[int, int] | None = None
+    last_place: tuple[int, int] | None = None
+    step_batches: int = 0  # Those of the step in progress.
+    whole_epochs: int = 0
+    whole_epoch_labels: int = 0
+
+
 class RoundTrainer(Trainer):
     """A `Trainer` for `train_round`. With `is_carried`, each new one is given the progress of the last."""
 
     def __init__(
-        self, parameters: TrainingParameters, training: Batches, testing: Batches | None, *, is_carried: bool
+        self,
+        parameters: TrainingParameters,
+        training: Batches | None,
+        testing: Batches | None,
+        *,
+        is_carried: bool,
     ) -> None:
+        self.can_evaluate = not is_empty(testing)
+        self._can_train = not is_empty(training)
+        if not self.can_evaluate:
+            self._require_training_data()
+            testing = None
+        if training is None or not self._can_train:
+            training = []
         super().__init__(parameters, training_batches=training, testing_batches=testing)
+        self._trail = _Trail()
         self._given = parameters
         self._is_carried = is_carried
         self._proximal_mu = 0.0
@@ -98,16 +124,19 @@ class RoundTrainer(Trainer):
 
     def train_round(self, weights: Mapping[str, Array], asked: Round) -> tuple[TrainingResult, int]:
         """Train from `weights`. Also gives the number of labels in one epoch, or in all of the `steps`."""
+        self._require_training_data()
         core = self._core
         epochs, steps = self._length(asked)
         self._proximal_mu = not_negative("proximal-mu", asked.proximal_mu)
+        own_rate = (core.schedule, core.rate, core.is_rate_chosen)
         own = _copies(shared_weights(self._session))
+        if asked.learning_rate is not None:
+            not_negative("learning_rate", asked.learning_rate)
+        if not (self._place.step or self._place.epoch or self._place.batch):
+            self._find_place(weights, own, asked.number, epochs, steps)
         progress = self.progress()
-        rate = core.rate
-        was_rate_chosen = core.is_rate_chosen
+        self._trail = _Trail()
         try:
-            if not self._place.step:
-                self._find_place(weights, own, asked.number, epochs, steps)
             if epochs and self._place.batch:
                 self._meet_short_epoch()  # The rest of an epoch would count as a whole one.
             assign_shared(self._session, weights)
@@ -115,21 +144,41 @@ class RoundTrainer(Trainer):
             if asked.reset_optimizer:
                 self._session.reset_optimizer()
             if asked.learning_rate is not None:
-                self._session.learning_rate = asked.learning_rate
+                core.schedule = attrs.evolve(self._own_schedule(), initial_lr=asked.learning_rate)
+                core.is_rate_chosen = False
             result = self.run(epochs=epochs, steps=steps)
-        except BaseException:
-            assign_shared(self._session, own)
-            self.take_over(progress)
-            core.state.is_torn = False
-            self._diverged_step = None
+            return result, self._samples(result, epochs)
+        except BaseException as error:
+            self._undo(own, progress, moves_on=isinstance(error, OnnxBindError))
             raise
         finally:
             self._received = {}
-            self._peaks = []
             if asked.learning_rate is not None:
-                core.rate = rate
-                core.is_rate_chosen = was_rate_chosen
-        return result, result.labels // (epochs or 1)
+                core.schedule, core.rate, core.is_rate_chosen = own_rate
+
+    def _require_training_data(self) -> None:
+        if not self._can_train:
+            raise ValidationError(Problem("training data", "1 or more rows", "none"))
+
+    def _samples(self, result: TrainingResult, epochs: int | None) -> int:
+        samples = result.labels
+        if epochs and self._trail.whole_epochs:  # With patience, there may be fewer than were asked for.
+            samples = self._trail.whole_epoch_labels // self._trail.whole_epochs
+        if not samples:  # An average divides by the sum of the samples.
+            actual = f"none in {self._met_batches()}"
+            raise ValidationError(Problem("training data", "a label that is not ignored", actual))
+        return samples
+
+    def _undo(self, weights: Mapping[str, Array], progress: Progress, *, moves_on: bool) -> None:
+        assign_shared(self._session, weights)
+        self.take_over(progress)
+        self._core.state.is_torn = False
+        self._diverged_step = None
+        self._peaks = []
+        if moves_on and self._trail.last_place is not None:
+            self._place.epoch, last_batch = self._trail.last_place
+            self._place.batch = last_batch + 1
+            self._save()  # A checkpoint may be what carries the place to the next round.
 
     def progress(self) -> Progress:
         """A copy, which later rounds leave alone."""
@@ -231,10 +280,45 @@ class RoundTrainer(Trainer):
         return super()._evaluate(counts=counts) if is_read else []
 
     def _train_on(self, batch: Feeds) -> BatchLoss:
-        loss = super()._train_on(batch)
+        trail = self._trail
+        trail.last_place = (self._place.epoch, self._place.batch + trail.step_batches)
+        trail.first_place = trail.first_place or trail.last_place
+        trail.step_batches += 1
+        try:
+            loss = super()._train_on(batch)
+        except Diverged:
+            raise
+        except ValidationError as error:
+            raise error.under(f"{self._training.locate(*trail.last_place)}: ") from None
+        except ExecutionError as error:
+            raise ExecutionError(f"{self._training.locate(*trail.last_place)}: {error}") from error
         if loss.weight and (not self._peaks or loss.mean > self._peaks[-1].loss):
             self._peaks = [*self._peaks[:1], _Seen(batch, loss.mean)]
         return loss
+
+    def _finish_step(self, parts: list[BatchLoss], ends_epoch: bool) -> TrainingStep:
+        done = super()._finish_step(parts, ends_epoch)
+        self._trail.step_batches = 0
+        if ends_epoch:
+            self._trail.whole_epochs += 1
+            self._trail.whole_epoch_labels = self._labels
+        return done
+
+    def _diverged(self, cause: str) -> Diverged:
+        where = self._met_batches()
+        is_intact = all(np.isfinite(array).all() for array in shared_weights(self._session).values())
+        if self._trail.step_batches and self._trail.last_place and is_intact:  # No earlier batch did it.
+            where = self._training.locate(*self._trail.last_place)
+        return Diverged(f"{cause}, in {where}; check the data, or lower the learning rate")
+
+    def _met_batches(self) -> str:
+        first = self._trail.first_place
+        last = self._trail.last_place
+        if first is None or last is None:
+            return "the received weights"
+        if first == last:
+            return self._training.locate(*last)
+        return f"batch {first[1]} of epoch {first[0]} to batch {last[1]} of epoch {last[0]}"
 
     def _update(self) -> None:
         if self._proximal_mu:
@@ -259,9 +343,7 @@ class RoundTrainer(Trainer):
                 continue
             before = self._received_loss(batch)  # The batch may just be a hard one.
             if _has_blown_up(loss, before):
-                raise self._diverged(
-                    f"the loss of a batch went from {before:.3g} to {loss:.3g} in this round"
-                )
+                raise self._diverged(f"the loss of a batch went from {before:.3g} to {loss:.3g}")
         for name, moment in self._moments().items():
             if not np.isfinite(moment).all():
                 raise self._diverged(f"the optimizer's {name!r} is not finite")

@@ -18,7 +18,8 @@ _PREFIX = "onnxbind: "
 def summarise(node: NodeProto, summary: NodeProto) -> None:
     """State that `summary` gives the first output of `node`. Its attributes are integers or lists of them."""
     attributes = {item.name: helper.get_attribute_value(item) for item in summary.attribute}
-    node.doc_string = _PREFIX + json.dumps([summary.op_type, list(summary.input), attributes], sort_keys=True)
+    fields = [node.output[0], summary.op_type, list(summary.input), attributes]
+    node.doc_string = _PREFIX + json.dumps(fields, sort_keys=True)
 
 
 def summary_of(node: NodeProto) -> NodeProto | None:
@@ -26,7 +27,9 @@ def summary_of(node: NodeProto) -> NodeProto | None:
     try:
         if not node.doc_string.startswith(_PREFIX):
             return None
-        op_type, inputs, attributes = json.loads(node.doc_string.removeprefix(_PREFIX))
-        return helper.make_node(op_type, inputs, node.output[:1], **attributes)
+        output, op_type, inputs, attributes = json.loads(node.doc_string.removeprefix(_PREFIX))
+        if [output] != node.output[:1]:
+            return None  # An optimiser has given the node another job, and kept its doc string.
+        return helper.make_node(op_type, inputs, [output], **attributes)
     except (TypeError, ValueError, RecursionError):
         return None

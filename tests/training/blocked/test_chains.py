@@ -13,6 +13,7 @@ from tests.training.blocked.nets import (
     checked,
     needs_blocks,
     operators,
+    plainly,
     session_of,
 )
 
@@ -26,7 +27,7 @@ def positive(net, x):
 
 
 def masked_maximum(net, x, c):
-    """The spare channels would be wholly masked, and so infinite."""
+    """Spare channels of zeros would be wholly masked, and so infinite."""
     kept = net("Where", net("Greater", net("Abs", x), 0.01), x, -np.inf)
     return net("MaxPool", kept, kernel_shape=[3, 3], pads=[1] * 4)
 
@@ -44,7 +45,7 @@ def halves_exchanged(net, x, c):
     return net("Sub", second, first)
 
 
-# These keep an image of whole blocks blocked.
+# These keep an image blocked.
 STEPS = {
     **{
         name: lambda net, x, c, name=name: net(name, x)
@@ -238,6 +239,19 @@ def test_an_activation_does_not_hide_a_nan(step, freezes):
     with session_of(net.artifacts(y, freeze_batch_norm=freezes)) as session:
         assert np.isnan(session.train_step({"x": x}).at(0))
         assert np.isnan(session.eval_step({"x": x}).at(0))
+
+
+@pytest.mark.parametrize("step", ["Tanh", "norm and Clip"])
+def test_an_infinity_that_an_activation_tames_leaves_no_nan(step):
+    net = Net(2, 3, 4, 4)
+    made = net.artifacts(net.conv(ALL_STEPS[step](net, net.conv("x", 3, UNEVEN), UNEVEN), UNEVEN, BLOCK))
+    x = net.normal(*net.sizes)
+    x[0, 0, 0, 0] = np.inf
+    feeds = {name: np.array(value) for name, value in made.checkpoint.parameters.items()}
+    expected, *_ = plainly(made.eval_model, feeds | {"x": x}).values()
+    assert np.isfinite(expected)
+    with session_of(made) as session:
+        np.testing.assert_allclose(session.eval_step({"x": x}).at(0), expected, rtol=1e-4)
 
 
 def test_a_batch_with_one_value_for_each_channel_leaves_the_statistics():

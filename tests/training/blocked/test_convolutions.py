@@ -5,6 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tests.training.blocked.nets import BLOCK, Net, assert_same_step, checked, needs_blocks, operators
+from tests.training.models import model_of
 
 pytestmark = needs_blocks
 
@@ -88,6 +89,12 @@ def test_other_groups_stay_plain(filters, group):
     assert found["Conv"] == 1
 
 
+@pytest.mark.parametrize("attribute", ["strides = [1]", "dilations = [0, 1]", "pads = [1, 1]"])
+def test_a_malformed_convolution_is_left_for_the_runtime_to_refuse(attribute):
+    text = f"(float[n,3,4,4] x, float[20,3,1,1] w) => (float[n,20,4,4] y) {{ y = Conv <{attribute}> (x, w) }}"
+    assert operators(model_of(text))["Conv"] == 1
+
+
 def test_a_convolution_of_one_dimension_stays_plain():
     net = Net(2, 3, 4, 4)
     found = checked(
@@ -141,10 +148,43 @@ def test_half_a_block_of_filters_starts_no_chain():
     assert only_layer(3, BLOCK // 2 + 1, 8, 3)["Conv"] == 0
 
 
-def test_a_chain_goes_on_through_few_channels():
+@pytest.mark.parametrize(("channels", "plain_kernels"), [(BLOCK // 4 + 1, 0), (BLOCK // 4, 2)])
+def test_a_chain_ends_at_a_quarter_of_a_block(channels, plain_kernels):
     net = Net(2, 3, 8, 8)
-    found = checked(net, net.conv(net.start(2), 2, 2, (3, 3)))
-    assert found["Conv"] == 0
+    found = checked(net, net.conv(net.start(channels), channels, channels, (3, 3)))
+    assert found["Conv"] == plain_kernels
+
+
+def test_the_gradient_of_a_single_channel_stays_plain():
+    net = Net(2, 1, 8, 8)
+    found = checked(
+        net, net("Tanh", net.conv(net.conv(net("Mul", "x", net.weight(1)), 1, BLOCK), BLOCK, BLOCK))
+    )
+    assert found["ConvTranspose"] == 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "pads", "plain_kernels"), [((1, 5), 0, 0), ((1, 6), 0, 1), ((7, 1), 1, 0)]
+)
+def test_the_gradient_of_a_kernel_that_takes_much_of_the_image_stays_plain(kernel, pads, plain_kernels):
+    net = Net(2, 3, 8, 8)
+    found = checked(net, net.conv(net.start(BLOCK), BLOCK, BLOCK, kernel, pads=[pads, 0, pads, 0]))
+    assert found["ConvTranspose"] == plain_kernels
+
+
+@pytest.mark.parametrize(("group", "stride", "plain_kernels"), [(BLOCK, 2, 0), (BLOCK, 3, 1), (1, 2, 1)])
+def test_enlarging_stays_plain_where_most_products_would_be_with_zeros(group, stride, plain_kernels):
+    net = Net(2, 3, 4, 4)
+    operands = net.start(BLOCK), net.weight(BLOCK, BLOCK // group, 3, 3)
+    found = checked(net, net("ConvTranspose", *operands, group=group, strides=[stride] * 2))
+    assert found["ConvTranspose"] == plain_kernels
+
+
+def test_a_huge_kernel_stays_plain_if_it_is_dense_and_reads_whole_blocks():
+    assert only_layer(BLOCK, BLOCK, 10, 8)["Conv"] == 0
+    assert only_layer(BLOCK, BLOCK, 10, 9)["blocked Conv"] == 0
+    assert only_layer(BLOCK, BLOCK, 10, 9, group=BLOCK)["Conv"] == 0
+    assert only_layer(3, BLOCK, 10, 9)["blocked Conv"] == 1
 
 
 def test_constant_weights_are_left_to_the_runtime_unless_a_chain_has_begun():

@@ -114,7 +114,7 @@ def test_the_options_of_the_caller(options):
     assert_same_step(*mobile(2), options=options)
 
 
-@pytest.mark.parametrize("text", ["", "onnxbind: [", "onnxbind: 3", 'onnxbind: ["Other", ["x"], {}]'])
+@pytest.mark.parametrize("text", ["", "onnxbind: [", "onnxbind: 3"])
 def test_a_graph_whose_summaries_are_lost_keeps_its_own_weight_gradients(text):
     made, x = mobile()
     for node in made.training_model.graph.node:
@@ -122,6 +122,24 @@ def test_a_graph_whose_summaries_are_lost_keeps_its_own_weight_gradients(text):
             node.doc_string = text
     assert_same_step(made, x)
     assert operators(made.training_model)["Scan"] == 0
+
+
+def test_a_summary_of_another_operator_is_ignored():
+    made, _ = mobile()
+    for node in made.training_model.graph.node:
+        node.doc_string = node.doc_string.replace("ConvWeightGradient", "Other")
+    assert operators(made.training_model)["Scan"] == 0
+
+
+def test_a_training_model_that_the_runtime_has_optimised_and_saved(tmp_path):
+    net = Net(2, 3, 8, 8)
+    made = net.artifacts(net.conv("x", 3, 2 * BLOCK, (3, 3), pads=[1] * 4))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(made.training_model.SerializeToString(), options)
+    made.training_model.CopyFrom(onnx.load(tmp_path / "optimized.onnx"))
+    assert_same_step(made, net.normal(*net.sizes))
 
 
 def test_a_summary_that_names_values_which_are_gone_is_ignored():

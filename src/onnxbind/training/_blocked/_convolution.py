@@ -15,7 +15,7 @@ def convolve(op: Layout, window: Window, x: Image, weights: str, bias: str) -> s
         filters = _with_filters_last(op, window, weights, 1)
         return op.kernel("Conv", x.name, filters, bias, group=op.rounded(window.filters), **window.attributes)
     channels = op.rounded(window.channels)
-    filters = _with_filters_last(op, window, op.filled(weights, 4, {1: window.channels}), channels)
+    filters = _with_filters_last(op, window, op.with_idle_inputs(weights, 1, window.channels), channels)
     if window.taps > 1:
         # The kernel wants [O/B, I/B, taps, B, B]. A Gather moves whole blocks, and Transpose single numbers.
         order = np.arange(op.block * window.taps).reshape(op.block, window.taps).T
@@ -56,7 +56,7 @@ def spread(op: Layout, window: Window, mirrored: Window, dy: Image, weights: str
     if window.is_depthwise:
         flipped = op("Slice", weights, [-1, -1], [-1 - taps for taps in window.kernel], [2, 3], [-1, -1])
         return convolve(op, mirrored, _with_gaps(op, dy, window.strides), flipped, bias)
-    filters = _with_channels_last(op, window, op.filled(weights, 4, {0: window.filters}))
+    filters = _with_channels_last(op, window, op.with_idle_inputs(weights, 0, window.filters))
     filters = op("Reshape", filters, [-1, op.rounded(window.filters), *window.kernel])
     return op.kernel("Conv", dy.name, filters, bias, **mirrored.attributes)
 

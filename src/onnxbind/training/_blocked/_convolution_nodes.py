@@ -3,6 +3,8 @@
 Each function tells whether it has taken the node's place.
 """
 
+import math
+
 import attrs
 from onnx import NodeProto
 
@@ -14,6 +16,10 @@ from onnxbind.training._blocked._moving_nodes import zeros_around_pixels
 from onnxbind.training._blocked._values import Values
 from onnxbind.training._blocked._window import Window
 
+_MOST_TAPS = 64  # Of a dense kernel. Past this, its gradients gain no time and take much memory.
+_MOST_SHRINKING = 4  # Pixels. The transpose pads by as much, and the kernel is slow beside padding.
+_MOST_GAPS = 4  # The product of the strides, by which the zeros between pixels multiply a transpose's work.
+
 
 def conv(values: Values, node: NodeProto) -> bool:
     op, x, weights, result = values.op, node.input[0], node.input[1], node.output[0]
@@ -22,8 +28,9 @@ def conv(values: Values, node: NodeProto) -> bool:
     if y is None or window is None:
         return False
     window, x = _with_padding_before(values, window, x)
-    # onnxruntime blocks constant weights itself, and folds the normalisation that follows into them.
-    if not values.is_blocked(x) and (values.view.is_stored(weights) or _is_wasteful(values, window.filters)):
+    if values.view.is_stored(weights) and not values.is_blocked(x):
+        return False  # onnxruntime blocks these itself, and folds the normalisation that follows into them.
+    if not _pays(values, window, window.filters, x):
         return False
     weights = values.plain(weights)
     bias = operand(node, 2) and values.vector(node.input[2], window.filters)
@@ -48,7 +55,7 @@ def conv_transpose(values: Values, node: NodeProto) -> bool:
     window = _window(values, node, weights, result)
     if x is None or y is None or window is None:
         return False
-    if not values.is_blocked(dy) and _is_wasteful(values, window.channels):
+    if not _pays(values, window, window.channels, dy):
         return False
     weights = values.plain(weights)
     bias = operand(node, 2) and values.vector(node.input[2], window.channels)
@@ -59,8 +66,8 @@ def conv_transpose(values: Values, node: NodeProto) -> bool:
         values.set_image(result, found)
         return True
     mirrored = _convolution.mirrored_window(window, attribute(node, "output_padding") or (0, 0))
-    # Most products would be with the zeros between the pixels, which only a depthwise layer can afford.
-    if mirrored is None or (window.is_strided and not window.is_depthwise):
+    most_gaps = _MOST_GAPS if window.is_depthwise else 1
+    if mirrored is None or math.prod(window.strides) > most_gaps or window.shrinking > _MOST_SHRINKING:
         return False
     values.set_image(result, _convolution.spread(op, window, mirrored, values.image(dy), weights, bias))
     return True
@@ -73,7 +80,7 @@ def weight_gradient(values: Values, summary: NodeProto) -> bool:
     if y is None or window is None or y.channels != window.filters:
         return False
     window, x = _with_padding_before(values, window, x)
-    if not values.is_blocked(x) and not values.is_blocked(dy) and _is_wasteful(values, window.filters):
+    if not _pays(values, window, window.filters, x):
         return False
     if _reads_plain(values, window, x):
         if y.pixels is not None and y.pixels < window.channels * window.taps:
@@ -113,9 +120,12 @@ def _with_padding_before(values: Values, window: Window, x: str) -> tuple[Window
     return attrs.evolve(window, pads=both), node.input[0]
 
 
-def _is_wasteful(values: Values, channels: int) -> bool:
-    """Whether half of the work would be on spare channels, which is no way to start a chain."""
-    return 2 * channels <= values.op.block
+def _pays(values: Values, window: Window, results: int, source: str) -> bool:
+    """For `results` channels made of `source`. Spare ones cost as much, but so does leaving a chain."""
+    if window.taps > _MOST_TAPS and not window.is_depthwise and window.channels >= values.op.block:
+        return False
+    least = values.op.block // (4 if values.is_blocked(source) else 2)
+    return results > least
 
 
 def _reads_plain(values: Values, window: Window, x: str) -> bool:

@@ -7,16 +7,15 @@ from typing import Any
 
 from onnx import NodeProto, helper
 
-from onnxbind.graphs import operand
 from onnxbind.training._blocked._layout import Dim, Shape
 from onnxbind.training._blocked._values import Values
 
-# They make finite numbers of the finite numbers in spare channels.
-_KEEP_FINITE = """
-Abs Add And Cast Clip Elu Equal Erf Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity LeakyRelu Less
-LessOrEqual Max Min Mish Mul Neg Not Or Relu Selu Sigmoid Sign Softplus Softsign Sub Sum Tanh
-""".split()  # noqa: SIM905
-OPERATORS = (*_KEEP_FINITE, "Div", "Exp", "Log", "Pow", "Reciprocal", "Sqrt", "Where")
+_OPERATORS = """
+Abs Add And Cast Clip Div Elu Equal Erf Exp Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity
+LeakyRelu Less LessOrEqual Log Max Min Mish Mul Neg Not Or Pow Reciprocal Relu Selu Sigmoid Sign Softplus
+Softsign Sqrt Sub Sum Tanh Where
+"""
+ELEMENTWISE = _OPERATORS.split()
 
 
 def elementwise(values: Values, node: NodeProto) -> bool:
@@ -93,8 +92,6 @@ def _as_it_is(values: Values, node: NodeProto, shape: Shape) -> bool:
     shapes = [values.shape(name) for name in names]
     if not names or any(each is None or each.channels != shape.channels for each in shapes):
         return False
-    if shape.channels != op.rounded(shape.channels) and not _keeps_finite(values, node):
-        return False
     images = {name: values.image(name) for name in names}
     is_flat = len(images) == 1 or all(_has_pixels_of(image.shape, shape) for image in images.values())
     inputs = []
@@ -113,7 +110,3 @@ def _as_it_is(values: Values, node: NodeProto, shape: Shape) -> bool:
 
 def _has_pixels_of(operand_shape: Shape, shape: Shape) -> bool:
     return shape.sides is not None and operand_shape.sides == shape.sides
-
-
-def _keeps_finite(values: Values, node: NodeProto) -> bool:
-    return node.op_type in _KEEP_FINITE or (node.op_type == "Div" and _is_uniform(values, operand(node, 1)))

@@ -17,8 +17,6 @@ Dim: TypeAlias = int | str | None
 Operand: TypeAlias = str | list[int] | float | NDArray[Any]
 """The name of a value, or a constant: a list is of int64, and a number is a float32."""
 
-_REORDERED_AT_ONCE = 4  # ReorderInput takes only multiples of this many channels.
-
 
 @attrs.frozen
 class Shape:
@@ -47,8 +45,9 @@ class Shape:
 class Image:
     """A blocked tensor, and the shape of the plain one that it stands for.
 
-    The graph declares it as `[N, C, H, W]` too, with C rounded up to whole blocks. The spare channels must
-    stay finite, since kernels multiply them by zero.
+    The graph declares it as `[N, C, H, W]` too, with C rounded up to whole blocks. The spare channels repeat
+    the last real one, so no operator makes an infinity or a NaN in them alone. A convolution multiplies them
+    by zero, and would spread that to all of its result.
     """
 
     name: str
@@ -88,20 +87,27 @@ class Layout:
     def rounded(self, channels: int) -> int:
         return self.blocks(channels) * self.block
 
-    def filled(self, tensor: str, rank: int, channels: dict[int, int]) -> str:
-        """A plain tensor with zeros added, so that the `channels` along each axis make whole blocks."""
-        spare = [self.rounded(channels.get(axis, 0)) - channels.get(axis, 0) for axis in range(rank)]
-        return self("Pad", tensor, [0] * rank + spare) if any(spare) else tensor
+    def filled(self, tensor: str, axis: int, channels: int) -> str:
+        """A plain tensor whose `channels` along `axis` are made whole blocks, by repeating the last."""
+        if channels == self.rounded(channels):
+            return tensor
+        places = np.arange(self.rounded(channels))
+        return self("Gather", tensor, places.clip(max=channels - 1), axis=axis)
+
+    def with_idle_inputs(self, weights: str, axis: int, channels: int) -> str:
+        """Plain weights with zeros for the spare channels that they read along `axis`."""
+        pads = [0] * 8
+        pads[4 + axis] = self.rounded(channels) - channels
+        return self("Pad", weights, pads) if any(pads) else weights
 
     def trimmed(self, tensor: str, axis: int, channels: int) -> str:
-        """The inverse of `filled`, for one axis."""
+        """The inverse of `filled`."""
         if channels == self.rounded(channels):
             return tensor
         return self("Slice", tensor, [0], [channels], [axis])
 
     def to_blocked(self, tensor: str, channels: int, *, channels_last: bool = False) -> str:
-        if channels % _REORDERED_AT_ONCE:
-            tensor = self.filled(tensor, 4, {3 if channels_last else 1: channels})
+        tensor = self.filled(tensor, 3 if channels_last else 1, channels)
         return self.kernel("ReorderInput", tensor, channels_last=int(channels_last))
 
     def to_plain(self, blocked: str, channels: int, *, channels_last: bool = False) -> str:

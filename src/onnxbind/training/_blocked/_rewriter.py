@@ -31,7 +31,7 @@ _REWRITES: dict[str, Callable[[Values, NodeProto], bool]] = {
     "Split": _moving_nodes.split,
     **dict.fromkeys(("GlobalAveragePool", "ReduceMean", "ReduceSum"), _summing_nodes.reduction),
     **dict.fromkeys(("Shape", "Size"), _moving_nodes.measure),
-    **dict.fromkeys(_elementwise_nodes.OPERATORS, _elementwise_nodes.elementwise),
+    **dict.fromkeys(_elementwise_nodes.ELEMENTWISE, _elementwise_nodes.elementwise),
 }
 
 

@@ -71,8 +71,6 @@ def batch_norm(values: Values, node: NodeProto) -> bool:
             if name:
                 kept = op("Mul", old, momentum)
                 values.set_vector(name, op("Add", kept, op("Mul", new, 1 - momentum)), channels)
-    # Filled last, as an epsilon of 0 would make 0/0 in the spare channels.
-    root = op("Sqrt", op("Add", op.trimmed(variance, 0, channels), attribute(node, "epsilon", 1e-5)))
-    gain = op.filled(op("Div", op.trimmed(scale, 0, channels), root), 1, {0: channels})
+    gain = op("Div", scale, op("Sqrt", op("Add", variance, attribute(node, "epsilon", 1e-5))))
     values.set_mix(node.output[0], centred.scaled(op, gain).shifted(op, bias))
     return True

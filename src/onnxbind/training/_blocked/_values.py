@@ -90,7 +90,7 @@ class Values:
         source = self.view.before(name, "Squeeze", "Unsqueeze")
         if source in self._vectors:
             return self._vectors[source]
-        return self.op.filled(self.op("Reshape", self.plain(name), [channels]), 1, {0: channels})
+        return self.op.filled(self.op("Reshape", self.plain(name), [channels]), 0, channels)
 
     def plain(self, name: str) -> str:
         """Make the value available under its own name, and give that."""

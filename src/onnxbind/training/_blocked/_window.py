@@ -63,6 +63,11 @@ class Window:
         return [(taps - 1) * gap + 1 for taps, gap in zip(self.kernel, self.dilations, strict=True)]
 
     @property
+    def shrinking(self) -> int:
+        """The most pixels that the image loses at its edges, along either axis."""
+        return max(span - 1 - self.pads[at] - self.pads[at + 2] for at, span in enumerate(self.spans))
+
+    @property
     def is_strided(self) -> bool:
         return self.strides != (1, 1)
 

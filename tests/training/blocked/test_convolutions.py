@@ -1,7 +1,7 @@
 """Each convolution and both of its gradients, whichever way a session computes them."""
 
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.training.blocked.nets import BLOCK, Net, assert_same_step, checked, needs_blocks, operators
@@ -40,6 +40,22 @@ def test_a_dense_convolution(geometry, channels, filters, batch, free, has_bias,
     net = Net(batch, channels, *sides, free=free)
     x = "x" if is_first else net.start(channels)
     checked(net, net.conv(x, channels, filters, kernel, has_bias=has_bias, **attributes))
+
+
+@given(geometries(), st.sampled_from([128, 131]), st.sampled_from([128, 133]), st.booleans())
+@settings(max_examples=25)
+def test_a_late_convolution_or_its_transpose(geometry, channels, filters, is_transposed):
+    sides, kernel, attributes = geometry
+    sides = [min(side, 4) for side in sides]
+    assume(room(sides, kernel, attributes) >= 0)
+    net = Net(1, 3, *sides, free="")
+    y = net.conv(net.start(channels), channels, filters, kernel, **attributes)
+    if is_transposed:
+        assume(not any(attributes["pads"]))
+        y = net(
+            "ConvTranspose", y, net.weight(filters, channels, *kernel), net.weight(channels), **attributes
+        )
+    checked(net, y)
 
 
 @given(geometries(), CHANNELS, st.integers(1, 3), FREE, st.booleans())
@@ -112,9 +128,9 @@ def test_a_convolution_of_one_dimension_stays_plain():
         pytest.param(BLOCK, BLOCK, 7, 1, 1, 1, id="pointwise on an odd side"),
         pytest.param(BLOCK, BLOCK, 8, 3, BLOCK, 1, id="depthwise"),
         pytest.param(BLOCK, BLOCK, 8, 3, BLOCK, 2, id="depthwise with a stride"),
-        pytest.param(64, 64, 3, 3, 1, 1, id="late"),
+        pytest.param(64, 64, 2, 3, 1, 1, id="late"),
         pytest.param(64, 64, 4, 3, 1, 2, id="late with a stride"),
-        pytest.param(64, 64, 3, 1, 1, 1, id="late and pointwise"),
+        pytest.param(64, 64, 2, 1, 1, 1, id="late and pointwise"),
     ],
 )
 def test_the_usual_layers_need_no_plain_kernel(channels, filters, side, kernel, group, strides):
@@ -126,14 +142,22 @@ def test_the_usual_layers_need_no_plain_kernel(channels, filters, side, kernel, 
     assert found["Transpose"] <= 3  # The stored weight gradients have three to five each.
 
 
-def only_layer(channels, filters, side, kernel=1, **attributes):
-    net = Net(2, channels, side, side)
+def only_layer(channels, filters, side, kernel=1, free="n", **attributes):
+    net = Net(2, channels, side, side, free=free)
     return checked(net, net.conv("x", channels, filters, [kernel] * 2, has_bias=False, **attributes))
 
 
 def test_a_late_layer_leaves_its_weights_where_they_are():
-    assert only_layer(96, 96, 4, 3, pads=[1] * 4)["blocked Conv"] == 0
-    assert only_layer(96, 96, 5, 3, pads=[1] * 4)["blocked Conv"] == 1
+    assert only_layer(64, 64, 2, 3, pads=[1] * 4)["blocked Conv"] == 0
+    assert only_layer(64, 64, 3, 3, pads=[1] * 4)["blocked Conv"] == 1
+    assert only_layer(64, 64, 5, 3, pads=[1] * 4, free="")["blocked Conv"] == 0
+    assert only_layer(64, 64, 6, 3, pads=[1] * 4, free="")["blocked Conv"] == 1
+
+
+def test_a_layer_that_is_mostly_spare_channels_stays_plain():
+    assert only_layer(BLOCK + 1, BLOCK + 1, 6, 3)["Conv"] == 1
+    assert only_layer(BLOCK + 4, BLOCK + 4, 6, 3)["Conv"] == 0
+    assert only_layer(BLOCK + 1, BLOCK + 1, 6, 1)["Conv"] == 0
 
 
 def test_a_gradient_goes_sample_by_sample_only_where_that_of_a_sample_is_small():
@@ -164,11 +188,13 @@ def test_the_gradient_of_a_single_channel_stays_plain():
 
 
 @pytest.mark.parametrize(
-    ("kernel", "pads", "plain_kernels"), [((1, 5), 0, 0), ((1, 6), 0, 1), ((7, 1), 1, 0)]
+    ("kernel", "pads", "plain_kernels"), [((3, 5), 0, 0), ((3, 6), 0, 1), ((7, 3), 2, 0)]
 )
 def test_the_gradient_of_a_kernel_that_takes_much_of_the_image_stays_plain(kernel, pads, plain_kernels):
     net = Net(2, 3, 8, 8)
-    found = checked(net, net.conv(net.start(BLOCK), BLOCK, BLOCK, kernel, pads=[pads, 0, pads, 0]))
+    found = checked(
+        net, net.conv(net.start(BLOCK), BLOCK, BLOCK, kernel, BLOCK, strides=[2, 2], pads=[pads, 0, pads, 0])
+    )
     assert found["ConvTranspose"] == plain_kernels
 
 
@@ -181,8 +207,9 @@ def test_enlarging_stays_plain_where_most_products_would_be_with_zeros(group, st
 
 
 def test_a_huge_kernel_stays_plain_if_it_is_dense_and_reads_whole_blocks():
-    assert only_layer(BLOCK, BLOCK, 10, 8)["Conv"] == 0
-    assert only_layer(BLOCK, BLOCK, 10, 9)["blocked Conv"] == 0
+    assert only_layer(BLOCK, BLOCK, 10, 8, pads=[4] * 4)["Conv"] == 0
+    assert only_layer(BLOCK, BLOCK, 10, 9, pads=[4] * 4)["blocked Conv"] == 0
+    assert only_layer(BLOCK, BLOCK, 10, 6)["blocked Conv"] == 0
     assert only_layer(BLOCK, BLOCK, 10, 9, group=BLOCK)["Conv"] == 0
     assert only_layer(3, BLOCK, 10, 9)["blocked Conv"] == 1
 

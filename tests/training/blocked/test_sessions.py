@@ -10,6 +10,7 @@ import pytest
 from onnxbind.errors import OnnxBindError
 from onnxbind.graphs import summary_of
 from onnxbind.sessions import channel_block
+from onnxbind.sessions._backends.onnxruntime import BoundRun
 from onnxbind.training import TrainingSession, set_seed
 from onnxbind.training._convention import GraphRoles
 from onnxbind.training._session import _runtime
@@ -190,6 +191,15 @@ def test_an_empty_batch_has_no_gradient(loaded):
         session.train_step({"x": x})
         assert all(gradient.any() for gradient in session.gradients.values())
     assert list(map(is_blocked, loaded)) == [True, False]
+
+
+def test_closing_a_session_closes_both_of_its_graphs(monkeypatch):
+    closed = []
+    monkeypatch.setattr(BoundRun, "close", lambda run: closed.append(run))
+    made, x = mobile()
+    with session_of(made) as session:
+        session.train_step({"x": x[:0]})
+    assert len(closed) == 2
 
 
 def test_a_batch_that_the_model_empties_itself():

@@ -16,6 +16,7 @@ from onnxbind.training._blocked._moving_nodes import zeros_around_pixels
 from onnxbind.training._blocked._values import Values
 from onnxbind.training._blocked._window import Window
 
+_MOST_WORK = 3  # With spare channels, as a multiple of that without.
 _MOST_TAPS = 64  # Of a dense kernel. Past this, its gradients gain no time and take much memory.
 _MOST_SHRINKING = 4  # Pixels. The transpose pads by as much, and the kernel is slow beside padding.
 _MOST_GAPS = 4  # The product of the strides, by which the zeros between pixels multiply a transpose's work.
@@ -122,10 +123,13 @@ def _with_padding_before(values: Values, window: Window, x: str) -> tuple[Window
 
 def _pays(values: Values, window: Window, results: int, source: str) -> bool:
     """For `results` channels made of `source`. Spare ones cost as much, but so does leaving a chain."""
-    if window.taps > _MOST_TAPS and not window.is_depthwise and window.channels >= values.op.block:
+    op = values.op
+    if results <= op.block // (4 if values.is_blocked(source) else 2):
         return False
-    least = values.op.block // (4 if values.is_blocked(source) else 2)
-    return results > least
+    if window.is_depthwise or window.taps == 1 or window.channels < op.block:
+        return True
+    work = op.rounded(window.channels) * op.rounded(window.filters) / (window.channels * window.filters)
+    return work <= _MOST_WORK and window.taps <= _MOST_TAPS and window.shrinking <= _MOST_SHRINKING
 
 
 def _reads_plain(values: Values, window: Window, x: str) -> bool:

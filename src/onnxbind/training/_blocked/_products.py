@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 from onnxbind.training._blocked._layout import Image, Layout, Shape
 from onnxbind.training._blocked._window import Window
 
-_CHANNELS_PER_PIXEL = 6
+_USUAL_BATCH = 16
 
 
 def is_late(window: Window, x: Shape, y: Shape) -> bool:
+    """Whether a batch's patches are no larger than the weights."""
     if window.is_depthwise or x.pixels is None or y.pixels is None:
         return False
-    return y.pixels * _CHANNELS_PER_PIXEL <= min(window.filters, window.channels)
+    batch = y.batch if isinstance(y.batch, int) else _USUAL_BATCH
+    return batch * y.pixels <= min(window.filters, window.channels)
 
 
 def convolve(op: Layout, window: Window, x: Image, y: Shape, weights: str, bias: str) -> str:

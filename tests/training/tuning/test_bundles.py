@@ -135,3 +135,43 @@ def test_a_float16_weight_that_was_edited_in_place_reaches_its_master(tmp_path):
     session.checkpoint.parameters["w"][...] = 2
     session.export_bundle(tmp_path)
     np.testing.assert_array_equal(load_file(tmp_path / "state.safetensors")["optimizer/master/w"], 2)
+
+
+def classifier(folder, **choices):
+    model = model_of("(float[n,4] x) => (float[n,3] y) { y = MatMul(x, w) }", w=normal(4, 3))
+    session = opened(model, folder / "artifacts", **choices)
+    session.export_bundle(folder)
+    return session
+
+
+LOSS_CHOICES = [{}, {"ignore_index": -1}, {"label_smoothing": 0.1}, {"class_weights": [1, 2, 3]}]
+
+
+@pytest.mark.parametrize("choices", LOSS_CHOICES, ids=str)
+def test_a_negative_label_fails_both_graphs(choices, tmp_path):
+    classifier(tmp_path, **choices)
+    batch = {"x": normal(3, 4), "labels": np.array([0, -2, 1])}
+    with pytest.raises(Exception, match="labels must be class numbers from 0"):
+        bare_steps(tmp_path, batch, 1)
+    with pytest.raises(Exception, match="labels must be class numbers from 0"):
+        onnxruntime.InferenceSession(tmp_path / "eval.onnx").run(None, {**batch, "w": normal(4, 3)})
+
+
+@pytest.mark.parametrize("kind", ["lora", "qlora"])
+def test_a_negative_token_label_fails_the_step(kind, tmp_path):
+    session, batch = session_and_batch(kind, tmp_path / "artifacts")
+    session.export_bundle(tmp_path)
+    with pytest.raises(Exception, match="labels must be class numbers from 0"):
+        bare_steps(tmp_path, batch | {"labels": np.full_like(batch["labels"], -1)}, 1)
+
+
+@pytest.mark.parametrize("choices", LOSS_CHOICES, ids=str)
+def test_ignored_labels_train_as_in_the_session_even_if_no_other_is_left(choices, tmp_path):
+    session = classifier(tmp_path, **choices)
+    ignored = choices.get("ignore_index", -100)
+    some = {"x": normal(3, 4), "labels": np.array([0, ignored, 1])}
+    none = some | {"labels": np.full(3, ignored)}
+    np.testing.assert_allclose(bare_steps(tmp_path, some, 1), steps(session, some, 1), atol=1e-5)
+    assert bare_steps(tmp_path, none, 1) == [0]
+    steps(session, none, 1)
+    np.testing.assert_allclose(bare_steps(tmp_path, some, 1), steps(session, some, 1), atol=1e-5)

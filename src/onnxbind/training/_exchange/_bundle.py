@@ -29,6 +29,7 @@ from onnxbind.training._convention import (
     unmixed,
 )
 from onnxbind.training._exchange import _bundle_folder as files
+from onnxbind.training._exchange._bundle_labels import guard_labels
 from onnxbind.training._exchange._tensor_files import read_object, read_tensors, write_object, write_tensors
 from onnxbind.training._flat import Array, Specs, is_narrow, working_dtype
 from onnxbind.training._optim import Optimizer, UpdateGraph, describe_settings
@@ -68,6 +69,7 @@ def export_bundle(training: Training, rate: float, folder: Path) -> None:
         own = (read_stamp(training.evaluation, "eval") or {}).get("forward_outputs", [])
         outputs = list(dict.fromkeys([training.evaluation.graph.output[0].name, *own]))
         graphs[files.EVAL_FILE] = with_plain_inputs(training.evaluation, roles, outputs)
+        guard_labels(graphs[files.EVAL_FILE])
     for name, model in graphs.items():
         constants = as_inputs(model, training.weights)
         arrays |= _for_state_file(constants)
@@ -209,6 +211,7 @@ class StepGraph(NamedTuple):
 
 def step_graph(training: ModelProto, roles: GraphRoles, specs: Specs, optimizer: Optimizer) -> StepGraph:
     model = with_plain_inputs(training, roles, [value.name for value in training.graph.output])
+    guard_labels(model, roles.counts.get("labels"))
     step = _StepBuilder(model)
     step.add_input(RATE, np.dtype(np.float32), ())
     if roles.random_key:

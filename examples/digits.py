@@ -2,10 +2,11 @@
 
 python examples/digits.py FOLDER    # writes a bundle there, with the digits in data.safetensors
 
-A state that is already trained there stays as it is.
+A state that is already trained there stays as it is. One that cannot be read is moved aside.
 """
 
 import argparse
+import itertools
 import shutil
 import sys
 import tempfile
@@ -13,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from safetensors.numpy import save
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
 from sklearn.datasets import load_digits
 
 from onnxbind import OnnxBindError
@@ -57,6 +59,7 @@ def new_session(artifacts: str) -> TrainingSession:
 
 
 def write_bundle(folder: Path) -> None:
+    move_aside_if_damaged(folder / "state.safetensors")
     with tempfile.TemporaryDirectory() as artifacts, new_session(artifacts) as session:
         try:
             session.export_bundle(folder)
@@ -69,6 +72,18 @@ def write_bundle(folder: Path) -> None:
         draft = folder / f"{name}.safetensors.new"
         draft.write_bytes(save(arrays))
         draft.replace(folder / f"{name}.safetensors")
+
+
+def move_aside_if_damaged(state: Path) -> None:
+    """A file that is cut short may still hold most of a long training."""
+    if not state.is_file():
+        return
+    try:
+        load_file(state)
+    except (SafetensorError, AttributeError, TypeError):  # The last two are for a type that numpy lacks.
+        names = (state.with_name(f"{state.name}.damaged-{number}") for number in itertools.count(1))
+        aside = state.rename(next(name for name in names if not name.exists()))
+        print(f"{state} cannot be read, and is now {aside}. An untrained state takes its place.")
 
 
 def write_around_the_state(session: TrainingSession, folder: Path) -> None:

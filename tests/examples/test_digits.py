@@ -50,6 +50,21 @@ def test_a_trained_state_stays_while_another_file_is_mended(run_digits, name, tm
     assert "keeps its state of 320 steps" in capsys.readouterr().out
 
 
+def test_each_damaged_state_is_moved_aside(run_digits, tmp_path, capsys):
+    run_digits(tmp_path)
+    untrained = (tmp_path / STATE).read_bytes()
+    damaged = {}
+    for number, how in enumerate(["shortened", "halved"], 1):
+        change(tmp_path / STATE, **STEPS)
+        bundles.damage(tmp_path / STATE, how)
+        aside = tmp_path / f"{STATE}.damaged-{number}"
+        damaged[aside] = (tmp_path / STATE).read_bytes()
+        run_digits(tmp_path)
+        assert f"cannot be read, and is now {aside}" in capsys.readouterr().out
+        assert (tmp_path / STATE).read_bytes() == untrained
+    assert {path: path.read_bytes() for path in damaged} == damaged
+
+
 def test_another_networks_training_is_left_alone(run_digits, tmp_path):
     bundles.line(tmp_path)
     change(tmp_path / STATE, **STEPS)

@@ -41,7 +41,8 @@ export async function openGraph(ort, bytes) {
   }
 
   const outputNames = session.outputNames.map((name) => originals.get(name) ?? name);
-  return { inputNames: [...inputs.keys()], outputNames, check, run };
+  const shapeOf = (name) => inputs.get(name)?.shape ?? [];
+  return { inputNames: [...inputs.keys()], outputNames, shapeOf, check, run };
 }
 
 /** A tensor of 16-bit floats as float32. Any other stays as it is. */

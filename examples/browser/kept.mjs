@@ -1,5 +1,5 @@
 // Keeps a bundle's training across reloads, and tells the reader what is kept.
-import { writeTensors } from "./bundle.mjs";
+import { DivergenceError, writeTensors } from "./bundle.mjs";
 import { fingerprint, forget, keep, keptRuns } from "./store.mjs";
 
 const element = (id) => document.getElementById(id);
@@ -53,17 +53,40 @@ export async function keepTraining(bundle, graph, state) {
     tell(`Restored the state of ${run.steps} steps that this browser has kept.`);
   }
 
-  /** Keeps the step that has just given `loss`. */
-  async function record(loss) {
-    losses.push(loss);
+  async function currentRun() {
     const bytes = new Uint8Array(await writeTensors(bundle.state).arrayBuffer());
+    return { start, steps: bundle.steps, state: bytes, losses: [...losses] };
+  }
+
+  async function store(run, reached) {
     try {
-      await keep({ start, steps: bundle.steps, state: bytes, losses });
+      await keep(run, reached);
       isUnsaved = false;
       tell("This browser keeps every step, so a reload loses nothing.");
     } catch (error) {
       isUnsaved = true;
       warn(error);
+    }
+  }
+
+  /** Keeps the step that has just given `loss`, if its weights are sound. */
+  async function record(loss) {
+    await bundle.check();
+    losses.push(loss);
+    await store(await currentRun());
+  }
+
+  /** Runs `train`. If it diverges, all of its steps are undone, since a loss can grow for long before that shows. */
+  async function attempt(train) {
+    const before = await currentRun();
+    try {
+      await train();
+    } catch (cause) {
+      if (!(cause instanceof DivergenceError)) throw cause;
+      const recorded = losses.splice(before.losses.length).length;
+      await bundle.load(before.state);
+      if (recorded > 0) await store(before, before.steps + recorded);
+      throw new Error(`${cause.message}. The state is back at ${before.steps} steps.`, { cause });
     }
   }
 
@@ -84,7 +107,7 @@ export async function keepTraining(bundle, graph, state) {
 
   for (const run of await keptRuns().catch(() => [])) {
     const isServed = fingerprint(run.state) === fingerprint(state);
-    if (run.start !== start && !isServed) offer(run);
+    if (run.start !== start && !isServed && run.losses.length > 0) offer(run);
   }
-  return { losses, catchUp, record };
+  return { losses, catchUp, record, attempt };
 }

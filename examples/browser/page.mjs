@@ -60,7 +60,6 @@ let isTraining = false;
 let shouldPause = false;
 
 async function train() {
-  await kept.catchUp();
   for (let left = batches.length * EPOCHS; left > 0 && !shouldPause; left--) {
     await kept.record(await bundle.step(batches[bundle.steps % batches.length]));
     plot();
@@ -84,7 +83,13 @@ element("train").onclick = async () => {
     return;
   }
   setTraining(true);
-  await train().catch(showError);
+  try {
+    await kept.catchUp();
+    await kept.attempt(train);
+  } catch (error) {
+    showError(error);
+    plot();
+  }
   setTraining(false);
 };
 
@@ -106,6 +111,10 @@ async function guess() {
   const logits = await logitsOf({ image: new ort.Tensor(image, [1, 1, 8, 8]), labels });
   const odds = logits.map((logit) => Math.exp(logit - Math.max(...logits)));
   const total = odds.reduce((sum, each) => sum + each);
+  if (Number.isNaN(total)) {
+    element("guess").textContent = "It cannot read this, since its scores are not finite.";
+    return;
+  }
   for (const [digit, meter] of meters.entries()) meter.value = odds[digit] / total;
   element("guess").textContent = `It reads a ${best(odds)}, and is ${Math.round(100 / total)}% sure.`;
 }

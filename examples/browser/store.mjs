@@ -34,12 +34,12 @@ export const keptRuns = () => transact("readonly", (runs) => runs.getAll());
 
 export const forget = (start) => transact("readwrite", (runs) => runs.delete(start));
 
-/** Keeps `run`, unless another tab has come further. */
-export function keep(run) {
+/** Keeps `run`, unless another tab has come further than `reached` steps. */
+export function keep(run, reached = run.steps - 1) {
   return transact("readwrite", (runs) => {
     const kept = runs.get(run.start);
     kept.onsuccess = () => {
-      if (!kept.result || kept.result.steps < run.steps) runs.put(run);
+      if (!kept.result || kept.result.steps <= reached) runs.put(run);
     };
     return kept;
   });

@@ -25,9 +25,16 @@ export function tensorOf(ort, type, data, dims) {
   return new ort.Tensor(type, data, dims);
 }
 
+/** A Uint8Array on the bytes of an ArrayBuffer, or of a view of one. */
+export function bytesOf(source) {
+  if (ArrayBuffer.isView(source)) return new Uint8Array(source.buffer, source.byteOffset, source.byteLength);
+  if (source instanceof ArrayBuffer) return new Uint8Array(source);
+  throw new TypeError(`expected a Uint8Array or an ArrayBuffer, and got ${source?.constructor?.name ?? source}`);
+}
+
 /** The tensors of a safetensors file, by name. */
 export function readTensors(ort, bytes) {
-  const { entries, body } = split(bytes);
+  const { entries, body } = split(bytesOf(bytes));
   const tensors = [];
   for (const [name, { dtype, shape, data_offsets: offsets }] of Object.entries(entries)) {
     if (!TYPES.has(dtype)) throw new Error(`"${name}" has the type ${dtype}, which onnxruntime-web cannot take`);
@@ -72,7 +79,7 @@ export function writeTensors(tensors) {
   const json = new TextEncoder().encode(JSON.stringify(Object.fromEntries(entries)));
   const header = new Uint8Array(8 * Math.ceil(json.length / 8)).fill(0x20);
   header.set(json);
-  const body = sorted.map(([, { data }]) => new Uint8Array(data.buffer, data.byteOffset, data.byteLength));
+  const body = sorted.map(([, { data }]) => bytesOf(data));
   return new Blob([BigUint64Array.of(BigInt(header.length)), header, ...body]);
 }
 
@@ -87,6 +94,17 @@ export function rowsOf(ort, tensors, first, count) {
     return tensorOf(ort, tensor.type, data, [to - from, ...rest]);
   }
   return Object.fromEntries(Object.entries(tensors).map(([name, tensor]) => [name, cut(tensor)]));
+}
+
+/** Tensors that share no memory with these. */
+export function copyOf(ort, tensors) {
+  function copy(tensor) {
+    if (!tensor?.dims) return tensor;
+    // The slice of a Node Buffer is a view.
+    const data = tensor.data instanceof Uint8Array ? new Uint8Array(tensor.data) : tensor.data.slice();
+    return tensorOf(ort, tensor.type, data, [...tensor.dims]);
+  }
+  return Object.fromEntries(Object.entries(tensors).map(([name, tensor]) => [name, copy(tensor)]));
 }
 
 /** A tensor's values. Those of a 16-bit float come as a Float32Array, which holds them exactly. */

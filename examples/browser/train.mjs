@@ -5,7 +5,6 @@ import { join } from "node:path";
 import * as ort from "onnxruntime-web";
 import { openBundle, writeTensors } from "./bundle.mjs";
 
-const BATCH = 32;
 const STATE = "state.safetensors";
 ort.env.wasm.numThreads = 1;
 
@@ -16,10 +15,11 @@ async function train(folder, steps) {
     return files.get(name);
   }
   const bundle = await openBundle(ort, read);
-  const batches = await bundle.batches("data.safetensors", BATCH);
+  const batches = await bundle.batches("data.safetensors");
   for (let step = 0; step < steps; step++) {
     console.log(await bundle.step(batches[bundle.steps % batches.length]));
   }
+  await bundle.check();
   if (steps > 0) await save(writeTensors(bundle.state), join(folder, STATE), files.get(STATE));
 }
 

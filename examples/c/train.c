@@ -19,6 +19,7 @@
 #include "onnxruntime_c_api.h"
 
 enum { BATCH = 32, MOST_AXES = 8, API_VERSION = 17 };
+enum { MOST_GROWTH = 1000 }; /* Of a batch's loss within a run. A loss below 1 counts as 1. */
 enum { FLOAT32 = 1, FLOAT16 = 10, FLOAT64 = 11, BFLOAT16 = 16 };
 
 /* By ONNX's type number: the name in a safetensors file, and the bytes of an element. */
@@ -32,14 +33,27 @@ typedef struct { const char *path; char *bytes; size_t size; } File;
 /* A tensor in a safetensors file. */
 typedef struct { char *data; size_t bytes, rank; int64_t shape[MOST_AXES]; int type; } Entry;
 
+/* The step's graph. Each input is a part of the state or of the batch, or the rate. */
+typedef struct {
+    const char *path;
+    OrtSession *session;
+    OrtMemoryInfo *cpu;
+    size_t input_count, output_count;
+    char **inputs, **outputs;
+    int *is_batch;
+} Graph;
+/* Which rows of the data a batch has. */
+typedef struct { int64_t first, count; } Rows;
+
 static const OrtApi *ort;
+static char note[96]; /* It ends any message during a step, and names the batch's rows. */
 
 static _Noreturn void fail(const char *format, ...) {
     va_list values;
     va_start(values, format);
     vfprintf(stderr, format, values);
     va_end(values);
-    fputc('\n', stderr);
+    fprintf(stderr, "%s\n", note);
     exit(1);
 }
 
@@ -117,15 +131,25 @@ static int find(File file, const char *name, Entry *entry) {
     return 1;
 }
 
-static Entry batch_of(Entry whole, int64_t step) {
+static Entry batch_of(Entry whole, Rows rows) {
     if (whole.rank == 0) return whole;
-    int64_t rows = whole.shape[0];
-    int64_t first = step % ((rows + BATCH - 1) / BATCH) * BATCH;
-    size_t row = whole.bytes / rows;
-    whole.shape[0] = rows - first < BATCH ? rows - first : BATCH;
-    whole.data += first * row;
-    whole.bytes = whole.shape[0] * row;
+    size_t row = whole.bytes / whole.shape[0];
+    whole.shape[0] = rows.count;
+    whole.data += rows.first * row;
+    whole.bytes = rows.count * row;
     return whole;
+}
+
+/* The size at which the graph fixes an input's first axis, or 0. */
+static int64_t fixed_size_of(OrtSession *session, size_t input) {
+    OrtTypeInfo *type;
+    const OrtTensorTypeAndShapeInfo *info;
+    int64_t size = 0;
+    check(ort->SessionGetInputTypeInfo(session, input, &type));
+    check(ort->CastTypeInfoToTensorInfo(type, &info));
+    if (info) check(ort->GetDimensions(info, &size, 1));
+    ort->ReleaseTypeInfo(type);
+    return size > 0 ? size : 0;
 }
 
 /* The value of one float. An element of any other type gives 0. */
@@ -164,6 +188,42 @@ static double loss_of(OrtValue *result) {
     ort->ReleaseTensorTypeAndShapeInfo(info);
     check(ort->GetTensorMutableData(result, &elements));
     return number_at(elements, type);
+}
+
+/* Runs the graph on these rows, and gives the loss. The caller releases the `results`. */
+static double run(Graph graph, const Entry *sources, Rows rows, OrtValue **results) {
+    OrtValue *feeds[graph.input_count];
+    for (size_t i = 0; i < graph.input_count; i++) {
+        Entry e = graph.is_batch[i] ? batch_of(sources[i], rows) : sources[i];
+        check(ort->CreateTensorWithDataAsOrtValue(graph.cpu, e.data, e.bytes, e.shape, e.rank, e.type, &feeds[i]));
+    }
+    memset(results, 0, graph.output_count * sizeof *results);
+    check_in(graph.path, ort->Run(graph.session, NULL, (const char *const *)graph.inputs,
+                                  (const OrtValue *const *)feeds, graph.input_count,
+                                  (const char *const *)graph.outputs, graph.output_count, results));
+    for (size_t i = 0; i < graph.input_count; i++) ort->ReleaseValue(feeds[i]);
+    return loss_of(results[0]);
+}
+
+/* The loss of a step that changes nothing. */
+static double trial_loss(Graph graph, const Entry *sources, Rows rows) {
+    OrtValue *result;
+    graph.output_count = 1;
+    double loss = run(graph, sources, rows, &result);
+    ort->ReleaseValue(result);
+    return loss;
+}
+
+static int has_blown_up(double loss, double before) {
+    return !isfinite(loss) || (loss > MOST_GROWTH && loss > MOST_GROWTH * fabs(before));
+}
+
+/* Fails if `loss` is far above what the state at the `start` gives on these rows, which may just be hard ones. */
+static void check_loss(Graph graph, const Entry *start, Rows rows, double loss, const char *subject) {
+    double before = trial_loss(graph, start, rows);
+    if (isfinite(before) && has_blown_up(loss, before))
+        fail("%s: the training has diverged: the loss of a batch went from %.3g to %.3g", subject, before, loss);
+    if (!isfinite(loss)) fail("%s: the loss is %f", subject, loss);
 }
 
 /* Replaces the file in one move, if it still has the bytes that it had `before`. */
@@ -223,9 +283,9 @@ int main(int count, char **arguments) {
 
     /* Each input is the rate, a part of the state, or a part of the batch. */
     char *inputs[input_count], *outputs[output_count];
-    Entry sources[input_count], homes[output_count];
+    Entry sources[input_count], start[input_count], homes[output_count];
     int is_batch[input_count];
-    int64_t rows = 0;
+    int64_t rows = 0, fixed_size = 0;
     for (size_t i = 0; i < input_count; i++) {
         check(ort->SessionGetInputName(session, i, allocator, &inputs[i]));
         sources[i] = (Entry){.data = (char *)&rate, .bytes = sizeof rate, .type = FLOAT32};
@@ -233,9 +293,22 @@ int main(int count, char **arguments) {
         if (!is_batch[i]) continue;
         if (!find(data, inputs[i], &sources[i])) fail("neither %s nor %s has '%s'", state.path, data.path, inputs[i]);
         if (sources[i].rank == 0) continue;
+        if (!fixed_size) fixed_size = fixed_size_of(session, i);
         if (rows == 0) rows = sources[i].shape[0];
         if (rows == 0) fail("%s: it has no rows", data.path);
         if (rows != sources[i].shape[0]) fail("%s: its tensors differ in their numbers of rows", data.path);
+    }
+    if (rows < fixed_size)
+        fail("%s: it has %lld rows, and the model takes batches of %lld", data.path, (long long)rows,
+             (long long)fixed_size);
+    /* A model with a fixed batch size cannot take the rows that are left over. */
+    if (fixed_size) rows -= rows % fixed_size;
+    if (rows == 0) rows = 1; /* The batch has only scalars. */
+    int64_t size = fixed_size ? fixed_size : BATCH;
+    int64_t batch_count = (rows + size - 1) / size;
+    /* Steps write over `state`, and `before` keeps what they began with. */
+    for (size_t i = 0; i < input_count; i++) {
+        if (!find(before, inputs[i], &start[i])) start[i] = sources[i];
     }
     /* The loss is the first output. The manifest tells which input each of the others replaces. */
     for (size_t i = 0; i < output_count; i++) {
@@ -247,30 +320,41 @@ int main(int count, char **arguments) {
             fail("%s: '%s' is no part of the state", manifest.path, outputs[i]);
     }
 
+    Graph stepper = {graph, session, cpu, input_count, output_count, inputs, outputs, is_batch};
+    Rows first_rows = {0};
+    double first_loss = 0;
+    char subject[64];
     long steps = atol(arguments[2]);
     for (long long step = first; step - first < steps; step++) {
-        OrtValue *feeds[input_count], *results[output_count];
-        memset(results, 0, sizeof results);
-        for (size_t i = 0; i < input_count; i++) {
-            Entry e = is_batch[i] ? batch_of(sources[i], step) : sources[i];
-            check(ort->CreateTensorWithDataAsOrtValue(cpu, e.data, e.bytes, e.shape, e.rank, e.type, &feeds[i]));
+        Rows batch = {step % batch_count * size, size};
+        if (batch.first + size > rows) batch.count = rows - batch.first;
+        sprintf(subject, "step %lld failed", step + 1);
+        sprintf(note, " (rows %lld to %lld of data.safetensors)", (long long)batch.first,
+                (long long)(batch.first + batch.count - 1));
+        OrtValue *results[output_count];
+        double loss = run(stepper, sources, batch, results);
+        if (has_blown_up(loss, first_loss)) check_loss(stepper, start, batch, loss, subject);
+        /* A loss of 0 may be that of a batch whose labels are all ignored, which shows nothing about the weights. */
+        if (first_loss == 0) {
+            first_rows = batch;
+            first_loss = loss;
         }
-        check_in(graph, ort->Run(session, NULL, (const char *const *)inputs, (const OrtValue *const *)feeds,
-                                 input_count, (const char *const *)outputs, output_count, results));
-        double loss = loss_of(results[0]);
-        if (!isfinite(loss)) fail("step %lld failed: the loss is %f", step + 1, loss);
         for (size_t i = 1; i < output_count; i++) {
             void *elements;
             check(ort->GetTensorMutableData(results[i], &elements));
-            if (has_diverged(elements, homes[i]))
-                fail("step %lld failed: '%s' would not be finite", step + 1, outputs[i]);
+            if (has_diverged(elements, homes[i])) fail("%s: '%s' would not be finite", subject, outputs[i]);
             memcpy(homes[i].data, elements, homes[i].bytes);
         }
         printf("%.7f\n", loss);
         for (size_t i = 0; i < output_count; i++) ort->ReleaseValue(results[i]);
-        for (size_t i = 0; i < input_count; i++) ort->ReleaseValue(feeds[i]);
     }
+    note[0] = 0;
 
+    /* No step has run the last weights. */
+    if (steps > 0) {
+        sprintf(subject, "after step %lld", (long long)first + steps);
+        check_loss(stepper, start, first_rows, trial_loss(stepper, sources, first_rows), subject);
+    }
     save(state, before);
     ort->ReleaseSession(session);
     ort->ReleaseMemoryInfo(cpu);

@@ -1,5 +1,6 @@
 """Bundles of each element type, damage to their files, and a server for the browser example."""
 
+import json
 import runpy
 import shutil
 import threading
@@ -49,6 +50,18 @@ def line(folder, rows=5, rate=0.1):
     model = model_of("(float[n,1] x) => (float[n,1] y) { y = MatMul(x, w) }", w=np.ones((1, 1), np.float32))
     data = {"x": normal(rows, 1), "target": normal(rows, 1, seed=1)}
     return exported(model, data, folder, loss="mse", optimizer=SGD(learning_rate=rate)), data
+
+
+def classifier(folder, rows=40, size="n"):
+    """A session on three classes, and its data. `size` is the first axis of its input."""
+    model = model_of(f"(float[{size},4] x) => (float[{size},3] y) {{ y = MatMul(x, w) }}", w=normal(4, 3))
+    data = {"x": normal(rows, 4), "labels": np.arange(rows) % 3}
+    return exported(model, data, folder), data
+
+
+def set_rate(folder, rate):
+    path = folder / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"learning_rate": rate}))
 
 
 def all_in(dtype, folder):

@@ -19,6 +19,9 @@ pytestmark = [pytest.mark.slow, needs_packages]
 
 ROWS = 40  # Two batches, so a press of Train takes 12 steps.
 FULL_DISK = """IDBObjectStore.prototype.put = function () { this.transaction.abort(); }"""
+COUNT_WRITES = """window.writes = 0;
+    const { put } = IDBObjectStore.prototype;
+    IDBObjectStore.prototype.put = function (run) { writes++; return put.call(this, run); }"""
 NO_STORAGE = """IDBFactory.prototype.open = () => { throw new DOMException("No", "SecurityError"); }"""
 
 
@@ -282,6 +285,45 @@ def test_a_failed_step_is_told_and_the_page_stays_usable(page, folder, name, val
     assert np.isfinite(state["last"]).all()
     page.click("#example")
     page.get_by_text("It reads a").wait_for()
+
+
+@pytest.mark.parametrize("rate", [30, 1e15])
+def test_a_blow_up_leaves_the_state_as_it_was(page, folder, rate):
+    visit(page)
+    train(page)
+    before = saved(page)
+    bundles.set_rate(folder, rate)
+    visit(page)
+    train(page)
+    assert "the training has diverged" in page.inner_text("#status")
+    assert "back at 12 steps" in page.inner_text("#status")
+    assert saved(page) == before
+    page.click("#example")
+    page.get_by_text("It reads a").wait_for()
+    assert visit(page).startswith("After 12 steps")
+    assert saved(page) == before
+
+
+def test_a_late_blow_up_undoes_the_steps_that_were_kept(page, folder):
+    visit(page)
+    train(page)
+    before = saved(page)
+    bundles.set_rate(folder, 1.25)  # The weights of the first step pass, and those of the second do not.
+    page.add_init_script(COUNT_WRITES)
+    visit(page)
+    train(page)
+    assert page.evaluate("writes") > 0
+    assert "back at 12 steps" in page.inner_text("#status")
+    assert plotted(page) == 12
+    assert visit(page).startswith("After 12 steps")
+    assert saved(page) == before
+
+
+def test_scores_that_overflow_are_told(page, folder):
+    change(folder / STATE, **{name: load_file(folder / STATE)[name] * 1e30 for name in ("first", "last")})
+    visit(page)
+    page.click("#example")
+    page.get_by_text("its scores are not finite").wait_for()
 
 
 def test_each_damaged_file_is_named_and_costs_no_training(page, folder):

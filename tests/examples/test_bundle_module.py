@@ -170,6 +170,56 @@ def test_calls_that_overlap_run_in_order(javascript, tmp_path):
     assert contents(result["early"]) == contents((tmp_path / STATE).read_bytes())
 
 
+def test_a_call_takes_its_batch_at_once(javascript, tmp_path):
+    session, batch = bundles.line(tmp_path)
+    losses = javascript(f"""{TRAINING}
+        const calls = [bundle.step(batch)];
+        batch.x.data.fill(2);
+        calls.push(bundle.evaluate(batch).then(({{ loss }}) => loss.data[0]), bundle.step(batch));
+        batch.x = new ort.Tensor("float32", [3, 3, 3, 3, 3], [5, 1]);
+        calls.push(bundle.step(batch));
+        return Promise.all(calls);
+    """)
+    (first,) = steps(session, batch, 1)
+    (second,) = steps(session, batch | {"x": np.full((5, 1), 2, np.float32)}, 1)
+    (third,) = steps(session, batch | {"x": np.full((5, 1), 3, np.float32)}, 1)
+    np.testing.assert_allclose(losses, [first, second, second, third], rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", ["0", "-1", "2.5", '"32"', "null", "NaN"])
+def test_a_bad_batch_size_is_refused(in_chromium, size, tmp_path):
+    bundles.line(tmp_path)
+    message = in_chromium(f'{TRAINING} return errorOf(bundle.batches("data.safetensors", {size}));')
+    assert message == f"the batch size must be a whole number from 1, and is {size}"
+
+
+def test_another_size_than_the_fixed_one_is_refused(in_chromium, tmp_path):
+    bundles.classifier(tmp_path, size=8)
+    message = in_chromium(f'{TRAINING} return errorOf(bundle.batches("data.safetensors", 32));')
+    assert message == "the model takes batches of 8, not 32"
+
+
+@pytest.mark.parametrize("rate", ["-0.01", "null", '"0.1"', "NaN"])
+def test_a_bad_rate_is_refused(in_chromium, rate, tmp_path):
+    bundles.line(tmp_path)
+    message = in_chromium(
+        f"{TRAINING} await bundle.step(batch, 0); return errorOf(bundle.step(batch, {rate}));"
+    )
+    assert message == f"step 2 failed: the rate must be a number from 0, and is {rate}"
+
+
+def test_a_state_loads_from_an_array_buffer_and_not_from_a_blob(javascript, tmp_path):
+    bundles.line(tmp_path)
+    result = javascript(f"""{TRAINING}
+        const blob = writeTensors(bundle.state);
+        await bundle.step(batch);
+        await bundle.load(await blob.arrayBuffer());
+        return {{ steps: bundle.steps, error: await errorOf(bundle.load(blob)) }};
+    """)
+    assert result["steps"] == 0
+    assert result["error"] == "expected a Uint8Array or an ArrayBuffer, and got Blob"
+
+
 def test_a_step_that_diverges_changes_nothing(javascript, tmp_path):
     session, batch = bundles.line(tmp_path)
     result = javascript(f"""{TRAINING}

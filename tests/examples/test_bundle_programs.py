@@ -134,7 +134,80 @@ def test_a_late_nan_in_the_data_is_not_saved(program, tmp_path):
     _, data = bundles.line(tmp_path, rows=70)
     data["x"][40] = np.nan
     change(tmp_path / "data.safetensors", x=data["x"])
-    assert "step 2 failed: the loss is" in refusal(program, tmp_path, "3")
+    message = refusal(program, tmp_path, "3")
+    assert "step 2 failed: the loss is" in message
+    assert "(rows 32 to 63 of data.safetensors)" in message
+
+
+@pytest.mark.parametrize(("rate", "count"), [(100, 1), (100, 3), (1e25, 1), (2, 12)])
+def test_finite_weights_that_have_blown_up_are_not_saved(program, rate, count, tmp_path):
+    bundles.line(tmp_path, rate=rate)
+    change(tmp_path / "data.safetensors", x=np.ones((5, 1), np.float32), target=np.zeros((5, 1), np.float32))
+    assert "the training has diverged" in refusal(program, tmp_path, str(count))
+
+
+@pytest.mark.parametrize(("rate", "is_saved"), [(16, True), (17, False)])
+def test_a_loss_may_grow_a_thousandfold(program, rate, is_saved, tmp_path):
+    bundles.line(tmp_path, rate=rate)  # The loss goes from 1 to (1 - 2 * rate) ** 2.
+    change(tmp_path / "data.safetensors", x=np.ones((5, 1), np.float32), target=np.zeros((5, 1), np.float32))
+    subprocess.run([*program, tmp_path, "1"], capture_output=True)
+    assert load_file(tmp_path / STATE)["optimizer/step"] == int(is_saved)
+
+
+def test_a_network_that_dies_after_a_blow_up_is_not_saved(program, tmp_path):
+    bundles.digits()["write_bundle"](tmp_path)
+    bundles.set_rate(tmp_path, 30)
+    assert "step 2 failed: the training has diverged" in refusal(program, tmp_path, "5")
+
+
+def test_a_hard_batch_is_no_divergence(program, tmp_path):
+    _, data = bundles.line(tmp_path, rows=64, rate=1e-6)
+    data["target"][32:] = 1000
+    change(tmp_path / "data.safetensors", target=data["target"])
+    easy, hard = losses_of(program, tmp_path, 2)
+    assert hard > 1000 * max(easy, 1)
+
+
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_label_that_is_no_class_is_refused_with_its_rows(program, label, tmp_path):
+    _, data = bundles.classifier(tmp_path)
+    data["labels"][35] = label
+    change(tmp_path / "data.safetensors", labels=data["labels"])
+    message = refusal(program, tmp_path, "2")
+    assert "(rows 32 to 39 of data.safetensors)" in message
+    assert ("labels must be class numbers from 0" in message) == (label < 0)
+
+
+def test_training_goes_on_past_a_batch_whose_labels_are_all_ignored(program, tmp_path):
+    session, data = bundles.classifier(tmp_path)
+    data["labels"][32:] = -100
+    change(tmp_path / "data.safetensors", labels=data["labels"])
+    expected = []
+    for first in (0, 32, 0):
+        expected += steps(session, {name: array[first : first + 32] for name, array in data.items()}, 1)
+    np.testing.assert_allclose(losses_of(program, tmp_path, 3), [expected[0], 0, expected[2]], atol=1e-5)
+
+
+def test_the_last_weights_are_tried_on_a_batch_that_has_labels(program, tmp_path):
+    _, data = bundles.classifier(tmp_path)
+    data["labels"][:32] = -100
+    change(tmp_path / "data.safetensors", labels=data["labels"])
+    bundles.set_rate(tmp_path, 1e9)
+    assert "after step 2: the training has diverged" in refusal(program, tmp_path, "2")
+
+
+@pytest.mark.parametrize(("size", "firsts"), [(1, [0, 1, 2]), (16, [0, 16, 0]), (32, [0, 0, 0])])
+def test_a_fixed_batch_size_is_used_without_the_rows_left_over(program, size, firsts, tmp_path):
+    session, data = bundles.classifier(tmp_path, size=size)
+    expected = []
+    for first in firsts:
+        expected += steps(session, {name: array[first : first + size] for name, array in data.items()}, 1)
+    np.testing.assert_allclose(losses_of(program, tmp_path, 3), expected, atol=1e-5)
+
+
+def test_fewer_rows_than_a_fixed_batch_are_refused(program, tmp_path):
+    bundles.classifier(tmp_path, size=41)
+    assert "it has 40 rows, and the model takes batches of 41" in refusal(program, tmp_path, "1")
 
 
 def test_weights_that_overflow_under_a_finite_loss_are_not_saved(program, tmp_path):

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 from onnxbind.errors import OnnxBindError
-from onnxbind.graphs import summary_of
+from onnxbind.graphs import sorted_nodes, summary_of
 from onnxbind.sessions import channel_block
 from onnxbind.sessions._backends.onnxruntime import BoundRun
 from onnxbind.training import TrainingSession, set_seed
@@ -174,6 +174,13 @@ def test_no_unused_weights_or_nodes_are_left_to_load():
     read = {name for node in graph.node for name in node.input} | {value.name for value in graph.output}
     assert {tensor.name for tensor in graph.initializer} <= read
     assert all(read.intersection(node.output) for node in graph.node)
+
+
+def test_an_image_that_two_plain_nodes_read_is_reordered_before_both():
+    net = Net(2, 3, 4, 4)
+    x = net.start(BLOCK)
+    graph = rewritten(net.artifacts(net("Add", net("Sin", x), net("Cos", x))).eval_model).graph
+    assert list(graph.node) == sorted_nodes(graph)
 
 
 def test_a_graph_that_cannot_be_typed_is_left_to_the_runtime():

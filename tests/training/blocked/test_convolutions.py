@@ -167,6 +167,14 @@ def test_a_gradient_goes_sample_by_sample_only_where_that_of_a_sample_is_small()
     assert only_layer(3, BLOCK, 7, 3)["Scan"] == 0
 
 
+@pytest.mark.parametrize(
+    ("filters", "free", "sums"), [(17, "n", 3), (18, "n", 0), (127, "nhw", 3), (128, "nhw", 0)]
+)
+def test_a_dense_gradient_is_summed_over_samples_only_where_their_images_are_large(filters, free, sums):
+    found = only_layer(32, filters, 8, 3, free=free)
+    assert found["ReduceSum"] == 1 + sums  # One is the loss.
+
+
 def test_half_a_block_of_filters_starts_no_chain():
     assert not any(name.startswith("blocked") for name in only_layer(3, BLOCK // 2, 8, 3))
     assert only_layer(3, BLOCK // 2 + 1, 8, 3)["Conv"] == 0

@@ -118,6 +118,11 @@ class Layout:
         channels = image.shape.channels
         return self("Reshape", self.to_plain(image.name, channels, channels_last=True), [-1, channels])
 
+    def columns(self, image: Image) -> str:
+        """The transpose of `rows`. A product that transposed its first operand itself would take longer."""
+        plain = self.to_plain(image.name, image.shape.channels)
+        return self("Reshape", self("Transpose", plain, perm=[1, 0, 2, 3]), [0, -1])
+
     def unfolded(self, image: Image) -> str:
         """The same memory with its five true axes, for standard operators that go by position."""
         return self("Reshape", image.name, [0, self.blocks(image.shape.channels), 0, 0, self.block])

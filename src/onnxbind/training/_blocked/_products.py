@@ -28,12 +28,7 @@ def convolve(op: Layout, window: Window, x: Image, y: Shape, weights: str, bias:
 
 
 def weight_gradient(op: Layout, window: Window, x: Image, dy: Image) -> str:
-    patches = _patches(op, window, x, dy.shape)
-    # Transposed apart: Gemm's own transposition of its first operand takes longer.
-    by_filter = op(
-        "Reshape", op("Transpose", op.to_plain(dy.name, window.filters), perm=[1, 0, 2, 3]), [0, -1]
-    )
-    return op("MatMul", by_filter, patches)
+    return op("MatMul", op.columns(dy), _patches(op, window, x, dy.shape))
 
 
 def spread(op: Layout, window: Window, dy: Image, x: Shape, weights: str) -> str:

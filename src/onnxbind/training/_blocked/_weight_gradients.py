@@ -1,9 +1,13 @@
 """The gradient of a convolution's weights, from blocked images. Each result is in the weights' order."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from onnxbind.training._blocked._layout import Image, Layout
 from onnxbind.training._blocked._window import Window
+
+_USUAL_PIXELS = 256  # Where the sizes are free.
 
 
 def depthwise(op: Layout, window: Window, x: Image, dy: Image) -> str:
@@ -39,13 +43,23 @@ def dense(op: Layout, window: Window, x: Image, dy: Image) -> str:
     pixels = x.shape.pixels
     if window.is_pointwise and pixels is not None and pixels % op.block == 0 and pixels >= narrow:
         return _pointwise(op, x, dy, pixels)
-    cotangents = op.rows(dy)
     if window.is_pointwise:
-        return op("Gemm", cotangents, op.rows(x), transA=1)
-    by_tap = [op("Gemm", patches, cotangents, transA=1) for patches in _patches_by_row(op, window, x, dy)]
-    by_filter = op("Transpose", op("Concat", *by_tap, axis=0))
+        return op("Gemm", op.rows(dy), op.rows(x), transA=1)
+    width = window.kernel[1] * window.channels
+    by_row = [_summed_products(op, dy, patches, width) for patches in _patches_by_row(op, window, x, dy)]
+    by_filter = op("Concat", *by_row, axis=1)
     by_filter = op("Reshape", by_filter, [window.filters, *window.kernel, window.channels])
     return op.to_plain(op.to_blocked(by_filter, window.channels, channels_last=True), window.channels)
+
+
+def _summed_products(op: Layout, dy: Image, patches: str, width: int) -> str:
+    """For each filter, the sum of the patches times its `dy`."""
+    filters = dy.shape.channels
+    if (dy.shape.pixels or _USUAL_PIXELS) <= 2 * filters:
+        return op("MatMul", op.columns(dy), op("Reshape", patches, [-1, width]))
+    # A product for each sample stays in the cache, and here its result is small beside its operands.
+    by_filter = op("Reshape", op.to_plain(dy.name, filters), [0, 0, -1])
+    return op.total(op("MatMul", by_filter, op("Reshape", patches, [0, -1, width])))
 
 
 def _pointwise(op: Layout, x: Image, dy: Image, pixels: int) -> str:
@@ -60,8 +74,8 @@ def _pointwise(op: Layout, x: Image, dy: Image, pixels: int) -> str:
     return op.to_plain(found, wide.shape.channels, channels_last=not widens)
 
 
-def _patches_by_row(op: Layout, window: Window, x: Image, dy: Image) -> list[str]:
-    """For each row of the kernel, a matrix of what it covers. All rows at once would need more memory."""
+def _patches_by_row(op: Layout, window: Window, x: Image, dy: Image) -> Iterator[str]:
+    """For each row of the kernel, what it covers. All rows at once would need more memory."""
     top, left, bottom, right = window.pads
     pixels = op.to_plain(x.name, window.channels, channels_last=True)
     if any(window.pads):
@@ -71,12 +85,9 @@ def _patches_by_row(op: Layout, window: Window, x: Image, dy: Image) -> list[str
     corners = op("Add", op("Unsqueeze", rows, [1]), _starts(op, dy, 3, window.strides[1]))
     first = op("Add", op("Unsqueeze", corners, [2]), np.arange(window.kernel[1]) * window.dilations[1])
     pixels = op("Reshape", pixels, [0, -1, window.channels])
-    matrices = []
     for row in range(window.kernel[0]):
         places = op("Add", first, op("Mul", width, [row * window.dilations[0]]))
-        patches = op("Gather", pixels, places, axis=1)
-        matrices.append(op("Reshape", patches, [-1, window.kernel[1] * window.channels]))
-    return matrices
+        yield op("Gather", pixels, places, axis=1)
 
 
 def _starts(op: Layout, dy: Image, axis: int, stride: int) -> str:

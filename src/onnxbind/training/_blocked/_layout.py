@@ -144,11 +144,11 @@ class Layout:
         A blocked image has the layout of a filter, so this multiplies two images and sums over their pixels.
         One Conv could do all samples as groups, but their number is an attribute, and a batch has any size.
         """
-        names = [self.builder.fresh(f"blocked/{role}") for role in ("image", "filter", "product")]
-        values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * 4) for name in names]
-        node = helper.make_node("Conv", names[:2], names[2:], domain=DOMAIN, **attributes)
         key = "Scan", images, filters, repr(attributes)
         if key not in self._made:
+            names = [self.builder.fresh(f"blocked/{role}") for role in ("image", "filter", "product")]
+            values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * 4) for name in names]
+            node = helper.make_node("Conv", names[:2], names[2:], domain=DOMAIN, **attributes)
             body = helper.make_graph([node], "sample", values[:2], values[2:])
             self._made[key] = self.builder("Scan", images, filters, body=body, num_scan_inputs=2)
         return self._made[key]

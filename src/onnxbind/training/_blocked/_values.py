@@ -78,9 +78,8 @@ class Values:
         if name in self._images:
             return self._images[name]
         shape = self._known_shape(name)
-        return Image(
-            self._cast_like(name, self.op.to_blocked(self._as_float(name, name), shape.channels)), shape
-        )
+        blocked = self.op.to_blocked(self._as_float(name, name), shape.channels)
+        return Image(self._cast_like(name, blocked), shape)
 
     def mix(self, name: str) -> Mix:
         return self._mixes.get(name) or Mix.of(self.image(name))

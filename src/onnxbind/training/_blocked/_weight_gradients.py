@@ -20,9 +20,8 @@ def depthwise(op: Layout, window: Window, x: Image, dy: Image) -> str:
 def of_plain(op: Layout, window: Window, x: str, dy: Image) -> str:
     """For a plain `x` of a few channels. Each is an image of its own, which all of `dy` slides over."""
     top, left, bottom, right = window.pads
-    padded = op(
-        "Pad", x, [0, 0, top, left, 0, 0, bottom, right]
-    )  # The kernel is slow beside padding of its own.
+    # The kernel is slow beside padding of its own.
+    padded = op("Pad", x, [0, 0, top, left, 0, 0, bottom, right])
     found = op.to_plain(_correlated(op, window, op("Unsqueeze", padded, [2]), dy), window.filters)
     return op("Transpose", _within_kernel(op, window, found), perm=[1, 0, 2, 3])
 

@@ -10,14 +10,14 @@ import attrs
 import numpy as np
 from onnx import TensorProto
 
-from onnxbind.training._blocked._layout import Image, Layout, Shape
+from onnxbind.training._blocked._layout import BlockedOps, Image, Shape
 
 _LONGEST_SUM = 1024  # Pixels. The kernels add in order, so a longer sum goes by rows to keep its precision.
 _WORTH_A_CALL = 1 << 16  # Elements of a sample. Below this, one product of all samples is the faster.
 
 
 @attrs.frozen
-class Term:
+class Summand:
     image: Image
     gain: str | None = None
 
@@ -26,34 +26,34 @@ class Term:
 class Mix:
     """A sum of images of one shape, each times a vector, plus the vector `shift`. It is not yet computed."""
 
-    terms: tuple[Term, ...]
+    terms: tuple[Summand, ...]
     shift: str | None = None
 
     @classmethod
     def of(cls, image: Image) -> "Mix":
-        return cls((Term(image),))
+        return cls((Summand(image),))
 
     @property
     def shape(self) -> Shape:
         return self.terms[0].image.shape
 
-    def scaled(self, op: Layout, factor: str) -> "Mix":
+    def scaled(self, op: BlockedOps, factor: str) -> "Mix":
         terms = [
-            Term(term.image, op("Mul", term.gain, factor) if term.gain else factor) for term in self.terms
+            Summand(term.image, op("Mul", term.gain, factor) if term.gain else factor) for term in self.terms
         ]
         return Mix(tuple(terms), self.shift and op("Mul", self.shift, factor))
 
-    def negated(self, op: Layout) -> "Mix":
+    def negated(self, op: BlockedOps) -> "Mix":
         return self.scaled(op, op("Neg", _ones(op, self.shape)))
 
-    def shifted(self, op: Layout, amount: str) -> "Mix":
+    def shifted(self, op: BlockedOps, amount: str) -> "Mix":
         return Mix(self.terms, op("Add", self.shift, amount) if self.shift else amount)
 
-    def plus(self, op: Layout, other: "Mix") -> "Mix":
+    def plus(self, op: BlockedOps, other: "Mix") -> "Mix":
         both = Mix(self.terms + other.terms, self.shift)
         return both.shifted(op, other.shift) if other.shift else both
 
-    def computed(self, op: Layout, **activation: Any) -> Image:
+    def computed(self, op: BlockedOps, **activation: Any) -> Image:
         """One pass for each term. A term without a gain comes first, and is only added to."""
         *others, last = sorted(self.terms, key=lambda term: term.gain is not None)
         total = ""
@@ -67,27 +67,27 @@ class Mix:
         return Image(found, self.shape)
 
 
-def _ones(op: Layout, shape: Shape) -> str:
+def _ones(op: BlockedOps, shape: Shape) -> str:
     return op("Identity", np.ones(op.rounded(shape.channels), np.float32))
 
 
-def _in_one_row(op: Layout, image: Image) -> str:
+def _in_one_row(op: BlockedOps, image: Image) -> str:
     """The kernel is called once for each row."""
     return image.name if image.shape.sides is None else op("Reshape", image.name, [0, 0, 1, -1])
 
 
-def _scale_and_add(op: Layout, term: Term, shift: str, total: str, **activation: Any) -> str:
+def _scale_and_add(op: BlockedOps, term: Summand, shift: str, total: str, **activation: Any) -> str:
     shape = term.image.shape
     gain = op("Reshape", term.gain or _ones(op, shape), [-1, 1, 1, 1])
     group = op.rounded(shape.channels)
     return op.kernel("Conv", _in_one_row(op, term.image), gain, shift, total, group=group, **activation)
 
 
-def pixel_count(op: Layout, image: Image) -> str:
+def pixel_count(op: BlockedOps, image: Image) -> str:
     return op("Cast", op("Mul", op.size(image, 2), op.size(image, 3)), to=TensorProto.FLOAT)
 
 
-def means(op: Layout, image: Image) -> str:
+def means(op: BlockedOps, image: Image) -> str:
     """The mean of each channel of each sample, as a matrix."""
     channels = op.rounded(image.shape.channels)
     name, pixels = image.name, image.shape.pixels
@@ -97,7 +97,7 @@ def means(op: Layout, image: Image) -> str:
     return op("Reshape", op.kernel("GlobalAveragePool", name), [0, channels])
 
 
-def product_means(op: Layout, left: Image, right: Image) -> str:
+def product_means(op: BlockedOps, left: Image, right: Image) -> str:
     """`means` of the product of two images of one shape, which a large image need not write out."""
     shape = left.shape
     if shape.sides is None or shape.channels * shape.sides[0] * shape.sides[1] < _WORTH_A_CALL:
@@ -115,6 +115,6 @@ def product_means(op: Layout, left: Image, right: Image) -> str:
     )
 
 
-def over_samples(op: Layout, by_sample: str, image: Image) -> str:
+def over_samples(op: BlockedOps, by_sample: str, image: Image) -> str:
     """The mean of the rows of a matrix that has one for each sample of `image`."""
     return op("Div", op.total(by_sample), op("Cast", op.size(image, 0), to=TensorProto.FLOAT))

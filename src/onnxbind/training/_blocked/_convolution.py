@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from onnxbind.training._blocked._layout import Image, Layout
-from onnxbind.training._blocked._window import Window
+from onnxbind.training._blocked._layout import BlockedOps, Image
+from onnxbind.training._blocked._window import ConvWindow
 
 
-def convolve(op: Layout, window: Window, x: Image, weights: str, bias: str) -> str:
+def convolve(op: BlockedOps, window: ConvWindow, x: Image, weights: str, bias: str) -> str:
     """`bias` is filled to whole blocks, or is the empty name."""
     if window.is_depthwise:
         filters = _with_filters_last(op, window, weights, 1)
@@ -24,19 +24,19 @@ def convolve(op: Layout, window: Window, x: Image, weights: str, bias: str) -> s
     return op.kernel("Conv", x.name, filters, bias, **window.attributes)
 
 
-def convolve_plain(op: Layout, window: Window, x: str, weights: str, bias: str) -> str:
+def convolve_plain(op: BlockedOps, window: ConvWindow, x: str, weights: str, bias: str) -> str:
     """The kernel reads an input of less than one block, such as a picture's colours, in the plain layout."""
     filters = _with_filters_last(op, window, weights, window.channels)
     return op.kernel("Conv", x, filters, bias, **window.attributes)
 
 
-def _with_filters_last(op: Layout, window: Window, weights: str, channels: int) -> str:
+def _with_filters_last(op: BlockedOps, window: ConvWindow, weights: str, channels: int) -> str:
     """[O/B, I, taps, B]: the blocked layout of an image whose channels are the filters."""
     blocked = op.to_blocked(op("Reshape", weights, [1, window.filters, 1, -1]), window.filters)
     return op("Reshape", blocked, [-1, channels, *window.kernel])
 
 
-def mirrored_window(window: Window, output_padding: Sequence[int]) -> Window | None:
+def mirrored_window(window: ConvWindow, output_padding: Sequence[int]) -> ConvWindow | None:
     """The Conv that computes the transpose of `window`, once zeros follow each pixel to fill the stride."""
     before = [span - 1 - pad for span, pad in zip(window.spans, window.pads[:2], strict=True)]
     after = [
@@ -51,7 +51,9 @@ def mirrored_window(window: Window, output_padding: Sequence[int]) -> Window | N
     return attrs.evolve(window, filters=window.channels, channels=window.filters, strides=(1, 1), pads=pads)
 
 
-def spread(op: Layout, window: Window, mirrored: Window, dy: Image, weights: str, bias: str) -> str:
+def spread(
+    op: BlockedOps, window: ConvWindow, mirrored: ConvWindow, dy: Image, weights: str, bias: str
+) -> str:
     """The transpose of `convolve`."""
     if window.is_depthwise:
         flipped = op("Slice", weights, [-1, -1], [-1 - taps for taps in window.kernel], [2, 3], [-1, -1])
@@ -61,7 +63,7 @@ def spread(op: Layout, window: Window, mirrored: Window, dy: Image, weights: str
     return op.kernel("Conv", dy.name, filters, bias, **mirrored.attributes)
 
 
-def _with_channels_last(op: Layout, window: Window, weights: str) -> str:
+def _with_channels_last(op: BlockedOps, window: ConvWindow, weights: str) -> str:
     """[I/B, O/B, taps backwards, B, B]: the order of `convolve`, for the mirrored kernel."""
     if window.taps == 1:
         as_pixels = op("Reshape", weights, [1, 1, -1, window.channels])
@@ -72,7 +74,7 @@ def _with_channels_last(op: Layout, window: Window, weights: str) -> str:
     return op("Gather", blocks, places[..., ::-1].transpose(2, 0, 3, 1))
 
 
-def _with_gaps(op: Layout, image: Image, strides: Sequence[int]) -> Image:
+def _with_gaps(op: BlockedOps, image: Image, strides: Sequence[int]) -> Image:
     down, across = strides
     if down == across == 1:
         return image

@@ -14,7 +14,7 @@ from onnxbind.training._blocked._channels import Mix
 from onnxbind.training._blocked._layout import Image
 from onnxbind.training._blocked._moving_nodes import zeros_around_pixels
 from onnxbind.training._blocked._values import Values
-from onnxbind.training._blocked._window import Window
+from onnxbind.training._blocked._window import ConvWindow
 
 _MOST_WORK = 3  # With spare channels, as a multiple of that without.
 _MOST_TAPS = 64  # Of a dense kernel. Past this, its gradients gain no time and take much memory.
@@ -99,19 +99,19 @@ def weight_gradient(values: Values, summary: NodeProto) -> bool:
     return True
 
 
-def _window(values: Values, node: NodeProto, weights: str, x: str) -> Window | None:
+def _window(values: Values, node: NodeProto, weights: str, x: str) -> ConvWindow | None:
     sizes = [size for size in values.dims(weights) or () if isinstance(size, int)]
     dims = values.dims(x) or []
     if len(sizes) != 4 or len(dims) != 4 or not values.is_float(weights):
         return None
     _, channels, height, width = dims
-    window = Window.of(node, sizes, height, width)
+    window = ConvWindow.of(node, sizes, height, width)
     if window is None or (isinstance(channels, int) and channels != window.channels):
         return None
     return window
 
 
-def _with_padding_before(values: Values, window: Window, x: str) -> tuple[Window, str]:
+def _with_padding_before(values: Values, window: ConvWindow, x: str) -> tuple[ConvWindow, str]:
     """Models from TensorFlow pad an image in a node of its own, which the kernel can do without a copy."""
     node = values.view.made_by(x, "Pad")
     pads = None if node is None else zeros_around_pixels(values, node)
@@ -121,7 +121,7 @@ def _with_padding_before(values: Values, window: Window, x: str) -> tuple[Window
     return attrs.evolve(window, pads=both), node.input[0]
 
 
-def _pays(values: Values, window: Window, results: int, source: str) -> bool:
+def _pays(values: Values, window: ConvWindow, results: int, source: str) -> bool:
     """For `results` channels made of `source`. Spare ones cost as much, but so does leaving a chain."""
     op = values.op
     if results <= op.block // (4 if values.is_blocked(source) else 2):
@@ -132,5 +132,5 @@ def _pays(values: Values, window: Window, results: int, source: str) -> bool:
     return work <= _MOST_WORK and window.taps <= _MOST_TAPS and window.shrinking <= _MOST_SHRINKING
 
 
-def _reads_plain(values: Values, window: Window, x: str) -> bool:
+def _reads_plain(values: Values, window: ConvWindow, x: str) -> bool:
     return window.channels < values.op.block and not window.is_depthwise and not values.is_blocked(x)

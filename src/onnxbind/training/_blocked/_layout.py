@@ -54,7 +54,7 @@ class Image:
     shape: Shape
 
 
-class Layout:
+class BlockedOps:
     """Adds nodes for blocks of `block` channels. A node that it has added before is not added again."""
 
     def __init__(self, model: ModelProto, block: int) -> None:

@@ -7,13 +7,13 @@ once for each sample, so here the weights stay as they are and the images are re
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxbind.training._blocked._layout import Image, Layout, Shape
-from onnxbind.training._blocked._window import Window
+from onnxbind.training._blocked._layout import BlockedOps, Image, Shape
+from onnxbind.training._blocked._window import ConvWindow
 
 _USUAL_BATCH = 16
 
 
-def is_late(window: Window, x: Shape, y: Shape) -> bool:
+def is_late(window: ConvWindow, x: Shape, y: Shape) -> bool:
     """Whether a batch's patches are no larger than the weights."""
     if window.is_depthwise or x.pixels is None or y.pixels is None:
         return False
@@ -21,17 +21,17 @@ def is_late(window: Window, x: Shape, y: Shape) -> bool:
     return batch * y.pixels <= min(window.filters, window.channels)
 
 
-def convolve(op: Layout, window: Window, x: Image, y: Shape, weights: str, bias: str) -> str:
+def convolve(op: BlockedOps, window: ConvWindow, x: Image, y: Shape, weights: str, bias: str) -> str:
     """`bias` is plain, or is the empty name."""
     matrix = op("Reshape", weights, [window.filters, -1])
     return _from_rows(op, op("Gemm", _patches(op, window, x, y), matrix, bias, transB=1), y)
 
 
-def weight_gradient(op: Layout, window: Window, x: Image, dy: Image) -> str:
+def weight_gradient(op: BlockedOps, window: ConvWindow, x: Image, dy: Image) -> str:
     return op("MatMul", op.columns(dy), _patches(op, window, x, dy.shape))
 
 
-def spread(op: Layout, window: Window, dy: Image, x: Shape, weights: str) -> str:
+def spread(op: BlockedOps, window: ConvWindow, dy: Image, x: Shape, weights: str) -> str:
     """The transpose of `convolve`: each pixel of `x` adds up its shares of the patches that it is in."""
     patches = op("MatMul", op.rows(dy), op("Reshape", weights, [window.filters, -1]))
     if window.is_pointwise:
@@ -44,12 +44,12 @@ def spread(op: Layout, window: Window, dy: Image, x: Shape, weights: str) -> str
     return op("Reshape", op.total(shares, [2]), [0, op.rounded(window.channels), *_sides(x)])
 
 
-def _from_rows(op: Layout, rows: str, shape: Shape) -> str:
+def _from_rows(op: BlockedOps, rows: str, shape: Shape) -> str:
     pixels = op("Reshape", rows, [-1, *_sides(shape), shape.channels])
     return op.to_blocked(pixels, shape.channels, channels_last=True)
 
 
-def _patches(op: Layout, window: Window, x: Image, y: Shape) -> str:
+def _patches(op: BlockedOps, window: ConvWindow, x: Image, y: Shape) -> str:
     """A row for each pixel of `y`, with what its window covers, in the order of a filter's weights."""
     if window.is_pointwise:
         return op.rows(x)
@@ -59,7 +59,7 @@ def _patches(op: Layout, window: Window, x: Image, y: Shape) -> str:
     return op("Reshape", op.to_plain(by_patch, window.channels), [0, -1])
 
 
-def _take(op: Layout, blocked: str, count: int, places: NDArray[np.int64]) -> str:
+def _take(op: BlockedOps, blocked: str, count: int, places: NDArray[np.int64]) -> str:
     """The blocks at `places`, among the `count` that each sample has. Place -1 gives zeros."""
     blocks = op("Reshape", blocked, [-1, count, op.block])
     if places.min() < 0:
@@ -67,7 +67,7 @@ def _take(op: Layout, blocked: str, count: int, places: NDArray[np.int64]) -> st
     return op("Gather", blocks, places.astype(np.int32), axis=1)
 
 
-def _places(op: Layout, window: Window, x: Shape, y: Shape) -> NDArray[np.int64]:
+def _places(op: BlockedOps, window: ConvWindow, x: Shape, y: Shape) -> NDArray[np.int64]:
     """By row and column of `y`, block of channels and tap: the block of `x`, or -1 in the padding."""
     height, width = _sides(x)
     rows, columns, blocks, down, across = np.ix_(

@@ -16,7 +16,7 @@ from onnxbind.graphs import (
     used_names,
 )
 from onnxbind.training._blocked import _convolution_nodes, _elementwise_nodes, _moving_nodes, _summing_nodes
-from onnxbind.training._blocked._layout import DOMAIN, Layout
+from onnxbind.training._blocked._layout import DOMAIN, BlockedOps
 from onnxbind.training._blocked._values import Values
 
 _OLDEST_OPSET = 15
@@ -43,7 +43,7 @@ def use_blocked_kernels(model: ModelProto, block_size: Callable[[], int | None])
     block = block_size()
     if block is None:
         return False
-    op = Layout(model, block)
+    op = BlockedOps(model, block)
     if op.builder.opset < _OLDEST_OPSET:
         return False
     try:

@@ -5,13 +5,13 @@ from onnx import ModelProto, NodeProto, TensorProto, TypeProto
 from onnxbind.graphs import operand
 from onnxbind.training._artifacts import GraphView
 from onnxbind.training._blocked._channels import Mix
-from onnxbind.training._blocked._layout import Dim, Image, Layout, Shape
+from onnxbind.training._blocked._layout import BlockedOps, Dim, Image, Shape
 
 
 class Values:
     """A value is reordered only where a node wants the other layout, so a chain of layers stays blocked."""
 
-    def __init__(self, model: ModelProto, op: Layout) -> None:
+    def __init__(self, model: ModelProto, op: BlockedOps) -> None:
         from onnxbind.autodiff import infer_values  # A session without convolutions never loads it.
 
         self.view = GraphView(model)

@@ -4,20 +4,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxbind.training._blocked._layout import Image, Layout
-from onnxbind.training._blocked._window import Window
+from onnxbind.training._blocked._layout import BlockedOps, Image
+from onnxbind.training._blocked._window import ConvWindow
 
 _USUAL_PIXELS = 256  # Where the sizes are free.
 
 
-def depthwise(op: Layout, window: Window, x: Image, dy: Image) -> str:
+def depthwise(op: BlockedOps, window: ConvWindow, x: Image, dy: Image) -> str:
     """Each channel of `dy` slides over that of `x`, as if it were the kernel."""
     group = op.rounded(window.channels)
     found = _correlated(op, window, op("Unsqueeze", x.name, [1]), dy, group=group, pads=window.pads)
     return _within_kernel(op, window, op.to_plain(found, window.channels))
 
 
-def of_plain(op: Layout, window: Window, x: str, dy: Image) -> str:
+def of_plain(op: BlockedOps, window: ConvWindow, x: str, dy: Image) -> str:
     """For a plain `x` of a few channels. Each is an image of its own, which all of `dy` slides over."""
     top, left, bottom, right = window.pads
     # The kernel is slow beside padding of its own.
@@ -26,18 +26,18 @@ def of_plain(op: Layout, window: Window, x: str, dy: Image) -> str:
     return op("Transpose", _within_kernel(op, window, found), perm=[1, 0, 2, 3])
 
 
-def _correlated(op: Layout, window: Window, images: str, dy: Image, **attributes: object) -> str:
+def _correlated(op: BlockedOps, window: ConvWindow, images: str, dy: Image, **attributes: object) -> str:
     filters = op("Unsqueeze", dy.name, [2])
     steps = {"strides": window.dilations, "dilations": window.strides}
     return op.total(op.sample_by_sample(images, filters, **steps, **attributes))
 
 
-def _within_kernel(op: Layout, window: Window, found: str) -> str:
+def _within_kernel(op: BlockedOps, window: ConvWindow, found: str) -> str:
     """Where a stride leaves the last pixels unread, `dy` slides further than the kernel reaches."""
     return op("Slice", found, [0, 0], list(window.kernel), [2, 3])
 
 
-def dense(op: Layout, window: Window, x: Image, dy: Image) -> str:
+def dense(op: BlockedOps, window: ConvWindow, x: Image, dy: Image) -> str:
     narrow = min(window.filters, window.channels)
     pixels = x.shape.pixels
     if window.is_pointwise and pixels is not None and pixels % op.block == 0 and pixels >= narrow:
@@ -51,7 +51,7 @@ def dense(op: Layout, window: Window, x: Image, dy: Image) -> str:
     return op.to_plain(op.to_blocked(by_filter, window.channels, channels_last=True), window.channels)
 
 
-def _summed_products(op: Layout, dy: Image, patches: str, width: int) -> str:
+def _summed_products(op: BlockedOps, dy: Image, patches: str, width: int) -> str:
     """For each filter, the sum of the patches times its `dy`."""
     filters = dy.shape.channels
     if (dy.shape.pixels or _USUAL_PIXELS) <= 2 * filters:
@@ -61,7 +61,7 @@ def _summed_products(op: Layout, dy: Image, patches: str, width: int) -> str:
     return op.total(op("MatMul", by_filter, op("Reshape", patches, [0, -1, width])))
 
 
-def _pointwise(op: Layout, x: Image, dy: Image, pixels: int) -> str:
+def _pointwise(op: BlockedOps, x: Image, dy: Image, pixels: int) -> str:
     """The wider image is a filter as it lies, whose inputs are its pixels. Only the narrower is reordered."""
     widens = dy.shape.channels >= x.shape.channels
     wide, narrow = (dy, x) if widens else (x, dy)
@@ -73,7 +73,7 @@ def _pointwise(op: Layout, x: Image, dy: Image, pixels: int) -> str:
     return op.to_plain(found, wide.shape.channels, channels_last=not widens)
 
 
-def _patches_by_row(op: Layout, window: Window, x: Image, dy: Image) -> Iterator[str]:
+def _patches_by_row(op: BlockedOps, window: ConvWindow, x: Image, dy: Image) -> Iterator[str]:
     """For each row of the kernel, what it covers. All rows at once would need more memory."""
     top, left, bottom, right = window.pads
     pixels = op.to_plain(x.name, window.channels, channels_last=True)
@@ -89,7 +89,7 @@ def _patches_by_row(op: Layout, window: Window, x: Image, dy: Image) -> Iterator
         yield op("Gather", pixels, places, axis=1)
 
 
-def _starts(op: Layout, dy: Image, axis: int, stride: int) -> str:
+def _starts(op: BlockedOps, dy: Image, axis: int, stride: int) -> str:
     """Where each window starts along an axis."""
     limit = op("Squeeze", op("Mul", op.size(dy, axis), [stride]))
     return op("Range", np.array(0, np.int64), limit, np.array(stride, np.int64))

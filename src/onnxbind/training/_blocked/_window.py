@@ -10,7 +10,7 @@ from onnxbind.training._blocked._layout import Dim
 
 
 @attrs.frozen
-class Window:
+class ConvWindow:
     """A Conv from `channels` to `filters`. `pads` are in ONNX's order: top, left, bottom, right."""
 
     filters: int
@@ -22,7 +22,7 @@ class Window:
     pads: tuple[int, ...]
 
     @classmethod
-    def of(cls, node: NodeProto, weights: list[int], height: Dim, width: Dim) -> "Window | None":
+    def of(cls, node: NodeProto, weights: list[int], height: Dim, width: Dim) -> "ConvWindow | None":
         """For weights and an image of these sizes. None if there is no blocked kernel for it."""
         filters, per_group, *kernel = weights
         group = attribute(node, "group", 1)
@@ -42,7 +42,7 @@ class Window:
             return window._keeping_size([height, width], extra_first=mode == b"SAME_LOWER")
         return window
 
-    def _keeping_size(self, sides: list[Dim], *, extra_first: bool) -> "Window | None":
+    def _keeping_size(self, sides: list[Dim], *, extra_first: bool) -> "ConvWindow | None":
         small, large = [], []
         for size, stride, span in zip(sides, self.strides, self.spans, strict=True):
             if not isinstance(size, int) and stride > 1:

@@ -68,13 +68,9 @@ class ConvWindow:
         return max(span - 1 - self.pads[at] - self.pads[at + 2] for at, span in enumerate(self.spans))
 
     @property
-    def is_strided(self) -> bool:
-        return self.strides != (1, 1)
-
-    @property
     def is_pointwise(self) -> bool:
         """Whether each pixel of the result is made of that pixel alone."""
-        return self.taps == 1 and not self.is_strided and not any(self.pads)
+        return self.taps == 1 and self.strides == (1, 1) and not any(self.pads)
 
     @property
     def attributes(self) -> dict[str, Any]:

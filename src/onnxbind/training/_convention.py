@@ -29,6 +29,8 @@ OPTIMIZER_FILE = "optimizer_model.onnx"
 CHECKPOINT_FILE = "checkpoint"
 FILES = (TRAINING_FILE, EVAL_FILE, OPTIMIZER_FILE, CHECKPOINT_FILE)
 
+CLASS_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")  # Their second input is the labels.
+
 # A step's key for dropout is SplitMix64 of a seed and a count. This is what that adds,
 # then each round's shift and factor.
 INCREMENT = 0x9E3779B97F4A7C15

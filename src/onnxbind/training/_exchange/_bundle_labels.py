@@ -6,9 +6,8 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxbind.graphs import NodeBuilder, attribute, is_op, rename_values
+from onnxbind.training._convention import CLASS_LOSSES
 from onnxbind.training._flat import working_dtype
-
-_CLASS_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 
 
 def guard_labels(model: ModelProto, label_count: str | None = None) -> None:
@@ -17,7 +16,8 @@ def guard_labels(model: ModelProto, label_count: str | None = None) -> None:
     `label_count` is the number of labels that count. If it is 0, the loss is 0, as the Trainer's is.
     """
     graph = model.graph
-    if not any(is_op(node, *_CLASS_LOSSES) for node in graph.node):
+    nodes = [node for node in graph.node if is_op(node, *CLASS_LOSSES)]
+    if not nodes:
         return
     op = NodeBuilder(model, "labels")
     name = graph.output[0].name
@@ -26,7 +26,6 @@ def guard_labels(model: ModelProto, label_count: str | None = None) -> None:
     unchecked = op.fresh("unchecked_loss")
     rename_values(graph, {name: unchecked})
     graph.output[0].name = name
-    nodes = [node for node in graph.node if is_op(node, *_CLASS_LOSSES)]
 
     loss = op("Cast", unchecked, to=helper.np_dtype_to_tensor_dtype(wide))
     if label_count is not None:

@@ -12,7 +12,7 @@ from onnxbind._util import warn
 from onnxbind.errors import ExecutionError, Problem, SignatureWarning, ValidationError
 from onnxbind.graphs import attribute, is_op, operand
 from onnxbind.sessions import RepeatedRun
-from onnxbind.training._convention import Fill, GraphRoles
+from onnxbind.training._convention import CLASS_LOSSES, Fill, GraphRoles
 from onnxbind.training._flat import Array
 from onnxbind.typeinfo import Signature, TensorInfo, TypeInfo
 from onnxbind.values import DimsMode, FeedChecker
@@ -115,5 +115,5 @@ def _labels(graph: GraphProto) -> list[tuple[str, int | None]]:
     return [
         (sources.get(operand(node, 1), operand(node, 1)), attribute(node, "ignore_index"))
         for node in graph.node
-        if is_op(node, "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+        if is_op(node, *CLASS_LOSSES)
     ]

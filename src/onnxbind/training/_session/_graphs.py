@@ -12,7 +12,7 @@ from onnxbind.graphs import GraphIndex, ModelSource, NodeBuilder, Weights, attri
 from onnxbind.training._artifacts import inference_model, open_base, open_eval_model, open_training_model
 from onnxbind.training._artifacts.passes import find_tables
 from onnxbind.training._checkpoint import Checkpoint, TrainingState
-from onnxbind.training._convention import GraphRoles, read_stamp
+from onnxbind.training._convention import CLASS_LOSSES, GraphRoles, read_stamp
 from onnxbind.training._flat import Array, Specs, is_narrow, working_dtype
 from onnxbind.typeinfo import ElementType, TensorInfo
 
@@ -82,8 +82,7 @@ def _class_loss(model: ModelProto) -> NodeProto | None:
     """The node that gives the model's loss, if that is a plain mean over class labels."""
     if not model.graph.output:
         return None
-    losses = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
-    node = GraphIndex(model.graph).made_by(model.graph.output[0].name, *losses)
+    node = GraphIndex(model.graph).made_by(model.graph.output[0].name, *CLASS_LOSSES)
     if node is None:
         return None
     is_plain_mean = attribute(node, "reduction", b"mean") == b"mean" and not operand(node, 2)

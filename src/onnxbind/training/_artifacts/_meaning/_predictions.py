@@ -11,9 +11,10 @@ from onnx import NodeProto
 
 from onnxbind.graphs import Moving, computed_from
 from onnxbind.training._artifacts._view import FLOATING, GraphView
+from onnxbind.training._convention import CLASS_LOSSES
 
 _PRODUCTS = ("Conv", "MatMul", "Gemm", "Attention", "LSTM", "GRU", "RNN")
-_COMPARISONS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "Sub")
+_COMPARISONS = (*CLASS_LOSSES, "Sub")
 _MOVES = (*Moving.KEEP_ELEMENTS, "Expand", "Slice")
 _LABEL_NAME = re.compile(r"label|target|^y(_true)?$", re.IGNORECASE)
 

@@ -59,9 +59,9 @@ def classifier(folder, rows=40, size="n"):
     return exported(model, data, folder), data
 
 
-def set_rate(folder, rate):
+def change_manifest(folder, **fields):
     path = folder / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"learning_rate": rate}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 def all_in(dtype, folder):

@@ -292,7 +292,7 @@ def test_a_blow_up_leaves_the_state_as_it_was(page, folder, rate):
     visit(page)
     train(page)
     before = saved(page)
-    bundles.set_rate(folder, rate)
+    bundles.change_manifest(folder, learning_rate=rate)
     visit(page)
     train(page)
     assert "the training has diverged" in page.inner_text("#status")
@@ -308,7 +308,8 @@ def test_a_late_blow_up_undoes_the_steps_that_were_kept(page, folder):
     visit(page)
     train(page)
     before = saved(page)
-    bundles.set_rate(folder, 1.25)  # The weights of the first step pass, and those of the second do not.
+    # The weights of the first step pass, and those of the second do not.
+    bundles.change_manifest(folder, learning_rate=1.25)
     page.add_init_script(COUNT_WRITES)
     visit(page)
     train(page)

@@ -263,8 +263,7 @@ def test_a_state_that_does_not_fit_is_refused(in_chromium, w, message, tmp_path)
 )
 def test_a_manifest_that_does_not_fit_is_refused(in_chromium, fields, message, tmp_path):
     bundles.line(tmp_path)
-    path = tmp_path / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    bundles.change_manifest(tmp_path, **fields)
     assert in_chromium("return errorOf(openBundle(ort, read));") == f"manifest.json: {message}"
 
 

@@ -156,7 +156,7 @@ def test_a_loss_may_grow_a_thousandfold(program, rate, is_saved, tmp_path):
 
 def test_a_network_that_dies_after_a_blow_up_is_not_saved(program, tmp_path):
     bundles.digits()["write_bundle"](tmp_path)
-    bundles.set_rate(tmp_path, 30)
+    bundles.change_manifest(tmp_path, learning_rate=30)
     assert "step 2 failed: the training has diverged" in refusal(program, tmp_path, "5")
 
 
@@ -192,7 +192,7 @@ def test_the_last_weights_are_tried_on_a_batch_that_has_labels(program, tmp_path
     _, data = bundles.classifier(tmp_path)
     data["labels"][:32] = -100
     change(tmp_path / "data.safetensors", labels=data["labels"])
-    bundles.set_rate(tmp_path, 1e9)
+    bundles.change_manifest(tmp_path, learning_rate=1e9)
     assert "after step 2: the training has diverged" in refusal(program, tmp_path, "2")
 
 

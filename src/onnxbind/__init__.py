@@ -12,6 +12,7 @@ __all__ = [
     "ElementType",
     "ExecutionError",
     "FormatError",
+    "InferenceSession",
     "MapInfo",
     "OnnxBindError",
     "OpaqueInfo",

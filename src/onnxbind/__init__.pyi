@@ -22,6 +22,7 @@ from .errors import OnnxBindError as OnnxBindError
 from .errors import SignatureWarning as SignatureWarning
 from .errors import UnsupportedError as UnsupportedError
 from .errors import ValidationError as ValidationError
+from .sessions import InferenceSession as InferenceSession
 from .sessions import Session as Session
 from .typeinfo import ElementType as ElementType
 from .typeinfo import MapInfo as MapInfo

@@ -9,8 +9,7 @@ import pytest
 
 from onnxbind import FormatError, ValidationError
 from onnxbind.errors import Problem
-from onnxbind.typeinfo import parse
-from onnxbind.values import MissingExternalData
+from onnxbind.typeinfo import MissingExternalData, parse
 from tests.paths import DATA, ROOT
 from tools.docs.api_reference import MODULES, public_names
 

@@ -111,9 +111,7 @@ class Producer:
 def fed(monkeypatch):
     """The values that reach onnxruntime's `run`."""
     seen, run = [], onnxruntime.InferenceSession.run
-    monkeypatch.setattr(
-        "onnxbind.sessions._backends.onnxruntime._engine._inner_session", lambda session: None
-    )
+    monkeypatch.setattr("onnxbind.sessions._backends.onnxruntime._engine.inner_session", lambda session: None)
     monkeypatch.setattr(
         onnxruntime.InferenceSession,
         "run",

@@ -9,8 +9,7 @@ import onnx
 import pytest
 
 from onnxbind import ExecutionError, FormatError, Session, SignatureWarning, UnsupportedError, ValidationError
-from onnxbind.graphs import _reading, _writing
-from onnxbind.sessions import _model
+from onnxbind.graphs import _writing
 from onnxbind.testdata_loader import load_case
 from onnxbind.values import NamedValues, compare, infer
 from tests.paths import EXPORTED_MODELS
@@ -198,8 +197,8 @@ def test_external_data_serves_a_part_beside_the_callers_options(tmp_path):
 @on_both
 @pytest.mark.parametrize("kept", [0, 1 << 20])
 def test_external_data_stays_inside_the_models_folder(backend, kept, tmp_path, monkeypatch):
-    monkeypatch.setattr(_model, "_LARGEST_FILE_KEPT", kept)
-    monkeypatch.setattr(_reading, "_CHUNK", 11)
+    monkeypatch.setattr("onnxbind._util._held_file._LARGEST_IN_MEMORY", kept)
+    monkeypatch.setattr("onnxbind.typeinfo._boundary._CHUNK", 11)
     proto = onnx.load(save_with_external_data(tmp_path), load_external_data=False)
     with pytest.raises(FormatError, match="give the model by its path"):
         Session(proto, backend=backend)
@@ -225,18 +224,6 @@ def test_a_model_too_large_for_one_message_goes_through_a_temporary_folder(backe
     part.close()
     gc.collect()
     assert list(tmp_path.iterdir()) == []
-
-
-def test_parts_outlive_a_small_file_and_notice_a_large_one_changing(tmp_path, monkeypatch):
-    path = tmp_path / "m.onnx"
-    onnx.save(model(TWO), path)
-    small = Session(path)
-    monkeypatch.setattr(_model, "_LARGEST_FILE_KEPT", 0)
-    large = Session(path)
-    onnx.save(model(AFFINE), path)
-    assert_same(small.run({"b": [3]}, outputs=["negated"])["negated"], floats(-3))
-    with pytest.raises(FormatError, match="changed since the session was opened"):
-        large.run({"b": [3]}, outputs=["negated"])
 
 
 @on_both

@@ -49,7 +49,7 @@ _INTRODUCTION = """\
 # API reference
 
 Generated from the docstrings by `make docs`. These names are the public API; everything else may change.
-`import onnxbind` also offers `Signature`, `Session`, the type classes and the errors.
+`import onnxbind` also offers `Signature`, `Session`, `InferenceSession`, the type classes and the errors.
 A class that is shown without arguments is not one that you construct.
 """
 

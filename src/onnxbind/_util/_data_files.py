@@ -1,11 +1,12 @@
-"""Where a file's external data may lie, and telling one version of a file from the next."""
+"""Where a file's external data may lie, and reading it while the file is being replaced."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import NamedTuple, TypeVar
 
-from onnxbind._util._files import StrPath, resolve_inside
+from onnxbind._util._files import resolve_inside
+from onnxbind._util._paths import StrPath, file_version
 from onnxbind.errors import FormatError
 
 _T = TypeVar("_T")
@@ -48,23 +49,6 @@ def find_data_file(folder: StrPath, location: str) -> Path:
 def _stays_below(location: str) -> bool:
     normal = PurePath(os.path.normpath(location))
     return bool(location) and not normal.anchor and ".." not in normal.parts
-
-
-class FileVersion(NamedTuple):
-    """What changes when a file is replaced or written to."""
-
-    inode: int
-    size: int
-    modified: int
-
-
-def file_version(path: StrPath) -> FileVersion | None:
-    """The version of the file at `path`, or None if there is none."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return FileVersion(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def read_whole(path: StrPath, read: Callable[[], _T]) -> _T:

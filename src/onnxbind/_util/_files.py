@@ -2,16 +2,14 @@
 
 import errno
 import os
-import shutil
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
+from onnxbind._util._paths import StrPath
 from onnxbind.errors import FormatError, OnnxBindError
-
-StrPath: TypeAlias = str | os.PathLike[str]
 
 # Windows opens no folder, and some network file systems flush none.
 _CANNOT_FLUSH = (errno.EACCES, errno.EPERM, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
@@ -93,6 +91,8 @@ def atomic_directory(path: StrPath) -> Iterator[Path]:
 
     If another writer has filled a folder there by then, that is left alone, and `OSError` is raised.
     """
+    import shutil
+
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = _sibling(target)
@@ -140,15 +140,6 @@ def resolve_inside(folder: StrPath, location: str) -> Path:
     if not resolved.is_relative_to(root):
         raise FormatError(f"{location!r} is a link that leads out of its folder")
     return resolved
-
-
-@contextmanager
-def naming(source: StrPath) -> Iterator[None]:
-    """Put `source` before the message of a `FormatError` raised in the block."""
-    try:
-        yield
-    except FormatError as error:
-        raise type(error)(f"{os.fspath(source)}: {error}") from None
 
 
 @contextmanager

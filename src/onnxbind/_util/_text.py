@@ -1,6 +1,5 @@
 """Text from models and files, made safe to show."""
 
-import difflib
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from typing import Any
@@ -54,6 +53,8 @@ def listed(names: Collection[object]) -> str:
 
 def suggestion(name: str, candidates: Iterable[str]) -> str:
     """A question that offers the candidate nearest to `name`, or nothing if none is near."""
+    import difflib
+
     by_spelling = {candidate.casefold()[:200]: candidate for candidate in candidates}
     nearest = difflib.get_close_matches(name.casefold().strip()[:200], by_spelling, n=1)
     return f"did you mean {by_spelling[nearest[0]]!r}?" if nearest else ""

@@ -14,7 +14,7 @@ from io import BufferedReader
 from itertools import chain
 from typing import Any
 
-from onnxbind._util._files import StrPath, naming
+from onnxbind._util._paths import StrPath, naming
 from onnxbind._util._text import shortened
 from onnxbind._util._wire import Source
 from onnxbind.errors import FormatError

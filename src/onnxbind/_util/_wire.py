@@ -3,18 +3,18 @@
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO, NamedTuple, TypeAlias, TypeVar
-
-from google.protobuf.message import DecodeError, Message
-from google.protobuf.unknown_fields import UnknownFieldSet
-from google.protobuf.wrappers_pb2 import BytesValue
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeAlias, TypeVar
 
 from onnxbind.errors import FormatError
 
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+
 Buffer: TypeAlias = bytes | bytearray | memoryview
-_MessageT = TypeVar("_MessageT", bound=Message)
+_MessageT = TypeVar("_MessageT", bound="Message")
 
 MESSAGE_LIMIT = 2**31 - 1
 VARINT, FIXED64, DELIMITED, GROUP_START, GROUP_END, FIXED32 = range(6)
@@ -82,6 +82,8 @@ def field_head(number: int, length: int) -> bytes:
 
 
 def parse_message(message_type: type[_MessageT], data: Buffer) -> _MessageT:
+    from google.protobuf.message import DecodeError
+
     try:
         return message_type.FromString(data)  # type: ignore[arg-type]
     except (DecodeError, UnicodeDecodeError):
@@ -195,12 +197,12 @@ class Source:
 
     def _field_at(self, position: int, end: int) -> Field:
         window, offset = self._look_at(position)
-        tag, after = _read_varint(window, offset)
+        tag, after = read_varint(window, offset)
         wire_type = tag & 7
         if wire_type == DELIMITED:
-            length, after = _read_varint(window, after)
+            length, after = read_varint(window, after)
         elif wire_type == VARINT:
-            length = _read_varint(window, after)[1] - after
+            length = read_varint(window, after)[1] - after
         else:
             length = _FIXED_LENGTHS.get(wire_type, 0)
         if wire_type > FIXED32 or not 8 <= tag < 2**32:
@@ -236,7 +238,7 @@ def open_source(path: str | os.PathLike[str]) -> Iterator[Source]:
         yield Source(file if seekable else file.readall())
 
 
-def _read_varint(window: bytes, offset: int) -> tuple[int, int]:
+def read_varint(window: bytes, offset: int) -> tuple[int, int]:
     number = shift = 0
     for byte in window[offset : offset + 10]:
         offset += 1
@@ -255,6 +257,11 @@ def _pass_first_fields(window: bytes, stop: int) -> int:
     """
     if stop < 4 * _GUESS_SPAN or window[0] != _FIRST_FIELD_TAG:
         return 0
+    if "google.protobuf.descriptor_pool" not in sys.modules:  # Importing it takes longer than the loop.
+        return 0
+    from google.protobuf.unknown_fields import UnknownFieldSet
+    from google.protobuf.wrappers_pb2 import BytesValue
+
     guess = stop - _GUESS_SPAN
     while (guess := window.find(_FIRST_FIELD_TAG, guess + 1, stop - _GUESS_SPAN // 2)) > 0:
         if stop <= _pass_short_fields(window, guess, stop, {_FIRST_FIELD_TAG}) < stop + _GUESS_SPAN // 2:

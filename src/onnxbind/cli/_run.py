@@ -78,14 +78,15 @@ def command(ctx: click.Context, /, model: Path, inputs: Path, **options: Any) ->
       onnxbind run model.onnx inputs.json --record cases/smoke
       onnxbind run model.onnx passengers.csv --to scores.parquet --keep id --fill age=30
     """
-    from onnxbind._util import refuse_overwriting
-    from onnxbind.graphs import files_of
     from onnxbind.typeinfo import signature_for_calls
 
     signature = signature_for_calls(model)
     _check_options(ctx, signature, options)
     written = [options["to"], options["profile"]]
     if any(written):
+        from onnxbind._util import refuse_overwriting
+        from onnxbind.graphs import files_of
+
         refuse_overwriting(written, [*files_of(model), inputs])
     # Last, the working folder: a backend may be a module of the user's project.
     if options["backend"] is not None:
@@ -151,18 +152,18 @@ def _misfits_as_findings() -> Iterator[None]:
 
 
 def _run_once(model: Path, inputs: Path, signature: "Signature", options: dict[str, Any]) -> None:
-    from onnxbind.testdata_loader import check_recordable, record_call
+    from onnxbind import testdata_loader
 
     record = options["record"]
     if record is not None:
-        check_recordable(record, model)
+        testdata_loader.check_recordable(record, model)
     with _misfits_as_findings():
         feeds = given_call(inputs, signature, options).values
     with _session(model, options) as session, _misfits_as_findings():
         results = session.run(feeds, outputs=options["outputs"] or None, timeout=options["timeout"])
     lines = [_line(name, value, signature, session.backend) for name, value in results.items()]
     if record is not None:
-        record_call(record, model, (feeds, results))
+        testdata_loader.record_call(record, model, (feeds, results))
     click.echo("{\n" + ",\n".join(lines) + "\n}")
 
 

@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 
 from onnx import ModelProto
 
+from onnxbind._util import data_folder
 from onnxbind.comparing._measure import opened
 from onnxbind.errors import OnnxBindError
-from onnxbind.graphs import ModelSource, data_folder, external_tensors, load_model, save_model
+from onnxbind.graphs import ModelSource, external_tensors, load_model, save_model
 from onnxbind.sessions import checked_settings
 from onnxbind.typeinfo import Signature
 from onnxbind.workers import Reply, Values, WorkerSession, core_count, provider_choices

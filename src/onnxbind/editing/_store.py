@@ -10,12 +10,11 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
-from onnxbind._util import StrPath
+from onnxbind._util import StrPath, data_folder
 from onnxbind.graphs import (
     ModelSource,
     Weights,
     byte_size,
-    data_folder,
     external_files,
     is_stub,
     load_model,

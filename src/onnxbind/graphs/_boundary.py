@@ -4,12 +4,19 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from onnx import GraphProto, ModelProto, TensorProto, TensorShapeProto, TypeProto, ValueInfoProto, helper
-
+from onnxbind._protos import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorShapeProto,
+    TypeProto,
+    ValueInfoProto,
+)
 from onnxbind.graphs._edit import ensure_standard_opset, remove_unused_nodes, replace_all
 from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._walk import every_name, fresh_name, nested_graphs
-from onnxbind.typeinfo import Dim, attribute, parse_expression
+from onnxbind.typeinfo import Dim, TensorInfo, field, parse_expression
 
 
 def rename_values(graph: GraphProto, names: Mapping[str, str]) -> None:
@@ -38,14 +45,19 @@ def cast_at_boundary(model: ModelProto, name: str, element_type: int) -> None:
     is_input = any(value.name == inner for value in graph.input)
     declarations = [value for value in (graph.input if is_input else graph.output) if value.name == inner]
     if is_input:
-        cast = helper.make_node("Cast", [name], [inner], to=declarations[0].type.tensor_type.elem_type)
+        cast = _cast(name, inner, declarations[0].type.tensor_type.elem_type)
         replace_all(graph.node, [cast, *graph.node])
     else:
-        graph.node.append(helper.make_node("Cast", [inner], [name], to=element_type))
+        graph.node.append(_cast(inner, name, element_type))
     for value in declarations:
         value.name = name
         value.type.tensor_type.elem_type = element_type
     ensure_standard_opset(model)
+
+
+def _cast(source: str, result: str, element_type: int) -> NodeProto:
+    to = AttributeProto(name="to", type=AttributeProto.INT, i=element_type)
+    return NodeProto(op_type="Cast", input=[source], output=[result], attribute=[to])
 
 
 def replace_dimensions(graph: GraphProto, new: Mapping[str, Dim]) -> None:
@@ -107,11 +119,12 @@ def remove_zipmaps(model: ModelProto, outputs: Collection[str]) -> dict[str, lis
         zipmap = index.producer(index.before(name, "Identity"))
         if zipmap is None or zipmap.op_type != "ZipMap" or name not in outputs or index.uses[name] > 1:
             continue
-        texts = [text.decode(errors="replace") for text in attribute(zipmap, "classlabels_strings", [])]
-        keys[name] = texts or attribute(zipmap, "classlabels_int64s", [])
+        texts = [text.decode(errors="replace") for text in field(zipmap, "classlabels_strings").strings]
+        keys[name] = [*(texts or field(zipmap, "classlabels_int64s").ints)]
         last = index.nodes[index.places[name]]
-        last.CopyFrom(helper.make_node("Identity", zipmap.input[:1], [name], name=last.name))
-        value.CopyFrom(helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, len(keys[name])]))
+        last.CopyFrom(NodeProto(op_type="Identity", input=zipmap.input[:1], output=[name], name=last.name))
+        matrix = TensorInfo("float", (None, len(keys[name])))
+        value.CopyFrom(ValueInfoProto(name=name, type=matrix.to_proto()))
     if keys:
         inner = remove_unused_nodes(graph) - keys.keys()
         replace_all(graph.value_info, [value for value in graph.value_info if value.name in inner])

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
+from onnxbind import values
+from onnxbind._protos import GraphProto, ModelProto, NodeProto
 from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._walk import every_name, fresh_name, nested_graphs
 from onnxbind.typeinfo import METADATA_KEY, Constraints, is_op, operand
@@ -22,6 +23,8 @@ def graphs_of(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def set_attribute(node: NodeProto, name: str, value: Any) -> None:
+    from onnx import helper
+
     remove_named(node.attribute, [name])
     node.attribute.append(helper.make_attribute(name, value))
 
@@ -78,13 +81,15 @@ class NodeBuilder:
 
     def __call__(self, op_type: str, *inputs: str, out: str | None = None, **attributes: Any) -> str:
         """Add a node with one output, and give that output's name."""
+        from onnx import helper
+
         self._count += 1
         out = out or self.fresh(f"{self._scope}/{op_type}_{self._count}")
         self.nodes.append(helper.make_node(op_type, inputs, [out], **attributes))
         return out
 
     def constant(self, value: Any, dtype: DTypeLike = np.int64) -> str:
-        return self("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
+        return self("Constant", value=values.to_proto(np.asarray(value, dtype)))
 
     def reshape(self, value: str, sizes: str, out: str | None = None) -> str:
         """A Reshape in which a size of 0 means 0, if the opset can say so."""

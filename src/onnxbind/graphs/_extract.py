@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
-
+from onnxbind._protos import GraphProto, ModelProto, NodeProto, ValueInfoProto
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._inline import call_key, local_functions

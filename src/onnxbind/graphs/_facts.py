@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto
 
+from onnxbind._protos import GraphProto, NodeProto
 from onnxbind.graphs._forests import FIRST_CATEGORICAL, LEAF, Forest, read_forest
 from onnxbind.typeinfo import (
     MISSING,

@@ -6,8 +6,8 @@ from typing import Any
 import attrs
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto
 
+from onnxbind._protos import NodeProto
 from onnxbind.typeinfo import EncoderTracer, Flow, Unreadable, field
 
 # In the order of TreeEnsemble's codes.

@@ -8,10 +8,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
-from onnx import NodeProto
-
+from onnxbind._protos import NodeProto
 from onnxbind.graphs._walk import used_names
-from onnxbind.typeinfo import Producers, is_op
+from onnxbind.typeinfo import Moving as Moving
+from onnxbind.typeinfo import Producers
+from onnxbind.typeinfo import attribute as attribute
+from onnxbind.typeinfo import is_op as is_op
+from onnxbind.typeinfo import operand as operand
 
 
 class GraphIndex(Producers):

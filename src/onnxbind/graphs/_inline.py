@@ -1,14 +1,17 @@
 """The nodes that a call stands for: the body of a local function, or of an operator defined as a function."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, defs, helper
-
+from onnxbind._protos import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
 from onnxbind._util import printable
 from onnxbind.graphs._walk import defined_names, fresh_name, subgraphs
 
 TypeOf = Callable[[str], TypeProto | None]
 """Gives the type of a named value, where it is known."""
+
+if TYPE_CHECKING:
+    from onnx import defs
 
 FunctionKey = tuple[str, str, str]
 
@@ -23,8 +26,10 @@ def opset_versions(owner: ModelProto | FunctionProto) -> dict[str, int]:
     return {standard_domain(entry.domain): entry.version for entry in owner.opset_import}
 
 
-def find_schema(op_type: str, domain: str, version: int | None) -> defs.OpSchema | None:
+def find_schema(op_type: str, domain: str, version: int | None) -> "defs.OpSchema | None":
     """The operator's definition at `version` of its domain, if the installed onnx has one."""
+    from onnx import defs
+
     try:
         return None if version is None else defs.get_schema(op_type, version, standard_domain(domain))
     except defs.SchemaError:
@@ -49,6 +54,8 @@ def call_key(node: NodeProto) -> FunctionKey:
 
 def operator_function(node: NodeProto, versions: Mapping[str, int], type_of: TypeOf) -> FunctionProto | None:
     """The function that defines the operator of `node`, or None if ONNX gives none for this node."""
+    from onnx import defs
+
     version = versions.get(standard_domain(node.domain))
     schema = find_schema(node.op_type, node.domain, version)
     if schema is None or version is None:
@@ -89,7 +96,7 @@ def instantiate(function: FunctionProto, call: NodeProto, taken: set[str]) -> li
     copies = []
     for formal, actual in zip(function.output, call.output, strict=False):
         if actual and formal in names:  # The function returns an input, or one value twice.
-            copies.append(helper.make_node("Identity", [names[formal]], [actual]))
+            copies.append(NodeProto(op_type="Identity", input=[names[formal]], output=[actual]))
         elif actual:
             names[formal] = actual
     names[""] = ""

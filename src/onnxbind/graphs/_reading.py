@@ -17,8 +17,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
-from onnx import GraphProto, ModelProto, TensorProto
 
+from onnxbind._protos import GraphProto, ModelProto, TensorProto
 from onnxbind._util import (
     DELIMITED,
     Source,
@@ -34,13 +34,10 @@ from onnxbind.errors import FormatError
 from onnxbind.graphs._extract import without_graph
 from onnxbind.graphs._stubs import Bytes, Weights, byte_size, has_size, is_large, is_stub, put_data
 from onnxbind.graphs._walk import stored_tensors
-from onnxbind.typeinfo import parse_model
-from onnxbind.values import MissingExternalData, Payloads, from_proto, to_proto
+from onnxbind.typeinfo import MissingExternalData, Payloads, may_have_external_data, parse_model
+from onnxbind.values import from_proto, to_proto
 
 ModelSource: TypeAlias = StrPath | bytes | bytearray | memoryview | ModelProto
-
-_EXTERNAL_KEY = b"location"  # Every external tensor has this key, so most models need no parsing.
-_CHUNK = 16 << 20
 
 _MessageT = TypeVar("_MessageT", bound=Message)
 
@@ -231,8 +228,9 @@ def external_files(
     `folder` is by default the model's own. `on_missing` is given the error of a file that is not there, or
     that cannot be looked for, in place of raising it. `name` is the file that bytes were read from.
     """
-    if not _may_have_external_data(source):
-        return {}
+    with nullcontext(Source(source)) if isinstance(source, bytes) else open_source(source) as opened:
+        if not may_have_external_data(opened):
+            return {}
     folder = folder or _folder_of(source)
     files = ExternalData(folder)
     found = {}
@@ -260,20 +258,6 @@ def files_of(model: Path) -> list[Path]:
         return [model, *external_files(model).values()]
     except FormatError:  # It is a signature, or its damage is reported where it is read.
         return [model]
-
-
-def _may_have_external_data(source: StrPath | bytes) -> bool:
-    """A model in the .ort format has none."""
-    if isinstance(source, bytes):
-        return _EXTERNAL_KEY in source and not Source(source).is_ort_format()
-    with open(source, "rb") as file:
-        if Source(file.peek(8)).is_ort_format():
-            return False
-        while len(chunk := file.read(_CHUNK)) >= len(_EXTERNAL_KEY):
-            if _EXTERNAL_KEY in chunk:
-                return True
-            file.seek(1 - len(_EXTERNAL_KEY), os.SEEK_CUR)
-    return False
 
 
 def _has_bad_text(model: ModelProto) -> bool:

@@ -9,8 +9,7 @@ The weakest is a name, of the input or of a dimension, which decides only what t
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
-from onnx import NodeProto
-
+from onnxbind._protos import NodeProto
 from onnxbind.graphs._cut import has_type
 from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._inline import standard_domain

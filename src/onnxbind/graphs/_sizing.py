@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from onnx import GraphProto, NodeProto
-
+from onnxbind._protos import GraphProto, NodeProto
 from onnxbind.graphs._walk import initializer_names, sorted_nodes, subgraphs, used_names
 from onnxbind.typeinfo import is_op, operand
 

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from onnx import GraphProto, NodeProto
-
+from onnxbind._protos import GraphProto, NodeProto
 from onnxbind.graphs._axes import BROADCASTING, AxisIndex, Step, ValueAxis, Walk
 from onnxbind.graphs._roles import (
     RECURRENT,

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto, helper
 
-from onnxbind.typeinfo import BY_CODE
-from onnxbind.values import from_proto, payload_size, to_proto, unpack
+from onnxbind._protos import ModelProto, TensorProto
+from onnxbind.typeinfo import BY_CODE, ElementType, payload_size, unpack
+from onnxbind.values import from_proto, to_proto
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -137,7 +137,7 @@ class Weights:
 
     def tensor(self, name: str, array: NDArray[Any]) -> TensorProto:
         """An initializer that holds `array`: a stub, if it is large."""
-        code = helper.np_dtype_to_tensor_dtype(array.dtype)
+        code = ElementType.from_dtype(array.dtype).code
         header = TensorProto(name=name, data_type=code, dims=array.shape)
         if is_large(header) and not is_packed(header):
             return self.stub(header, lambda: _raw_bytes(array))

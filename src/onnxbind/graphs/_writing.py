@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import EncodeError
-from onnx import GraphProto, ModelProto, TensorProto
 
+from onnxbind._protos import GraphProto, ModelProto, TensorProto
 from onnxbind._util import MESSAGE_LIMIT, StrPath, field_head, naming
 from onnxbind.errors import FormatError
 from onnxbind.graphs._reading import ExternalData, external_tensors, is_external

@@ -5,6 +5,7 @@ import lazy_loader
 __all__ = [
     "Engine",
     "EngineSettings",
+    "InferenceSession",
     "Plan",
     "Profile",
     "Resident",

@@ -1,9 +1,10 @@
+from ._backends import InferenceSession as InferenceSession
 from ._call import Plan as Plan
 from ._cancellation import Stop as Stop
 from ._engine import Engine as Engine
-from ._engine import Profile as Profile
 from ._engine import Resident as Resident
 from ._model import StoredModel as StoredModel
+from ._profile import Profile as Profile
 from ._session import Session as Session
 from ._settings import EngineSettings as EngineSettings
 from ._stream import Stream as Stream

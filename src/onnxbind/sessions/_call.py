@@ -1,29 +1,22 @@
 """A call whose names, checks and route are resolved once, and the plan that makes it by position."""
 
 import threading
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxbind._util import MOST_SUGGESTIONS, listed, public, suggestion, warn
+from onnxbind import values
+from onnxbind._util import listed, public, warn
 from onnxbind.errors import ExecutionError, Problem, SignatureWarning, ValidationError
 from onnxbind.sessions._cancellation import Stop, in_thread, time_limit
 from onnxbind.sessions._engine import Arrays, BoundRoute, Engine, Resident, Route
 from onnxbind.sessions._engines import Engines
 from onnxbind.sessions._out_buffers import KnownBuffers, apart_from, check_buffers, fill_buffers
 from onnxbind.typeinfo import ElementType, TensorInfo, TypeInfo
-from onnxbind.values import (
-    CheckedFeeds,
-    CompiledShapes,
-    FeedChecker,
-    from_ort,
-    is_ort_value,
-    names_with_checked_values,
-)
+from onnxbind.values import CheckedFeeds, CompiledShapes, FeedChecker, is_ort_value
 
 _ndarray = np.ndarray
 
@@ -51,7 +44,9 @@ class Call:
         self._output_types = {name: whole.outputs[name] for name in outputs}
         signature = attrs.evolve(whole, inputs=self._input_types, outputs=self._output_types, overridable={})
         self._checker = FeedChecker(signature, dims=engines.dims, strict=engines.strict)
-        self._read_inputs = names_with_checked_values(whole.constraints)
+        self._read_inputs = (
+            values.names_with_checked_values(whole.constraints) if whole.constraints else set()
+        )
         self._quick_sizes = self._checker.quick_sizes
         self._compile_output_checks()
         self._known_buffers: KnownBuffers | None = None
@@ -110,7 +105,7 @@ class Call:
     ) -> list[Any]:
         """Run on any feeds. The dimension names of the values in `ignoring` get no warning."""
         target = self.target
-        values, sizes, findings = self._check_feeds(self._adopted(feeds, target.engine))
+        fed, sizes, findings = self._check_feeds(self._adopted(feeds, target.engine))
         if out is not None:
             types = {name: info for name, info in self._output_types.items() if name not in self.on_device}
             check_buffers(out, types, sizes, trust_names=self.engines.dims != "ignore" and not findings)
@@ -118,7 +113,7 @@ class Call:
         if stop is not None:
             stop.check()
         try:
-            results = self.execute(values, out or {}, stop)
+            results = self.execute(fed, out or {}, stop)
         except ExecutionError as error:
             if not findings:
                 raise
@@ -144,7 +139,7 @@ class Call:
             if resident is not None and not (name in self._read_inputs and is_ort_value(resident.handle)):
                 adopted[name] = resident
             elif resident is not None or is_ort_value(value):
-                adopted[name] = from_ort(value if resident is None else resident.handle)
+                adopted[name] = values.from_ort(value if resident is None else resident.handle)
         return adopted
 
     def _check_feeds(self, feeds: dict[str, Any]) -> CheckedFeeds:
@@ -163,19 +158,19 @@ class Call:
                 raise ValidationError(Problem(name, str(self._input_types[name]), actual, note))
         return checked._replace(values=checked.values | residents)
 
-    def execute(self, values: dict[str, Any], out: Arrays, stop: Stop | None) -> list[Any]:
+    def execute(self, fed: dict[str, Any], out: Arrays, stop: Stop | None) -> list[Any]:
         """Run on values that have been checked."""
         _, route, bound_route, unused = self.target
         if unused:
-            values = {name: value for name, value in values.items() if name not in unused}
-        has_residents = Resident in map(type, values.values())
+            fed = {name: value for name, value in fed.items() if name not in unused}
+        has_residents = Resident in map(type, fed.values())
         if bound_route is not None and (out or has_residents or self.on_device):
             # A resident's memory cannot be compared with a buffer's, so beside one results are copied.
-            buffers = apart_from(out, values.values()) if out and not has_residents else {}
-            results = bound_route(values, buffers, stop)
+            buffers = apart_from(out, fed.values()) if out and not has_residents else {}
+            results = bound_route(fed, buffers, stop)
             if results is not None:
                 return results
-        return route(values, stop)
+        return route(fed, stop)
 
     def _filled(self, out: Arrays, results: list[Any]) -> list[Any]:
         named = dict(zip(self.outputs, results, strict=True))
@@ -264,29 +259,3 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"Plan(inputs={list(self.inputs)}, outputs={list(self.outputs)})"
-
-
-def distinct_names(names: Iterable[str], argument: str) -> tuple[str, ...]:
-    listing = (names,) if isinstance(names, str) else tuple(names)
-    if len(set(listing)) != len(listing):
-        ((twice, _),) = Counter(listing).most_common(1)
-        raise ValidationError(Problem(argument, "each name once", f"{twice!r} twice"))
-    return listing
-
-
-def some_outputs(names: Iterable[str]) -> tuple[str, ...]:
-    outputs = distinct_names(names, "outputs")
-    if not outputs:
-        raise ValidationError(Problem("outputs", "at least one name", "none"))
-    return outputs
-
-
-def unknown_names(names: Iterable[str], known: Collection[str], what: str, note: str = "") -> list[Problem]:
-    problems: list[Problem] = []
-    for name in names:
-        if name not in known:
-            hint = suggestion(str(name), known) if len(problems) < MOST_SUGGESTIONS else ""
-            problems.append(
-                Problem(str(name), f"one of the {what} ({listed(known)})", "another name", hint or note)
-            )
-    return problems

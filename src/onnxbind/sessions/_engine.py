@@ -1,22 +1,22 @@
 """What a session needs from a runtime. A third party's runtime joins by deriving from `Engine`."""
 
-import json
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxbind._util import StrPath, public, write_atomically
+from onnxbind._util import public
 from onnxbind.errors import ExecutionError, FormatError, UnsupportedError
 from onnxbind.sessions._cancellation import Stop
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings
 from onnxbind.typeinfo import TypeInfo
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 Route: TypeAlias = Callable[[dict[str, Any], Stop | None], list[Any]]
@@ -62,7 +62,7 @@ class Engine(ABC):
         return None
 
     @classmethod
-    def supplied_data(cls, settings: EngineSettings) -> Path | bool:
+    def supplied_data(cls, settings: EngineSettings) -> "Path | bool":
         """The folder in which `settings` say that external data lies; or whether they may hold that data."""
         return False
 
@@ -120,17 +120,20 @@ class Engine(ABC):
         """Release what garbage collection would not."""
 
 
-@attrs.frozen
-class ResolvedBackend:
-    """A runtime that can load models. `spec` is what the caller named it by."""
+class ResolvedBackend(NamedTuple):
+    """A runtime that can load models. `spec` is what the caller named it by.
+
+    `loader` makes the engine, where its class needs more than the model and the settings.
+    """
 
     name: str
     version: str
     engine: type[Engine]
-    load: Callable[[StoredModel, EngineSettings], Engine] = attrs.field(
-        default=attrs.Factory(lambda self: self.engine, takes_self=True)
-    )
+    loader: Callable[[StoredModel, EngineSettings], Engine] | None = None
     spec: object = None
+
+    def load(self, model: StoredModel, settings: EngineSettings) -> Engine:
+        return (self.loader or self.engine)(model, settings)
 
 
 class InvalidModel(FormatError):
@@ -143,23 +146,3 @@ class MalformedOutputs(ExecutionError):
 
 class BackendDied(ExecutionError):
     """The program behind an `exec:` backend ended without an answer."""
-
-
-@public
-@attrs.frozen
-class Profile:
-    """The `events` of a session's calls, in Chrome's trace format. `Session.end_profiling` gives it."""
-
-    events: list[dict[str, Any]] = attrs.field(repr=False)
-
-    def seconds_by_operator(self) -> dict[str, float]:
-        """The time that each kind of operator took, the longest first."""
-        seconds: dict[str, float] = defaultdict(float)
-        for event in self.events:
-            if event.get("cat") == "Node" and "op_name" in event.get("args", {}):
-                seconds[event["args"]["op_name"]] += event.get("dur", 0) / 1e6
-        return dict(sorted(seconds.items(), key=lambda item: -item[1]))
-
-    def save(self, path: StrPath) -> None:
-        """Write a file that Perfetto and Chrome's trace viewer open."""
-        write_atomically(path, json.dumps(self.events))

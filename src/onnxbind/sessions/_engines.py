@@ -5,14 +5,12 @@ import threading
 import weakref
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import attrs
-from onnx import ModelProto, checker, shape_inference
 
+from onnxbind import graphs, values
 from onnxbind.errors import ExecutionError, FormatError, UnsupportedError
-from onnxbind.graphs import ModelSource, dependencies, model_nodes, prune, remove_named
 from onnxbind.sessions._backends import resolve
 from onnxbind.sessions._engine import BackendDied, Engine, InvalidModel, ResolvedBackend
 from onnxbind.sessions._model import StoredModel
@@ -28,7 +26,12 @@ from onnxbind.typeinfo import (
     TypeInfo,
     levels,
 )
-from onnxbind.values import DimsMode, with_known_texts
+from onnxbind.values import DimsMode
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from onnxbind.graphs import ModelSource
 
 _ENCODER_DOMAIN = "ai.onnx.ml"
 _TRAINING_DOMAIN = "ai.onnx.preview.training"
@@ -46,14 +49,17 @@ class _User(Protocol):
 
 
 def open_engines(
-    model: ModelSource | StoredModel, backend: object, settings: EngineSettings, dims: DimsMode, strict: bool
+    model: "ModelSource | StoredModel",
+    backend: object,
+    settings: EngineSettings,
+    dims: DimsMode,
+    strict: bool,
 ) -> "Engines":
     runtime = resolve(backend)
     if isinstance(model, StoredModel):
         return Engines(runtime, model, settings, dims, strict)
-    supplied = runtime.engine.supplied_data(settings)
-    folder = supplied if isinstance(supplied, Path) else None
-    return Engines(runtime, StoredModel(model, folder, data_supplied=bool(supplied)), settings, dims, strict)
+    stored = StoredModel.with_data_from(model, runtime.engine.supplied_data(settings))
+    return Engines(runtime, stored, settings, dims, strict)
 
 
 def _unpickled(spec: object, *arguments: Any) -> "Engines":
@@ -94,7 +100,7 @@ class Engines:
             ) from None
         return _unpickled, (self.backend.spec, self.loaded()[0], self.settings, self.dims, self.strict)
 
-    def for_part(self, part: ModelProto) -> "Engines":
+    def for_part(self, part: "ModelProto") -> "Engines":
         """The like of these for a model that was made from this one."""
         return Engines(self.backend, self.loaded()[0].derive(part), self.settings, self.dims, self.strict)
 
@@ -124,7 +130,7 @@ class Engines:
         model = self.loaded()[0]
         if model.is_ort_format:
             return self.signature.constraints
-        return Signature.from_model(model.parse(), derive=True).constraints
+        return Signature.from_model(model.content(), derive=True).constraints
 
     @cached_property
     def table_signature(self) -> Signature:
@@ -133,7 +139,9 @@ class Engines:
         has_texts = any(_may_hold_text(level) for info in signature.inputs.values() for level in levels(info))
         if not has_texts or _ENCODER_DOMAIN not in signature.metadata.opsets:
             return signature
-        return attrs.evolve(signature, constraints=with_known_texts(signature.constraints, self.derived))
+        return attrs.evolve(
+            signature, constraints=values.with_known_texts(signature.constraints, self.derived)
+        )
 
     def needs(self, outputs: Sequence[str]) -> Needs:
         wanted = frozenset(outputs)
@@ -141,8 +149,8 @@ class Engines:
             return Needs(frozenset([*self.signature.inputs, *self.signature.overridable]), True)
         if wanted not in self._needs:
             graph = self.loaded()[0].parse().graph
-            nodes, values = dependencies(graph, wanted)
-            inputs = frozenset(value.name for value in graph.input if value.name in values)
+            nodes, used = graphs.dependencies(graph, wanted)
+            inputs = frozenset(value.name for value in graph.input if value.name in used)
             self._needs[wanted] = Needs(inputs, len(nodes) == len(graph.node))
         return self._needs[wanted]
 
@@ -162,13 +170,13 @@ class Engines:
         with self._lock:
             engine = self._variants.get((kept, overridden))
             if engine is None:
-                variant = prune(model.parse(), kept)
+                variant = graphs.prune(model.parse(), kept)
                 _remove_initializers(variant, overridden)
                 engine = _load_engine(self.backend, model.derive(variant), self.settings)
                 self._variants[kept, overridden] = engine
             return engine
 
-    def output_types(self, model: ModelProto) -> dict[str, TypeInfo | None]:
+    def output_types(self, model: "ModelProto") -> dict[str, TypeInfo | None]:
         """The types that the runtime gives the outputs of `model`, which was made from this one."""
         engine = _load_engine(self.backend, self.loaded()[0].derive(model), self.settings)
         try:
@@ -184,10 +192,10 @@ class Engines:
             each.close()
 
 
-def _remove_initializers(model: ModelProto, names: Collection[str]) -> None:
+def _remove_initializers(model: "ModelProto", names: Collection[str]) -> None:
     """Make plain inputs of overridable ones, for a backend that would keep their stored values."""
     graph = model.graph
-    remove_named(graph.initializer, names)
+    graphs.remove_named(graph.initializer, names)
     for index in reversed(range(len(graph.sparse_initializer))):
         if graph.sparse_initializer[index].values.name in names:
             del graph.sparse_initializer[index]
@@ -227,11 +235,13 @@ def _load_engine(backend: ResolvedBackend, model: StoredModel, settings: EngineS
 def _has_gradient_node(model: StoredModel) -> bool:
     if model.is_ort_format or _TRAINING_DOMAIN not in model.signature.metadata.opsets:
         return False
-    return any(node.op_type == "Gradient" for node in model_nodes(model.parse()))
+    return any(node.op_type == "Gradient" for node in graphs.model_nodes(model.parse()))
 
 
 def _is_invalid(model: StoredModel) -> bool:
     """Whether ONNX's own checker refuses the model too."""
+    from onnx import checker, shape_inference
+
     if model.is_ort_format:
         return False
     try:

@@ -1,43 +1,31 @@
 """The model behind a session, kept so that parts of it can be loaded later."""
 
-import copy
 import os
-import shutil
-import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from onnx import ModelProto
-
+from onnxbind import graphs
 from onnxbind._util import (
     FileVersion,
+    HeldFile,
     Source,
     StrPath,
-    data_folder,
     file_version,
     is_unicode,
     naming,
-    open_source,
     public,
 )
 from onnxbind.errors import FormatError, UnsupportedError
-from onnxbind.graphs import (
-    ModelSource,
-    external_files,
-    external_tensors,
-    load_model,
-    read_external_data,
-    rereadable,
-    save_model,
-    serialize,
-)
-from onnxbind.typeinfo import Signature, read_outline
+from onnxbind.typeinfo import ModelMessage, may_have_external_data, read_boundary, signature_of
 
-_LARGEST_FILE_KEPT = 64 << 20
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from onnx import ModelProto
+
+    from onnxbind.graphs import ModelSource
 
 
 @public
@@ -48,75 +36,79 @@ class StoredModel:
     """
 
     def __init__(
-        self, source: ModelSource, folder: StrPath | None = None, *, data_supplied: bool = False
+        self, source: "ModelSource | HeldFile", folder: StrPath | None = None, *, data_supplied: bool = False
     ) -> None:
-        self.path: Path | None = None  # Set when the model is a file as it stands.
+        self.path: str | None = None  # Set when the model is a file as it stands.
         self.folder: StrPath | None = None  # Set when it has external data.
         self.origin: StoredModel | None = None  # The model that this one is a part of.
         self.missing_data: FormatError | None = None  # Only with `data_supplied`.
         self.is_ort_format = False
-        self._name: Path | None = None  # The path as it was given, for messages.
-        self._data: bytes | None = None
+        self._name: str | None = None  # The path as it was given, for messages.
+        self._held: HeldFile | bytes
         self._versions: dict[Path, FileVersion | None] = {}
         self._data_supplied = data_supplied
         self._is_temporary = False
-        source = rereadable(source)
         if isinstance(source, str | os.PathLike):
-            self._open(Path(source))
-            self._check_external_data(folder or data_folder(source))
+            source = _held(source)
+        if isinstance(source, HeldFile):
+            self._open(source, folder)
         elif isinstance(source, bytes | bytearray | memoryview):
-            self._data = bytes(source)
-            self.signature = Signature.from_model(self._data)
-            self.is_ort_format = Source(self._data).is_ort_format()
-            self._check_external_data(folder)
+            self._held = bytes(source)
+            self._read_boundary(Source(self._held))
+            self._check_external_data(Source(self._held), folder)
         else:
-            model = load_model(source, external_data=False)
-            self.signature = Signature.from_model(model)
-            self._data = serialize(model)
-            if self._data is None:
-                self._spill(model, folder)
-            else:
-                self._check_external_data(folder)
+            self._take(source, folder)
 
-    def parse(self, *, external_data: bool = False) -> ModelProto:
+    @classmethod
+    def with_data_from(cls, source: "ModelSource | HeldFile", supplied: "Path | bool") -> "StoredModel":
+        """`supplied` is what `Engine.supplied_data` gives."""
+        return cls(source, None if isinstance(supplied, bool) else supplied, data_supplied=bool(supplied))
+
+    def parse(self, *, external_data: bool = False) -> "ModelProto":
         """A new `ModelProto`, which the caller may change; with `external_data`, it holds every weight."""
         if self.is_ort_format:
             raise UnsupportedError("a model in the .ort format can only be run whole, on onnxruntime")
-        content = self._content()
+        content = self.content()
         with self.named():
-            model = load_model(content, external_data=False)
+            model = graphs.load_model(content, external_data=False)
         if external_data and self.missing_data is not None:
             raise self.missing_data
         if external_data and self.folder is not None:
-            read_external_data(model, self.folder)
+            graphs.read_external_data(model, self.folder)
             self._require_same_data()
         return model
 
     @contextmanager
-    def as_file(self) -> Iterator[Path]:
+    def as_file(self) -> Iterator["Path"]:
         """A file that holds the model for the length of the block, with any external data beside it."""
+        import tempfile
+        from pathlib import Path
+
         model = self.standalone()
-        if model.path is not None and (model.folder is not None or model._data is None):
+        file = model._held
+        if isinstance(file, HeldFile) and (model.folder is not None or _is_worth_lending(file)):
+            file.require_in_place()
             model._require_same_data()
-            yield model.path
+            yield Path(file.path)
             return
         with tempfile.TemporaryDirectory(prefix="onnxbind-", ignore_cleanup_errors=True) as folder:
             path = Path(folder, "model.onnx")
-            path.write_bytes(model._data or b"")
+            path.write_bytes(model.content())
             yield path
 
-    @cached_property
-    def output_places(self) -> list[str]:
-        """The graph's outputs in order. One may be listed twice."""
-        stored = self._source()
-        with nullcontext(Source(stored)) if isinstance(stored, bytes) else open_source(stored) as source:
-            return [value.name for value in read_outline(source).graph.output]
+    def content(self) -> bytes:
+        """The serialized model, without its external data."""
+        return self._held.read() if isinstance(self._held, HeldFile) else self._held
+
+    def is_in_place(self) -> bool:
+        """Whether the model is a file, and `path` still leads to it."""
+        return isinstance(self._held, HeldFile) and self._held.is_in_place()
 
     def named(self) -> AbstractContextManager[None]:
         """Makes a `FormatError` name the file. Damage among the nodes shows only once they are parsed."""
         return nullcontext() if self._name is None else naming(self._name)
 
-    def derive(self, model: ModelProto) -> "StoredModel":
+    def derive(self, model: "ModelProto") -> "StoredModel":
         """The snapshot of `model`, which was made from this one and shares its external data."""
         derived = StoredModel(model, self.folder, data_supplied=self._data_supplied)
         derived.origin = self  # Its data may be in a temporary folder that lives as long as this one.
@@ -139,12 +131,12 @@ class StoredModel:
         """The path if a runtime can open it and will find the same model there, and else the bytes."""
         self._require_same_data()
         # Python spells a name that is not UTF-8 with surrogates, which runtimes' bindings refuse.
-        if self.path is not None and is_unicode(str(self.path)) and file_version(self.path) == self._version:
-            return str(self.path)
-        if self.path is None or (self._data is not None and self.folder is None):
-            return self._data or b""
+        if self.path is not None and self.is_in_place() and is_unicode(self.path):
+            return self.path
+        if self.path is None or self.folder is None:
+            return self.content()
         # Given bytes, a runtime would look for external data in the working folder.
-        data = serialize(self.parse(external_data=True))
+        data = graphs.serialize(self.parse(external_data=True))
         if data is None:
             raise FormatError(f"{self.path}: the file has changed, or its path is not Unicode")
         return data
@@ -152,9 +144,9 @@ class StoredModel:
     def __reduce__(self) -> tuple[Any, ...]:
         """The model travels whole, so that another machine needs no file. Past 2 GiB its path does."""
         if self.folder is None:
-            return StoredModel, (self._content(),)
+            return StoredModel, (self.content(),)
         size = sum(version.size for version in self._versions.values() if version)
-        data = serialize(self.parse(external_data=True)) if size < 2**31 else None
+        data = graphs.serialize(self.parse(external_data=True)) if size < 2**31 else None
         if data is not None:
             return StoredModel, (data,)
         if self.path is None or self._is_temporary:
@@ -163,51 +155,66 @@ class StoredModel:
         return _reopened, (self.path, self._marks())
 
     def _marks(self) -> list[tuple[int, int] | None]:
+        assert isinstance(self._held, HeldFile)
         return [
             version and (version.size, version.modified)
-            for version in (self._version, *self._versions.values())
+            for version in (self._held.version, *self._versions.values())
         ]
 
-    def _open(self, path: Path) -> None:
-        self._version = file_version(path)
-        self.signature = Signature.from_model(path)
-        self._name = path
-        self.path = path.absolute()
-        with open(path, "rb") as file:
-            self.is_ort_format = Source(file.read(8)).is_ort_format()
-        if self._version is not None and self._version.size <= _LARGEST_FILE_KEPT:
-            self._data = path.read_bytes()
-        if file_version(path) != self._version:
-            raise FormatError(f"{path}: the file changed while it was being opened")
+    def _open(self, file: HeldFile, folder: StrPath | None) -> None:
+        self._held = file
+        self.path = file.path
+        self._name = file.name
+        with file.opened() as source:
+            with self.named():
+                self._read_boundary(source)
+            self._check_external_data(source, folder)
 
-    def _spill(self, model: ModelProto, folder: StrPath | None) -> None:
+    def _read_boundary(self, source: Source) -> None:
+        self.is_ort_format = source.is_ort_format()
+        self._note_boundary(read_boundary(source))
+
+    def _note_boundary(self, model: ModelMessage) -> None:
+        self.signature = signature_of(model)
+        self.output_places = [value.name for value in model.graph.output]  # One may be listed twice.
+
+    def _take(self, source: "ModelProto", folder: StrPath | None) -> None:
+        model = graphs.load_model(source, external_data=False)
+        self._note_boundary(model)
+        data = graphs.serialize(model)
+        if data is None:
+            self._spill(model, folder)
+        else:
+            self._held = data
+            self._check_external_data(Source(data), folder)
+
+    def _spill(self, model: "ModelProto", folder: StrPath | None) -> None:
         """Keep a model that is too large for one message in a temporary folder."""
-        if external_tensors(model):
+        import copy
+        import shutil
+        import tempfile
+        from pathlib import Path
+
+        if graphs.external_tensors(model):
             model = copy.deepcopy(model)
-            read_external_data(model, folder)
+            graphs.read_external_data(model, folder)
         self.folder = temporary = Path(tempfile.mkdtemp(prefix="onnxbind-"))
         self._is_temporary = True
         weakref.finalize(self, shutil.rmtree, temporary, ignore_errors=True)
-        save_model(model, temporary / "model.onnx")
-        self._open(temporary / "model.onnx")
+        graphs.save_model(model, temporary / "model.onnx")
+        self._open(HeldFile(temporary / "model.onnx", copied=False), temporary)
 
-    def _source(self) -> Path | bytes:
-        if self._data is not None:
-            return self._data
-        assert self.path is not None
-        if file_version(self.path) != self._version:
-            raise FormatError(f"{self.path}: the file has changed since the session was opened")
-        return self.path
-
-    def _content(self) -> bytes:
-        source = self._source()
-        return source if isinstance(source, bytes) else source.read_bytes()
-
-    def _check_external_data(self, folder: StrPath | None) -> None:
+    def _check_external_data(self, source: Source, folder: StrPath | None) -> None:
         """Runtimes differ in where they let a model's external data point, so it is checked here."""
+        if not may_have_external_data(source):
+            return
+        from onnxbind._util import data_folder
+
+        if folder is None and self.path is not None:
+            folder = data_folder(self.path)
         missing: list[FormatError] = []
         on_missing = missing.append if self._data_supplied else None
-        files = external_files(self._source(), folder, on_missing, self._name)
+        files = graphs.external_files(self.content(), folder, on_missing, self._name)
         self._versions = {path: file_version(path) for path in files.values()}
         self.missing_data = next(iter(missing), None)
         if files or missing:
@@ -219,7 +226,18 @@ class StoredModel:
                 raise FormatError(f"{path}: the file has changed since the session was opened")
 
 
-def _reopened(path: Path, marks: list[tuple[int, int] | None]) -> StoredModel:
+def _held(path: StrPath) -> HeldFile | bytes:
+    if os.path.isfile(path):
+        return HeldFile(path, copied=True)
+    return cast(bytes, graphs.rereadable(path))  # A pipe can be read only once.
+
+
+def _is_worth_lending(file: HeldFile) -> bool:
+    """Whether a program should get the file itself. A copy cannot change under it, but takes time."""
+    return file.is_large and file.is_in_place()
+
+
+def _reopened(path: str, marks: list[tuple[int, int] | None]) -> StoredModel:
     model = StoredModel(path)
     if sorted(map(str, model._marks())) != sorted(map(str, marks)):
         raise FormatError(f"{path}: the model has changed since its session was pickled")

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from onnx import ModelProto
-
+from onnxbind._protos import ModelProto
 from onnxbind.graphs import serialize
 from onnxbind.sessions._backends import resolve
 from onnxbind.sessions._engine import Arrays

@@ -6,24 +6,25 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import attrs
 from numpy.typing import NDArray
-from onnx import ModelProto
 
+from onnxbind import values
 from onnxbind._util import StrPath, public
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import ModelSource
-from onnxbind.sessions._call import Call, Plan, distinct_names, some_outputs, unknown_names
+from onnxbind.sessions._call import Call, Plan
 from onnxbind.sessions._cancellation import in_thread, time_limit
-from onnxbind.sessions._engine import Profile
 from onnxbind.sessions._engines import Engines, open_engines
 from onnxbind.sessions._model import StoredModel
+from onnxbind.sessions._names import distinct_names, some_outputs, unknown_names
 from onnxbind.sessions._settings import EngineSettings, Provider, checked_settings
-from onnxbind.tables import CsvChoices
 from onnxbind.typeinfo import Constraints, OptionalInfo, Signature, TensorInfo, TypeInfo
-from onnxbind.values import DimsMode, FeedChecker, NamedValues, TableFeeds, as_table, misspelt_feeds
+from onnxbind.values import DimsMode, FeedChecker, NamedValues
 
 if TYPE_CHECKING:
     import pyarrow
+    from onnx import ModelProto
 
+    from onnxbind.graphs import ModelSource
+    from onnxbind.sessions._profile import Profile
     from onnxbind.sessions._stream import Stream
 
 _CACHED_CALLS = 16  # Each may hold a pruned copy of the model.
@@ -57,7 +58,7 @@ class Session:
 
     def __init__(
         self,
-        model: ModelSource,
+        model: "ModelSource",
         *,
         backend: object = None,
         providers: str | Sequence[Provider] | None = None,
@@ -202,6 +203,7 @@ class Session:
                 been read. The share is 0 where the length is unknown.
         """
         from onnxbind.sessions._scoring import TableRun
+        from onnxbind.tables import CsvChoices
 
         run = TableRun(
             self._engines,
@@ -300,8 +302,10 @@ class Session:
 
         return self._derive(body_of(self._parsed(), node, attribute, self._engines.output_types))
 
-    def end_profiling(self) -> Profile:
+    def end_profiling(self) -> "Profile":
         """Stop the profiler that `profile=True` started, and give what it has recorded."""
+        from onnxbind.sessions._profile import Profile
+
         return Profile([event for engine in self._engines.all() for event in engine.end_profiling()])
 
     def close(self) -> None:
@@ -322,14 +326,14 @@ class Session:
 
     def _by_name(self, feeds: object, outputs: Sequence[str] | None) -> dict[str, Any]:
         inputs = self.signature.inputs
-        if isinstance(feeds, TableFeeds):
-            problems = list(misspelt_feeds(feeds, self._engines.table_signature.constraints))
+        if isinstance(feeds, values.TableFeeds):
+            problems = list(values.misspelt_feeds(feeds, self._engines.table_signature.constraints))
             if problems:
                 raise ValidationError(problems)
         if isinstance(feeds, Mapping):
             return dict(feeds)
         is_by_position = isinstance(feeds, list | tuple) and len(feeds) <= len(inputs)
-        if is_by_position and as_table(feeds, self.signature) is None:
+        if is_by_position and values.as_table(feeds, self.signature) is None:
             return dict(zip(inputs, feeds, strict=False))  # type: ignore[call-overload]
         return self._checker(self._engines.table_signature, (), outputs).check(feeds).values
 
@@ -373,10 +377,10 @@ class Session:
         needed = self._engines.needs(outputs).inputs
         return {name: info for name, info in self.signature.inputs.items() if name in needed}
 
-    def _parsed(self) -> ModelProto:
+    def _parsed(self) -> "ModelProto":
         return self._engines.loaded()[0].parse()
 
-    def _derive(self, part: ModelProto) -> "Session":
+    def _derive(self, part: "ModelProto") -> "Session":
         return _session_on(self._engines.for_part(part))
 
 
@@ -386,7 +390,9 @@ def _session_on(engines: Engines) -> Session:
     return session
 
 
-def open_for_judging(model: ModelSource | StoredModel, backend: object, settings: EngineSettings) -> Session:
+def open_for_judging(
+    model: "ModelSource | StoredModel", backend: object, settings: EngineSettings
+) -> Session:
     """A session that shows the runtime as it is: it warns of nothing, and enforces no constraint."""
     engines = open_engines(model, backend, settings, "ignore", strict=False)
     engines.signature = attrs.evolve(engines.signature, constraints=Constraints())

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from onnx import ModelProto, ValueInfoProto
-
+from onnxbind._protos import ModelProto, ValueInfoProto
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import annotate_types, bodies, cut, defined_names, extract, has_type, lift_body
 from onnxbind.typeinfo import TypeInfo, parse

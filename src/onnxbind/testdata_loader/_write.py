@@ -15,9 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto
-
 from onnxbind import values
+from onnxbind._protos import ModelProto
 from onnxbind._util import StrPath, blamed_on, locked, read_json
 from onnxbind.errors import FormatError, OnnxBindError, ValidationError
 from onnxbind.graphs import ModelSource, external_files, load_model, save_model

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypedDict
 
 import attrs
 
-from onnxbind._util import listed, naming, parse_json, public, shortened
+from onnxbind._util import listed, naming, public, shortened
 from onnxbind.errors import FormatError, Problem, ValidationError
 
 METADATA_KEY = "onnxbind.constraints"
@@ -18,7 +18,7 @@ _FIRST_SECTIONS = ("ranges", "columns", "labels")
 _LATER_SECTIONS = ("categories", "keys", "multiples", "lenient", "column_categories")  # Since format 2.
 _SECTIONS = (*_FIRST_SECTIONS, *_LATER_SECTIONS)
 _TOO_LONG = 10**4300  # Python neither prints nor parses an integer of more digits.
-_COLUMN_NUMBER = re.compile("0|[1-9][0-9]{0,17}")  # JSON's keys are texts.
+_COLUMN_NUMBER = "0|[1-9][0-9]{0,17}"  # JSON's keys are texts.
 
 Range: TypeAlias = tuple[int | float | None, int | float | None]
 Choices: TypeAlias = tuple[str | int, ...]
@@ -149,7 +149,7 @@ def _column_categories(given: Mapping[str, Mapping[Any, Any]]) -> dict[str, dict
             raise _refused(path, "a mapping by column under a name", columns)
         for column, entry in columns.items():
             number = str(_whole(column, path)) if isinstance(column, numbers.Integral) else column
-            if not isinstance(number, str) or not _COLUMN_NUMBER.fullmatch(number):
+            if not isinstance(number, str) or not re.fullmatch(_COLUMN_NUMBER, number):
                 raise _refused(path, "columns that are counted from 0", column)
             match entry:
                 case {"categories": items, "lenient": bool(lenient)} if len(entry) == 2:
@@ -264,5 +264,7 @@ def stated_in(properties: Mapping[str, str]) -> Constraints:
     """The constraints that a model's `metadata_props` state."""
     if METADATA_KEY not in properties:
         return Constraints()
+    from onnxbind._util import parse_json
+
     with naming(f"its metadata entry {METADATA_KEY!r}"):
         return attrs.evolve(Constraints.from_json(parse_json(properties[METADATA_KEY])), derived=False)

@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterator
 
 import attrs
-from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
+from onnxbind._protos import GraphProto, NodeProto, TensorProto
 from onnxbind.typeinfo._constraints import Constraints, Range
 from onnxbind.typeinfo._dims import is_anonymous
+from onnxbind.typeinfo._forward import ForwardTracer
 from onnxbind.typeinfo._listing import listed_values
 from onnxbind.typeinfo._nodes import Moving, Producers, field, is_op, operand
 
@@ -66,13 +67,11 @@ class Tracer(Producers):
         if tensor is None and constant is not None:
             single = field(constant, "value_int")
             return [single.i] if single.name else list(field(constant, "value_ints").ints)
-        if tensor is None or math.prod(tensor.dims) > _LONGEST_LIST or tensor.external_data:
-            return []
-        if tensor.data_type not in (*_WIDE_INTEGERS, TensorProto.STRING):
+        if tensor is None or tensor.data_type not in (*_WIDE_INTEGERS, TensorProto.STRING):
             return []
         try:
-            return list(numpy_helper.to_array(tensor).ravel().tolist())
-        except ValueError:  # Its data was stepped over.
+            return list(ForwardTracer.array_of(tensor, _LONGEST_LIST).ravel().tolist())
+        except ValueError:  # It is long, or its data is elsewhere or was stepped over.
             return []
 
     def number(self, name: str) -> int | None:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import attrs
-from onnx import GraphProto, NodeProto
 
+from onnxbind._protos import GraphProto, NodeProto
 from onnxbind.typeinfo._elements import BY_CODE
 from onnxbind.typeinfo._forward import ForwardTracer, Rule, Unreadable
 from onnxbind.typeinfo._nodes import field

@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
+from onnxbind._protos import GraphProto, NodeProto, TensorProto, TypeProto
 from onnxbind.typeinfo._elements import BY_CODE
 from onnxbind.typeinfo._nodes import TO_THE_END, Producers, field, operand
+from onnxbind.typeinfo._stored import Payloads, read_tensor
 from onnxbind.typeinfo._strands import Flow, InputPlace, Sizes, Strand
 
 Rule: TypeAlias = Callable[[NodeProto], list[Flow]]
@@ -159,7 +160,10 @@ class ForwardTracer(Producers):
     def array_of(tensor: TensorProto, largest: float = math.inf) -> NDArray[Any]:
         if tensor.external_data or tensor.data_location or math.prod(tensor.dims) > largest:
             raise Unreadable
-        return numpy_helper.to_array(tensor)
+        array = read_tensor(None, tensor, Payloads())
+        if array.dtype == object and bytes in map(type, array.flat):
+            raise Unreadable
+        return array
 
     def integers(self, node: NodeProto, index: int, attribute: str) -> list[int]:
         """A list that is an input of the node, or in older opsets an attribute."""

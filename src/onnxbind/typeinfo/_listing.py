@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-from onnx import GraphProto
-
+from onnxbind._protos import GraphProto
 from onnxbind.typeinfo._constraints import CategoryList, Choices, Constraints
 from onnxbind.typeinfo._encoders import ENCODERS, Categories, EncoderTracer
 from onnxbind.typeinfo._strands import Flow

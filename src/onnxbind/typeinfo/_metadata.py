@@ -1,10 +1,10 @@
 """What a model says about itself, read from the model or from JSON."""
 
 import attrs
-from onnx import ModelProto
 
 from onnxbind._util import public
 from onnxbind.errors import FormatError
+from onnxbind.typeinfo._boundary import ModelMessage
 
 _ENTRY_TYPES = {"opsets": int, "last_opsets": int, "properties": str}
 
@@ -39,7 +39,7 @@ def _text(field: str | bytes) -> str:
     return field.decode(errors="replace") if isinstance(field, bytes) else field
 
 
-def metadata_of(model: ModelProto) -> ModelMetadata:
+def metadata_of(model: ModelMessage) -> ModelMetadata:
     highest: dict[str, int] = {}
     last = {}
     for entry in model.opset_import:

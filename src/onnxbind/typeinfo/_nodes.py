@@ -6,7 +6,7 @@ here. The other packages take these names from `graphs`.
 
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
+from onnxbind._protos import AttributeProto, GraphProto, NodeProto, TensorProto
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 TO_THE_END = 2**31 - 1  # Exporters write this, or more, for the end of an axis.
@@ -36,6 +36,8 @@ def operand(node: NodeProto, index: int) -> str:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    from onnx import helper
+
     return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)
 
 

@@ -4,9 +4,9 @@ import struct
 
 from flatbuffers import number_types
 from flatbuffers.table import Table
-from onnx import ModelProto, TypeProto
 
 from onnxbind import limits
+from onnxbind._protos import ModelProto, TypeProto
 from onnxbind._util import Buffer
 from onnxbind.errors import FormatError
 

@@ -1,39 +1,28 @@
-"""A serialized model without its nodes and weights, which are stepped over unread."""
+"""A serialized model without its weights, which are stepped over unread."""
 
 from collections.abc import Callable
+from typing import cast
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
-
+from onnxbind._protos import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 from onnxbind._util import DELIMITED, Buffer, Field, Source, field_head, parse_message
-from onnxbind.errors import FormatError
+from onnxbind.typeinfo._boundary import read_boundary, read_model
 
 _MODEL_BULK = frozenset({ModelProto.FUNCTIONS_FIELD_NUMBER, ModelProto.TRAINING_INFO_FIELD_NUMBER})
 _GRAPH_BULK = frozenset(
     {
-        GraphProto.NODE_FIELD_NUMBER,
         GraphProto.VALUE_INFO_FIELD_NUMBER,
         GraphProto.QUANTIZATION_ANNOTATION_FIELD_NUMBER,
     }
 )
 _TENSOR_BULK = frozenset(field.number for field in TensorProto.DESCRIPTOR.fields if field.name != "name")
 
-# For each message on the way to an initializer's name: the fields to drop, and those that lead further.
+# For each message on the way to a tensor: the fields to drop, and those that lead further.
 _Plan = tuple[frozenset[int], dict[int, "_Plan"]]
 _TENSOR: _Plan = (_TENSOR_BULK, {})
 _SPARSE_TENSOR: _Plan = (
     frozenset({SparseTensorProto.INDICES_FIELD_NUMBER}),
     {SparseTensorProto.VALUES_FIELD_NUMBER: _TENSOR},
 )
-_GRAPH: _Plan = (
-    _GRAPH_BULK,
-    {
-        GraphProto.INITIALIZER_FIELD_NUMBER: _TENSOR,
-        GraphProto.SPARSE_INITIALIZER_FIELD_NUMBER: _SPARSE_TENSOR,
-    },
-)
-_MODEL: _Plan = (_MODEL_BULK, {ModelProto.GRAPH_FIELD_NUMBER: _GRAPH})
-
-# The same with the nodes, and with each tensor's type and sizes.
 _SIZED_TENSOR: _Plan = (
     _TENSOR_BULK - {TensorProto.DIMS_FIELD_NUMBER, TensorProto.DATA_TYPE_FIELD_NUMBER},
     {},
@@ -43,46 +32,34 @@ _ATTRIBUTE: _Plan = (
     {AttributeProto.T_FIELD_NUMBER: _SIZED_TENSOR},
 )
 _NODE: _Plan = (frozenset(), {NodeProto.ATTRIBUTE_FIELD_NUMBER: _ATTRIBUTE})
-_GRAPH_WITH_NODES: _Plan = (
-    _GRAPH_BULK - {GraphProto.NODE_FIELD_NUMBER},
+_GRAPH: _Plan = (
+    _GRAPH_BULK,
     {
         GraphProto.NODE_FIELD_NUMBER: _NODE,
         GraphProto.INITIALIZER_FIELD_NUMBER: _SIZED_TENSOR,
         GraphProto.SPARSE_INITIALIZER_FIELD_NUMBER: _SPARSE_TENSOR,
     },
 )
-_MODEL_WITH_NODES: _Plan = (_MODEL_BULK, {ModelProto.GRAPH_FIELD_NUMBER: _GRAPH_WITH_NODES})
+_MODEL: _Plan = (_MODEL_BULK, {ModelProto.GRAPH_FIELD_NUMBER: _GRAPH})
 
 _INDICES = 8192  # Bytes. A list of integers up to this size may pick columns, or be a model's classes.
 _SMALL = 256  # Protobuf parses a message of this size sooner than we look into it.
 
 
-def read_outline(source: Source, *, nodes: bool = False) -> ModelProto:
-    """The model's metadata, inputs, outputs and initializer names; with `nodes`, all but its weights.
+def read_outline(source: Source) -> ModelProto:
+    """The model with its nodes, and with the type and sizes of each tensor.
 
     What is kept stays in its order and goes to protobuf, so repeated and shuffled fields merge as they
     do in a full parse.
     """
     if source.is_ort_format():
-        from onnxbind.typeinfo._ort_format import read_ort_outline
-
-        return read_ort_outline(source.read(0, source.size))
-    plan = _MODEL_WITH_NODES if nodes else _MODEL
-    return parse_model(source, lambda: _without_bulk(source, 0, source.size, plan))
+        return cast(ModelProto, read_boundary(source))
+    return parse_model(source, lambda: _without_bulk(source, 0, source.size, _MODEL))
 
 
 def parse_model(source: Source, kept: Callable[[], bytes]) -> ModelProto:
-    """Parse the bytes that are `kept` of `source`. Every reader refuses what is no model in these words."""
-    source.refuse_other_formats()
-    try:
-        model = parse_message(ModelProto, kept())
-    except FormatError:
-        raise FormatError("not an ONNX model: it is cut short, damaged or of another kind") from None
-    if not source.size:
-        raise FormatError("not an ONNX model: it is empty, and so has no graph")
-    if not model.HasField("graph"):
-        raise FormatError("not an ONNX model: it has no graph")
-    return model
+    """Parse the bytes that are `kept` of `source`."""
+    return read_model(source, lambda: parse_message(ModelProto, kept()))
 
 
 def _without_bulk(source: Source, start: int, end: int, plan: _Plan) -> bytes:

@@ -4,38 +4,34 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
-from onnx import ModelProto, TypeProto, ValueInfoProto
 
 from onnxbind import limits
 from onnxbind._util import (
     Source,
     StrPath,
-    decode_settings,
     naming,
     open_source,
-    parse_json,
-    parse_message,
     public,
     string_field,
 )
 from onnxbind.errors import FormatError
+from onnxbind.typeinfo._boundary import ModelMessage, read_boundary
 from onnxbind.typeinfo._constraints import Constraints, stated_in
-from onnxbind.typeinfo._denotations import denotations_to_json, with_denotations
-from onnxbind.typeinfo._derive import with_derived
-from onnxbind.typeinfo._diff import Change, diff
 from onnxbind.typeinfo._metadata import ModelMetadata, metadata_from_json, metadata_of
-from onnxbind.typeinfo._outline import read_outline
-from onnxbind.typeinfo._syntax import parse
-from onnxbind.typeinfo._types import IncompleteType, TypeInfo, from_proto
+from onnxbind.typeinfo._types import IncompleteType, TypeInfo, from_serialized
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from onnxbind.typeinfo._diff import Change
 
 _JSON_FORMAT = 1
 _SECTIONS = ("inputs", "outputs", "overridable")
 
-_JSON_OBJECT = re.compile(rb'[\xef\xbb\xbf\xff\xfe\0\s]*\{[\0\s]*["}]')  # In any Unicode encoding.
+_JSON_OBJECT = rb'[\xef\xbb\xbf\xff\xfe\0\s]*\{[\0\s]*["}]'  # In any Unicode encoding.
 
 
 def _types(given: Mapping[str, TypeInfo | None]) -> dict[str, TypeInfo | None]:
@@ -65,7 +61,7 @@ class Signature:
     @classmethod
     def from_model(
         cls,
-        model: str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto,
+        model: "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto",
         *,
         derive: bool = False,
     ) -> "Signature":
@@ -73,19 +69,27 @@ class Signature:
 
         With `derive`, the nodes are read too, and the constraints that they prove join the stated ones.
         """
-        if isinstance(model, ModelProto):
-            return _from_proto(model, derive)
         if isinstance(model, bytes | bytearray | memoryview):
-            return _from_proto(read_outline(Source(model), nodes=derive), derive)
-        with naming(os.fspath(model)), open_source(model) as source:
-            return _from_proto(read_outline(source, nodes=derive), derive)
+            return _from_source(Source(model), derive)
+        if isinstance(model, str | os.PathLike):
+            with naming(model), open_source(model) as source:
+                return _from_source(source, derive)
+        from onnxbind._protos import ModelProto
 
-    def diff(self, new: "Signature") -> list[Change]:
+        if not isinstance(model, ModelProto):
+            raise TypeError(f"a model is a path, bytes or a ModelProto, not {type(model).__name__}")
+        return _with_derived(model) if derive else signature_of(model)
+
+    def diff(self, new: "Signature") -> "list[Change]":
         """What changed from this signature to `new`, and whether each change breaks a caller."""
+        from onnxbind.typeinfo._diff import diff
+
         return diff(self, new, _comparable(self, new), _comparable(new, self))
 
     def to_json(self) -> dict[str, Any]:
         """Plain, versioned JSON data that `from_json` reads back."""
+        from onnxbind.typeinfo._denotations import denotations_to_json
+
         data: dict[str, Any] = {"format": _JSON_FORMAT}
         for section in _SECTIONS:
             data[section] = [
@@ -133,7 +137,22 @@ def _comparable(signature: Signature, other: Signature) -> Constraints:
     return own
 
 
-def _from_proto(model: ModelProto, derive: bool) -> Signature:
+def _from_source(source: Source, derive: bool) -> Signature:
+    if not derive:
+        return signature_of(read_boundary(source))
+    from onnxbind.typeinfo._outline import read_outline
+
+    return _with_derived(read_outline(source))
+
+
+def _with_derived(model: "ModelProto") -> Signature:
+    from onnxbind.typeinfo._derive import with_derived
+
+    stated = signature_of(model)
+    return attrs.evolve(stated, constraints=with_derived(stated.constraints, model.graph))
+
+
+def signature_of(model: ModelMessage) -> Signature:
     if not model.HasField("graph"):
         raise FormatError("not an ONNX model: it has no graph")
     graph = model.graph
@@ -141,24 +160,24 @@ def _from_proto(model: ModelProto, derive: bool) -> Signature:
     initialized.update(sparse.values.name for sparse in graph.sparse_initializer)
     declared = _declared(graph.input, "input")
     metadata = metadata_of(model)
-    constraints = stated_in(metadata.properties)
     return Signature(
         {name: info for name, info in declared.items() if name not in initialized},
         _declared(graph.output, "output"),
         {name: info for name, info in declared.items() if name in initialized},
         metadata,
-        constraints=with_derived(constraints, graph) if derive else constraints,
+        constraints=stated_in(metadata.properties),
     )
 
 
-def _declared(values: Iterable[ValueInfoProto], role: str) -> dict[str, TypeInfo | None]:
+def _declared(values: Iterable[Any], role: str) -> dict[str, TypeInfo | None]:
     types: dict[str, TypeInfo | None] = {}
     for value in values:
         name = string_field(value.name, f"the {role} name")
         if name in types and role == "input":  # An output may be listed twice; it is still one value.
             raise FormatError(f"the graph has two inputs named {name!r}")
+        serialized = value.type if isinstance(value.type, bytes) else value.type.SerializeToString()
         try:
-            types[name] = _remembered_type(value.type.SerializeToString(), limits.current())
+            types[name] = _remembered_type(serialized, limits.current())
         except IncompleteType:
             types.setdefault(name, None)
         except FormatError as error:
@@ -169,10 +188,13 @@ def _declared(values: Iterable[ValueInfoProto], role: str) -> dict[str, TypeInfo
 @lru_cache(maxsize=2048)
 def _remembered_type(serialized: bytes, _in_force: limits.Limits) -> TypeInfo:
     """Models repeat a few types, and building one costs far more than serializing it."""
-    return from_proto(parse_message(TypeProto, serialized))
+    return from_serialized(serialized)
 
 
 def _section_from_json(entries: object, section: str) -> dict[str, TypeInfo | None]:
+    from onnxbind.typeinfo._denotations import with_denotations
+    from onnxbind.typeinfo._syntax import parse
+
     if not isinstance(entries, list):
         raise FormatError(f"a signature's {section!r} must be a list")
     types: dict[str, TypeInfo | None] = {}
@@ -195,9 +217,13 @@ def read_signature(path: StrPath) -> Signature:
 
     A model's signature has the constraints that its nodes prove, beside the stated ones.
     """
+    from pathlib import Path
+
+    from onnxbind._util import decode_settings, parse_json
+
     with Path(path).open("rb") as file, naming(path):  # `open` would take a model's bytes for a path.
         head = file.read(256)
-        if Path(path).suffix.lower() == ".json" or _JSON_OBJECT.match(head):
+        if Path(path).suffix.lower() == ".json" or re.match(_JSON_OBJECT, head):
             return Signature.from_json(parse_json(decode_settings(head + file.read())))
         if not file.seekable():  # A pipe, such as `<(git show ...)`, can be read only once.
             return Signature.from_model(head + file.read(), derive=True)

@@ -4,15 +4,18 @@ import operator
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import attrs
-from onnx import TypeProto
 
 from onnxbind import limits
-from onnxbind._util import public, string_field
+from onnxbind._util import Decoded, Source, decode, public, string_field
 from onnxbind.errors import FormatError
+from onnxbind.typeinfo._boundary import TYPE
 from onnxbind.typeinfo._elements import BY_CODE, BY_NAME, MAP_KEY_TYPES, ElementType
+
+if TYPE_CHECKING:
+    from onnx import TypeProto
 
 Dim: TypeAlias = int | str | None
 Shape: TypeAlias = tuple[Dim, ...] | None
@@ -56,7 +59,7 @@ def _dim_text(dim: Dim) -> str:
 
 
 @public
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class TypeInfo(ABC):
     """The base of all types. `str(info)` is ONNX's text syntax, which `parse` reads back.
 
@@ -65,22 +68,24 @@ class TypeInfo(ABC):
 
     denotation: str = attrs.field(default="", kw_only=True, eq=False, repr=False)
 
-    def to_proto(self) -> TypeProto:
+    def to_proto(self) -> "TypeProto":
         """This type as a new `TypeProto`; the inverse of `from_proto`."""
+        from onnxbind._protos import TypeProto
+
         proto = TypeProto()
         self._write(proto)
         return proto
 
-    def _write(self, proto: TypeProto) -> None:
+    def _write(self, proto: "TypeProto") -> None:
         if self.denotation:
             proto.denotation = self.denotation
         self._write_kind(proto)
 
     @abstractmethod
-    def _write_kind(self, proto: TypeProto) -> None: ...
+    def _write_kind(self, proto: "TypeProto") -> None: ...
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class _ShapedInfo(TypeInfo):
     element_type: ElementType = attrs.field(converter=_element_type)
     shape: Shape = attrs.field(default=None, converter=_shape)
@@ -113,7 +118,7 @@ class _ShapedInfo(TypeInfo):
 class TensorInfo(_ShapedInfo):
     """A dense tensor. `shape` is `None` for an unknown rank, else a tuple of sizes, names and `None`s."""
 
-    def _write_kind(self, proto: TypeProto) -> None:
+    def _write_kind(self, proto: "TypeProto") -> None:
         self._write_shaped(proto.tensor_type)
 
     def __str__(self) -> str:
@@ -125,7 +130,7 @@ class TensorInfo(_ShapedInfo):
 class SparseTensorInfo(_ShapedInfo):
     """A sparse tensor; `shape` is that of its dense form."""
 
-    def _write_kind(self, proto: TypeProto) -> None:
+    def _write_kind(self, proto: "TypeProto") -> None:
         self._write_shaped(proto.sparse_tensor_type)
 
     def __str__(self) -> str:
@@ -142,7 +147,7 @@ class SequenceInfo(TypeInfo):
 
     element: TypeInfo = attrs.field(validator=_IS_TYPE)
 
-    def _write_kind(self, proto: TypeProto) -> None:
+    def _write_kind(self, proto: "TypeProto") -> None:
         self.element._write(proto.sequence_type.elem_type)
 
     def __str__(self) -> str:
@@ -157,7 +162,7 @@ class MapInfo(TypeInfo):
     key_type: ElementType = attrs.field(converter=_key_type)
     value: TypeInfo = attrs.field(validator=_IS_TYPE)
 
-    def _write_kind(self, proto: TypeProto) -> None:
+    def _write_kind(self, proto: "TypeProto") -> None:
         proto.map_type.key_type = self.key_type.code
         self.value._write(proto.map_type.value_type)
 
@@ -172,7 +177,7 @@ class OptionalInfo(TypeInfo):
 
     element: TypeInfo = attrs.field(validator=_IS_TYPE)
 
-    def _write_kind(self, proto: TypeProto) -> None:
+    def _write_kind(self, proto: "TypeProto") -> None:
         self.element._write(proto.optional_type.elem_type)
 
     def __str__(self) -> str:
@@ -187,7 +192,7 @@ class OpaqueInfo(TypeInfo):
     domain: str = ""
     name: str = ""
 
-    def _write_kind(self, proto: TypeProto) -> None:
+    def _write_kind(self, proto: "TypeProto") -> None:
         proto.opaque_type.SetInParent()
         if self.domain:
             proto.opaque_type.domain = self.domain
@@ -235,11 +240,18 @@ class IncompleteType(FormatError):
     """The type, or a part of it, is left unsaid. Runtimes infer such types for outputs."""
 
 
-def from_proto(type_proto: TypeProto) -> TypeInfo:
+def from_proto(type_proto: "TypeProto") -> TypeInfo:
     """The type that a `TypeProto` describes. Raises `FormatError` if it is incomplete or malformed."""
+    from onnxbind._protos import TypeProto
+
     if not isinstance(type_proto, TypeProto):
         raise TypeError(f"expected a TypeProto, got {type(type_proto).__name__}")
     return _read(type_proto, 0)
+
+
+def from_serialized(data: bytes) -> TypeInfo:
+    """`from_proto`, for the bytes of a `TypeProto`."""
+    return _read(decode(Source(data), TYPE), 0)
 
 
 def element_type_from_code(code: int) -> ElementType:
@@ -256,7 +268,7 @@ def checked_key_type(key_type: ElementType) -> ElementType:
     return key_type
 
 
-def _read(proto: TypeProto, depth: int) -> TypeInfo:
+def _read(proto: "TypeProto | Decoded", depth: int) -> TypeInfo:
     if depth:
         limits.check("depth", depth, "the nesting depth of a type")
     denotation = string_field(proto.denotation, "the denotation")

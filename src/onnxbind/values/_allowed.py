@@ -5,7 +5,6 @@ from collections.abc import Container, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from onnxbind._util import capped, is_unicode, listed, naming, shortened
@@ -19,6 +18,7 @@ from onnxbind.typeinfo import (
     TensorInfo,
     TypeInfo,
     column_lists,
+    float_facts,
     levels,
 )
 from onnxbind.values._coerce import Array, integer_range, overflow_threshold
@@ -141,7 +141,7 @@ def held_range(limits: Range, element_type: ElementType) -> tuple[Any, Any]:
     low: Any
     high: Any
     if element_type.is_floating:
-        finfo = ml_dtypes.finfo(element_type.dtype)  # type: ignore[no-untyped-call]
+        finfo = float_facts(element_type)
         low, high = as_doubles(limits, element_type)
         low = max(low, float(finfo.min))
         high = min(high, float(finfo.max))

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, helper
 
+from onnxbind._protos import AttributeProto, ModelProto, NodeProto, TensorProto
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.typeinfo import (
     ElementType,
@@ -26,28 +26,21 @@ from onnxbind.typeinfo import (
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
+    is_packed,
+    pack,
     parse,
+    payload_size,
+    unpack,
 )
 from onnxbind.values._coerce import coercer
 from onnxbind.values._containers import SparseTensor
 from onnxbind.values._infer import describe, infer
-from onnxbind.values._proto import is_packed, pack, payload_size, unpack
+from onnxbind.values._runtime import is_ort_value, onnxruntime, runtime_session_class
 
 # One buffer type for every size: ctypes takes longer to make a type than a tiny model takes to run.
 _MEMORY = ctypes.c_char * (sys.maxsize // 2)
 
 _RESULT = "result"
-
-
-def onnxruntime() -> Any:
-    """The `onnxruntime` module, loaded on first use."""
-    try:
-        import onnxruntime as module
-    except ImportError as error:
-        raise UnsupportedError(
-            f"onnxruntime cannot be imported ({error}); install onnxbind[cpu] or onnxbind[gpu]"
-        ) from error
-    return module
 
 
 def to_ort(value: object, info: TypeInfo | None = None) -> Any:
@@ -88,11 +81,6 @@ def from_ort(ort_value: Any, info: TypeInfo | None = None) -> Any:
     if isinstance(actual, TensorInfo) and source is not None and not source.flags.writeable:
         value.flags.writeable = False  # It may be a file mapped for reading.
     return value
-
-
-def is_ort_value(value: object) -> bool:
-    """Whether `value` is an `OrtValue`, without loading onnxruntime to find out."""
-    return isinstance(value, getattr(sys.modules.get("onnxruntime"), "OrtValue", ()))
 
 
 def wrap_value(value: Any, info: TypeInfo | None) -> Any:
@@ -148,11 +136,6 @@ def _outline(info: TypeInfo) -> TypeInfo:
     return info
 
 
-def is_exotic(element_type: ElementType) -> bool:
-    """Whether onnxruntime's `run` and `numpy()` refuse this type, or silently take it for another."""
-    return not element_type.is_native and element_type is not ElementType.STRING
-
-
 def wrap(array: NDArray[Any], element_type: ElementType) -> Any:
     """An `OrtValue` over the memory of `array`; packed types and strided arrays are copied."""
     constructors = onnxruntime().OrtValue
@@ -174,7 +157,7 @@ def _wrap_shared(array: NDArray[Any], element_type: ElementType) -> Any:
     There only the Python object holds the array. Through DLPack, the runtime's own tensor does.
     """
     plain = wrap(array, element_type)
-    if is_exotic(element_type) or not array.size:
+    if not element_type.is_native or not array.size:
         return plain
     ort, source = onnxruntime(), plain._numpy_obj
     exportable = view(source.ctypes.data, source.shape, source.dtype, source)  # Even if it is read-only.
@@ -212,7 +195,7 @@ def _unwrap(value: Any, element_type: ElementType) -> NDArray[Any]:
     """The array in a tensor `OrtValue`: a view where the memory is the CPU's and the layout numpy's."""
     if element_type is not ElementType.STRING and value.device_name().lower() == "cpu":
         return read(value.data_ptr(), value.shape(), element_type, value)
-    if is_exotic(element_type):
+    if not element_type.is_native:
         raise UnsupportedError(f"onnxruntime cannot copy a {element_type} tensor from {value.device_name()}")
     try:
         array: NDArray[Any] = value.numpy()
@@ -264,16 +247,15 @@ def unwrap_sparse(sparse: Any, element_type: ElementType) -> SparseTensor:
 
 def _wrap_strings(array: NDArray[Any]) -> Any:
     """A string tensor."""
-    constant = helper.make_tensor("", ElementType.STRING.code, [0], [])
-    constant.dims[:] = array.shape
+    constant = TensorProto(data_type=TensorProto.STRING, dims=array.shape)
     constant.string_data.extend(item.encode() if isinstance(item, str) else item for item in array.ravel())
-    node = helper.make_node("Constant", [], [_RESULT], value=constant)
-    return _run(_carrier([node], {}, TensorInfo(ElementType.STRING, None)), {})
+    return _run(_carrier([_constant(constant, _RESULT)], {}, TensorInfo(ElementType.STRING, None)), {})
 
 
 def _wrap_absent(info: OptionalInfo) -> Any:
     """An optional without a value."""
-    node = helper.make_node("Optional", [], [_RESULT], type=info.element.to_proto())
+    node = NodeProto(op_type="Optional", output=[_RESULT])
+    node.attribute.add(name="type", type=AttributeProto.TYPE_PROTO, tp=info.element.to_proto())
     return _run(_carrier([node], {}, info), {})
 
 
@@ -308,11 +290,12 @@ def empty_sequence_model(info: SequenceInfo) -> tuple[bytes, str]:
     """A model without inputs that returns an empty sequence, and the name of its output."""
     match info.element:
         case TensorInfo(element_type=element_type):
-            nodes = [helper.make_node("SequenceEmpty", [], [_RESULT], dtype=element_type.code)]
+            dtype = AttributeProto(name="dtype", type=AttributeProto.INT, i=element_type.code)
+            nodes = [NodeProto(op_type="SequenceEmpty", output=[_RESULT], attribute=[dtype])]
         case MapInfo() as item:
-            no_rows = helper.make_tensor("", ElementType.FLOAT.code, [0, 1], [])
+            no_rows = TensorProto(data_type=TensorProto.FLOAT, dims=[0, 1])
             keys = [""] if item.key_type is ElementType.STRING else [0]
-            nodes = [helper.make_node("Constant", [], ["table"], value=no_rows), _zip_map(keys, item)]
+            nodes = [_constant(no_rows, "table"), _zip_map(keys, item)]
         case _:
             raise UnsupportedError(f"onnxruntime has no way to carry {info} in an OrtValue")
     return _model(nodes, {}, info), _RESULT
@@ -332,7 +315,7 @@ def is_float_map(value: dict[Any, Any], info: MapInfo) -> bool:
 def _unwrap_container(value: Any, info: SequenceInfo | MapInfo) -> Any:
     """The list or dict in an `OrtValue`."""
     element = info.element if isinstance(info, SequenceInfo) else None
-    if isinstance(element, TensorInfo) and is_exotic(element.element_type):
+    if isinstance(element, TensorInfo) and not element.element_type.is_native:
         raise UnsupportedError(f"onnxruntime has no way to read {info} from an OrtValue")
     try:
         return _reader(info).run(None, {_RESULT: value})[0]
@@ -341,9 +324,18 @@ def _unwrap_container(value: Any, info: SequenceInfo | MapInfo) -> Any:
 
 
 def _zip_map(keys: Sequence[Any], info: MapInfo) -> NodeProto:
-    kind = "strings" if info.key_type is ElementType.STRING else "int64s"
-    labels: dict[str, Any] = {f"classlabels_{kind}": keys}
-    return helper.make_node("ZipMap", ["table"], [_RESULT], domain="ai.onnx.ml", **labels)
+    node = NodeProto(op_type="ZipMap", domain="ai.onnx.ml", input=["table"], output=[_RESULT])
+    if info.key_type is ElementType.STRING:
+        texts = [key.encode() for key in keys]
+        node.attribute.add(name="classlabels_strings", type=AttributeProto.STRINGS, strings=texts)
+    else:
+        node.attribute.add(name="classlabels_int64s", type=AttributeProto.INTS, ints=keys)
+    return node
+
+
+def _constant(tensor: TensorProto, name: str) -> NodeProto:
+    value = AttributeProto(name="value", type=AttributeProto.TENSOR, t=tensor)
+    return NodeProto(op_type="Constant", output=[name], attribute=[value])
 
 
 def _wrap_empty(info: SequenceInfo) -> Any:
@@ -354,7 +346,7 @@ def _wrap_empty(info: SequenceInfo) -> Any:
 def _sequence_maker(element_type: ElementType, length: int) -> Any:
     item = TensorInfo(element_type, None)
     names = [str(index) for index in range(length)]
-    node = helper.make_node("SequenceConstruct", names, [_RESULT])
+    node = NodeProto(op_type="SequenceConstruct", input=names, output=[_RESULT])
     return _carrier([node], dict.fromkeys(names, item), SequenceInfo(item))
 
 
@@ -368,14 +360,15 @@ def _carrier(nodes: list[NodeProto], inputs: dict[str, TypeInfo], result: TypeIn
 
 
 def _model(nodes: list[NodeProto], inputs: dict[str, TypeInfo], result: TypeInfo) -> bytes:
-    graph = helper.make_graph(
-        nodes,
-        "carrier",
-        [helper.make_value_info(name, info.to_proto()) for name, info in inputs.items()],
-        [helper.make_value_info(_RESULT, result.to_proto())],
-    )
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("ai.onnx.ml", 3)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+    model = ModelProto(ir_version=10)
+    model.opset_import.add(domain="", version=21)
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    model.graph.name = "carrier"
+    model.graph.node.extend(nodes)
+    for name, info in inputs.items():
+        model.graph.input.add(name=name, type=info.to_proto())
+    model.graph.output.add(name=_RESULT, type=result.to_proto())
+    return model.SerializeToString()
 
 
 def _load(model: bytes, result: TypeInfo) -> Any:
@@ -386,7 +379,7 @@ def _load(model: bytes, result: TypeInfo) -> Any:
     options.enable_cpu_mem_arena = False  # An arena would keep the largest value ever carried.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+        return runtime_session_class()(model, options, ["CPUExecutionProvider"])
     except Exception as error:  # Its exceptions share no narrower base.
         raise UnsupportedError(f"onnxruntime has no way to carry {result} in an OrtValue") from error
 

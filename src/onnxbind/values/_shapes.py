@@ -7,14 +7,13 @@ which explains.
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from onnxbind.errors import Problem
 from onnxbind.typeinfo import (
     ElementType,
-    Expression,
     MapInfo,
     OptionalInfo,
     SequenceInfo,
@@ -27,6 +26,9 @@ from onnxbind.typeinfo import (
     without_optional,
 )
 from onnxbind.values._infer import shown
+
+if TYPE_CHECKING:
+    from onnxbind.typeinfo import Expression
 
 _ndarray = np.ndarray
 NO_SIZES: Mapping[str, int] = {}
@@ -155,7 +157,7 @@ class _Rule(NamedTuple):
     rank: int | None
     fixed: list[tuple[int, int]]
     named: list[tuple[int, str]]
-    arithmetic: list[tuple[int, str, Expression]]
+    arithmetic: list[tuple[int, str, "Expression"]]
 
 
 def _rule(info: TensorInfo) -> _Rule:

@@ -1,18 +1,20 @@
 """A whole call against a signature."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from onnxbind._util import MOST_SUGGESTIONS, listed, suggestion, warn
 from onnxbind.errors import Problem, SignatureWarning, ValidationError
 from onnxbind.typeinfo import OptionalInfo, SequenceInfo, Signature, TensorInfo, TypeInfo, without_optional
-from onnxbind.values._coerce import coercer, table_columns
-from onnxbind.values._constraints import ConstraintChecker
+from onnxbind.values import _coerce, _tables
 from onnxbind.values._infer import describe
 from onnxbind.values._shapes import NO_SIZES, Bindings, CompiledShapes
-from onnxbind.values._tables import as_table, matrix_by_name, split_table
+
+if TYPE_CHECKING:
+    from onnxbind.values._constraints import ConstraintChecker
 
 DimsMode: TypeAlias = Literal["error", "warn", "ignore"]
 
@@ -53,14 +55,17 @@ class FeedChecker:
             raise ValueError(f"dims must be 'error', 'warn' or 'ignore', not {dims!r}")
         self._signature, self._dims, self._strict = signature, dims, strict
         self._infos = {**signature.inputs, **signature.overridable}
-        self._coercers = {name: coercer(info, strict=strict) for name, info in self._infos.items()}
-        self._constraints = ConstraintChecker(signature) or None
+        self._constraints = _constraint_checker(signature)
         self._shapes = CompiledShapes(signature.inputs.items())
         self._plain_names = signature.inputs.keys() if self._shapes.covers_all else None
         # The sizes of a call of just the inputs, if it has nothing to convert or to report; else None.
         self.quick_sizes = (
             self._shapes.sizes if self._shapes.covers_all and not self._constraints else self._quick_sizes
         )
+
+    @cached_property
+    def _coercers(self) -> dict[str, Callable[[Any], Any]]:
+        return {name: _coerce.coercer(info, strict=self._strict) for name, info in self._infos.items()}
 
     def check(self, feeds: Any) -> CheckedFeeds:
         """The canonical values of a call, or one `ValidationError` with all that is wrong."""
@@ -81,9 +86,9 @@ class FeedChecker:
     def coerced(self, name: str, value: object) -> Any:
         """The canonical value of one input. Its shape is not checked."""
         titles = self._signature.constraints.columns.get(name)
-        columns = None if titles is None else table_columns(value)
+        columns = None if titles is None else _coerce.table_columns(value)
         if titles is not None and columns is not None:
-            return matrix_by_name(columns, titles, self._infos[name], self._strict)
+            return _tables.matrix_by_name(columns, titles, self._infos[name], self._strict)
         return self._coercers[name](value)
 
     def check_table(self, given: Mapping[str, Any], table_problems: list[Problem]) -> CheckedFeeds:
@@ -124,9 +129,9 @@ class FeedChecker:
     def _by_name(self, feeds: object) -> tuple[Mapping[str, Any], list[Problem]]:
         if isinstance(feeds, Mapping):
             return feeds, []
-        columns = as_table(feeds, self._signature)
+        columns = _tables.as_table(feeds, self._signature)
         if columns is not None:
-            return split_table(columns, self._signature, self._strict)
+            return _tables.split_table(columns, self._signature, self._strict)
         names = list(self._signature.inputs)
         if isinstance(feeds, list | tuple):
             if len(feeds) > len(names):
@@ -160,6 +165,14 @@ class FeedChecker:
             bindings.check(types[name], value, name)
         bindings.check_arithmetic()
         return problems + bindings.problems + bindings.findings
+
+
+def _constraint_checker(signature: Signature) -> "ConstraintChecker | None":
+    if not signature.constraints:
+        return None
+    from onnxbind.values._constraints import ConstraintChecker
+
+    return ConstraintChecker(signature) or None
 
 
 def _other_type(name: str, value: Any, declared: TypeInfo | None) -> Problem | None:

@@ -22,12 +22,22 @@ import numpy as np
 from onnxbind import limits
 from onnxbind._util import decode_text, listed, parse_json, shortened, suggestion
 from onnxbind.errors import ExecutionError, FormatError, Problem, UnsupportedError, ValidationError
-from onnxbind.typeinfo import ElementType, Signature, TensorInfo, TypeInfo, fixed_size, without_optional
+from onnxbind.typeinfo import (
+    ElementType,
+    Signature,
+    TensorInfo,
+    TypeInfo,
+    array_from_bytes,
+    fixed_size,
+    payload_size,
+    string_array,
+    without_optional,
+)
 from onnxbind.values._coerce import Array, coercer
 from onnxbind.values._containers import NamedValues
 from onnxbind.values._infer import describe, infer
 from onnxbind.values._json import Types, check_read_feeds, read_shape, shaped, to_items
-from onnxbind.values._proto import array_from_bytes, payload_size, raw_data, string_array
+from onnxbind.values._proto import raw_data
 from onnxbind.values._requests import request_problems
 from onnxbind.values._validate import FeedChecker
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto
 
+from onnxbind._protos import GraphProto
 from onnxbind.graphs import InputFacts, attribute
 from onnxbind.typeinfo import BY_CODE, Constraints, ElementType, InputPlace
 from onnxbind.workers._branches import Branches

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxbind.graphs import ROUNDING, Numbers
-from onnxbind.typeinfo import ElementType, Range
+from onnxbind.typeinfo import ElementType, Range, float_facts
 from onnxbind.values import held_range
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -88,7 +87,7 @@ class NumberPlan:
         if self._is_whole:
             return np.full_like(marks, 0.51)
         size = np.abs(marks)
-        precision = float(ml_dtypes.finfo(self._type.dtype).eps)  # type: ignore[no-untyped-call]
+        precision = float(float_facts(self._type).eps)
         blur = np.fmax(ROUNDING * (size + self._offset[place]), 0)
         return np.maximum(precision * np.where(size > 0, size, 1), blur)
 

@@ -32,7 +32,7 @@ def skip_if_unknown(element):
 def binding(request, monkeypatch):
     """Runs a test through the binding's inner session, and again as if that had gone."""
     if request.param == "public":
-        monkeypatch.setattr(_engine, "_inner_session", lambda session: None)
+        monkeypatch.setattr(_engine, "inner_session", lambda session: None)
 
 
 @pytest.mark.parametrize("element", CARRIED)

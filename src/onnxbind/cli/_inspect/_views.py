@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
+from onnxbind import values
 from onnxbind._util import and_more, capped, printable, shortened
 from onnxbind.cli._shared_options import printed_json
 from onnxbind.errors import FormatError
@@ -28,11 +29,7 @@ from onnxbind.values import (
     SparseTensor,
     choices_text,
     describe,
-    load,
-    load_guessing,
     range_text,
-    stored_name,
-    to_json,
 )
 
 _SHOWN_ITEMS = 20
@@ -48,12 +45,12 @@ def view_of(path: Path, declared: str | None) -> View:
     """The view of a file. Its content says what it is; its name only says what to try first."""
     if declared is not None:
         info = parse(declared)
-        return _ValueView(stored_name(path, info), load(path, info), info)
+        return _ValueView(values.stored_name(path, info), values.load(path, info), info)
     if _is_checkpoint(path):
         return _CheckpointView(path)
     readers: list[Callable[[], View]] = [
         lambda: _SignatureView(read_signature(path)),
-        lambda: _ValueView(*load_guessing(path)),
+        lambda: _ValueView(*values.load_guessing(path)),
     ]
     suffix = path.suffix.lower()
     first, second = reversed(readers) if suffix == ".pb" else readers
@@ -207,7 +204,7 @@ class _CheckpointView:
             ],
             "nominal": checkpoint.is_nominal,
             "optimizer_steps": checkpoint.optimizer_steps,
-            "properties": {name: to_json(value) for name, value in checkpoint.properties.items()},
+            "properties": {name: values.to_json(value) for name, value in checkpoint.properties.items()},
         }
 
     def lines(self) -> Iterator[str]:

@@ -7,12 +7,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from onnxbind._util import data_folder
 from onnxbind.conformance._disagreements import disagreements
 from onnxbind.conformance._entry import model_without_weights
 from onnxbind.conformance._judge._conduct import is_stale
 from onnxbind.conformance._settings import Settings, thread_count
 from onnxbind.errors import FormatError, OnnxBindError, ValidationError
-from onnxbind.graphs import ModelSource, data_folder
+from onnxbind.graphs import ModelSource
 from onnxbind.sessions import InvalidModel, Session, StoredModel, checked_settings, open_for_judging
 from onnxbind.testdata_loader import DEFAULT_ATOL, Case, DataSet
 from onnxbind.typeinfo import Signature

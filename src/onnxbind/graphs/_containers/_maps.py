@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
+from onnxbind._protos import GraphProto, ModelProto, NodeProto, TensorProto
 from onnxbind.graphs._containers._builder import BoundaryBuilder, Obstacle, described
 from onnxbind.graphs._cut import inferred_declarations
 from onnxbind.graphs._index import GraphIndex
 from onnxbind.graphs._walk import captured_names, subgraphs
-from onnxbind.typeinfo import ElementType, MapInfo, TensorInfo, attribute, field, is_op
-from onnxbind.values import Array, string_array
+from onnxbind.typeinfo import ElementType, MapInfo, TensorInfo, attribute, field, is_op, string_array
+from onnxbind.values import Array
 
 ML_DOMAIN = "ai.onnx.ml"
 _FIRST_WITH_NEGATIVE_AXES = 11

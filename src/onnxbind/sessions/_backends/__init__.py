@@ -1,5 +1,5 @@
 """The runtimes that a session can use, and finding one by name."""
 
-from onnxbind.sessions._backends._registry import is_built_in, resolve
+import lazy_loader
 
-__all__ = ["is_built_in", "resolve"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -15,8 +15,8 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 import numpy as np
 from numpy.typing import NDArray
-from onnx import SparseTensorProto, TensorProto
 
+from onnxbind._protos import SparseTensorProto, TensorProto
 from onnxbind._util import as_text, printable
 from onnxbind.errors import Cancelled, ExecutionError, FormatError, Problem, UnsupportedError, ValidationError
 from onnxbind.sessions._backends._onnxruntime_errors import translated

@@ -7,7 +7,7 @@ from onnxbind.errors import ExecutionError, FormatError, OnnxBindError, Unsuppor
 from onnxbind.sessions._engine import InvalidModel
 
 # Only a missing kernel has a status of its own; these refusals come as generic failures.
-_DECLINED = re.compile(
+_DECLINED = (
     "Unsupported model IR version"
     "|No Op registered for"
     "|is not a registered function/op"
@@ -16,17 +16,15 @@ _DECLINED = re.compile(
     "|Invalid tensor data type"
     "|layout == 1\\) are not supported"
 )
-_MALFORMED = re.compile(
+_MALFORMED = (
     r"(?i)invalid model|InferenceError|Type Error|topologically|has a cycle|Missing opset"
     r"|Duplicate definition"
     r"|corrupt|(initializer|tensor\w*|data|buffer).{0,80}(size|shape).{0,80}(match|expected|require)"
 )
-_NEWER_OPSET = re.compile(r"Opset (\d+) is under development.*domain (\S*) is till opset (\d+)", re.DOTALL)
-_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
+_NEWER_OPSET = r"(?s)Opset (\d+) is under development.*domain (\S*) is till opset (\d+)"
+_STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?"
 # Its source file, line and C++ signature, which come before the reason.
-_SOURCE = re.compile(
-    r"(?:[A-Za-z]:)?[/\\]\S+\.(?:cc|h|cpp):\d+ (?:.*?\w\(.*?\)(?: const)?(?: \[with .*?\])? )?"
-)
+_SOURCE = r"(?:[A-Za-z]:)?[/\\]\S+\.(?:cc|h|cpp):\d+ (?:.*?\w\(.*?\)(?: const)?(?: \[with .*?\])? )?"
 
 
 def translated(error: Exception, *, loading: bool = False) -> OnnxBindError:
@@ -38,16 +36,16 @@ def translated(error: Exception, *, loading: bool = False) -> OnnxBindError:
 
 def from_status(status: str, message: str, *, loading: bool = False) -> OnnxBindError:
     """Our error for a status, named as the Python package names its exceptions."""
-    if newer := _NEWER_OPSET.search(message):
+    if newer := re.search(_NEWER_OPSET, message):
         asked, domain, newest = newer.groups()
         return UnsupportedError(
             f"onnxruntime: opset {asked} of {printable(domain)} is newer than it supports (up to {newest})"
         )
-    reason = _SOURCE.sub("", _STATUS.sub("", message)).strip()
+    reason = re.sub(_SOURCE, "", re.sub(_STATUS, "", message)).strip()
     text = f"onnxruntime: {printable(reason, keep_lines=True)}"
-    if status == "NotImplemented" or _DECLINED.search(message):
+    if status == "NotImplemented" or re.search(_DECLINED, message):
         return UnsupportedError(text)
     if status == "InvalidProtobuf":
         return FormatError(text)
-    is_invalid = status == "InvalidGraph" or (loading and _MALFORMED.search(message))
+    is_invalid = status == "InvalidGraph" or (loading and re.search(_MALFORMED, message))
     return InvalidModel(text) if is_invalid else ExecutionError(text)

@@ -19,8 +19,7 @@ from onnxbind.sessions._backends._foreign import (
 from onnxbind.sessions._engine import ResolvedBackend
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings, device_of, keywords_of
-from onnxbind.typeinfo import ElementType
-from onnxbind.values import is_packed, pack, unpack
+from onnxbind.typeinfo import ElementType, is_packed, pack, unpack
 
 _NAME = "openvino"
 _TYPE_NAMES = {

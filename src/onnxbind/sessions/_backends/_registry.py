@@ -6,8 +6,6 @@ import sys
 from functools import cache, reduce
 from types import ModuleType
 
-import attrs
-
 from onnxbind.errors import UnsupportedError
 from onnxbind.sessions._engine import Engine, ResolvedBackend
 
@@ -26,7 +24,7 @@ def resolve(spec: object) -> ResolvedBackend:
         has_onnxruntime = sys.modules.get("onnxruntime") or importlib.util.find_spec("onnxruntime")
         spec = "onnxruntime" if has_onnxruntime else "reference"
     portable = spec.__name__ if isinstance(spec, ModuleType) else spec  # A module cannot be pickled.
-    return attrs.evolve(_backend_for(spec), spec=portable)
+    return _backend_for(spec)._replace(spec=portable)
 
 
 def is_built_in(name: str) -> bool:

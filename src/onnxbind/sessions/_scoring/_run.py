@@ -15,8 +15,9 @@ import numpy as np
 from onnxbind._util import warn
 from onnxbind.errors import ExecutionError, Problem, UnsupportedError, ValidationError
 from onnxbind.graphs import remove_zipmaps
-from onnxbind.sessions._call import Call, distinct_names
+from onnxbind.sessions._call import Call
 from onnxbind.sessions._engines import Engines
+from onnxbind.sessions._names import distinct_names
 from onnxbind.sessions._scoring._refusals import located
 from onnxbind.sessions._scoring._rows import CallRows, Values, by_row, padded
 from onnxbind.tables import (

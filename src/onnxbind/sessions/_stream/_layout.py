@@ -12,8 +12,8 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import GraphProto
 
+from onnxbind._protos import GraphProto
 from onnxbind.errors import OnnxBindError, Problem, ValidationError
 from onnxbind.graphs import Length, StateAxes, computed_from, outline, prune
 from onnxbind.sessions._call import Call

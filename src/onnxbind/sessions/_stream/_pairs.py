@@ -7,7 +7,7 @@ from itertools import islice
 from onnxbind._util import and_more
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs import InputRoles
-from onnxbind.sessions._call import unknown_names
+from onnxbind.sessions._names import unknown_names
 from onnxbind.typeinfo import (
     NameHint,
     Signature,

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.sessions._call import unknown_names
+from onnxbind.sessions._names import unknown_names
 from onnxbind.sessions._stream._layout import StateLayout, shape_of
 from onnxbind.typeinfo import TypeInfo, fixed_size
 from onnxbind.values import shown

@@ -14,10 +14,11 @@ import numpy as np
 
 from onnxbind._util import listed
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.sessions._call import Call, unknown_names
+from onnxbind.sessions._call import Call
 from onnxbind.sessions._cancellation import Stop
 from onnxbind.sessions._engine import Resident
 from onnxbind.sessions._engines import Engines
+from onnxbind.sessions._names import unknown_names
 from onnxbind.sessions._stream._held import Held
 from onnxbind.sessions._stream._layout import SharedSize, StateLayout, graph_of, shape_of
 from onnxbind.sessions._stream._pairs import checked_pairs, find_pairs

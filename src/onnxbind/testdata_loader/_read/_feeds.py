@@ -9,9 +9,6 @@ from typing import Any, Literal
 from onnxbind._util import StrPath, decode_text, naming, parse_json, warn
 from onnxbind.errors import FormatError, SignatureWarning, ValidationError
 from onnxbind.tables import CsvChoices, TableRequest
-from onnxbind.testdata_loader._layout import Listing
-from onnxbind.testdata_loader._read._data_sets import read_inputs
-from onnxbind.testdata_loader._read._npz import read_npz
 from onnxbind.typeinfo import Signature, signature_for_calls
 from onnxbind.values import (
     CheckedFeeds,
@@ -86,6 +83,9 @@ def read_call(
         return call._replace(values=TableFeeds(call.values))
 
     if path.is_dir():
+        from onnxbind.testdata_loader._layout import Listing
+        from onnxbind.testdata_loader._read._data_sets import read_inputs
+
         if Listing.of(path).holds_values:
             return checker.check(read_inputs(path, signature))
         if not any(path.rglob("*.parquet")):
@@ -93,6 +93,8 @@ def read_call(
         return table()
     suffix = path.suffix.lower()
     if suffix == ".npz":
+        from onnxbind.testdata_loader._read._npz import read_npz
+
         return checker.check(_by_position(read_npz(path)))
     if suffix in _TABLES:
         return table()

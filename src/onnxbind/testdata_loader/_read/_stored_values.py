@@ -15,9 +15,9 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 from google.protobuf.proto import parse_length_prefixed
-from onnx import TensorProto
 
 from onnxbind import values
+from onnxbind._protos import TensorProto
 from onnxbind._util import Source, as_text, data_folder, naming
 from onnxbind.errors import FormatError, ValidationError
 from onnxbind.typeinfo import TensorInfo, TypeInfo

@@ -36,8 +36,7 @@ from onnxbind.training._checkpoint._format import (
     pending_data_path,
 )
 from onnxbind.training._flat import Array
-from onnxbind.typeinfo import ElementType
-from onnxbind.values import array_from_bytes, payload_size, string_array
+from onnxbind.typeinfo import ElementType, array_from_bytes, payload_size, string_array
 
 _DATA_ID = re.compile(f"{DATA_ID_PREFIX}[0-9a-f]{{32}}")
 

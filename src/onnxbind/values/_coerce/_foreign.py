@@ -9,12 +9,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from onnxbind import limits
 from onnxbind._util import and_more
 from onnxbind.errors import OnnxBindError
+from onnxbind.typeinfo import ElementType
 from onnxbind.values._coerce._numbers import Array, Refusal
 from onnxbind.values._containers import SparseTensor
 
@@ -22,12 +22,12 @@ _CPU = 1
 _UNSIGNED = 1
 # DLPack's type code and width.
 _EXOTIC = {
-    (4, 16): ml_dtypes.bfloat16,
-    (10, 8): ml_dtypes.float8_e4m3fn,
-    (11, 8): ml_dtypes.float8_e4m3fnuz,
-    (12, 8): ml_dtypes.float8_e5m2,
-    (13, 8): ml_dtypes.float8_e5m2fnuz,
-    (14, 8): ml_dtypes.float8_e8m0fnu,
+    (4, 16): ElementType.BFLOAT16,
+    (10, 8): ElementType.FLOAT8E4M3FN,
+    (11, 8): ElementType.FLOAT8E4M3FNUZ,
+    (12, 8): ElementType.FLOAT8E5M2,
+    (13, 8): ElementType.FLOAT8E5M2FNUZ,
+    (14, 8): ElementType.FLOAT8E8M0,
 }
 
 
@@ -166,7 +166,7 @@ def _from_torch(tensor: Any) -> Array:
     name = str(tensor.dtype).removeprefix("torch.")
     if name == "bfloat16" or name.startswith("float8"):
         bits = tensor.view(torch.int16 if name == "bfloat16" else torch.uint8)
-        return np.asarray(bits.numpy().view(getattr(ml_dtypes, name)))
+        return np.asarray(bits.numpy().view(ElementType.from_dtype(name).dtype))
     return np.asarray(tensor.numpy())
 
 
@@ -268,7 +268,7 @@ def from_dlpack(producer: Any) -> Array:
             raise
         capsule = producer.__dlpack__()
         header = _Header.from_address(_capsule_pointer(capsule, b"dltensor"))
-        if (dtype := _EXOTIC.get((header.code, header.bits))) is None:
+        if (element_type := _EXOTIC.get((header.code, header.bits))) is None:
             raise
         header.code = _UNSIGNED  # The header belongs to this one export, so it can be relabelled.
-        return np.asarray(np.from_dlpack(_Exported(capsule)).view(dtype))
+        return np.asarray(np.from_dlpack(_Exported(capsule)).view(element_type.dtype))

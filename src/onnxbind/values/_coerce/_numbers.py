@@ -6,12 +6,11 @@ from fractions import Fraction
 from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxbind._util import and_more
-from onnxbind.typeinfo import ElementType, element_type_of
+from onnxbind.typeinfo import ElementType, element_type_of, float_facts
 from onnxbind.values._infer import shown
 
 Array: TypeAlias = NDArray[Any]
@@ -107,8 +106,10 @@ def integer_range(element_type: ElementType) -> tuple[int, int]:
     """The least and the greatest value of an integer type, or of bool."""
     if element_type is ElementType.BOOL:
         return 0, 1
-    bounds = ml_dtypes.iinfo(element_type.dtype)  # type: ignore[no-untyped-call]
-    return int(bounds.min), int(bounds.max)
+    count = 1 << (element_type.bits or 0)
+    if element_type.name.startswith("UINT"):
+        return 0, count - 1
+    return -count // 2, count // 2 - 1
 
 
 def _outside(target: ElementType) -> str:
@@ -170,7 +171,7 @@ def _round_floats(source: Array, target: ElementType) -> Array:
 @cache
 def overflow_threshold(element_type: ElementType) -> np.float64:
     """The least magnitude that is past halfway from the largest finite value to the next step."""
-    facts = ml_dtypes.finfo(element_type.dtype)  # type: ignore[no-untyped-call]
+    facts = float_facts(element_type)
     largest = float(facts.max)
     half_step = 2.0 ** (math.frexp(largest)[1] - facts.nmant - 2)
     return np.float64(math.nextafter(largest + half_step, math.inf))

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias, assert_never
 import numpy as np
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
-from onnx import MapProto, OptionalProto, SequenceProto, SparseTensorProto, TensorProto
 
 from onnxbind import limits
+from onnxbind._protos import MapProto, OptionalProto, SequenceProto, SparseTensorProto, TensorProto
 from onnxbind._util import StrPath, as_text
 from onnxbind.errors import FormatError, UnsupportedError, ValidationError
 from onnxbind.typeinfo import (
@@ -17,17 +17,18 @@ from onnxbind.typeinfo import (
     MapInfo,
     OpaqueInfo,
     OptionalInfo,
+    Payloads,
     SequenceInfo,
     SparseTensorInfo,
     TensorInfo,
     TypeInfo,
     checked_key_type,
+    checked_shape,
     concrete,
     element_type_from_code,
+    read_tensor,
 )
 from onnxbind.values._containers import SparseTensor
-from onnxbind.values._proto._payloads import Payloads
-from onnxbind.values._proto._tensor_reader import checked_shape, read_tensor
 
 Decoder: TypeAlias = Callable[[Any, Payloads], Any]
 

@@ -6,11 +6,12 @@ from typing import Any, TypeAlias, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import MapProto, SequenceProto, SparseTensorProto, TensorProto
 
+from onnxbind._protos import MapProto, SequenceProto, SparseTensorProto, TensorProto
 from onnxbind._util import field_head
 from onnxbind.errors import Problem, UnsupportedError, ValidationError
 from onnxbind.typeinfo import (
+    PLAIN_DTYPES,
     ElementType,
     MapInfo,
     OpaqueInfo,
@@ -21,13 +22,14 @@ from onnxbind.typeinfo import (
     TypeInfo,
     concrete,
     element_type_of,
+    is_packed,
+    pack,
+    payload_size,
 )
 from onnxbind.values._coerce import coercer, integer_range
 from onnxbind.values._containers import SparseTensor
 from onnxbind.values._infer import SCALAR_TYPES, describe, is_integer_key, unfit
 from onnxbind.values._proto._decode import kind_of
-from onnxbind.values._proto._packing import is_packed, pack, payload_size
-from onnxbind.values._proto._tensor_reader import PLAIN_DTYPES
 
 Chunks: TypeAlias = list[bytes | memoryview]
 # Offered a tensor's bytes. If it keeps them, it returns the serialized `TensorProto` fields that say where.

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from onnx import MapProto, OptionalProto, SequenceProto, StringStringEntryProto, TensorProto
 
+from onnxbind._protos import MapProto, OptionalProto, SequenceProto, StringStringEntryProto, TensorProto
 from onnxbind._util import (
     MESSAGE_LIMIT,
     Buffer,
@@ -23,13 +23,21 @@ from onnxbind._util import (
     read_whole,
 )
 from onnxbind.errors import FormatError, ValidationError
-from onnxbind.typeinfo import BY_CODE, MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
+from onnxbind.typeinfo import (
+    BY_CODE,
+    PLAIN_DTYPES,
+    MapInfo,
+    OptionalInfo,
+    Payloads,
+    SequenceInfo,
+    TensorInfo,
+    TypeInfo,
+    mapped,
+)
 from onnxbind.values._infer import infer
 from onnxbind.values._proto._decode import KINDS, Kind, decoder, from_proto, kind_of
 from onnxbind.values._proto._encode import SMALLEST_EXTERNAL, Chunks, Spill, encoder, size_of, tensor_head
 from onnxbind.values._proto._outline import LARGE, parse_outline
-from onnxbind.values._proto._payloads import Payloads, mapped
-from onnxbind.values._proto._tensor_reader import PLAIN_DTYPES
 
 _PLAIN_TYPES = {dtype: BY_CODE[code] for code, dtype in PLAIN_DTYPES.items()}
 

@@ -10,14 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import NDArray
-from onnx import OptionalProto, TensorProto
 
 from onnxbind import limits
+from onnxbind._protos import OptionalProto, TensorProto
 from onnxbind._util import DELIMITED, Buffer, Field, Source, field_head, parse_message
 from onnxbind.errors import FormatError
-from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, TypeInfo
-from onnxbind.values._proto._payloads import TICKET_SIZE, Payloads
-from onnxbind.values._proto._tensor_reader import numbers_in
+from onnxbind.typeinfo import TICKET_SIZE, MapInfo, OptionalInfo, Payloads, SequenceInfo, TypeInfo, numbers_in
 
 _MessageT = TypeVar("_MessageT", bound=Message)
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from onnxbind import values
 from onnxbind.errors import ExecutionError, UnsupportedError
 from onnxbind.sessions._backends.onnxruntime._routes import is_bytewise, may_alias
 from onnxbind.sessions._cancellation import Stop
 from onnxbind.sessions._engine import Arrays, Resident
-from onnxbind.typeinfo import ElementType, TensorInfo, TypeInfo, without_optional
-from onnxbind.values import clone, is_ort_value, onnxruntime, to_ort, unwrap_value, wrap, wrap_value
+from onnxbind.typeinfo import BY_CODE, ElementType, TensorInfo, TypeInfo, without_optional
+from onnxbind.values import is_ort_value, onnxruntime
 
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # The CPU, and memory that CUDA or ROCm has pinned.
 # DLPack's number for the default stream, on which onnxruntime copies: of CUDA, ROCm and managed memory.
@@ -20,9 +21,6 @@ _PROVIDER_DEVICES = {
     "DmlExecutionProvider": "dml",
     "CANNExecutionProvider": "cann",
 }
-
-
-_DTYPES = {each.code: each.dtype for each in ElementType if each is not ElementType.STRING}
 
 
 class BindingRoute:
@@ -50,24 +48,24 @@ class BindingRoute:
         has_residents = Resident in map(type, feeds.values())
         if not (self._places or has_residents or (buffers and self._takes_plain_tensors)):
             return None
-        values = {
-            name: value.handle if type(value) is Resident else wrap_value(value, self._inputs[name])
+        handles = {
+            name: value.handle if type(value) is Resident else values.wrap_value(value, self._inputs[name])
             for name, value in feeds.items()
             if value is not None
         }
         try:
-            fetched = self._call(stop, self._run, values, buffers, has_residents)
+            fetched = self._call(stop, self._run, handles, buffers, has_residents)
         except ExecutionError:
             if not buffers:
                 raise
             # A buffer of the wrong shape fails like any kernel. Without buffers, either the real
             # failure comes again, or the results show which shape was needed.
             buffers = {}
-            fetched = self._call(stop, self._run, values, buffers, has_residents)
-        return self._results(fetched, values, buffers)
+            fetched = self._call(stop, self._run, handles, buffers, has_residents)
+        return self._results(fetched, handles, buffers)
 
     def _run(
-        self, values: Mapping[str, Any], buffers: Arrays, has_residents: bool, options: Any
+        self, handles: Mapping[str, Any], buffers: Arrays, has_residents: bool, options: Any
     ) -> list[Any]:
         try:
             binding = self._idle.pop()
@@ -75,12 +73,12 @@ class BindingRoute:
             binding = self._session.io_binding()
         if has_residents:
             binding.synchronize_inputs()  # Their producer may still be writing, and binding may copy them.
-        for name, value in values.items():
+        for name, value in handles.items():
             binding.bind_ortvalue_input(name, value)
         for name, device in self._devices.items():
             if name in buffers:
                 array = buffers[name]
-                binding.bind_ortvalue_output(name, wrap(array, ElementType.from_dtype(array.dtype)))
+                binding.bind_ortvalue_output(name, values.wrap(array, ElementType.from_dtype(array.dtype)))
             else:
                 binding._iobinding.bind_output(name, device)
         self._session.run_with_iobinding(binding, options)
@@ -92,25 +90,27 @@ class BindingRoute:
         self._idle.append(binding)
         return fetched
 
-    def _results(self, fetched: list[Any], values: Mapping[str, Any], buffers: Arrays) -> list[Any]:
+    def _results(self, fetched: list[Any], handles: Mapping[str, Any], buffers: Arrays) -> list[Any]:
         ort_value = onnxruntime().OrtValue
-        fed = {value.data_ptr() for value in values.values() if _is_numeric(value)} if self._may_alias else ()
+        fed = (
+            {value.data_ptr() for value in handles.values() if _is_numeric(value)} if self._may_alias else ()
+        )
         results: list[Any] = []
         for inner, (name, info) in zip(fetched, self._outputs.items(), strict=True):
             value = ort_value(inner)
             if name in self._places:
                 results.append(
-                    _passed_through(value, info, values) if fed and value.data_ptr() in fed else value
+                    _passed_through(value, info, handles) if fed and value.data_ptr() in fed else value
                 )
             elif not value.has_value():
                 results.append(None)
             elif name in buffers and value.data_ptr() == buffers[name].ctypes.data:
                 results.append(buffers[name])
             else:
-                result = unwrap_value(value, info)
+                result = values.unwrap_value(value, info)
                 is_tensor = isinstance(without_optional(info), TensorInfo)
                 is_own = is_tensor and not (fed and _is_numeric(value) and value.data_ptr() in fed)
-                results.append(result if is_own else clone(result))
+                results.append(result if is_own else values.clone(result))
         return results
 
 
@@ -130,7 +130,7 @@ def _is_numeric(value: Any) -> bool:
 def _passed_through(value: Any, info: TypeInfo, feeds: Mapping[str, Any]) -> Any:
     """An output that points into a feed: a copy on the CPU, and elsewhere a value that keeps it alive."""
     if value.device_name() == "cpu":
-        return to_ort(clone(unwrap_value(value, info)))
+        return values.to_ort(values.clone(values.unwrap_value(value, info)))
     value.feeds = feeds
     return value
 
@@ -160,8 +160,10 @@ def adopt(value: Any, session: Any) -> Resident | None:
             raise UnsupportedError(f"onnxruntime cannot take this {type(value).__name__}: {error}") from error
     if not value.has_value() or not value.is_tensor():
         return None
-    dtype = _DTYPES.get(value.element_type())
-    return None if dtype is None else Resident(value, dtype, tuple(value.shape()))
+    element_type = BY_CODE.get(value.element_type())
+    if element_type is None or element_type is ElementType.STRING:
+        return None
+    return Resident(value, element_type.dtype, tuple(value.shape()))
 
 
 def _is_on_a_device(value: Any) -> bool:
@@ -196,9 +198,9 @@ def device_of(session: Any, name: str) -> str:
     if provider is None:
         return "cpu"
     if hasattr(session, "get_input_memory_infos"):  # Shapes and strings stay on the CPU beside any provider.
-        values = [*session.get_inputs(), *session.get_outputs()]
+        declared = [*session.get_inputs(), *session.get_outputs()]
         memories = [*session.get_input_memory_infos(), *session.get_output_memory_infos()]
-        if any(v.name == name and m.name.lower() == "cpu" for v, m in zip(values, memories, strict=False)):
+        if any(v.name == name and m.name.lower() == "cpu" for v, m in zip(declared, memories, strict=False)):
             return "cpu"
     index = session.get_provider_options().get(provider, {}).get("device_id", 0)
     return f"{_PROVIDER_DEVICES[provider]}:{index}"

@@ -16,19 +16,14 @@ from typing import Any
 import attrs
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, helper
 
 from onnxbind._util import as_text
 from onnxbind.errors import ExecutionError, UnsupportedError
-from onnxbind.graphs import without_graph
+from onnxbind.sessions._backends.onnxruntime._in_force import config_entries, with_supplied_weights
 from onnxbind.sessions._backends.onnxruntime._library_api import Handle, api, array_of
 from onnxbind.sessions._backends.onnxruntime._routes import of_scalars
 from onnxbind.sessions._backends.onnxruntime._session import (
-    DATA_FOLDER,
     FATAL_ONLY,
-    config_entry,
-    create_session,
-    is_callers_object,
     is_cpu_only,
     session_options,
 )
@@ -37,25 +32,10 @@ from onnxbind.sessions._engine import Engine, Route
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings
 from onnxbind.typeinfo import ElementType, MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
-from onnxbind.values import empty_sequence_model, fill, read, to_proto, unwrap_value
+from onnxbind.values import empty_sequence_model, fill, read
 
 _SEQUENCE, _MAP = 2, 3
 _LAST_SHARED_CODE = ElementType.FLOAT4E2M1.code  # The C API numbers later types in an order of its own.
-
-# The configuration entries that change results on the CPU. An object's entries cannot be listed.
-_ENTRIES = (
-    "session.set_denormal_as_zero",
-    "session.disable_quant_qdq",
-    "session.disable_double_qdq_remover",
-    "session.enable_quant_qdq_cleanup",
-    "session.qdqisint8allowed",
-    "session.x64quantprecision",
-    "session.qdq_matmulnbits_accuracy_level",
-    "session.strict_shape_type_inference",
-    "optimization.enable_gelu_approximation",
-    "optimization.disable_specified_optimizers",
-    "mlas.enable_gemm_fastmath_arm64_bfloat16",
-)
 
 
 class LibraryEngine(Engine):
@@ -66,7 +46,7 @@ class LibraryEngine(Engine):
         if not is_cpu_only(settings):
             raise UnsupportedError("it runs on the CPU only")
         self._types = {**self.signature.inputs, **self.signature.overridable, **output_types}
-        self._model = _with_supplied_weights(model, settings).standalone()
+        self._model = with_supplied_weights(model, settings).standalone()
         self._session = _load(self._model.for_runtime(), settings)
 
     def route(self, inputs: Sequence[str], outputs: Sequence[str]) -> Route:
@@ -85,7 +65,7 @@ def _load(model: str | bytes, settings: EngineSettings) -> Handle:
     with session_options(attrs.evolve(settings, profile=False, custom_ops=()), {}, is_part=True) as given:
         library.call("SetIntraOpNumThreads", options, given.intra_op_num_threads)
         library.call("SetSessionGraphOptimizationLevel", options, int(given.graph_optimization_level))
-    for key, value in _config_entries(settings).items():
+    for key, value in config_entries(settings).items():
         library.call("AddSessionConfigEntry", options, key.encode(), value.encode())
     for path in settings.custom_ops:
         library.call("RegisterCustomOpsLibrary_V2", options, _path(path))
@@ -202,47 +182,3 @@ def _read_tensor(tensor: Handle, element_type: ElementType) -> NDArray[Any]:
     library.call("GetStringTensorContent", tensor, content, size, starts, count)
     data = content.raw
     return np.array([as_text(data[a:b]) for a, b in pairwise([*starts, size])], object).reshape(shape)
-
-
-def _config_entries(settings: EngineSettings) -> dict[str, str]:
-    """The caller's configuration entries, for a library that cannot be given their `SessionOptions`."""
-    keys = _ENTRIES if is_callers_object(settings) else [key for key in settings.options or () if "." in key]
-    entries = {key: config_entry(settings, key) for key in keys if key != DATA_FOLDER}
-    return {key: value for key, value in entries.items() if value is not None}
-
-
-def _with_supplied_weights(model: StoredModel, settings: EngineSettings) -> StoredModel:
-    """`model` with the weights that are in force, since the options may have replaced any of them."""
-    if not is_callers_object(settings):
-        return model
-    proto = model.parse()
-    weights = [tensor for tensor in proto.graph.initializer if tensor.data_type != ElementType.STRING.code]
-    if not weights:
-        return model
-    probe = model.derive(_weights_as_outputs(proto, {tensor.name for tensor in weights}))
-    plain = attrs.evolve(settings, profile=False, optimization="disable")  # Folding would read the file's.
-    try:
-        with probe.as_file() as path:
-            session = create_session(str(path), plain, is_part=True)
-        values = session.run_with_ort_values([output.name for output in session.get_outputs()], {})
-    except Exception as error:  # Its exceptions share no narrower base.
-        raise UnsupportedError(f"the weights that the options supply cannot be read back: {error}") from error
-    for tensor, value in zip(weights, values, strict=True):
-        array = unwrap_value(value, TensorInfo(ElementType(tensor.data_type), None))
-        tensor.CopyFrom(to_proto(array, name=tensor.name))
-    return model.derive(proto)
-
-
-def _weights_as_outputs(model: ModelProto, names: set[str]) -> ModelProto:
-    probe = without_graph(model)
-    probe.ir_version = max(probe.ir_version, 4)
-    if not any(opset.domain in ("", "ai.onnx") for opset in probe.opset_import):
-        probe.opset_import.add(version=17)
-    probe.graph.name = "weights"
-    for tensor in model.graph.initializer:
-        if tensor.name in names:
-            output = f"{tensor.name} in force"
-            probe.graph.initializer.append(tensor)
-            probe.graph.node.append(helper.make_node("Identity", [tensor.name], [output]))
-            probe.graph.output.append(helper.make_tensor_value_info(output, tensor.data_type, None))
-    return probe

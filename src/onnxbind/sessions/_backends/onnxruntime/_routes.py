@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnxbind import values
 from onnxbind.errors import UnsupportedError
 from onnxbind.sessions._out_buffers import arrays_in
 from onnxbind.typeinfo import (
@@ -23,14 +24,13 @@ from onnxbind.typeinfo import (
     TypeInfo,
     without_optional,
 )
-from onnxbind.values import is_exotic, is_float_map, is_packed, unwrap_sparse, wrap_value
 
 Converter: TypeAlias = Callable[[Any], Any]
 
 
 def is_exotic_tensor(info: TypeInfo | None) -> bool:
     info = without_optional(info)
-    return isinstance(info, TensorInfo) and is_exotic(info.element_type)
+    return isinstance(info, TensorInfo) and not info.element_type.is_native
 
 
 def is_exotic_sequence(info: TypeInfo | None) -> bool:
@@ -42,7 +42,7 @@ def is_bytewise(info: TypeInfo | None) -> bool:
     """Whether values of this type are tensors that numpy and onnxruntime lay out alike."""
     if not isinstance(info, TensorInfo):
         return False
-    return info.element_type is not ElementType.STRING and not is_packed(info.element_type)
+    return (info.element_type.bits or 0) >= 8
 
 
 def may_alias(inputs: Mapping[str, TypeInfo | None], outputs: Mapping[str, TypeInfo]) -> bool:
@@ -66,20 +66,20 @@ def feeder(info: TypeInfo | None) -> Converter | None:
         case SequenceInfo(element=TensorInfo(element_type=ElementType.STRING)):
             return lambda items: [_text(item) for item in items]
         case TensorInfo(element_type=element) | SequenceInfo(element=TensorInfo(element_type=element)):
-            if not is_exotic(element):
+            if element.is_native:
                 return None
         case MapInfo():
             return partial(_float_map, info)
         case None:
             return None
-    return partial(wrap_value, info=info)
+    return partial(values.wrap_value, info=info)
 
 
 def reader(info: TypeInfo | None) -> Converter | None:
     """What makes a present result of `run` canonical, or None if it is as it stands."""
     info = without_optional(info)
     if isinstance(info, SparseTensorInfo):
-        return partial(unwrap_sparse, element_type=info.element_type)
+        return partial(values.unwrap_sparse, element_type=info.element_type)
     return None
 
 
@@ -97,7 +97,7 @@ def of_scalars(value: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _float_map(info: MapInfo, value: dict[Any, Any]) -> dict[Any, Any]:
-    if not is_float_map(value, info) and not is_float_map(value := of_scalars(value), info):
+    if not values.is_float_map(value, info) and not values.is_float_map(value := of_scalars(value), info):
         raise UnsupportedError(
             f"onnxruntime's Python package takes only non-empty maps of floats, not {info}"
         )

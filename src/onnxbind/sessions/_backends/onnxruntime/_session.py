@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
-from onnx import TensorProto, defs, helper
-
 from onnxbind._util import suggestion
 from onnxbind.errors import ExecutionError, OnnxBindError, Problem, UnsupportedError, ValidationError
 from onnxbind.sessions._backends._onnxruntime_errors import translated
@@ -18,7 +16,7 @@ from onnxbind.sessions._backends.onnxruntime._capture import (
     refuse_capture_by_variable,
 )
 from onnxbind.sessions._settings import EngineSettings
-from onnxbind.values import onnxruntime
+from onnxbind.values import onnxruntime, runtime_session_class
 
 CPU = "CPUExecutionProvider"
 _NEED_CUDA = ("cuda", "tensorrt", "nvtensorrtrtx")
@@ -53,7 +51,7 @@ def create_session(
         chosen_by_options = getattr(options, "has_providers", bool)()
         order = list(providers.items()) or (None if chosen_by_options else [(CPU, {})])
         try:
-            session = onnxruntime().InferenceSession(model, options, order, enable_fallback=False)
+            session = runtime_session_class()(model, options, order, enable_fallback=False)
         except Exception as error:  # Its exceptions share no narrower base.
             ours = translated(error, loading=True)
             if type(ours) is ExecutionError:
@@ -91,9 +89,7 @@ def _require_starting(providers: Mapping[str, Mapping[str, Any]]) -> None:
             continue
         try:
             with session_options(EngineSettings(threads=1), {}, is_part=True) as plain:
-                onnxruntime().InferenceSession(
-                    _empty_model(17), plain, [(name, options)], enable_fallback=False
-                )
+                runtime_session_class()(_empty_model(17), plain, [(name, options)], enable_fallback=False)
         except Exception as error:
             raise UnsupportedError(f"onnxruntime could not start {name}: {translated(error)}") from error
 
@@ -105,6 +101,8 @@ def _preload_cuda() -> None:
 
 
 def _empty_model(opset: int) -> bytes:
+    from onnx import TensorProto, helper
+
     value = helper.make_tensor_value_info("x", TensorProto.FLOAT, [])
     graph = helper.make_graph([], "probe", [value], [value])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
@@ -114,11 +112,19 @@ def _empty_model(opset: int) -> bytes:
 @functools.cache
 def newest_opset() -> int:
     """The newest opset that both onnx and onnxruntime know; onnxruntime tells only by refusing."""
+    from onnx import defs
+
     for version in range(defs.onnx_opset_version(), 17, -1):
         with suppress(OnnxBindError):
             create_session(_empty_model(version), EngineSettings(threads=1))
             return version
     return 17
+
+
+def inner_session(session: Any) -> Any:
+    """The binding's own session, whose calls skip checks that a plan has made; None if it has moved."""
+    inner = getattr(session, "_sess", None)
+    return inner if hasattr(inner, "run") and hasattr(inner, "run_with_ort_values") else None
 
 
 def is_cpu_only(settings: EngineSettings) -> bool:
@@ -173,8 +179,9 @@ def session_options(settings: EngineSettings, defaults: Mapping[str, Any], is_pa
     if is_part:  # It would be saved over the whole model.
         changes["optimized_model_filepath"] = ""
     if not is_callers_object(settings):
-        options = ort.SessionOptions()
-        _apply(options, {"log_severity_level": FATAL_ONLY, **defaults, **(settings.options or {}), **changes})
+        options = options_from(
+            {"log_severity_level": FATAL_ONLY, **defaults, **(settings.options or {}), **changes}
+        )
         _register(options, settings.custom_ops)
         yield options
         return
@@ -212,6 +219,12 @@ def _changes(settings: EngineSettings) -> dict[str, Any]:
     if settings.profile:
         changes["enable_profiling"] = True
     return changes
+
+
+def options_from(values: Mapping[str, Any]) -> Any:
+    options = onnxruntime().SessionOptions()
+    _apply(options, values)
+    return options
 
 
 def _apply(options: Any, values: Mapping[str, Any]) -> None:

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto
 
 from onnxbind import limits
+from onnxbind._protos import TensorProto
 from onnxbind._util import as_text
 from onnxbind.errors import FormatError
-from onnxbind.typeinfo import BY_CODE, ElementType, element_type_from_code
-from onnxbind.values._proto._packing import is_packed, payload_size, unpack
-from onnxbind.values._proto._payloads import TICKET_SIZE, Payloads
+from onnxbind.typeinfo._elements import BY_CODE, ElementType
+from onnxbind.typeinfo._stored._packing import is_packed, payload_size, unpack
+from onnxbind.typeinfo._stored._payloads import TICKET_SIZE, Payloads
+from onnxbind.typeinfo._types import element_type_from_code
 
 _FIELDS = TensorProto.DESCRIPTOR.fields_by_name
 _DIMS, _DATA_TYPE, _NAME, _RAW_DATA = (_FIELDS[name] for name in ("dims", "data_type", "name", "raw_data"))
@@ -35,11 +36,11 @@ _TYPED_FIELD = dict.fromkeys(ElementType, "int32_data") | {
     ElementType.UINT64: "uint64_data",
     ElementType.STRING: "string_data",
 }
-# The types for which any bytes of the right length are the array.
+# numpy's own types for which any bytes of the right length are the array.
 PLAIN_DTYPES: dict[int, np.dtype[Any]] = {
     member.code: member.dtype
     for member in ElementType
-    if (member.bits or 0) >= 8 and member is not ElementType.BOOL and np.little_endian
+    if member.is_native and member.bits and member is not ElementType.BOOL and np.little_endian
 }
 _SMALL_PAYLOAD = 4096
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxbind.errors import FormatError
-from onnxbind.typeinfo import ElementType
+from onnxbind.typeinfo._elements import ElementType
 
 _Words: TypeAlias = NDArray[Any]
 _CHUNK_WORDS = 1 << 16

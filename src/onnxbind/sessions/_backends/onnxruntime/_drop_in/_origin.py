@@ -1,0 +1,91 @@
+"""What a session was opened from, which its signature, its pickle and the C library need later."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from onnxbind._util import HeldFile
+from onnxbind.errors import FormatError, OnnxBindError
+
+if TYPE_CHECKING:
+    from onnxbind.sessions._model import StoredModel
+    from onnxbind.sessions._settings import EngineSettings
+
+
+class SessionOrigin:
+    """onnxruntime decides whether a model loads. One that our own reader refuses only lacks what needs that.
+
+    Attributes:
+        arguments: The keywords of the session's constructor, after its options.
+        runtime_attributes: The names of the attributes that onnxruntime's constructor has set.
+    """
+
+    def __init__(self, source: Any, has_options: bool, arguments: dict[str, Any]) -> None:
+        self.source = source
+        self.arguments = arguments
+        self.runtime_attributes: set[str] = set()
+        self._has_options = has_options
+        self._options: Any = None
+        self._file: HeldFile | None = None
+        self._stored: StoredModel | OnnxBindError | None = None
+
+    def with_providers(self, providers: Any, provider_options: Any) -> "SessionOrigin":
+        arguments = {"providers": providers, "provider_options": provider_options}
+        origin = SessionOrigin(self.source, self._has_options, arguments)
+        origin.runtime_attributes |= self.runtime_attributes
+        return origin
+
+    @contextmanager
+    def loading(self, session: Any) -> Iterator[None]:
+        """Note what the block, in which onnxruntime loads the model into `session`, has loaded."""
+        earlier = set(vars(session))
+        if isinstance(self.source, str | os.PathLike) and os.path.isfile(self.source):
+            with suppress(OSError, FormatError):
+                self._file = HeldFile(self.source, copied=False)
+        try:
+            yield
+        except Exception as error:
+            from onnxbind.sessions._backends.onnxruntime._drop_in._errors import raise_load_error
+
+            raise_load_error(error, self.source)
+        self.runtime_attributes |= vars(session).keys() - earlier
+        if self._has_options:
+            self._options = session.get_session_options()  # Its own copy: the caller's may change.
+        if self._file is not None and not self._file.is_in_place():
+            self._file = None
+        if self._file is not None and _may_change(self._file):
+            with suppress(OnnxBindError):
+                self.stored()
+
+    @property
+    def settings(self) -> "EngineSettings":
+        from onnxbind.sessions._settings import EngineSettings
+
+        return EngineSettings(options=self._options)
+
+    def stored(self) -> "StoredModel":
+        if self._stored is None:
+            try:
+                self._stored = self._read()
+            except OnnxBindError as error:
+                self._stored = error.with_traceback(None)
+        if isinstance(self._stored, OnnxBindError):
+            raise type(self._stored)(*self._stored.args)
+        return self._stored
+
+    def _read(self) -> "StoredModel":
+        from onnxbind.sessions._backends.onnxruntime._engine import OrtEngine
+        from onnxbind.sessions._model import StoredModel
+
+        source = self.source if isinstance(self.source, bytes) else self._file
+        if source is None:
+            raise FormatError(
+                f"{os.fspath(self.source)}: it is no file, or changed while it was being opened"
+            )
+        return StoredModel.with_data_from(source, OrtEngine.supplied_data(self.settings))
+
+
+def _may_change(file: HeldFile) -> bool:
+    """Whether reading the model has to be done now: it is not in memory, or may have data files."""
+    return not file.is_in_memory or b"location" in file.read()

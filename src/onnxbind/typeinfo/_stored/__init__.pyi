@@ -1,0 +1,14 @@
+from ._packing import is_packed as is_packed
+from ._packing import pack as pack
+from ._packing import payload_size as payload_size
+from ._packing import unpack as unpack
+from ._payloads import TICKET_SIZE as TICKET_SIZE
+from ._payloads import MissingExternalData as MissingExternalData
+from ._payloads import Payloads as Payloads
+from ._payloads import mapped as mapped
+from ._tensor_reader import PLAIN_DTYPES as PLAIN_DTYPES
+from ._tensor_reader import array_from_bytes as array_from_bytes
+from ._tensor_reader import checked_shape as checked_shape
+from ._tensor_reader import numbers_in as numbers_in
+from ._tensor_reader import read_tensor as read_tensor
+from ._tensor_reader import string_array as string_array

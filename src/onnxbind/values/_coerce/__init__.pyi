@@ -1,0 +1,17 @@
+from ._foreign import cells_of as cells_of
+from ._foreign import is_from as is_from
+from ._foreign import is_missing as is_missing
+from ._foreign import is_row_index as is_row_index
+from ._foreign import map_entries as map_entries
+from ._foreign import table_columns as table_columns
+from ._kinds import coerce as coerce
+from ._kinds import coercer as coercer
+from ._kinds import matrix_of as matrix_of
+from ._kinds import records_of as records_of
+from ._numbers import Array as Array
+from ._numbers import Refusal as Refusal
+from ._numbers import cast as cast
+from ._numbers import cast_exact_numbers as cast_exact_numbers
+from ._numbers import integer_range as integer_range
+from ._numbers import overflow_threshold as overflow_threshold
+from ._tensor import to_text as to_text

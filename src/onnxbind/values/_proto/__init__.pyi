@@ -1,0 +1,15 @@
+from ._decode import from_proto as from_proto
+from ._encode import Spill as Spill
+from ._encode import checked_array as checked_array
+from ._encode import checked_keys as checked_keys
+from ._encode import encoded_strings as encoded_strings
+from ._encode import raw_data as raw_data
+from ._io import dumps as dumps
+from ._io import load as load
+from ._io import load_guessing as load_guessing
+from ._io import loads as loads
+from ._io import save as save
+from ._io import stored_name as stored_name
+from ._io import to_proto as to_proto
+from ._io import write_message as write_message
+from ._io import write_with_external_data as write_with_external_data

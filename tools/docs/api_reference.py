@@ -35,6 +35,7 @@ MEMBERS_FOR_USERS = {
     "Builder": "call constant",
     "Case": "in_memory model signature data_sets rtol atol post_processing notes",
     "Engine": "newest_opset route bound_route adopt overrides output_type device_of end_profiling close",
+    "InferenceSession": "signature run set_providers",
     "Node": "get wants result attr",
     "Problem": "",
     "SGD": "",

@@ -1,5 +1,7 @@
 """The `onnxbind` command group, and the exit status of each kind of failure."""
 
+import atexit
+import gc
 import glob
 import os
 import sys
@@ -119,6 +121,7 @@ def app() -> None:
 def main() -> None:
     """Run the command line with `sys.argv`."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    atexit.register(gc.freeze)  # Python would search all objects for cycles, just before it ends.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A name must not crash a terminal that cannot show it.
             stream.reconfigure(errors="backslashreplace")

@@ -18,6 +18,7 @@ import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from onnxbind import values
 from onnxbind._protos import GraphProto, ModelProto, TensorProto
 from onnxbind._util import (
     DELIMITED,
@@ -35,7 +36,6 @@ from onnxbind.graphs._extract import without_graph
 from onnxbind.graphs._stubs import Bytes, Weights, byte_size, has_size, is_large, is_stub, put_data
 from onnxbind.graphs._walk import stored_tensors
 from onnxbind.typeinfo import MissingExternalData, Payloads, may_have_external_data, parse_model
-from onnxbind.values import from_proto, to_proto
 
 ModelSource: TypeAlias = StrPath | bytes | bytearray | memoryview | ModelProto
 
@@ -180,7 +180,7 @@ def _inline_data(tensor: TensorProto) -> Bytes:
     data = tensor.raw_data
     if len(data) != byte_size(tensor):  # It is in a typed field, or damaged.
         with naming(f"tensor {tensor.name!r}"):
-            data = to_proto(from_proto(tensor)).raw_data
+            data = values.to_proto(values.from_proto(tensor)).raw_data
     return np.frombuffer(data, np.uint8)
 
 

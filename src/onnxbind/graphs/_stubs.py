@@ -5,16 +5,15 @@ A model of stubs is small, so it can be copied and given to onnx's tools whateve
 
 import math
 import mmap
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxbind import values
 from onnxbind._protos import ModelProto, TensorProto
 from onnxbind.typeinfo import BY_CODE, ElementType, payload_size, unpack
-from onnxbind.values import from_proto, to_proto
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -113,6 +112,8 @@ class Weights:
 
     def _in_a_nameless_file(self, stubs: list[TensorProto]) -> list[Bytes]:
         """Copies that are mapped, and so need memory only while they are in use."""
+        import tempfile
+
         if not stubs:
             return []
         spans = []
@@ -141,7 +142,7 @@ class Weights:
         header = TensorProto(name=name, data_type=code, dims=array.shape)
         if is_large(header) and not is_packed(header):
             return self.stub(header, lambda: _raw_bytes(array))
-        return cast("TensorProto", to_proto(array, name=name))
+        return cast("TensorProto", values.to_proto(array, name=name))
 
     def computed(self, like: TensorProto, compute: Callable[[], NDArray[Any]]) -> TensorProto:
         """An initializer whose array, if it is large, is made only while it is written."""
@@ -162,7 +163,7 @@ class Weights:
     def array(self, tensor: TensorProto) -> NDArray[Any]:
         """The elements of a stub or of any other tensor. They may be read-only."""
         if not is_stub(tensor):
-            return cast("NDArray[Any]", from_proto(tensor))
+            return cast("NDArray[Any]", values.from_proto(tensor))
         element_type = BY_CODE[tensor.data_type]
         if is_packed(tensor):
             return unpack(self.data(tensor), element_type, tuple(tensor.dims))

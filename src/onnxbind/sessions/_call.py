@@ -16,7 +16,7 @@ from onnxbind.sessions._engine import Arrays, BoundRoute, Engine, Resident, Rout
 from onnxbind.sessions._engines import Engines
 from onnxbind.sessions._out_buffers import KnownBuffers, apart_from, check_buffers, fill_buffers
 from onnxbind.typeinfo import ElementType, TensorInfo, TypeInfo
-from onnxbind.values import CheckedFeeds, CompiledShapes, FeedChecker, is_ort_value
+from onnxbind.values import CanonicalFeeds, CheckedFeeds, CompiledShapes, FeedChecker, is_ort_value
 
 _ndarray = np.ndarray
 
@@ -131,6 +131,8 @@ class Call:
 
     def _adopted(self, feeds: dict[str, Any], engine: Engine) -> dict[str, Any]:
         """`feeds`, with a `Resident` for each tensor that the runtime can take where it is."""
+        if type(feeds) is CanonicalFeeds:
+            return feeds
         adopted = dict(feeds)
         for name, value in feeds.items():
             if type(value) is _ndarray or type(value) is Resident:
@@ -150,7 +152,7 @@ class Call:
         outlines = {
             name: np.broadcast_to(np.zeros((), each.dtype), each.shape) for name, each in residents.items()
         }
-        checked = self._checker.check(feeds | outlines)
+        checked = self._checker.check(feeds | outlines if outlines else feeds)
         for name, resident in residents.items():
             if getattr(checked.values[name], "dtype", None) != resident.dtype:
                 actual = f"a {ElementType.from_dtype(resident.dtype)} tensor"

@@ -11,7 +11,7 @@ import numpy as np
 from onnxbind.errors import Problem, ValidationError
 from onnxbind.tables._uses import ColumnUses
 from onnxbind.typeinfo import Signature, TensorInfo
-from onnxbind.values import FeedChecker, cells_of, coercer, feeds_by_plan
+from onnxbind.values import CanonicalFeeds, FeedChecker, cells_of, coercer, feeds_by_plan
 
 
 class Block(NamedTuple):
@@ -45,7 +45,7 @@ class Block(NamedTuple):
         try:
             feeds, problems = feeds_by_plan(columns, self.uses.plan, signature, strict)
             if not problems:
-                return check(feeds)
+                return check(CanonicalFeeds(feeds))
         except ValidationError as error:
             problems = error.problems
         if stop - start > 1:  # The half that holds the bad row raises.

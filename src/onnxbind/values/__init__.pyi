@@ -111,6 +111,7 @@ from ._tensor_form import TensorForm as TensorForm
 from ._tensor_form import is_container as is_container
 from ._tensor_form import original_signature as original_signature
 from ._tensor_form import tensor_types as tensor_types
+from ._validate import CanonicalFeeds as CanonicalFeeds
 from ._validate import CheckedFeeds as CheckedFeeds
 from ._validate import DimsMode as DimsMode
 from ._validate import FeedChecker as FeedChecker

@@ -27,6 +27,12 @@ class CheckedFeeds(NamedTuple):
     findings: list[Problem]
 
 
+class CanonicalFeeds(dict[str, Any]):
+    """Feeds that have been converted already. To see that again in texts takes a look at each of them."""
+
+    __slots__ = ()
+
+
 def validate(
     feeds: object, signature: Signature, *, dims: DimsMode = "error", strict: bool = False
 ) -> dict[str, int]:
@@ -97,10 +103,11 @@ class FeedChecker:
         strangers = [name for name in given if name not in self._infos]
         bindings = Bindings()
         values: dict[str, Any] = {}
+        is_canonical = type(given) is CanonicalFeeds
         for name, info in self._infos.items():
             if name in given:
                 try:
-                    values[name] = self.coerced(name, given[name])
+                    values[name] = given[name] if is_canonical else self.coerced(name, given[name])
                 except ValidationError as error:
                     bindings.problems += error.under(name).problems
                     if isinstance(given[name], np.ndarray) and given[name].dtype.kind not in "OV":

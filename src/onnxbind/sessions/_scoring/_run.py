@@ -30,7 +30,7 @@ from onnxbind.tables import (
     result_columns,
 )
 from onnxbind.typeinfo import Choices, SequenceInfo, TensorInfo, TypeInfo, fixed_size
-from onnxbind.values import FeedChecker
+from onnxbind.values import CanonicalFeeds, FeedChecker
 
 
 class TableRun:
@@ -113,7 +113,8 @@ class TableRun:
         return padded(feeds, stop - start, self._axis.call_size(stop - start))
 
     def _run(self, feeds: Values) -> Values:
-        return dict(zip(self._outputs, self._call.run_with(feeds, None, self._timeout, None), strict=True))
+        results = self._call.run_with(CanonicalFeeds(feeds), None, self._timeout, None)
+        return dict(zip(self._outputs, results, strict=True))
 
     def _as_batch(self, kept: list[Any], results: Values) -> Any:
         columns = list(zip(self._keep, kept, strict=True))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from decimal import Decimal
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 from uuid import UUID
@@ -23,6 +24,8 @@ from onnxbind.values import describe
 _FORMULA = r"^[=+\-@\t\r]"  # A spreadsheet would run a cell that starts so.
 _NUMBER = r"^[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?$"
 _FEW_CATEGORIES = 1000
+_ROW_GROUP_BYTES = 1 << 20
+_MOST_JOINED = 64
 _TEXTS = (
     "string",
     "large_string",
@@ -83,23 +86,49 @@ def _write_parquet(file: IO[bytes], schema: Any, batches: Iterable[Any]) -> None
         if not pa.types.is_primitive(field.type) or pa.types.is_interval(field.type):
             with _holding(field.name, field.type, "Parquet"):
                 parquet.ParquetWriter(pa.MockOutputStream(), pa.schema([field])).close()
-    repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
+    batches = iter(batches)
+    opening = list(islice(batches, 1))
+    repeating = [
+        name for place, name in enumerate(schema.names) if opening and _may_repeat(opening[0][place])
+    ]
     with (
         parquet.ParquetWriter(file, schema, use_dictionary=repeating) as writer,
         ThreadPoolExecutor(1) as thread,
     ):
 
-        def write(batch: Any) -> None:
+        def write(group: list[Any]) -> None:
             try:
-                writer.write_batch(_compact(batch))
+                writer.write_table(pa.Table.from_batches(map(_compact, group), schema))
             except pa.ArrowException as error:
                 raise UnsupportedError(f"the results cannot be written as Parquet: {error}") from None
 
         writing = thread.submit(lambda: None)
-        for batch in batches:  # Each is written while the next is made.
+        for group in _row_groups(chain(opening, batches)):  # Each is written while the next is made.
             writing.result()
-            writing = thread.submit(write, batch)
+            writing = thread.submit(write, group)
         writing.result()
+
+
+def _row_groups(batches: Iterable[Any]) -> Iterator[list[Any]]:
+    """Small batches are joined, as each row group has a cost to write and to read."""
+    group = []
+    size = 0
+    for batch in batches:
+        group.append(batch)
+        size += batch.get_total_buffer_size()
+        if size >= _ROW_GROUP_BYTES or len(group) >= _MOST_JOINED:
+            yield group
+            group = []
+            size = 0
+    if group:
+        yield group
+
+
+def _may_repeat(column: Any) -> bool:
+    """Whether a dictionary is worth trying. For ids it would take most of the time, and add to the file."""
+    if pa.types.is_integer(column.type):
+        return len(column.unique()) <= len(column) // 2
+    return not pa.types.is_floating(column.type)
 
 
 def _compact(batch: Any) -> Any:

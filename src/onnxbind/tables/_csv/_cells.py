@@ -57,6 +57,9 @@ class Cells:
 
     def distinct(self) -> tuple[list[str], Array]:
         """Each text once, in order, and for each cell the number of its text."""
+        if sys.modules.get("pyarrow") is not None:  # The same result, several times sooner.
+            encoded = self.to_arrow().dictionary_encode()
+            return encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices)
         cells = self.joined().split(CELL_END)[1:]
         numbers: dict[bytes, int] = defaultdict(count().__next__)
         codes = np.fromiter(map(numbers.__getitem__, cells), np.intp, len(cells))

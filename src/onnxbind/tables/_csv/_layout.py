@@ -59,9 +59,7 @@ class Grid(NamedTuple):
 
 def find_grid(pieces: Iterator[str], signature: Signature, has_header: bool | None) -> tuple[Grid, list[str]]:
     """The table, without titles above it, blank columns or a row index; and the text that was taken."""
-    head = ""
-    while len(head) < _OPENING_SIZE and (piece := next(pieces, None)) is not None:
-        head += piece
+    head = "".join(_first_pieces(pieces))
     _refuse_binary(head[:4096])
     hint = _EXCEL_HINT.match(head)
     if hint:
@@ -81,6 +79,13 @@ def find_grid(pieces: Iterator[str], signature: Signature, has_header: bool | No
     if not rows:
         raise FormatError("the file is empty")
     return _table_in(rows, dialect, signature, has_header), seen
+
+
+def _first_pieces(pieces: Iterator[str]) -> Iterator[str]:
+    size = 0
+    while size < _OPENING_SIZE and (piece := next(pieces, None)) is not None:
+        size += len(piece)
+        yield piece
 
 
 def _refuse_binary(head: str) -> None:

@@ -84,8 +84,12 @@ def reader(info: TypeInfo | None) -> Converter | None:
 
 
 def _text(array: Any) -> Any:
-    if bytes in set(map(type, array.ravel())):  # It would arrive as its repr.
-        raise UnsupportedError("onnxruntime's Python package cannot take a string that is not UTF-8")
+    try:
+        "".join(array.ravel().tolist())  # The quickest way to find bytes, which would arrive as their repr.
+    except TypeError:
+        raise UnsupportedError(
+            "onnxruntime's Python package cannot take a string that is not UTF-8"
+        ) from None
     return array
 
 

@@ -16,7 +16,14 @@ from onnxbind.sessions._engine import Arrays, BoundRoute, Engine, Resident, Rout
 from onnxbind.sessions._engines import Engines
 from onnxbind.sessions._out_buffers import KnownBuffers, apart_from, check_buffers, fill_buffers
 from onnxbind.typeinfo import ElementType, TensorInfo, TypeInfo
-from onnxbind.values import CanonicalFeeds, CheckedFeeds, CompiledShapes, FeedChecker, is_ort_value
+from onnxbind.values import (
+    CanonicalFeeds,
+    CheckedFeeds,
+    CompiledShapes,
+    FeedChecker,
+    is_ort_value,
+    is_worth_checking,
+)
 
 _ndarray = np.ndarray
 
@@ -28,6 +35,21 @@ class Target(NamedTuple):
     route: Route
     bound_route: BoundRoute | None
     unused: frozenset[str]
+
+
+class Repeat:
+    """The dtypes and shapes of a call that passed its checks. Another with the same passes them too."""
+
+    __slots__ = ("count", "inputs", "outputs", "route", "sizes")
+
+    def __init__(
+        self, feeds: Mapping[str, Any], results: Mapping[int, Any], route: Route, sizes: Mapping[str, int]
+    ) -> None:
+        self.count = len(feeds)
+        self.inputs = [(at, name, array.dtype, array.shape) for at, (name, array) in enumerate(feeds.items())]
+        self.outputs = [(at, array.dtype, array.shape) for at, array in results.items()]
+        self.route = route
+        self.sizes = sizes
 
 
 class Call:
@@ -49,6 +71,8 @@ class Call:
         )
         self._quick_sizes = self._checker.quick_sizes
         self._compile_output_checks()
+        self.repeat: Repeat | None = None
+        self._last_sizes: Mapping[str, int] | None = None
         self._known_buffers: KnownBuffers | None = None
         engine = engines.serving(inputs, outputs)
         taken = [name for name in inputs if name in engine.signature.inputs or engine.overrides(name)]
@@ -61,7 +85,7 @@ class Call:
         return Call, (self.engines, self.inputs, self.outputs, self.on_device)
 
     def close(self) -> None:
-        self._target = self.plain_route = None
+        self._target = self.plain_route = self.repeat = None
 
     @property
     def target(self) -> Target:
@@ -79,6 +103,14 @@ class Call:
         results = route(feeds, None)
         if self._results_fit(results, sizes) is None:
             self.check_results(results, sizes)
+        elif sizes is not self._last_sizes:
+            self._last_sizes = sizes
+            self.repeat = None
+        elif self.repeat is None and not self._read_inputs:
+            in_order = {name: feeds[name] for name in self.inputs}
+            self.repeat = Repeat(in_order, {at: results[at] for at in self._compiled_outputs}, route, sizes)
+            if self._target is None:  # Another thread has closed the session meanwhile.
+                self.repeat = None
         return results
 
     def run_with(
@@ -189,13 +221,19 @@ class Call:
             (position, self._as_checked(self._output_types[name]))
             for name, position in self._checked_outputs.items()
         ]
-        shapes = CompiledShapes((position, info) for position, info in types if info is not None)
+        self._compiled_outputs = {position: info for position, info in types if is_worth_checking(info)}
+        shapes = CompiledShapes(self._compiled_outputs.items(), with_texts=True)
         self._results_fit = shapes.sizes if shapes.covers_all else lambda results, known: None
 
     def _as_checked(self, info: TypeInfo | None) -> TypeInfo | None:
         if self.engines.dims == "ignore" and isinstance(info, TensorInfo):
             return TensorInfo(info.element_type, None)
         return info
+
+    def check_other_results(self, results: list[Any], sizes: Mapping[str, int]) -> None:
+        """Check results whose shapes are not those of the `repeat`."""
+        if self._results_fit(results, sizes) is None:
+            self.check_results(results, sizes)
 
     def check_results(
         self, results: list[Any], sizes: Mapping[str, int], ignoring: Collection[str] = ()
@@ -243,6 +281,32 @@ class Plan:
         cancel: threading.Event | None = None,
     ) -> tuple[Any, ...]:
         """Run the model on a value for each of `inputs`, and give those of `outputs`."""
+        repeat = self._call.repeat
+        if repeat is None or out is not None or timeout is not None or cancel is not None:
+            return self._any_call(values, out, timeout, cancel)
+        if len(values) != repeat.count:
+            return self._any_call(values)
+        # The checks stand in this function, as calling another would take as long as they do.
+        feeds = {}
+        for at, name, dtype, shape in repeat.inputs:
+            feeds[name] = value = values[at]
+            if type(value) is not _ndarray or value.dtype is not dtype or value.shape != shape:
+                return self._any_call(values)
+        results = repeat.route(feeds, None)
+        for at, dtype, shape in repeat.outputs:
+            value = results[at]
+            if type(value) is not _ndarray or value.dtype is not dtype or value.shape != shape:
+                self._call.check_other_results(results, repeat.sizes)
+                break
+        return tuple(results)
+
+    def _any_call(
+        self,
+        values: tuple[Any, ...],
+        out: Arrays | None = None,
+        timeout: float | None = None,
+        cancel: threading.Event | None = None,
+    ) -> tuple[Any, ...]:
         names = self.inputs
         if len(values) != len(names):
             expected = f"one value for each input of the plan ({listed(names)})"

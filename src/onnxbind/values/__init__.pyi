@@ -90,6 +90,7 @@ from ._sample import size_of as size_of
 from ._shapes import Bindings as Bindings
 from ._shapes import CompiledShapes as CompiledShapes
 from ._shapes import boxes_scalars as boxes_scalars
+from ._shapes import is_worth_checking as is_worth_checking
 from ._tables import ColumnPlan as ColumnPlan
 from ._tables import TableFeeds as TableFeeds
 from ._tables import as_table as as_table

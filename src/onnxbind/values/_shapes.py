@@ -151,6 +151,13 @@ def _declares_shape(info: TypeInfo | None) -> bool:
     return isinstance(info, TensorInfo | SparseTensorInfo) and info.shape is not None
 
 
+def is_worth_checking(info: TypeInfo | None) -> bool:
+    """Whether an output can be found untrue. A map, or a sequence of them, can only by a declared shape."""
+    present = without_optional(info)
+    item = present.element if isinstance(present, SequenceInfo) else present
+    return _declares_shape(item) if isinstance(item, MapInfo) else info is not None
+
+
 class _Rule(NamedTuple):
     """What one declared shape asks. Each entry starts with its axis."""
 
@@ -182,14 +189,17 @@ class CompiledShapes:
     of many tensors thus costs a comparison for each. Threads may share it.
     """
 
-    def __init__(self, types: Iterable[tuple[Any, TypeInfo | None]]) -> None:
+    def __init__(self, types: Iterable[tuple[Any, TypeInfo | None]], *, with_texts: bool = False) -> None:
+        """`with_texts` takes string tensors too, whose items are then not looked at."""
         self.covers_all = True
         self._rules: list[_Rule] = []
         self._groups: list[tuple[Any, np.dtype[Any], list[Any]]] = []
         alike: dict[TensorInfo, list[Any]] = {}
         for key, declared in types:
             info = without_optional(declared)
-            if not isinstance(info, TensorInfo) or info.element_type is ElementType.STRING:
+            if not isinstance(info, TensorInfo) or (
+                info.element_type is ElementType.STRING and not with_texts
+            ):
                 self.covers_all = False
             elif info in alike:
                 alike[info].append(key)

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from onnxbind import values
-from onnxbind.errors import ExecutionError, UnsupportedError
+from onnxbind.errors import ExecutionError, OnnxBindError, UnsupportedError
 from onnxbind.sessions._backends._onnxruntime_errors import translated
 from onnxbind.sessions._backends.onnxruntime import _routes as routes
 from onnxbind.sessions._backends.onnxruntime._session import CPU
@@ -73,23 +73,29 @@ class Router:
         if any(map(routes.is_exotic_sequence, types)):
             return self._library(_NO_EXOTIC_SEQUENCES).route(inputs, outputs)
         every_type = [*input_types.values(), *types]
-        if input_types.keys().isdisjoint(names) and all(map(routes.is_bytewise, every_type)):
-            if not any(map(routes.is_exotic_tensor, every_type)):
-                return self._native_route(names)
-            if self._inner is not None and self._is_cpu_only:
+        if not routes.may_alias(input_types, dict(zip(names, types, strict=True))):
+            is_exotic = any(map(routes.is_exotic_tensor, every_type))
+            converters = [*map(routes.feeder, input_types.values()), *map(routes.reader, types)]
+            if not is_exotic and not any(converters):
+                return self._native_route(inputs, names)
+            if self._inner is not None and self._is_cpu_only and all(map(routes.is_bytewise, every_type)):
                 return self._pointer_route(input_types, names, types)
         return self._general_route(input_types, names, types)
 
-    def _native_route(self, names: list[str]) -> Route:
-        """Arrays of numpy's own types in and out: nothing to convert."""
+    def _native_route(self, inputs: Sequence[str], names: list[str]) -> Route:
+        """Arrays of numpy's own types in, and nothing to convert on the way out."""
         call, options, controlled = (self._inner or self._session).run, self.options, self.call
 
         def run(feeds: dict[str, Any], stop: Stop | None) -> list[Any]:
-            if stop is not None:
-                return controlled(stop, call, names, feeds)  # type: ignore[no-any-return]
             try:
-                return call(names, feeds, options)  # type: ignore[no-any-return]
+                if stop is None:
+                    return call(names, feeds, options)  # type: ignore[no-any-return]
+                return controlled(stop, call, names, feeds)  # type: ignore[no-any-return]
             except Exception as error:
+                if _is_about_raw_strings(error):
+                    return self._library(_NO_RAW_STRINGS).route(inputs, names)(feeds, stop)
+                if isinstance(error, OnnxBindError):
+                    raise
                 raise translated(error) from error
 
         return run
@@ -153,7 +159,7 @@ class Router:
                     for read, result in zip(readers, results, strict=True)
                 ]
             except Exception as error:
-                if not isinstance(error.__cause__, UnicodeDecodeError):
+                if not _is_about_raw_strings(error):
                     raise
                 return through_library(_NO_RAW_STRINGS, feeds, stop)
             if not may_alias:
@@ -197,3 +203,7 @@ class Router:
                 except (UnsupportedError, ExecutionError, InvalidModel) as error:
                     raise UnsupportedError(f"{need}, and its C library is no way out: {error}") from error
             return self._library_engine
+
+
+def _is_about_raw_strings(error: Exception) -> bool:
+    return isinstance(error, UnicodeDecodeError) or isinstance(error.__cause__, UnicodeDecodeError)

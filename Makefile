@@ -41,12 +41,13 @@ format: $(VENV)/.has-lint
 	$(RUN) -m ruff check --fix-only .
 	$(RUN) -m ruff format .
 
-# PyTorch, OpenVINO, tract and Playwright, without which their tests are skipped.
+# PyTorch, OpenVINO, tract, Playwright, fastembed and magika, without which their tests are skipped.
 peers: $(VENV)/.has-peers
 	$(RUN) -m pip uninstall -q -y openvino-telemetry
 
 bench: $(VENV)/.has-bench
 	$(RUN) -m tools.bench.values
+	$(RUN) -m tools.bench.startup
 	$(RUN) -m tools.bench.calls
 	$(RUN) -m tools.bench.streams
 	$(RUN) -m tools.bench.tables

@@ -120,7 +120,7 @@ def _rarity(element_type: str) -> int:
 
 
 def type_names(codes: Iterable[int]) -> tuple[str, ...]:
-    from onnx import TensorProto
+    from onnxbind._protos import TensorProto
 
     known = TensorProto.DataType.values()
     return tuple(TensorProto.DataType.Name(code).lower() for code in codes if code and code in known)

@@ -1,5 +1,6 @@
 """A run: the chosen cases, handed to worker processes and gathered into a report."""
 
+import importlib
 import os
 import shlex
 import subprocess
@@ -225,6 +226,7 @@ def _last_words(output: str) -> Iterator[str]:
 # What follows is called in workers, which alone import the runtime.
 
 _Judged = tuple[Outcome, str, Facts | None, float | None]
+_TIGHT_TIMEOUT = 30  # Seconds.
 _worker_settings = Settings()
 _on_exception: Callable[[BaseException], None] | None = None
 
@@ -236,6 +238,8 @@ def _set_up(
     from onnxbind.conformance._judge import identify_backends
 
     _worker_settings, _on_exception = settings, debugger
+    if settings.timeout is not None and settings.timeout < _TIGHT_TIMEOUT:
+        importlib.import_module("onnx")  # A case that needs it would spend its own time on that.
     return identify_backends(settings)
 
 

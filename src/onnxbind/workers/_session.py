@@ -5,14 +5,16 @@ again in a new worker after the old one was lost. Errors come back as part of a 
 because to the comparison, the audit and the check of an edit a failure is a finding.
 """
 
+import importlib
+import os
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import attrs
-from onnx import parser
 
+from onnxbind import graphs
 from onnxbind._util import StrPath, shortened
 from onnxbind.errors import (
     ExecutionError,
@@ -22,7 +24,6 @@ from onnxbind.errors import (
     UnsupportedError,
     ValidationError,
 )
-from onnxbind.graphs import ModelSource, node_title
 from onnxbind.sessions import (
     EngineSettings,
     Session,
@@ -31,7 +32,11 @@ from onnxbind.sessions import (
     require_switches,
     resolve,
 )
+from onnxbind.values import innermost
 from onnxbind.workers._pool import Pool
+
+if TYPE_CHECKING:
+    from onnxbind.graphs import ModelSource
 
 Values: TypeAlias = Mapping[str, Any]
 
@@ -101,7 +106,7 @@ class WorkerSession:
 
     def load(
         self,
-        model: ModelSource,
+        model: "ModelSource",
         folder: StrPath | None = None,
         *,
         timeout: float | None = _SECONDS_TO_LOAD,
@@ -112,6 +117,8 @@ class WorkerSession:
         A model that is not `optimised` loads sooner, on a backend that can turn that off.
         """
         self.loads += 1
+        if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
+            model = graphs.serialize(model) or model  # To unpickle a message, the worker would import onnx.
         self._loading = partial(_load, id(self), model, folder, self.backend, self.settings, optimised)
         self._seconds_to_load = timeout
         self._is_loaded = False
@@ -163,6 +170,8 @@ def identify(backend: str | None, settings: EngineSettings) -> tuple[str, str]:
 
 
 def _refusal_of_any_model(backend: str | None, settings: EngineSettings) -> OnnxBindError | None:
+    from onnx import parser
+
     try:
         open_for_judging(parser.parse_model(_SMALLEST_MODEL), backend, settings).close()
     except OnnxBindError as error:
@@ -175,20 +184,25 @@ class _LoadedModel:
         self._stored = stored
         self._backend = backend
         self.session = open_for_judging(stored, backend, settings)
+        signature = stored.signature
+        declared = (signature.inputs | signature.overridable | signature.outputs).values()
+        tensors = filter(None, map(innermost, declared))
+        if not all(tensor.element_type.is_native for tensor in tensors):
+            importlib.import_module("ml_dtypes")  # The first call would spend its own time on that.
 
     @cached_property
     def places(self) -> dict[str, int]:
         """The place of each node in the graph, by its title."""
         if self._stored.is_ort_format:
             return {}
-        return {node_title(node): place for place, node in enumerate(self._stored.parse().graph.node)}
+        return {graphs.node_title(node): place for place, node in enumerate(self._stored.parse().graph.node)}
 
     @cached_property
     def plain_session(self) -> Session:
         """A session whose errors name the model's own nodes: each has a name, and none is fused."""
         model = self._stored.parse()
         for node in model.graph.node:
-            node.name = node_title(node)
+            node.name = graphs.node_title(node)
         settings = _unoptimised(self._backend, EngineSettings())
         return open_for_judging(self._stored.derive(model), self._backend, settings)
 
@@ -203,7 +217,7 @@ _loaded: dict[int, _LoadedModel] = {}
 
 def _load(
     key: int,
-    model: ModelSource,
+    model: "ModelSource",
     folder: StrPath | None,
     backend: str | None,
     settings: EngineSettings,

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, helper, numpy_helper
 
+from onnxbind._protos import ModelProto, NodeProto
 from onnxbind._util import capped, shortened
 from onnxbind.graphs import GraphIndex
-from onnxbind.typeinfo import ElementType
+from onnxbind.typeinfo import ElementType, float_facts
 from onnxbind.values import compare, describe
 
 _REACH = 3  # Elements shown on each side of the worst.
@@ -25,6 +24,8 @@ def explanation(
     tolerance: tuple[float, float],
 ) -> Iterator[str]:
     """`outputs` are the actual and the expected ones, or empty where the backend gave none."""
+    from onnx import numpy_helper
+
     actual, expected = outputs
     rtol, atol = tolerance
     name = next(
@@ -53,6 +54,8 @@ def explanation(
 
 
 def _node_text(node: NodeProto) -> str:
+    from onnx import helper
+
     attributes = ", ".join(shortened(helper.printable_attribute(each), 100) for each in node.attribute)  # type: ignore[arg-type]
     inputs = ", ".join(name or '""' for name in node.input)
     return f"{', '.join(node.output)} = {node.op_type}{f'<{attributes}>' if attributes else ''}({inputs})"
@@ -107,7 +110,7 @@ def _are_like_floats(actual: Any, expected: Any) -> bool:
 def _ulps(actual: Any, expected: NDArray[Any]) -> float:
     if actual.tobytes() == expected.tobytes():
         return 0.0
-    finfo = ml_dtypes.finfo(expected.dtype)  # type: ignore[no-untyped-call]
+    finfo = float_facts(ElementType.from_dtype(expected.dtype))
     with np.errstate(all="ignore"):
         got, wanted = actual.astype(np.float64), expected.astype(np.float64)
         # Against an expected zero, any rounding would count as billions of steps.

@@ -13,6 +13,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,8 +26,9 @@ from onnxbind.conformance import Report
 from onnxbind.conformance._known._files import parse_jsonc, parse_toml
 from onnxbind.tables import CsvChoices, TableRequest, TableSource
 from onnxbind.training import Checkpoint
-from onnxbind.typeinfo import parse
+from onnxbind.typeinfo import from_proto, parse
 from onnxbind.typeinfo._dims import parse_expression
+from onnxbind.typeinfo._types import from_serialized
 from onnxbind.values import open_inference
 from onnxbind.values._proto._decode import kind_of
 
@@ -127,11 +129,46 @@ def require(holds: bool, claim: str) -> None:
         raise AssertionError(claim)
 
 
+def agree_with_protobuf(
+    data: bytes, message: Any, ours: Callable[[Any], Any], theirs: Callable[[Any], Any]
+) -> None:
+    """Where protobuf parses `data`, both ways must read the same, or both refuse it."""
+    try:
+        expected = theirs(message.FromString(data))
+    except DecodeError:  # We may accept it, as we step over most of it.
+        ours(data)
+        return
+    except OnnxBindError:
+        expected = None
+    try:
+        found = ours(data)
+    except OnnxBindError:
+        require(expected is None, "what protobuf reads is read")
+        raise
+    require(found == expected, "the scan agrees with protobuf")
+
+
 def check_model(data: bytes, _: Any) -> None:
-    scanned = Signature.from_model(data)
-    with suppress(DecodeError):
-        parsed = Signature.from_model(onnx.ModelProto.FromString(data))
-        require(scanned.to_json() == parsed.to_json(), "the scan agrees with protobuf")
+    def read(model: Any) -> object:
+        return Signature.from_model(model).to_json()
+
+    agree_with_protobuf(data, onnx.ModelProto, read, read)
+
+
+def check_type_bytes(data: bytes, _: Any) -> None:
+    # As messages, types compare with their denotations.
+    agree_with_protobuf(
+        data,
+        onnx.TypeProto,
+        lambda data: from_serialized(data).to_proto(),
+        lambda proto: from_proto(proto).to_proto(),
+    )
+
+
+def type_samples() -> list[bytes]:
+    denoted = TensorInfo("float", [-1, "n", None], denotation="IMAGE", dim_denotations=("DATA_BATCH",))
+    singles = [info.to_proto().SerializeToString() for info in (*TYPES, denoted, parse("opaque(a.b,c)"))]
+    return [*singles, *map(b"".join, pairwise(singles))]  # Joined messages merge.
 
 
 def check_value(data: bytes, info: Any) -> None:
@@ -197,6 +234,7 @@ TARGETS = {
         mutate_bytes,
         check_model,
     ),
+    "type-bytes": Target(lambda: alone(*type_samples()), mutate_bytes, check_type_bytes),
     "value": Target(value_samples, mutate_bytes, check_value),
     "type": Target(
         lambda: alone(*map(str, TYPES), 'float[?,-1,batch,"past \\" seq"]', "opaque(a.b,c)"),

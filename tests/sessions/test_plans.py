@@ -1,15 +1,18 @@
 import gc
+import threading
+import warnings
 import weakref
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxbind import ExecutionError, ValidationError
+from onnxbind import Cancelled, ExecutionError, SignatureWarning, ValidationError
 from tests.sessions.models import (
     AFFINE,
     assert_same,
     floats,
+    model,
     needs_onnxruntime,
     on_both,
     passing_through,
@@ -195,3 +198,54 @@ def test_a_failure_beside_out_is_still_the_runtimes(backend):
 def test_only_a_tensor_can_be_written_in_place():
     with pytest.raises(ValidationError, match="only a tensor"):
         session(passing_through(x="seq(float[1])")).run([[]], out={"x": floats(0)})
+
+
+def warmed(plan, *values):
+    for _ in range(3):
+        plan(*values)
+    return plan
+
+
+@on_both
+def test_a_plan_keeps_its_checks_after_many_like_calls(backend):
+    opened = session(PAIR, backend, dims="error")
+    plan = opened.plan(inputs=["b", "a"])
+    one = floats(1)
+    assert_same(list(warmed(plan, one, one)(one, floats(5))), [floats(4), floats(6)])
+    assert_same(warmed(plan, one, one)(one, floats(5).astype(">f4"))[0], floats(4))
+    assert_same(warmed(plan, one, one)(one, [5])[0], floats(4))
+    buffer = floats(0)
+    assert warmed(plan, one, one)(one, one, out={"more": buffer})[1] is buffer
+    for values, words in (
+        ((one, floats(1, 2)), "n is"),
+        ((one, np.ma.array(one, mask=True)), "missing"),
+        ((one,), "one value for each"),
+        ((one, one, one), "one value for each"),
+    ):
+        with pytest.raises(ValidationError, match=words):
+            warmed(plan, one, one)(*values)
+    stopped = threading.Event()
+    stopped.set()
+    for stop in ({"timeout": 0}, {"cancel": stopped}):
+        with pytest.raises(Cancelled):
+            warmed(plan, one, one)(one, one, **stop)
+    opened.close()
+    with pytest.raises(ExecutionError, match="closed"):
+        plan(one, one)
+
+
+def test_a_plan_checks_stated_values_after_many_like_calls():
+    bounded = model(PAIR)
+    bounded.metadata_props.add(key="onnxbind.constraints", value='{"ranges": {"a": [0, 1]}}')
+    plan = warmed(session(bounded).plan(), floats(1), floats(1))
+    with pytest.raises(ValidationError, match="0 to 1"):
+        plan(floats(2), floats(1))
+
+
+@needs_onnxruntime
+def test_a_plan_notices_an_untrue_output_after_many_like_calls():
+    plan = session(RAMP.replace("float[?] y", "float[2] y")).plan()
+    with warnings.catch_warnings(action="error"):
+        warmed(plan, np.array(2, np.float32))
+    with pytest.warns(SignatureWarning, match="must have size 2"):
+        assert len(plan(np.array(3, np.float32))[0]) == 3

@@ -19,7 +19,7 @@ import numpy as np
 import onnxruntime
 from onnx import parser
 
-from onnxbind import Session
+from onnxbind import InferenceSession, Session
 from tools.bench import timing
 
 CALLS = 100_000
@@ -43,11 +43,13 @@ def speed() -> None:
     names, run_options, buffer = ["y"], onnxruntime.RunOptions(), np.empty_like(x)
     session = Session(unary("Relu", "float"), threads=1)
     plan = session.plan()
+    drop_in = InferenceSession(unary("Relu", "float"), options, ["CPUExecutionProvider"])
     in_float, in_half = (Session(unary("Identity", name), threads=1) for name in ("float", "bfloat16"))
     plan_float, plan_half = in_float.plan(), in_half.plan()
     times = timing.best_times(
         {
             "peer": lambda: peer.run(names, {"x": x}, run_options),
+            "drop-in": lambda: drop_in.run(names, {"x": x}, run_options),
             "out": lambda: session.run({"x": x}, out={"y": buffer}),
             "timeout": lambda: session.run({"x": x}, timeout=60),
             "plan": lambda: plan(x),
@@ -61,6 +63,7 @@ def speed() -> None:
         calls=300,
     )
     for work, ours, peer_name, theirs, speedup in (
+        ("through our `InferenceSession`", "drop-in", "InferenceSession.run", "peer", 1 / 1.2),
         ("through a plan", "plan", "InferenceSession.run", "peer", 1),
         ("through `run`", "run", "InferenceSession.run", "peer", 1 / 1.5),
         ("with `out=`", "out", "an ordinary call", "run", 1 / 2),
@@ -88,6 +91,7 @@ def kinds_of_call() -> dict[str, Callable[[], object]]:
         ),
         threads=1,
     )
+    drop_in = InferenceSession(unary("Identity", "bfloat16"))
     counts = Session(
         model(
             "g(map(string, int64) counts) => (int64[1,2] y)"
@@ -98,6 +102,7 @@ def kinds_of_call() -> dict[str, Callable[[], object]]:
     return {
         "float32": lambda: relu.run({"x": x}),
         "bfloat16": lambda: in_half.run({"x": half}),
+        "bfloat16, through `InferenceSession`": lambda: drop_in.run(None, {"x": half}),
         "`out=`": lambda: relu.run({"x": x}, out={"y": buffer}),
         "containers": lambda: mixed.run({"items": [x, x], "words": words, "x": x}),
         "a map of integers": lambda: counts.run({"counts": {"a": 1}}),

@@ -2,7 +2,7 @@
 
 There are two scikit-learn models: a classifier of four columns as skl2onnx exports it by default, with a
 ZipMap, and a pipeline with five input columns, one of them text, that gives a matrix. Each contender is a
-whole process, timed from start to exit, and the best of three interleaved rounds. Memory is its peak resident
+whole process, timed from start to exit, and the best of seven interleaved rounds. Memory is its peak resident
 size. The peer is at its best: the faster of pandas's C and pyarrow readers counts, and the smaller.
 """
 
@@ -53,7 +53,7 @@ def measure(folder: Path, name: str, title: str, speedup: float) -> None:
     commands = {"onnxbind": ours}
     for engine in ("c", "pyarrow"):
         commands[f"pandas, {engine} reader"] = ["-c", PEER, model, source, target, engine]
-    rounds = [{who: timing.process_cost(words) for who, words in commands.items()} for _ in range(3)]
+    rounds = [{who: timing.process_cost(words) for who, words in commands.items()} for _ in range(7)]
     costs = {who: min(each[who] for each in rounds) for who in commands}
     work = f"A million rows, {title}"
     timing.print_speed(work, {who: seconds for who, (seconds, _) in costs.items()}, speedup)

@@ -63,7 +63,6 @@ from ._json_schema import value_schema as value_schema
 from ._ortvalue import empty_sequence_model as empty_sequence_model
 from ._ortvalue import fill as fill
 from ._ortvalue import is_float_map as is_float_map
-from ._ortvalue import parse_runtime_type as parse_runtime_type
 from ._ortvalue import read as read
 from ._ortvalue import unwrap_sparse as unwrap_sparse
 from ._ortvalue import unwrap_value as unwrap_value
@@ -80,6 +79,7 @@ from ._records import RecordReader as RecordReader
 from ._requests import request_problems as request_problems
 from ._runtime import is_ort_value as is_ort_value
 from ._runtime import onnxruntime as onnxruntime
+from ._runtime import parse_runtime_type as parse_runtime_type
 from ._runtime import runtime_session_class as runtime_session_class
 from ._sample import check_room as check_room
 from ._sample import choose_sizes as choose_sizes

@@ -7,7 +7,6 @@ passing it through a model with none.
 
 import ctypes
 import math
-import re
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
@@ -28,14 +27,13 @@ from onnxbind.typeinfo import (
     TypeInfo,
     is_packed,
     pack,
-    parse,
     payload_size,
     unpack,
 )
 from onnxbind.values._coerce import coercer
 from onnxbind.values._containers import SparseTensor
 from onnxbind.values._infer import describe, infer
-from onnxbind.values._runtime import is_ort_value, onnxruntime, runtime_session_class
+from onnxbind.values._runtime import is_ort_value, onnxruntime, parse_runtime_type, runtime_session_class
 
 # One buffer type for every size: ctypes takes longer to make a type than a tiny model takes to run.
 _MEMORY = ctypes.c_char * (sys.maxsize // 2)
@@ -114,12 +112,6 @@ def unwrap_value(value: Any, info: TypeInfo) -> Any:
         case OptionalInfo():
             return unwrap_value(value, info.element) if value.has_value() else None
     raise UnsupportedError(f"onnxruntime has no way to read {info} from an OrtValue")
-
-
-def parse_runtime_type(text: str) -> TypeInfo:
-    """The type that onnxruntime writes as, for example, `seq(map(string,tensor(float)))`."""
-    text = re.sub(r"sparse_tensor\((\w+)\)", r"sparse_tensor(\1[])", text)
-    return parse(re.sub(r"\btensor\((\w+)\)", r"\1[]", text))
 
 
 def _outline(info: TypeInfo) -> TypeInfo:

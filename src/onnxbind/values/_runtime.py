@@ -1,9 +1,13 @@
-"""Finding onnxruntime, which is optional and slow to import."""
+"""Finding onnxruntime, which is optional and slow to import, and reading its names for types."""
 
+import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxbind.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from onnxbind.typeinfo import TypeInfo
 
 
 def onnxruntime() -> Any:
@@ -29,3 +33,11 @@ def runtime_session_class() -> Any:
 def is_ort_value(value: object) -> bool:
     """Whether `value` is an `OrtValue`, without loading onnxruntime to find out."""
     return isinstance(value, getattr(sys.modules.get("onnxruntime"), "OrtValue", ()))
+
+
+def parse_runtime_type(text: str) -> "TypeInfo":
+    """The type that onnxruntime writes as, for example, `seq(map(string,tensor(float)))`."""
+    from onnxbind.typeinfo import parse
+
+    text = re.sub(r"sparse_tensor\((\w+)\)", r"sparse_tensor(\1[])", text)
+    return parse(re.sub(r"\btensor\((\w+)\)", r"\1[]", text))

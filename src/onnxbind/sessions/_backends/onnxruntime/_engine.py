@@ -71,8 +71,8 @@ class OrtEngine(Engine):
             self.session = self._load(model, settings)
         self.providers = tuple(self.session.get_providers())
         self._inner = inner_session(self.session)
-        loaded = self._model
-        self._router = Router(self.session, self._inner, self.signature, lambda: loaded, settings)
+        origin = self._model, settings
+        self._router = Router(self.session, self._inner, self.signature, lambda: origin)
         self._input_types = self.signature.inputs | self.signature.overridable
         self._overridable = {value.name for value in self.session.get_overridable_initializers()}
 

@@ -25,8 +25,8 @@ _NO_RAW_STRINGS = "onnxruntime's Python package cannot return a string that is n
 class Router:
     """Gives the `Route` for some inputs and outputs of `session`.
 
-    `inner` is the binding's own session, if it can be had. `model` and `settings` are asked for only when a
-    call needs the C library.
+    `inner` is the binding's own session, if it can be had. `origin` gives what the session was loaded from,
+    and is called only when a call needs the C library.
     """
 
     def __init__(
@@ -34,15 +34,13 @@ class Router:
         session: Any,
         inner: Any,
         signature: Signature,
-        model: Callable[[], StoredModel],
-        settings: EngineSettings,
+        origin: Callable[[], tuple[StoredModel, EngineSettings]],
     ) -> None:
         self._session = session
         self._inner = inner
         self._input_types = signature.inputs | signature.overridable
         self._declared_outputs = signature.outputs
-        self._model = model
-        self._settings = settings
+        self._origin = origin
         self._library_engine: Engine | None = None
         self._lock = threading.Lock()
         self._is_cpu_only = list(session.get_providers()) == [CPU]
@@ -199,7 +197,7 @@ class Router:
             if self._library_engine is None:
                 types = {name: self.output_type(name) for name in self._declared_outputs}
                 try:
-                    self._library_engine = LibraryEngine(self._model(), self._settings, types)
+                    self._library_engine = LibraryEngine(*self._origin(), types)
                 except (UnsupportedError, ExecutionError, InvalidModel) as error:
                     raise UnsupportedError(f"{need}, and its C library is no way out: {error}") from error
             return self._library_engine

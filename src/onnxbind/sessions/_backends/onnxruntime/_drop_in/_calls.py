@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from onnxbind import values
 from onnxbind._util import as_text, warn
 from onnxbind.errors import (
     Cancelled,
@@ -23,7 +24,12 @@ from onnxbind.sessions._backends.onnxruntime._drop_in._errors import (
     refusal_classes,
 )
 from onnxbind.sessions._backends.onnxruntime._drop_in._origin import SessionOrigin
-from onnxbind.sessions._backends.onnxruntime._drop_in._plain import properties_of
+from onnxbind.sessions._backends.onnxruntime._drop_in._plain import (
+    NO_DTYPE,
+    is_plain,
+    plain_dtypes,
+    properties_of,
+)
 from onnxbind.sessions._backends.onnxruntime._drop_in._reading import canonical
 from onnxbind.sessions._backends.onnxruntime._router import Router
 from onnxbind.sessions._backends.onnxruntime._session import inner_session
@@ -42,7 +48,6 @@ from onnxbind.values import (
     ConstraintChecker,
     FeedChecker,
     describe,
-    from_ort,
     is_ort_value,
     parse_runtime_type,
 )
@@ -65,9 +70,8 @@ class ConvertingCalls:
         self._feeders = {name: routes.feeder(info) for name, info in self._input_types.items()}
         self._constraints = ConstraintChecker(signature)
         self._exotic_outputs = {name for name, info in signature.outputs.items() if _is_exotic(info)}
-        providers: dict[str, Mapping[str, Any]] = {name: {} for name in session.get_providers()}
-        settings = attrs.evolve(origin.settings, providers=providers)
-        self._router = Router(session, inner_session(session), signature, origin.stored, settings)
+        self._plain_dtypes = plain_dtypes(session)
+        self._router = Router(session, inner_session(session), signature, origin.in_force)
         self._routes: dict[object, Route] = {}
 
     def run(self, own_run: Callable[..., Any], output_names: Any, input_feed: Any, options: Any) -> Any:
@@ -94,16 +98,18 @@ class ConvertingCalls:
                 return self._routed(output_names, self._converted(input_feed), options)
             except OnnxBindError as failure:
                 raise as_both(failure, type(error)) from error
-        if isinstance(error, OnnxBindError):
-            kinds = refusal_classes() if error.__cause__ is None else (type(error.__cause__),)
-        else:
-            kinds = (type(error),)
         cause = error.__cause__ if isinstance(error, OnnxBindError) else error
-        if isinstance(error, ValidationError):
-            raise as_both(error, *kinds) from None
-        raise as_both(
-            self._explained(translated(error), output_names, input_feed, options), *kinds
-        ) from cause
+        kinds = [] if cause is None else [type(cause)]
+        if cause is None or not self._is_plain(input_feed):  # onnxruntime has not seen these very values.
+            kinds += refusal_classes()
+        ours = translated(error)
+        if not isinstance(ours, ValidationError):
+            ours = self._explained(ours, output_names, input_feed, options)
+        raise as_both(ours, *kinds) from cause
+
+    def _is_plain(self, input_feed: Any) -> bool:
+        feeds = input_feed.items() if isinstance(input_feed, Mapping) else ()
+        return all(is_plain(value, self._plain_dtypes.get(name, NO_DTYPE)) for name, value in feeds)
 
     def _converted(self, input_feed: Any) -> dict[str, Any]:
         feeds = {}
@@ -209,4 +215,4 @@ def _is_the_runtimes(value: object) -> bool:
 
 
 def _visible(value: Any, info: TypeInfo | None = None) -> Any:
-    return from_ort(value, info) if is_ort_value(value) else value
+    return values.from_ort(value, info) if is_ort_value(value) else value

@@ -31,14 +31,19 @@ def _class_of(*kinds: Any) -> type[OnnxBindError]:
 
 def _instance(kinds: tuple[Any, ...], arguments: tuple[Any, ...]) -> OnnxBindError:
     both = _class_of(*kinds)
-    error: OnnxBindError = both.__new__(both)
+    built_in: Any = both
+    while built_in.__module__ != "builtins":  # Only the base with the largest layout may allocate it.
+        built_in = built_in.__base__
+    error: OnnxBindError = built_in.__new__(both)
     error.args = arguments
     return error
 
 
 def as_both(ours: OnnxBindError, *theirs: type[BaseException]) -> OnnxBindError:
     """`ours`, as an instance of the classes `theirs` too."""
-    error = _instance((type(ours), *(kind for kind in theirs if not isinstance(ours, kind))), ours.args)
+    others = [kind for kind in dict.fromkeys(theirs) if not isinstance(ours, kind)]
+    most_specific = [kind for kind in others if sum(issubclass(other, kind) for other in others) == 1]
+    error = _instance((type(ours), *most_specific), ours.args)
     vars(error).update(vars(ours))
     return error
 

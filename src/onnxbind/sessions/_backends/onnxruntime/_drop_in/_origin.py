@@ -18,21 +18,23 @@ class SessionOrigin:
 
     Attributes:
         arguments: The keywords of the session's constructor, after its options.
+        options: The session's own copy of the `SessionOptions`, if it was given one. The caller's may change.
         runtime_attributes: The names of the attributes that onnxruntime's constructor has set.
     """
 
-    def __init__(self, source: Any, has_options: bool, arguments: dict[str, Any]) -> None:
+    def __init__(self, source: Any, options: Any, arguments: dict[str, Any]) -> None:
         self.source = source
         self.arguments = arguments
+        self.providers: list[str] = []
         self.runtime_attributes: set[str] = set()
-        self._has_options = has_options
-        self._options: Any = None
+        self._callers_options = options
+        self.options: Any = None
         self._file: HeldFile | None = None
         self._stored: StoredModel | OnnxBindError | None = None
 
     def with_providers(self, providers: Any, provider_options: Any) -> "SessionOrigin":
         arguments = {"providers": providers, "provider_options": provider_options}
-        origin = SessionOrigin(self.source, self._has_options, arguments)
+        origin = SessionOrigin(self.source, self._callers_options, arguments)
         origin.runtime_attributes |= self.runtime_attributes
         return origin
 
@@ -50,19 +52,24 @@ class SessionOrigin:
 
             raise_load_error(error, self.source)
         self.runtime_attributes |= vars(session).keys() - earlier
-        if self._has_options:
-            self._options = session.get_session_options()  # Its own copy: the caller's may change.
+        self.providers = list(session.get_providers())
+        if self._callers_options is not None:
+            self.options = session.get_session_options()
         if self._file is not None and not self._file.is_in_place():
             self._file = None
         if self._file is not None and _may_change(self._file):
             with suppress(OnnxBindError):
                 self.stored()
 
-    @property
-    def settings(self) -> "EngineSettings":
+    def in_force(self) -> "tuple[StoredModel, EngineSettings]":
+        """What another session needs to compute the same."""
         from onnxbind.sessions._settings import EngineSettings
 
-        return EngineSettings(options=self._options)
+        stored = self.stored()
+        # The session's copy has let go of the external data that it was given.
+        is_external = stored.folder is not None or stored.missing_data is not None
+        options = self._callers_options if is_external else self.options
+        return stored, EngineSettings({name: {} for name in self.providers}, options=options)
 
     def stored(self) -> "StoredModel":
         if self._stored is None:
@@ -77,13 +84,16 @@ class SessionOrigin:
     def _read(self) -> "StoredModel":
         from onnxbind.sessions._backends.onnxruntime._engine import OrtEngine
         from onnxbind.sessions._model import StoredModel
+        from onnxbind.sessions._settings import EngineSettings
 
         source = self.source if isinstance(self.source, bytes) else self._file
         if source is None:
             raise FormatError(
                 f"{os.fspath(self.source)}: it is no file, or changed while it was being opened"
             )
-        return StoredModel.with_data_from(source, OrtEngine.supplied_data(self.settings))
+        return StoredModel.with_data_from(
+            source, OrtEngine.supplied_data(EngineSettings(options=self.options))
+        )
 
 
 def _may_change(file: HeldFile) -> bool:

@@ -56,7 +56,7 @@ class InferenceSession(_RuntimeSession):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         arguments = {"providers": providers, "provider_options": provider_options, **kwargs}
-        origin = SessionOrigin(path_or_bytes, sess_options is not None, arguments)
+        origin = SessionOrigin(path_or_bytes, sess_options, arguments)
         with origin.loading(self):
             super().__init__(path_or_bytes, sess_options, **arguments)
         self._onnxbind_origin = origin
@@ -122,7 +122,7 @@ class InferenceSession(_RuntimeSession):  # type: ignore[misc]
         origin = self._onnxbind_origin
         made_again = {*origin.runtime_attributes, *_CACHES, "_onnxbind_origin"}
         others = {name: value for name, value in self.__dict__.items() if name not in made_again}
-        return shipped(origin, self.get_providers()), others
+        return shipped(origin), others
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shipment, others = state

@@ -1,12 +1,12 @@
 """A session on its way to another process."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from onnxbind.sessions._backends.onnxruntime._drop_in._origin import SessionOrigin
 from onnxbind.sessions._backends.onnxruntime._in_force import config_entries, with_supplied_weights
 from onnxbind.sessions._backends.onnxruntime._session import options_from
 from onnxbind.sessions._model import StoredModel
+from onnxbind.sessions._settings import EngineSettings
 from onnxbind.values import onnxruntime
 
 _NOT_SHIPPED = ("optimized_model_filepath",)  # Every copy would write that file again.
@@ -26,14 +26,13 @@ class Shipment(NamedTuple):
         return None if self.settings is None else options_from(self.settings)
 
 
-def shipped(origin: SessionOrigin, providers: Sequence[str]) -> Shipment:
-    settings = origin.settings
-    if settings.options is None:
+def shipped(origin: SessionOrigin) -> Shipment:
+    if origin.options is None:
         return Shipment(origin.stored(), None, origin.arguments)
     members = vars(onnxruntime().SessionOptions).items()
     names = [name for name, member in members if isinstance(member, property) and member.fset]
-    attributes = {name: getattr(settings.options, name) for name in names if name not in _NOT_SHIPPED}
+    attributes = {name: getattr(origin.options, name) for name in names if name not in _NOT_SHIPPED}
+    entries = config_entries(EngineSettings(options=origin.options))
     # The options may have chosen the providers.
-    arguments = origin.arguments | {"providers": origin.arguments["providers"] or list(providers)}
-    stored = with_supplied_weights(origin.stored(), settings)
-    return Shipment(stored, attributes | config_entries(settings), arguments)
+    arguments = origin.arguments | {"providers": origin.arguments["providers"] or origin.providers}
+    return Shipment(with_supplied_weights(*origin.in_force()), attributes | entries, arguments)

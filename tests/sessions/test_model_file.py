@@ -73,6 +73,31 @@ def test_later_uses_get_the_first_model_or_an_error(kind, change, treat_as, tmp_
             assert use().tolist() == [1, 1, 1]
 
 
+@pytest.mark.parametrize("kind", ["small", "medium", "large"])
+def test_an_overwrite_that_keeps_the_size_and_the_time(kind, treat_as, tmp_path):
+    treat_as(kind)
+    path = save(tmp_path / "m.onnx", 1)
+    before = path.stat()
+    stored = StoredModel(path)
+    content = path.read_bytes()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # The clock of files is coarse.
+        os.utime(save(path, 2), ns=(before.st_atime_ns, before.st_mtime_ns))
+    if kind == "large":
+        with pytest.raises(FormatError, match="has changed"):
+            stored.for_runtime()
+    else:
+        assert stored.for_runtime() == content
+
+
+@pytest.mark.parametrize("change", [lambda path: path.chmod(0o400), lambda path: os.link(path, f"{path}2")])
+def test_what_changes_no_byte_is_no_change(change, treat_as, tmp_path):
+    treat_as("large")
+    path = save(tmp_path / "m.onnx", 1)
+    session = Session(path)
+    change(path)
+    assert [use().tolist() for use in later_uses(session)] == [[1, 1, 1]] * 3
+
+
 def test_a_file_that_is_only_known_by_its_path_is_read_again(treat_as, tmp_path, monkeypatch):
     treat_as("many files")
     monkeypatch.chdir(tmp_path)

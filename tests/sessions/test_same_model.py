@@ -19,6 +19,10 @@ from tests.sessions.models import COUNTER, FOREVER, floats, model, on_both, sess
 from tests.training.models import model_of
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs links and signals")
+needs_files_in_memory = pytest.mark.skipif(
+    not hasattr(onnxruntime.SessionOptions, "add_external_initializers_from_files_in_memory"),
+    reason="needs a later onnxruntime",
+)
 X = {"x": floats([1])}
 
 
@@ -48,6 +52,19 @@ def test_no_route_drops_weights_that_the_options_replace():
     replaced = session(text, options=options)
     assert replaced.run({"d": {"a": 0.0}})["y"].tolist() == [[5, 5]]
     assert replaced.run({"d": {}})["y"].tolist() == [[5, 5]]  # An empty map needs the C library.
+
+
+@needs_files_in_memory
+def test_no_route_drops_external_data_that_the_options_replace(tmp_path):
+    text = """g(map(string, float) d) => (float[1,2] y) {
+        x = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(d) y = Add(x, w) }"""
+    stored = model(text)
+    stored.graph.initializer.append(onnx.numpy_helper.from_array(floats(1, 1), "w"))
+    onnx.save(stored, tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    data = floats(5, 5)
+    options = onnxruntime.SessionOptions()
+    options.add_external_initializers_from_files_in_memory(["m.data"], [data], [data.nbytes])
+    assert Session(tmp_path / "m.onnx", options=options).run({"d": {}})["y"].tolist() == [[5, 5]]
 
 
 def test_the_options_may_supply_the_external_data(tmp_path):

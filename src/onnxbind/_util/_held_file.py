@@ -32,7 +32,8 @@ class HeldFile:
         self._content: bytes | None = None
         self._descriptor: int | None = None
         with open(path, "rb") as file:
-            self.version = FileVersion.of(os.fstat(file.fileno()))
+            self._status = os.fstat(file.fileno())
+            self.version = FileVersion.of(self._status)
             if self.version.size <= _LARGEST_IN_MEMORY:
                 self._content = file.read()
             elif sys.platform != "win32":
@@ -44,7 +45,7 @@ class HeldFile:
             return
         copy = _nameless_copy(file) if copied else None
         self._descriptor = os.dup(file.fileno()) if copy is None else copy
-        self._held_version = FileVersion.of(os.fstat(self._descriptor))
+        self._is_copy = copy is not None
         weakref.finalize(self, os.close, self._descriptor)
 
     @property
@@ -70,7 +71,16 @@ class HeldFile:
 
     def is_in_place(self) -> bool:
         """Whether the path still leads to these bytes."""
-        return file_version(self.path) == self.version
+        return file_version(self.path) == self.version and not self._is_rewritten()
+
+    def _is_rewritten(self) -> bool:
+        """`cp -p` sets the time of the last write back, but cannot set that of the last change."""
+        try:
+            now = os.stat(self.path)
+        except OSError:
+            return False
+        has_changed = os.path.samestat(now, self._status) and now.st_ctime_ns != self._status.st_ctime_ns
+        return has_changed and _other_causes(now) == _other_causes(self._status)
 
     def require_in_place(self) -> None:
         if not self.is_in_place():
@@ -86,12 +96,18 @@ class HeldFile:
             self.require_in_place()
             return content
         content = _read_from_start(self._descriptor, self.version.size)
-        if FileVersion.of(os.fstat(self._descriptor)) != self._held_version:
+        if self._is_copy:
+            return content
+        if FileVersion.of(os.fstat(self._descriptor)) != self.version or self._is_rewritten():
             raise self._changed()
         return content
 
     def _changed(self) -> FormatError:
         return FormatError(f"{self.path}: the file has changed since the session was opened")
+
+
+def _other_causes(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_mode, status.st_nlink, status.st_uid, status.st_gid
 
 
 def _nameless_copy(file: BinaryIO) -> int | None:

@@ -13,7 +13,7 @@ from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import onnxbind
-from onnxbind import Cancelled, ExecutionError, FormatError, UnsupportedError, ValidationError
+from onnxbind import Cancelled, ExecutionError, FormatError, OnnxBindError, UnsupportedError, ValidationError
 from tests.sessions.drop_in.models import assert_same_form, both, identity, ours, serialized, vectorizer
 from tests.sessions.models import AFFINE, built, floats, model, strings
 
@@ -40,7 +40,6 @@ def cast(source, target):
         (identity("string[n]"), [b"ab"], strings("ab")),
         (identity("string[n]"), np.array(["a\0b"]), strings("a\0b")),
         (identity("string[n]"), strings(Colour.RED), strings("red")),
-        (cast("float", "float8e4m3fn"), floats(1, 2), np.array([1, 2], ml_dtypes.float8_e4m3fn)),
     ],
 )
 def test_what_onnxruntime_corrupts_comes_through(graph, value, expected):
@@ -75,6 +74,11 @@ def test_what_onnxruntime_refuses_comes_through(graph, value, expected, options)
         assert_same_form(session.run(None, {"x": value}, options), [expected])
 
 
+def test_a_float8_output_has_its_type():
+    results = ours(cast("float", "float8e4m3fn")).run(None, {"x": floats(1, 2)})
+    assert_same_form(results, [np.array([1, 2], ml_dtypes.float8_e4m3fn)])
+
+
 def test_four_bit_values_go_in_and_out():
     session = ours("""g(int4[n] x) => (int4[n] y, float[n] wide) <float one = {1}> {
         wide = DequantizeLinear(x, one)
@@ -85,6 +89,17 @@ def test_four_bit_values_go_in_and_out():
     assert_same_form(session.run(None, {"x": x}), [np.array([7, 0, -5], ml_dtypes.int4), floats(-7, 0, 5)])
     assert_same_form(session.run([b"y"], {"x": x}), [np.array([7, 0, -5], ml_dtypes.int4)])
     assert_same_form(session.run(["wide"], {"x": x}), [floats(-7, 0, 5)])
+
+
+def test_names_from_an_iterator_beside_an_output_that_numpy_lacks():
+    session = ours("g(float[1] x) => (bfloat16[1] y, float[1] z) { y = Cast<to = 16>(x) z = Neg(x) }")
+    assert session.run((name for name in "z"), {"x": floats(1)}) == [-1]
+
+
+def test_what_is_no_model_is_an_error_of_both():
+    with pytest.raises(ValidationError, match="Unable to load from type") as caught:
+        onnxbind.InferenceSession(3)
+    assert isinstance(caught.value, TypeError)
 
 
 def test_an_output_that_is_not_utf8_comes_as_bytes():
@@ -100,7 +115,10 @@ def test_an_output_that_is_not_utf8_comes_as_bytes():
         ("int64[n]", ["3", 1.5], "the text '3'"),
         ("uint8[n]", [np.int64(300)], "outside the range"),
         ("string[n]", strings("a", None), "missing value"),
-        ("string[n]", [5, pd.NA], "not turned into text"),
+        ("string[n]", [5, pd.NA], "<NA>|NAType"),
+        ("string[n]", [1.0, None], "None is a missing value"),
+        ("float[n,2]", [np.ma.array(floats(1, 2), mask=[0, 1])], "missing"),
+        ("float[n,2]", [[1, 2], np.ma.array(floats(1, 2), mask=[0, 1])], "missing"),
         ("string[n]", np.ma.array(strings("a", "b"), mask=[0, 1]), "missing"),
         ("float[n]", np.ma.array(floats(1, 2), mask=[0, 1]), "missing"),
     ],
@@ -111,6 +129,15 @@ def test_what_would_be_lost_is_refused(type_text, value, cause):
     with pytest.raises(ValidationError, match=f"^x: .*{cause}") as caught:
         session.run(None, {"x": value})
     assert isinstance(caught.value, InvalidArgument)
+
+
+def test_unsigned_integers_that_may_be_bits_are_refused():
+    session = ours(identity("bfloat16[n]"))
+    with pytest.raises(ValidationError, match="numbers or bits.*ml_dtypes.bfloat16"):
+        session.run(None, {"x": np.uint16([0x3F80])})
+    for numbers in (np.uint8([3]), np.int16([3])):
+        assert session.run(None, {"x": numbers})[0] == 3
+    assert ours(identity("float16[n]")).run(None, {"x": np.uint16([3])})[0] == 3
 
 
 @pytest.mark.parametrize("form", [np.int64, list, lambda x: onnxbind.values.to_ort(np.int64(x))])
@@ -189,7 +216,7 @@ def test_an_error_of_another_way_to_run_is_ours_too():
         (b"version https://git-lfs.github.com/spec/v1", {}, FormatError, "m.onnx: .*git lfs pull"),
         (serialized(AFFINE)[:50], {}, FormatError, "m.onnx: .*cut short"),
         (serialized("g(float x) => (float y) { y = Unheard(x) }"), {}, UnsupportedError, "Unheard"),
-        (serialized(AFFINE), {"providers": [3], "enable_fallback": False}, ValidationError, "providers"),
+        (serialized(AFFINE), {"sess_options": 3}, OnnxBindError, "onnxruntime"),
     ],
 )
 def test_an_error_of_loading_is_ours_and_onnxruntimes(content, keywords, kind, words, tmp_path):
@@ -201,7 +228,7 @@ def test_an_error_of_loading_is_ours_and_onnxruntimes(content, keywords, kind, w
     with pytest.raises(kind, match=words) as caught:
         onnxbind.InferenceSession(path, **keywords)
     assert isinstance(caught.value, expected.type)
-    assert isinstance(caught.value, onnxbind.OnnxBindError)
+    assert isinstance(caught.value, OnnxBindError)
 
 
 @pytest.mark.filterwarnings("error")

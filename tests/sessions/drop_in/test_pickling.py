@@ -15,7 +15,7 @@ import onnxbind
 from onnxbind import FormatError, UnsupportedError
 from tests.sessions.drop_in.models import ours, serialized
 from tests.sessions.models import AFFINE, floats, model
-from tests.sessions.test_same_model import export
+from tests.sessions.test_same_model import export, needs_files_in_memory
 
 ONES = {"x": np.float32([[1, 1, 1]])}
 
@@ -84,16 +84,54 @@ def test_weights_that_the_options_replace_travel():
     assert again(ours(AFFINE, options)).run(None, ONES)[0].tolist() == [[6, 6, 6]]
 
 
-def test_external_data_that_the_options_supply_travels(tmp_path):
+def test_external_data_in_a_folder_that_the_options_name_travels(tmp_path):
     data = export(tmp_path / "m.onnx", 3).read_bytes()
-    weight = onnxruntime.OrtValue.ortvalue_from_numpy(floats(4, 4))
-    in_memory = onnxruntime.SessionOptions()
-    in_memory.add_external_initializers(["w"], [weight])
-    by_folder = onnxruntime.SessionOptions()
-    by_folder.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path))
-    for options, value in ((in_memory, 4), (by_folder, 3)):
-        shipped = again(onnxbind.InferenceSession(data, options))
-        assert shipped.run(["y"], {"x": [[1]]})[0].tolist() == [[value, value]]
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path))
+    assert again(onnxbind.InferenceSession(data, options)).run(["y"], {"x": [[1]]})[0].tolist() == [[3, 3]]
+
+
+FIVES = floats(5, 5)
+WEIGHT = onnxruntime.OrtValue.ortvalue_from_numpy(FIVES)
+
+
+def test_a_replaced_weight_of_a_data_file_travels(tmp_path):
+    (tmp_path / "sub").mkdir()
+    options = onnxruntime.SessionOptions()
+    options.add_initializer("w", WEIGHT)
+    session = onnxbind.InferenceSession(export(tmp_path / "m.onnx", 1, "sub/m.data"), options)
+    assert again(session).run(["y"], {"x": [[1]]})[0].tolist() == [[5, 5]]
+
+
+@needs_files_in_memory
+@pytest.mark.parametrize("has_file", [True, False])
+@pytest.mark.parametrize(
+    "supply",
+    [
+        lambda options: options.add_external_initializers(["w"], [WEIGHT]),
+        lambda options: options.add_external_initializers_from_files_in_memory(["m.data"], [FIVES], [8]),
+    ],
+)
+def test_external_data_from_memory_is_refused(supply, has_file, tmp_path):
+    path = export(tmp_path / "m.onnx", 1)
+    if not has_file:
+        (tmp_path / "m.data").unlink()
+    options = onnxruntime.SessionOptions()
+    supply(options)
+    session = onnxbind.InferenceSession(path, options)
+    assert session.run(["y"], {"x": [[1]]})[0].tolist() == [[5, 5]]
+    with pytest.raises(UnsupportedError, match="supplies external data"):
+        pickle.dumps(session)
+
+
+def test_weights_that_the_options_get_later_never_travel(tmp_path):
+    options = onnxruntime.SessionOptions()
+    inline = ours(AFFINE.replace("[3] w = {1, 2, 3}", "[2] w = {1, 2}").replace("n,3", "n,2"), options)
+    external = onnxbind.InferenceSession(export(tmp_path / "m.onnx", 1), options)
+    options.add_initializer("w", WEIGHT)
+    assert again(inline).run(None, {"x": [[1, 1]]})[0].tolist() == [[2, 3]]
+    with pytest.raises(UnsupportedError, match="other weights since"):
+        pickle.dumps(external)
 
 
 def test_quantised_weights_travel_beside_options():
@@ -111,5 +149,5 @@ def test_an_ort_file_travels_only_without_options(tmp_path):
     saving.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     ours(AFFINE, saving)
     assert again(onnxbind.InferenceSession(tmp_path / "m.ort")).run(None, ONES)[0].tolist() == [[2, 3, 4]]
-    with pytest.raises(UnsupportedError, match=r"\.ort"):
+    with pytest.raises(UnsupportedError, match=r"SessionOptions.*\.ort"):
         pickle.dumps(onnxbind.InferenceSession(tmp_path / "m.ort", onnxruntime.SessionOptions()))

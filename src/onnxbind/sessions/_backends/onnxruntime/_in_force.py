@@ -4,11 +4,18 @@ It can be neither copied nor listed. So the entries that matter are asked for by
 read back from a session that has it.
 """
 
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 import attrs
 
 from onnxbind._protos import ModelProto, TensorProto
 from onnxbind.errors import FormatError, UnsupportedError
-from onnxbind.graphs import without_graph
+from onnxbind.graphs import external_files, without_graph
 from onnxbind.sessions._backends.onnxruntime._session import (
     DATA_FOLDER,
     config_entry,
@@ -46,25 +53,52 @@ def with_supplied_weights(model: StoredModel, settings: EngineSettings) -> Store
     """`model` with the weights that are in force, since the options may have replaced any of them."""
     if not is_callers_object(settings):
         return model
+    supplied = supplied_weights(model, settings)
+    if not supplied:
+        return model
+    proto = model.parse()
+    for tensor in proto.graph.initializer:
+        if tensor.name in supplied:
+            tensor.CopyFrom(to_proto(supplied[tensor.name], name=tensor.name))
+    return model.derive(proto)
+
+
+def supplied_weights(model: StoredModel, settings: EngineSettings) -> dict[str, Array]:
+    """The weights for which the options give other values than the model has."""
+    if model.is_ort_format:
+        raise UnsupportedError("a SessionOptions may replace weights, which cannot be seen in a .ort file")
     proto = model.parse()
     weights = [tensor for tensor in proto.graph.initializer if tensor.data_type != ElementType.STRING.code]
     if not weights:
-        return model
-    probe = model.derive(_weights_as_outputs(proto, {tensor.name for tensor in weights}))
+        return {}
     plain = attrs.evolve(settings, profile=False, optimization="disable")  # Folding would read the file's.
-    try:
-        with probe.as_file() as path:
+    supplied = {}
+    with _beside_its_data(_weights_as_outputs(proto, {tensor.name for tensor in weights}), model) as path:
+        try:
             session = create_session(str(path), plain, is_part=True)
-        values = session.run_with_ort_values([output.name for output in session.get_outputs()], {})
-    except Exception as error:  # Its exceptions share no narrower base.
-        raise UnsupportedError(f"the weights that the options supply cannot be read back: {error}") from error
-    is_changed = False
-    for tensor, value in zip(weights, values, strict=True):
-        array = unwrap_value(value, TensorInfo(ElementType(tensor.data_type), None))
-        if not _holds(tensor, array, model):
-            tensor.CopyFrom(to_proto(array, name=tensor.name))
-            is_changed = True
-    return model.derive(proto) if is_changed else model
+            values = session.run_with_ort_values([tensor.name for tensor in weights], {})
+        except Exception as error:  # Its exceptions share no narrower base.
+            raise UnsupportedError(
+                f"the weights that the options supply cannot be read back: {error}"
+            ) from error
+        for tensor, value in zip(weights, values, strict=True):
+            array = unwrap_value(value, TensorInfo(ElementType(tensor.data_type), None))
+            if not _holds(tensor, array, model):
+                supplied[tensor.name] = array.copy()
+    return supplied
+
+
+@contextmanager
+def _beside_its_data(probe: ModelProto, model: StoredModel) -> Iterator[Path]:
+    """The probe as a file. Its external tensors stay external, or the options would not replace them."""
+    content = probe.SerializeToString()
+    with tempfile.TemporaryDirectory(prefix="onnxbind-", ignore_cleanup_errors=True) as folder:
+        for location, file in external_files(content, model.folder, on_missing=lambda _: None).items():
+            Path(folder, location).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, Path(folder, location))
+        path = Path(folder, f"{uuid.uuid4().hex}.onnx")
+        path.write_bytes(content)
+        yield path
 
 
 def _holds(tensor: TensorProto, array: Array, model: StoredModel) -> bool:

@@ -1,6 +1,6 @@
 """The calls that cannot go to onnxruntime as they are, and the causes of those that fail."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -76,6 +76,8 @@ class ConvertingCalls:
 
     def run(self, own_run: Callable[..., Any], output_names: Any, input_feed: Any, options: Any) -> Any:
         """Make the call through `own_run`, which is onnxruntime's, wherever that can carry it."""
+        if isinstance(output_names, Iterator):
+            output_names = list(output_names)
         feeds = self._converted(input_feed)
         if self._constraints:
             problems = self._constraints.problems({name: _visible(value) for name, value in feeds.items()})

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from onnxbind._util import HeldFile
-from onnxbind.errors import FormatError, OnnxBindError
+from onnxbind.errors import FormatError, OnnxBindError, UnsupportedError
 
 if TYPE_CHECKING:
     from onnxbind.sessions._model import StoredModel
@@ -34,14 +34,12 @@ class SessionOrigin:
 
     def with_providers(self, providers: Any, provider_options: Any) -> "SessionOrigin":
         arguments = {"providers": providers, "provider_options": provider_options}
-        origin = SessionOrigin(self.source, self._callers_options, arguments)
-        origin.runtime_attributes |= self.runtime_attributes
-        return origin
+        return SessionOrigin(self.source, self._callers_options, arguments)
 
     @contextmanager
-    def loading(self, session: Any) -> Iterator[None]:
-        """Note what the block, in which onnxruntime loads the model into `session`, has loaded."""
-        earlier = set(vars(session))
+    def loading(self, session: Any, attributes: dict[str, Any]) -> Iterator[None]:
+        """Note what the block has loaded into `session`, which has onnxruntime's own methods."""
+        earlier = set(attributes)
         if isinstance(self.source, str | os.PathLike) and os.path.isfile(self.source):
             with suppress(OSError, FormatError):
                 self._file = HeldFile(self.source, copied=False)
@@ -51,7 +49,7 @@ class SessionOrigin:
             from onnxbind.sessions._backends.onnxruntime._drop_in._errors import raise_load_error
 
             raise_load_error(error, self.source)
-        self.runtime_attributes |= vars(session).keys() - earlier
+        self.runtime_attributes |= attributes.keys() - earlier
         self.providers = list(session.get_providers())
         if self._callers_options is not None:
             self.options = session.get_session_options()
@@ -66,10 +64,10 @@ class SessionOrigin:
         from onnxbind.sessions._settings import EngineSettings
 
         stored = self.stored()
-        # The session's copy has let go of the external data that it was given.
-        is_external = stored.folder is not None or stored.missing_data is not None
-        options = self._callers_options if is_external else self.options
-        return stored, EngineSettings({name: {} for name in self.providers}, options=options)
+        settings = EngineSettings({name: {} for name in self.providers}, options=self.options)
+        if self.options is not None and (stored.folder is not None or stored.missing_data is not None):
+            _refuse_external_weights(stored, settings, EngineSettings(options=self._callers_options))
+        return stored, settings
 
     def stored(self) -> "StoredModel":
         if self._stored is None:
@@ -93,6 +91,20 @@ class SessionOrigin:
             )
         return StoredModel.with_data_from(
             source, OrtEngine.supplied_data(EngineSettings(options=self.options))
+        )
+
+
+def _refuse_external_weights(stored: "StoredModel", own: "EngineSettings", callers: "EngineSettings") -> None:
+    """A session's options let go of the external data that they supply, and the caller's may change."""
+    from onnxbind.sessions._backends.onnxruntime._in_force import supplied_weights
+
+    def supplied(settings: "EngineSettings") -> dict[str, bytes]:
+        return {name: array.tobytes() for name, array in supplied_weights(stored, settings).items()}
+
+    if stored.missing_data is not None or supplied(own) != supplied(callers):
+        raise UnsupportedError(
+            "the session's weights cannot be told: its SessionOptions supplies external data, or has been"
+            " given other weights since; keep that data in the model's files"
         )
 
 

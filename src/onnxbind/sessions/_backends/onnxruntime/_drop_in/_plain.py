@@ -42,5 +42,12 @@ def is_plain(value: object, dtype: Any) -> bool:
             return value.dtype == object and set(map(type, value.ravel().tolist())) <= {str}
         return dtype is not NO_DTYPE and value.dtype == dtype
     if type(value) is list:  # numpy's rounding of a list to floats loses nothing that ours would keep.
-        return dtype is not _TEXT and dtype.kind == "f" and len(value) > 0
+        return dtype is not _TEXT and dtype.kind == "f" and _holds_numbers(value)
     return value is None or is_ort_value(value)
+
+
+def _holds_numbers(items: list[Any]) -> bool:
+    """Whether it is lists all the way down, and so has no array whose mask would be lost."""
+    if items and type(items[0]) is list:
+        return all(type(row) is list and _holds_numbers(row) for row in items)
+    return bool(items) and type(items[0]) in (float, int)

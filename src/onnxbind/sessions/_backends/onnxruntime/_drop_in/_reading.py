@@ -7,24 +7,38 @@ off, an integer that wraps, or a missing text that becomes the word "None".
 
 import numbers
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from onnxbind.errors import ValidationError
+from onnxbind.errors import Problem, ValidationError
 from onnxbind.typeinfo import ElementType, MapInfo, SequenceInfo, TensorInfo, TypeInfo, without_optional
-from onnxbind.values import coercer, is_missing
+from onnxbind.values import coercer, describe, is_missing
 
 
 def canonical(value: object, info: TypeInfo | None) -> Any:
+    present = without_optional(info)
+    if isinstance(present, TensorInfo) and _may_be_bits(value, present.element_type):
+        note = (
+            f"these may be numbers or bits, so use astype or view with ml_dtypes.{present.element_type.dtype}"
+        )
+        raise ValidationError(Problem("", str(info), describe(value), note))
     coerce = coercer(info)
     try:
         return coerce(value)
     except ValidationError as refusal:
-        with suppress(ValueError, TypeError, OverflowError):
-            return coerce(_as_runtime_reads(value, without_optional(info)))
-        raise refusal
+        try:
+            read = _as_runtime_reads(value, present)
+        except (ValueError, TypeError, OverflowError, RecursionError):
+            raise refusal from None
+    return coerce(read)
+
+
+def _may_be_bits(value: object, target: ElementType) -> bool:
+    """onnxruntime's users hold the floats that numpy lacks as unsigned integers."""
+    if not isinstance(value, np.ndarray) or target.is_native or not target.is_floating:
+        return False
+    return value.dtype.kind == "u" and value.itemsize == target.dtype.itemsize
 
 
 def _as_runtime_reads(value: Any, info: TypeInfo | None) -> Any:
@@ -53,10 +67,16 @@ def _text(item: object) -> object:
 
 
 def _numbers(items: list[Any], target: ElementType) -> object:
+    if _has_mask(items):
+        return items
     if not target.is_integer:
         return np.array(items, target.dtype)
     texts = np.asarray(items)
     return texts.astype(target.dtype) if texts.dtype.kind in "US" else items
+
+
+def _has_mask(item: object) -> bool:
+    return any(map(_has_mask, item)) if isinstance(item, list | tuple) else np.ma.is_masked(item)
 
 
 def _float(item: Any) -> object:

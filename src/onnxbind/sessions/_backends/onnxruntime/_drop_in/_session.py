@@ -5,7 +5,8 @@ call that needs converting or explaining, so a program that makes none starts as
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, Self
 
@@ -57,14 +58,30 @@ class InferenceSession(_RuntimeSession):  # type: ignore[misc]
     ) -> None:
         arguments = {"providers": providers, "provider_options": provider_options, **kwargs}
         origin = SessionOrigin(path_or_bytes, sess_options, arguments)
-        with origin.loading(self):
+        with self._onnxbind_loading(origin):
             super().__init__(path_or_bytes, sess_options, **arguments)
-        self._onnxbind_origin = origin
+
+    @contextmanager
+    def _onnxbind_loading(self, origin: SessionOrigin) -> Iterator[None]:
+        """The session may have had a model before."""
+        for name in _CACHES:
+            self.__dict__.pop(name, None)
+        if "_onnxbind_origin" in self.__dict__:
+            origin.runtime_attributes |= self._onnxbind_origin.runtime_attributes
+        with origin.loading(super(), self.__dict__):
+            yield
+        self._onnxbind_origin: SessionOrigin = origin
 
     @property
     def signature(self) -> "Signature":
         """What the model takes and returns."""
+        if "signature" in self.__dict__:
+            return self.__dict__["signature"]  # type: ignore[no-any-return]
         return self._onnxbind_origin.stored().signature
+
+    @signature.setter
+    def signature(self, own: Any) -> None:
+        self.__dict__["signature"] = own  # Code that was written for onnxruntime's class may use this name.
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
         """The outputs as a list, as onnxruntime gives them; all of them if `output_names` is None.
@@ -86,12 +103,8 @@ class InferenceSession(_RuntimeSession):  # type: ignore[misc]
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Load the model again, on other providers. As in onnxruntime, a file is read again by its path."""
-        origin = self._onnxbind_origin.with_providers(providers, provider_options)
-        for name in _CACHES:
-            self.__dict__.pop(name, None)
-        with origin.loading(self):
+        with self._onnxbind_loading(self._onnxbind_origin.with_providers(providers, provider_options)):
             super().set_providers(providers, provider_options)
-        self._onnxbind_origin = origin
 
     run_async = _with_our_errors(_RuntimeSession.run_async)
     run_with_iobinding = _with_our_errors(_RuntimeSession.run_with_iobinding)
@@ -100,7 +113,7 @@ class InferenceSession(_RuntimeSession):  # type: ignore[misc]
 
     @cached_property
     def _plain_dtypes(self) -> dict[str, Any]:
-        return plain_dtypes(self)
+        return plain_dtypes(super())  # A subclass may give `get_inputs` another meaning.
 
     @cached_property
     def _converting(self) -> "ConvertingCalls":

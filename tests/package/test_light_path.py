@@ -46,7 +46,12 @@ def own(modules):
 
 
 def test_a_plain_call_of_the_drop_in():
-    assert own(modules_after("ob.InferenceSession(M).run(None, {'X': X})")) == set(OF_A_DROP_IN.split())
+    modules = modules_after("""
+import onnxruntime
+for value in (X, X.tolist(), onnxruntime.OrtValue.ortvalue_from_numpy(X)):
+    ob.InferenceSession(M).run(None, {"X": value})
+""")
+    assert own(modules) == set(OF_A_DROP_IN.split())
 
 
 def test_a_plain_call_of_a_session():

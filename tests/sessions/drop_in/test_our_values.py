@@ -118,6 +118,7 @@ def test_an_output_that_is_not_utf8_comes_as_bytes():
         ("string[n]", [5, pd.NA], "<NA>|NAType"),
         ("string[n]", [1.0, None], "None is a missing value"),
         ("float[n,2]", [np.ma.array(floats(1, 2), mask=[0, 1])], "missing"),
+        ("float[n,1,2]", [[np.ma.array(floats(1, 2), mask=[0, 1])]], "missing"),
         ("float[n,2]", [[1, 2], np.ma.array(floats(1, 2), mask=[0, 1])], "missing"),
         ("string[n]", np.ma.array(strings("a", "b"), mask=[0, 1]), "missing"),
         ("float[n]", np.ma.array(floats(1, 2), mask=[0, 1]), "missing"),
@@ -129,6 +130,7 @@ def test_what_would_be_lost_is_refused(type_text, value, cause):
     with pytest.raises(ValidationError, match=f"^x: .*{cause}") as caught:
         session.run(None, {"x": value})
     assert isinstance(caught.value, InvalidArgument)
+    assert [problem.path for problem in caught.value.problems] == ["x"]
 
 
 def test_unsigned_integers_that_may_be_bits_are_refused():
@@ -168,6 +170,8 @@ WIDE = onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([[1, 2]]))
         (AFFINE, (None, {"X": ROW}), ValidationError, "did you mean 'x'"),
         (AFFINE, (["Y"], {"x": ROW}), ValidationError, "did you mean 'y'"),
         (AFFINE, ("y", {"x": ROW}), ValidationError, "a list of names"),
+        (AFFINE, (5, {"x": ROW}), ValidationError, "a list of names"),
+        (identity("float"), (["z"], {"x": floats(1)}), ValidationError, "^z: expected one of"),
         (AFFINE, (None, [ROW]), ValidationError, "a mapping of names"),
         (AFFINE, (None, {"x": WIDE}), ExecutionError, "invalid dimensions"),
         (identity("optional(float[2])"), (None, {"x": floats(1)}), ValidationError, "must have size 2"),
@@ -235,4 +239,9 @@ def test_an_error_of_loading_is_ours_and_onnxruntimes(content, keywords, kind, w
 def test_a_warning_that_was_made_an_error_stays_one():
     with pytest.raises(UserWarning, match="NoProvider") as caught:
         ours(AFFINE, providers=["NoProvider"])
-    assert not isinstance(caught.value, onnxbind.OnnxBindError)
+    assert not isinstance(caught.value, OnnxBindError)
+    odd = model(identity("float[n]"))
+    odd.metadata_props.add(key="onnxbind.constraints", value="[]")
+    with pytest.raises(onnxbind.SignatureWarning) as caught:
+        ours(odd).run(None, {"x": floats(1)})
+    assert not isinstance(caught.value, OnnxBindError)

@@ -124,6 +124,14 @@ def test_external_data_from_memory_is_refused(supply, has_file, tmp_path):
         pickle.dumps(session)
 
 
+def test_bytes_whose_external_data_is_only_in_the_options_are_refused(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.add_external_initializers(["w"], [WEIGHT])
+    session = onnxbind.InferenceSession(export(tmp_path / "m.onnx", 1).read_bytes(), options)
+    with pytest.raises(UnsupportedError, match="supplies external data"):
+        pickle.dumps(session)
+
+
 def test_weights_that_the_options_get_later_never_travel(tmp_path):
     options = onnxruntime.SessionOptions()
     inline = ours(AFFINE.replace("[3] w = {1, 2, 3}", "[2] w = {1, 2}").replace("n,3", "n,2"), options)

@@ -3,6 +3,7 @@
 import collections
 import copy
 import gc
+import os
 import threading
 import uuid
 import weakref
@@ -16,7 +17,7 @@ import onnxbind
 from onnxbind import FormatError, SignatureWarning
 from tests.paths import EXPORTED_MODELS
 from tests.sessions.drop_in.models import assert_same_form, both, identity, ours, serialized, vectorizer
-from tests.sessions.models import AFFINE, built, floats, model, strings
+from tests.sessions.models import AFFINE, built, declared, floats, model, strings
 
 pytestmark = pytest.mark.filterwarnings("error::onnxbind.SignatureWarning", "ignore:overflow:RuntimeWarning")
 
@@ -94,8 +95,10 @@ def test_a_sparse_output_keeps_onnxruntimes_form():
         onnx.numpy_helper.from_array(floats(7), "y"), onnx.numpy_helper.from_array(np.int64([1])), [1, 3]
     )
     graph = built([], {"x": "float[1]"}, {"y": "sparse_tensor(float[1,3])"}, sparse_initializer=[sparse])
+    graph.graph.node.append(onnx.helper.make_node("Cast", ["x"], ["half"], to=onnx.TensorProto.BFLOAT16))
+    graph.graph.output.append(declared("half", "bfloat16[1]"))
     theirs, session = both(graph)
-    assert type(session.run(None, {"x": (1,)})[0]) is type(theirs.run(None, {"x": floats(1)})[0])
+    assert type(session.run(["y"], {"x": (1,)})[0]) is type(theirs.run(["y"], {"x": floats(1)})[0])
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in EXPORTED_MODELS.glob("*_*")))
@@ -150,6 +153,17 @@ def test_a_model_that_only_our_reader_refuses_still_runs():
     for _ in range(2):
         with pytest.raises(FormatError, match="format 99"):
             _ = session.signature
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
+def test_a_pipe_is_left_to_onnxruntime(tmp_path):
+    def outcome(kind):
+        path = tmp_path / kind.__module__
+        os.mkfifo(path)
+        threading.Thread(target=path.write_bytes, args=[serialized(AFFINE)], daemon=True).start()
+        return kind(path).run(None, {"x": [[1, 1, 1]]})
+
+    assert_same_form(outcome(onnxbind.InferenceSession), outcome(onnxruntime.InferenceSession))
 
 
 def test_metadata_that_is_not_utf8_is_no_obstacle():

@@ -60,8 +60,6 @@ def is_not_the_runtimes(error: Exception) -> bool:
 
 
 def raise_as_both(error: Exception) -> NoReturn:
-    if is_not_the_runtimes(error):
-        raise error
     raise as_both(translated(error), type(error)) from error
 
 

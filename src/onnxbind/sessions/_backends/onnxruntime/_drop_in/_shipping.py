@@ -30,7 +30,7 @@ def shipped(origin: SessionOrigin) -> Shipment:
     if origin.options is None:
         return Shipment(origin.stored(), None, origin.arguments)
     members = vars(onnxruntime().SessionOptions).items()
-    names = [name for name, member in members if isinstance(member, property) and member.fset]
+    names = [name for name, member in members if isinstance(member, property)]
     attributes = {name: getattr(origin.options, name) for name in names if name not in _NOT_SHIPPED}
     entries = config_entries(EngineSettings(options=origin.options))
     # The options may have chosen the providers.

@@ -75,6 +75,7 @@ class TableRun:
 
     def _batches(self, progress: Callable[[int, float], object] | None) -> Iterator[Any]:
         """At least one, which may be empty."""
+        _keep_freed_memory()
         done = 0
         most = min(self._batch_size, self._axis.call_size(self._batch_size))
         try:
@@ -121,6 +122,14 @@ class TableRun:
         for name, value in results.items():
             columns += result_columns(name, value, self._signature.outputs[name], self._labels.get(name, ()))
         return record_batch(columns)
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives a block's arrays back to the system, and faults them in again for the next block.
+
+    It stops doing so for sizes below the largest that it has seen freed. These pages are never touched.
+    """
+    np.empty(16 << 20, np.uint8)
 
 
 def _joined(name: str, parts: list[Any]) -> Any:

@@ -24,8 +24,6 @@ from onnxbind.values import describe
 _FORMULA = r"^[=+\-@\t\r]"  # A spreadsheet would run a cell that starts so.
 _NUMBER = r"^[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?$"
 _FEW_CATEGORIES = 1000
-_ROW_GROUP_BYTES = 1 << 20
-_MOST_JOINED = 64
 _TEXTS = (
     "string",
     "large_string",
@@ -96,32 +94,17 @@ def _write_parquet(file: IO[bytes], schema: Any, batches: Iterable[Any]) -> None
         ThreadPoolExecutor(1) as thread,
     ):
 
-        def write(group: list[Any]) -> None:
+        def write(batch: Any) -> None:
             try:
-                writer.write_table(pa.Table.from_batches(map(_compact, group), schema))
+                writer.write_batch(_compact(batch))
             except pa.ArrowException as error:
                 raise UnsupportedError(f"the results cannot be written as Parquet: {error}") from None
 
         writing = thread.submit(lambda: None)
-        for group in _row_groups(chain(opening, batches)):  # Each is written while the next is made.
+        for batch in chain(opening, batches):  # Each is written while the next is made.
             writing.result()
-            writing = thread.submit(write, group)
+            writing = thread.submit(write, batch)
         writing.result()
-
-
-def _row_groups(batches: Iterable[Any]) -> Iterator[list[Any]]:
-    """Small batches are joined, as each row group has a cost to write and to read."""
-    group = []
-    size = 0
-    for batch in batches:
-        group.append(batch)
-        size += batch.get_total_buffer_size()
-        if size >= _ROW_GROUP_BYTES or len(group) >= _MOST_JOINED:
-            yield group
-            group = []
-            size = 0
-    if group:
-        yield group
 
 
 def _may_repeat(column: Any) -> bool:

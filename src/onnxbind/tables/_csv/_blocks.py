@@ -15,9 +15,9 @@ from onnxbind.tables._csv._rows import CsvRows, split_rows
 from onnxbind.tables._uses import CsvChoices, TableRequest, column_uses
 from onnxbind.values import Array
 
-_BLOCK = 1 << 19  # Bytes. The arrays that are made of a larger one do not stay in the cache.
-_WIDE = 64  # Columns. A wider table gets larger blocks, as each column of a block has its own cost.
-_MOST_WIDENED = 32
+_BLOCK = 1 << 20  # Bytes.
+_WIDE = 128  # Columns. A wider table gets larger blocks, as each column of a block has its own cost.
+_MOST_WIDENED = 16
 
 
 def csv_blocks(

@@ -168,14 +168,15 @@ def test_a_change_while_the_file_is_scanned_is_noticed(treat_as, tmp_path):
         assert source.read(0, source.size) == content
 
 
+@pytest.mark.parametrize("name", ["unused", "location"])
 @pytest.mark.parametrize("open_session", [Session, onnxbind.InferenceSession])
-def test_opening_never_reads_the_weights_into_memory(open_session, tmp_path):
-    open_session(save(tmp_path / "warm.onnx", 1, size=1 << 19))
+def test_opening_never_reads_the_weights_into_memory(open_session, name, tmp_path):
     path = save(tmp_path / "m.onnx", 1)
     proto = onnx.load(path)
     weights = np.frombuffer(b"location" * (1 << 20), np.uint8)
-    proto.graph.initializer.append(onnx.numpy_helper.from_array(weights, "unused"))
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
     onnx.save(proto, path)
+    open_session(path)  # What this imports does not count.
     tracemalloc.start()
     try:
         open_session(path)

@@ -35,7 +35,13 @@ from onnxbind.errors import FormatError
 from onnxbind.graphs._extract import without_graph
 from onnxbind.graphs._stubs import Bytes, Weights, byte_size, has_size, is_large, is_stub, put_data
 from onnxbind.graphs._walk import stored_tensors
-from onnxbind.typeinfo import MissingExternalData, Payloads, may_have_external_data, parse_model
+from onnxbind.typeinfo import (
+    MissingExternalData,
+    Payloads,
+    may_have_external_data,
+    parse_model,
+    read_without_weights,
+)
 
 ModelSource: TypeAlias = StrPath | bytes | bytearray | memoryview | ModelProto
 
@@ -218,7 +224,7 @@ def read_external_data(model: ModelProto, folder: StrPath | None) -> None:
 
 
 def external_files(
-    source: StrPath | bytes,
+    source: StrPath | bytes | Source,
     folder: StrPath | None = None,
     on_missing: Callable[[FormatError], None] | None = None,
     name: StrPath | None = None,
@@ -228,17 +234,21 @@ def external_files(
     `folder` is by default the model's own. `on_missing` is given the error of a file that is not there, or
     that cannot be looked for, in place of raising it. `name` is the file that bytes were read from.
     """
-    with nullcontext(Source(source)) if isinstance(source, bytes) else open_source(source) as opened:
-        if not may_have_external_data(opened):
-            return {}
-    folder = folder or _folder_of(source)
+    if isinstance(source, str | os.PathLike):
+        with open_source(source) as opened:
+            return external_files(opened, folder or data_folder(source), on_missing, name or source)
+    if isinstance(source, bytes):
+        source = Source(source)
+    if not may_have_external_data(source):
+        return {}
+    named = nullcontext if name is None else partial(naming, name)
     files = ExternalData(folder)
     found = {}
-    with naming_file(name or source):
-        model = _parsed(source)
+    with named():
+        model = escape_bad_text(read_without_weights(source))
     for tensor in external_tensors(model):
         try:
-            with naming_file(name or source):
+            with named():
                 files.view(tensor)
         except FormatError as error:
             if on_missing is None or not (folder is None or isinstance(error, MissingExternalData)):

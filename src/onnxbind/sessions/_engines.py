@@ -130,7 +130,7 @@ class Engines:
         model = self.loaded()[0]
         if model.is_ort_format:
             return self.signature.constraints
-        return Signature.from_model(model.content(), derive=True).constraints
+        return model.derived_constraints()
 
     @cached_property
     def table_signature(self) -> Signature:

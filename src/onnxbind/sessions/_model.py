@@ -18,7 +18,7 @@ from onnxbind._util import (
     public,
 )
 from onnxbind.errors import FormatError, UnsupportedError
-from onnxbind.typeinfo import ModelMessage, may_have_external_data, read_boundary, signature_of
+from onnxbind.typeinfo import ModelMessage, may_have_external_data, read_boundary, signature_in, signature_of
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from onnxbind.graphs import ModelSource
+    from onnxbind.typeinfo import Constraints
 
 
 @public
@@ -99,6 +100,12 @@ class StoredModel:
     def content(self) -> bytes:
         """The serialized model, without its external data."""
         return self._held.read() if isinstance(self._held, HeldFile) else self._held
+
+    def derived_constraints(self) -> "Constraints":
+        """The stated constraints with those that the graph proves. The weights are not read."""
+        opened = self._held.opened() if isinstance(self._held, HeldFile) else nullcontext(Source(self._held))
+        with opened as source:
+            return signature_in(source, derive=True).constraints
 
     def is_in_place(self) -> bool:
         """Whether the model is a file, and `path` still leads to it."""
@@ -214,7 +221,7 @@ class StoredModel:
             folder = data_folder(self.path)
         missing: list[FormatError] = []
         on_missing = missing.append if self._data_supplied else None
-        files = graphs.external_files(self.content(), folder, on_missing, self._name)
+        files = graphs.external_files(source, folder, on_missing, self._name)
         self._versions = {path: file_version(path) for path in files.values()}
         self.missing_data = next(iter(missing), None)
         if files or missing:

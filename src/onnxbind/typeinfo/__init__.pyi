@@ -49,7 +49,9 @@ from ._nodes import field as field
 from ._nodes import is_op as is_op
 from ._nodes import operand as operand
 from ._outline import parse_model as parse_model
+from ._outline import read_without_weights as read_without_weights
 from ._signature import signature_for_calls as signature_for_calls
+from ._signature import signature_in as signature_in
 from ._signature import signature_of as signature_of
 from ._stored import PLAIN_DTYPES as PLAIN_DTYPES
 from ._stored import TICKET_SIZE as TICKET_SIZE

@@ -42,6 +42,15 @@ _GRAPH: _Plan = (
 )
 _MODEL: _Plan = (_MODEL_BULK, {ModelProto.GRAPH_FIELD_NUMBER: _GRAPH})
 
+# All that a model says, but for the elements of its larger initializers.
+_ELEMENTS = _TENSOR_BULK - {
+    TensorProto.DIMS_FIELD_NUMBER,
+    TensorProto.DATA_TYPE_FIELD_NUMBER,
+    TensorProto.EXTERNAL_DATA_FIELD_NUMBER,
+}
+_WEIGHTLESS_GRAPH: _Plan = (frozenset(), {GraphProto.INITIALIZER_FIELD_NUMBER: (_ELEMENTS, {})})
+_WEIGHTLESS_MODEL: _Plan = (frozenset(), {ModelProto.GRAPH_FIELD_NUMBER: _WEIGHTLESS_GRAPH})
+
 _INDICES = 8192  # Bytes. A list of integers up to this size may pick columns, or be a model's classes.
 _SMALL = 256  # Protobuf parses a message of this size sooner than we look into it.
 
@@ -55,6 +64,11 @@ def read_outline(source: Source) -> ModelProto:
     if source.is_ort_format():
         return cast(ModelProto, read_boundary(source))
     return parse_model(source, lambda: _without_bulk(source, 0, source.size, _MODEL))
+
+
+def read_without_weights(source: Source) -> ModelProto:
+    """The whole model, whose larger initializers only lack their elements."""
+    return parse_model(source, lambda: _without_bulk(source, 0, source.size, _WEIGHTLESS_MODEL))
 
 
 def parse_model(source: Source, kept: Callable[[], bytes]) -> ModelProto:

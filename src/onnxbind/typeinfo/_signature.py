@@ -70,10 +70,10 @@ class Signature:
         With `derive`, the nodes are read too, and the constraints that they prove join the stated ones.
         """
         if isinstance(model, bytes | bytearray | memoryview):
-            return _from_source(Source(model), derive)
+            return signature_in(Source(model), derive)
         if isinstance(model, str | os.PathLike):
             with naming(model), open_source(model) as source:
-                return _from_source(source, derive)
+                return signature_in(source, derive)
         from onnxbind._protos import ModelProto
 
         if not isinstance(model, ModelProto):
@@ -137,7 +137,7 @@ def _comparable(signature: Signature, other: Signature) -> Constraints:
     return own
 
 
-def _from_source(source: Source, derive: bool) -> Signature:
+def signature_in(source: Source, derive: bool) -> Signature:
     if not derive:
         return signature_of(read_boundary(source))
     from onnxbind.typeinfo._outline import read_outline

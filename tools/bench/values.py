@@ -1,4 +1,4 @@
-"""The codecs, signatures and start-up, each beside its peers in one run.
+"""The codecs, signatures and `--help`, each beside its peers in one run.
 
 A time is the best of several interleaved rounds with a warm file cache; the ratio is against the fastest
 peer. Every contender's result is checked against the source array before it is timed. Memory is the growth
@@ -204,20 +204,10 @@ def signatures(folder: Path) -> None:
     print_speed("Signature of 50,000 nodes, no weights", best_times(readers, rounds=25), 1 / 1.25)
 
 
-def start_up(folder: Path) -> None:
-    """A new process, from its start to the first result of a small model."""
-
+def start_up(_folder: Path) -> None:
     def python(*arguments: str) -> Callable[[], object]:
         return lambda: subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
 
-    path = str(folder / "small.onnx")
-    text = '<ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
-    onnx.save(onnx.parser.parse_model(text), path)
-    feeds = "{'x': numpy.ones(2, 'f')}"
-    ours = f"import numpy; from onnxbind import Session; Session({path!r}).run({feeds})"
-    peer = f"import numpy, onnxruntime; onnxruntime.InferenceSession({path!r}).run(['y'], {feeds})"
-    contenders = {"onnxbind": python("-c", ours), "onnxruntime": python("-c", peer)}
-    print_speed("A cold start to the first result", best_times(contenders, rounds=9), 1)
     contenders = {
         "onnxbind": python("-m", "onnxbind", "--help"),
         "import numpy": python("-c", "import numpy"),

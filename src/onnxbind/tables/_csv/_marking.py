@@ -43,7 +43,7 @@ def marked(lines: bytes, dialect: CsvDialect, *, strict: bool = True) -> Marked:
     ends = (delimiter if len(delimiter) == 1 else _LONG_DELIMITER) + b"\r\n"
     found = Marked(text, len(text))
     if _QUOTE in text:
-        found = _without_quotes(text, ends, dialect.spaced, strict)
+        found = _without_plain_quotes(text, ends) or _without_quotes(text, ends, dialect.spaced, strict)
     text = found.text
     if b"\r" in text:
         text = text.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n")
@@ -57,6 +57,24 @@ def marked(lines: bytes, dialect: CsvDialect, *, strict: bool = True) -> Marked:
     if dialect.spaced:
         text = re.sub(b"(?<! ) ++" + QUOTED, QUOTED, text)
     return found._replace(text=text)
+
+
+def _without_plain_quotes(text: bytes, ends: bytes) -> Marked | None:
+    """The usual case, in a few passes: quotes stand around whole cells, which hold no quote and no end."""
+    array = np.frombuffer(text, np.uint8)
+    quotes = np.flatnonzero(array == _QUOTE)
+    opening = quotes[::2]
+    closing = quotes[1::2]
+    for outside in (opening - 1, closing + 1):
+        if array.take(outside, mode="wrap").tobytes().translate(None, ends):
+            return None
+    others = bytes(range(256)).translate(None, ends + b'"')
+    if text.translate(None, others).count(b'""') * 2 != len(quotes):
+        return None
+    array = array.copy()
+    array[opening] = ord(QUOTED)
+    array[closing] = ord(_DROPPED)
+    return Marked(array.tobytes(), len(text))
 
 
 def _without_quotes(text: bytes, ends: bytes, spaced: bool, strict: bool) -> Marked:

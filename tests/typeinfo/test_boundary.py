@@ -7,7 +7,7 @@ from onnxbind import FormatError, Signature, limits
 from onnxbind._util import MessageSchema, field_head
 from onnxbind.typeinfo import from_proto, parse
 from onnxbind.typeinfo._boundary import MODEL, TYPE
-from onnxbind.typeinfo._types import from_serialized
+from onnxbind.typeinfo._types import IncompleteType, from_serialized
 
 WIRE_KINDS = {"int32": 5, "int64": 3, "text": 9, "serialized": 11}
 
@@ -61,6 +61,14 @@ def with_dimension(content):
 )
 def test_odd_encodings_are_read_as_protobuf_reads_them(data, text):
     assert from_serialized(data) == from_proto(onnx.TypeProto.FromString(data)) == parse(text)
+
+
+@pytest.mark.parametrize("data", [nested(4, b""), nested(5, b"\x08\x07"), nested(1, b"")])
+def test_an_absent_part_of_a_type_reads_as_an_empty_one(data):
+    with pytest.raises(IncompleteType):
+        from_proto(onnx.TypeProto.FromString(data))
+    with pytest.raises(IncompleteType):
+        from_serialized(data)
 
 
 def test_endless_nesting_is_refused():

@@ -15,7 +15,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 import onnxbind
 from onnxbind import Cancelled, ExecutionError, FormatError, OnnxBindError, UnsupportedError, ValidationError
 from tests.sessions.drop_in.models import assert_same_form, both, identity, ours, serialized, vectorizer
-from tests.sessions.models import AFFINE, built, floats, model, strings
+from tests.sessions.models import AFFINE, built, floats, model, passing_through, strings
 
 Colour = enum.Enum("Colour", {"RED": "red"}, type=str)
 HALF = np.array([1.5, -2], ml_dtypes.bfloat16)
@@ -72,6 +72,15 @@ def test_what_onnxruntime_refuses_comes_through(graph, value, expected, options)
         theirs.run(None, {"x": value})
     for _ in range(2):
         assert_same_form(session.run(None, {"x": value}, options), [expected])
+
+
+@pytest.mark.parametrize("text", ["float[n]", "optional(float[n])", "seq(float[n])"])
+def test_a_converted_input_that_is_passed_through_outlives_the_call(text):
+    x = np.full(1000, 7.0)
+    (result,) = ours(passing_through(x=text)).run(None, {"x": [x] if "seq" in text else x})
+    reusing_the_memory = [np.full(1000, -1, np.float32) for _ in range(100)]
+    assert np.unique(result).tolist() == [7]
+    assert len(reusing_the_memory) == 100
 
 
 def test_a_float8_output_has_its_type():

@@ -27,6 +27,7 @@ def again(session):
 class Named(onnxbind.InferenceSession):
     def __init__(self, name):
         self.name = name
+        self._sess = None  # onnxruntime uses this name too.
         super().__init__(serialized(AFFINE))
 
 
@@ -52,6 +53,7 @@ def test_a_subclass_keeps_its_class_and_attributes():
         assert type(shipped) is Named
         assert shipped.name == "first"
         assert again(shipped).run(None, ONES)[0].tolist() == [[2, 3, 4]]
+        assert shipped.run(None, {"x": np.ones((1, 3))})[0].tolist() == [[2, 3, 4]]
 
 
 def test_the_options_travel_as_they_were_at_the_start(tmp_path):

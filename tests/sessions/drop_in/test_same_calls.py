@@ -156,14 +156,17 @@ def test_a_model_that_only_our_reader_refuses_still_runs():
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
-def test_a_pipe_is_left_to_onnxruntime(tmp_path):
-    def outcome(kind):
-        path = tmp_path / kind.__module__
-        os.mkfifo(path)
-        threading.Thread(target=path.write_bytes, args=[serialized(AFFINE)], daemon=True).start()
-        return kind(path).run(None, {"x": [[1, 1, 1]]})
-
-    assert_same_form(outcome(onnxbind.InferenceSession), outcome(onnxruntime.InferenceSession))
+def test_a_pipe_is_left_to_onnxruntime(tmp_path, monkeypatch):
+    os.mkfifo(tmp_path / "pipe")
+    load = onnxruntime.InferenceSession.__init__
+    with open(tmp_path / "pipe", "r+b", buffering=0) as pipe:
+        pipe.write(serialized(AFFINE))
+        # Some versions would open it twice, and wait for ever.
+        monkeypatch.setattr(
+            onnxruntime.InferenceSession, "__init__", lambda self, *_, **__: load(self, pipe.read(9999))
+        )
+        session = onnxbind.InferenceSession(tmp_path / "pipe")
+    assert session.run(None, {"x": [[1, 1, 1]]})[0].tolist() == [[2, 3, 4]]
 
 
 def test_metadata_that_is_not_utf8_is_no_obstacle():

@@ -70,6 +70,7 @@ class ConvertingCalls:
         self._feeders = {name: routes.feeder(info) for name, info in self._input_types.items()}
         self._constraints = ConstraintChecker(signature)
         self._exotic_outputs = {name for name, info in signature.outputs.items() if _is_exotic(info)}
+        self._may_alias = not self._input_types.keys().isdisjoint(signature.outputs)
         self._plain_dtypes = plain_dtypes(session)
         self._router = Router(session, inner_session(session), signature, origin.in_force)
         self._routes: dict[object, Route] = {}
@@ -89,7 +90,9 @@ class ConvertingCalls:
             carried = {name: self._carried(name, value) for name, value in feeds.items()}
         except UnsupportedError:
             return self._routed(output_names, feeds, options)
-        return own_run(output_names, carried, options)
+        results = own_run(output_names, carried, options)
+        # onnxruntime 1.22 passes an input through uncopied, and a converted one ends with this call.
+        return routes.detached(results, feeds.values()) if self._may_alias else results
 
     def after_failure(self, error: Exception, output_names: Any, input_feed: Any, options: Any) -> Any:
         """Raise `error` as ours, with its true cause. Only strings that are not UTF-8 get another way."""

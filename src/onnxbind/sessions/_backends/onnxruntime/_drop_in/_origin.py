@@ -39,7 +39,7 @@ class SessionOrigin:
     @contextmanager
     def loading(self, session: Any, attributes: dict[str, Any]) -> Iterator[None]:
         """Note what the block has loaded into `session`, which has onnxruntime's own methods."""
-        earlier = set(attributes)
+        earlier = dict(attributes)
         if isinstance(self.source, str | os.PathLike) and os.path.isfile(self.source):
             with suppress(OSError, FormatError):
                 self._file = HeldFile(self.source, copied=False)
@@ -49,7 +49,8 @@ class SessionOrigin:
             from onnxbind.sessions._backends.onnxruntime._drop_in._errors import raise_load_error
 
             raise_load_error(error, self.source)
-        self.runtime_attributes |= attributes.keys() - earlier
+        kept = {name for name, value in earlier.items() if attributes.get(name) is value}
+        self.runtime_attributes |= attributes.keys() - kept
         self.providers = list(session.get_providers())
         if self._callers_options is not None:
             self.options = session.get_session_options()

@@ -121,7 +121,7 @@ class InferenceSession(_RuntimeSession):  # type: ignore[misc]
 
         # A twin of onnxruntime's own class. Through `self` it would be a cycle, which `del` does not free.
         twin = _RuntimeSession.__new__(_RuntimeSession)
-        vars(twin).update((name, self.__dict__[name]) for name in self._onnxbind_origin.runtime_attributes)
+        vars(twin).update(self.__dict__)
         return ConvertingCalls(twin, self._onnxbind_origin)
 
     def __copy__(self) -> Self:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -310,6 +311,7 @@ def test_numbers_that_all_differ_cost_no_work_in_python(saved, header, row, decl
         rows = (row.format(number, 1 + number // 1000, number % 1000) for number in range(count))
         return python_calls(saved("\n".join([header, *rows])), declared)
 
+    re.purge()  # A cache that other tests have filled would drop a pattern between the calls.
     calls(2)
     assert calls(5100) - calls(1100) < 1000
 

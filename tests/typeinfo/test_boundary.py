@@ -4,10 +4,11 @@ import onnx
 import pytest
 
 from onnxbind import FormatError, Signature, limits
-from onnxbind._util import MessageSchema, field_head
+from onnxbind._util import MessageSchema
 from onnxbind.typeinfo import from_proto, parse
 from onnxbind.typeinfo._boundary import MODEL, TYPE
 from onnxbind.typeinfo._types import IncompleteType, from_serialized
+from tests.encodings import delimited
 
 WIRE_KINDS = {"int32": 5, "int64": 3, "text": 9, "serialized": 11}
 
@@ -37,12 +38,8 @@ def bytes_of(text):
     return parse(text).to_proto().SerializeToString()
 
 
-def nested(number, content):
-    return field_head(number, len(content)) + content
-
-
 def with_dimension(content):
-    return nested(1, b"\x08\x01" + nested(2, nested(1, content)))
+    return delimited(1, b"\x08\x01" + delimited(2, delimited(1, content)))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +52,7 @@ def with_dimension(content):
         (with_dimension(b"\x08\x05\x12\x01n"), "float[n]"),
         (with_dimension(b"\x12\x01n\x08\x05"), "float[5]"),
         (with_dimension(b"\x08\x05\x10\x07"), "float[5]"),  # A name of the wrong wire type.
-        (nested(1, b"\x08\x87\x80\x80\x80\x10"), "int64[]"),  # Only 32 bits count.
+        (delimited(1, b"\x08\x87\x80\x80\x80\x10"), "int64[]"),  # Only 32 bits count.
         (b"\x53\x08\x01\x54" + bytes_of("float"), "float"),  # An unknown group.
     ],
 )
@@ -63,7 +60,7 @@ def test_odd_encodings_are_read_as_protobuf_reads_them(data, text):
     assert from_serialized(data) == from_proto(onnx.TypeProto.FromString(data)) == parse(text)
 
 
-@pytest.mark.parametrize("data", [nested(4, b""), nested(5, b"\x08\x07"), nested(1, b"")])
+@pytest.mark.parametrize("data", [delimited(4, b""), delimited(5, b"\x08\x07"), delimited(1, b"")])
 def test_an_absent_part_of_a_type_reads_as_an_empty_one(data):
     with pytest.raises(IncompleteType):
         from_proto(onnx.TypeProto.FromString(data))
@@ -74,7 +71,7 @@ def test_an_absent_part_of_a_type_reads_as_an_empty_one(data):
 def test_endless_nesting_is_refused():
     data = bytes_of("float")
     for _ in range(2000):
-        data = nested(4, nested(1, data))
+        data = delimited(4, delimited(1, data))
     with limits.override(depth=10_000), pytest.raises(FormatError, match="nested more than 100"):
         from_serialized(data)
 

@@ -6,7 +6,6 @@ The rule is that of `coerce`: a float may be rounded to a coarser float, and any
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from onnx import GraphProto, ModelProto
 
@@ -20,7 +19,7 @@ from onnxbind.graphs import (
     is_op,
     sorted_nodes,
 )
-from onnxbind.typeinfo import Constraints, ElementType, Range, Signature, TensorInfo
+from onnxbind.typeinfo import Constraints, ElementType, Range, Signature, TensorInfo, float_facts
 from onnxbind.values import coerce
 
 _UNKNOWN_SIZE = 1 << 24  # An axis that nothing bounds needs an int32 or a float.
@@ -66,7 +65,7 @@ def seen_misfit(name: str, values: Sequence[Any], new: ElementType) -> Problem |
         return None
     sizes = np.abs(numbers.astype(np.float64))
     largest = sizes[np.isfinite(sizes)].max(initial=0)
-    if new.is_floating and 0 < largest < ml_dtypes.finfo(new.dtype).tiny:  # type: ignore[no-untyped-call]
+    if new.is_floating and 0 < largest < float_facts(new).tiny:
         return _problem(name, new, f"even the largest, {largest:.3g}, is too small to keep its digits")
     return _misfit(name, numbers, new)
 

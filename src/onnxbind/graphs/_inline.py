@@ -7,11 +7,11 @@ from onnxbind._protos import AttributeProto, FunctionProto, GraphProto, ModelPro
 from onnxbind._util import printable
 from onnxbind.graphs._walk import defined_names, fresh_name, subgraphs
 
-TypeOf = Callable[[str], TypeProto | None]
-"""Gives the type of a named value, where it is known."""
-
 if TYPE_CHECKING:
     from onnx import defs
+
+TypeOf = Callable[[str], TypeProto | None]
+"""Gives the type of a named value, where it is known."""
 
 FunctionKey = tuple[str, str, str]
 

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
@@ -29,11 +28,11 @@ from onnxbind.graphs import (
     without_weights,
 )
 from onnxbind.graphs.opsets import default_opset, raise_opset
-from onnxbind.typeinfo import BY_CODE, ElementType
+from onnxbind.typeinfo import BY_CODE, ElementType, float_facts
 
 # By the code of each type. The 8-bit and smaller floats are left out: a cast to one is quantisation.
 EPSILON = {
-    element_type.code: float(ml_dtypes.finfo(element_type.dtype).eps)  # type: ignore[no-untyped-call]
+    element_type.code: float(float_facts(element_type).eps)
     for element_type in (ElementType.DOUBLE, ElementType.FLOAT, ElementType.FLOAT16, ElementType.BFLOAT16)
 }
 SINGLE = EPSILON[TensorProto.FLOAT]

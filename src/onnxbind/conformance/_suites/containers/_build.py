@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from onnx import NodeProto, defs, helper, numpy_helper
 
 from onnxbind.testdata_loader import Case
-from onnxbind.typeinfo import ElementType, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
+from onnxbind.typeinfo import ElementType, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo, float_facts
+from onnxbind.values import integer_range
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Example: TypeAlias = tuple[list[Any], list[Any]]
@@ -121,8 +121,7 @@ def _distinct_values(element: ElementType) -> Array:
     if element is ElementType.BOOL:
         return np.array([True, False, False, True, True, True, False])
     if element.is_integer:
-        limits = ml_dtypes.iinfo(element.dtype)  # type: ignore[no-untyped-call]
-        low, high = int(limits.min), int(limits.max)
+        low, high = integer_range(element)
         if element.bits <= 8:
             return np.arange(low, high + 1).astype(element.dtype)
         # Just past what the types hold that a careless binding goes through: floats and narrower integers.
@@ -135,7 +134,7 @@ def _distinct_values(element: ElementType) -> Array:
         return np.stack([parts, parts[::-1]], axis=1).view(element.dtype).ravel()
     if element.bits <= 8:
         return np.arange(2**element.bits, dtype=np.uint8)[::-1].copy().view(element.dtype)
-    info = ml_dtypes.finfo(element.dtype)  # type: ignore[no-untyped-call]
+    info = float_facts(element)
     largest, tiny, least = float(info.max), float(info.smallest_normal), float(info.smallest_subnormal)
     ordinary = [1 / 3, -1.5, 0.0, -0.0, 1 + float(info.eps)]
     extreme = [largest, -largest, tiny, least, np.inf, -np.inf, np.nan]

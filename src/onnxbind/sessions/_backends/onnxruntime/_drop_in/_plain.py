@@ -9,7 +9,7 @@ from onnxbind.values import is_ort_value
 
 NO_DTYPE = np.dtype([])  # None would do, but numpy takes it for float64.
 _TEXT = object()
-_CONSTRAINTS_KEY = "onnxbind.constraints"
+_CONSTRAINTS_KEY = "onnxbind.constraints"  # `typeinfo.METADATA_KEY`; a plain call imports no `typeinfo`.
 
 _NUMBERS = ("bool", "float16", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 _DTYPES: dict[str, Any] = {name: np.dtype(name) for name in _NUMBERS}

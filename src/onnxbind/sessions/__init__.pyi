@@ -24,3 +24,6 @@ from ._repeated import runs_on_onnxruntime_cpu as runs_on_onnxruntime_cpu
 from ._session import engines_of as engines_of
 from ._session import open_for_judging as open_for_judging
 from ._settings import checked_settings as checked_settings
+from ._stream import FirstSize as FirstSize
+from ._stream import StateRecipe as StateRecipe
+from ._stream import StreamRecipe as StreamRecipe

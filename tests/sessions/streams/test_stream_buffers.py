@@ -298,3 +298,12 @@ def test_state_on_a_device_is_read_as_a_copy():
     stream = steady(session(SUMMING, on_device([])).stream(), {"x": floats(1)})
     stream.state["h"][0] = 100
     assert stream.state["h"].tolist() == [4]
+
+
+def test_a_state_that_comes_from_an_optional_output_is_carried():
+    text = """g(float[1] x, float[1] state) => (float[1] y, optional(float[1]) new_state) {
+        y = Add(x, state)
+        new_state = Optional(y)
+    }"""
+    stream = session(text).stream()
+    assert [stream.run({"x": floats(1)})["y"].item() for _ in range(4)] == [1, 2, 3, 4]

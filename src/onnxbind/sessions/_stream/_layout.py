@@ -5,17 +5,14 @@ that of the feed's axis which it shares a name with or meets in the graph. Faili
 the state are asked for it, and a batch is taken from the feeds. A size that nothing tells is an error.
 """
 
-import weakref
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxbind._protos import GraphProto
 from onnxbind.errors import OnnxBindError, Problem, ValidationError
-from onnxbind.graphs import Length, StateAxes, computed_from, outline, prune
+from onnxbind.graphs import Length, StateAxes, computed_from
 from onnxbind.sessions._call import Call
 from onnxbind.sessions._engines import Engines
 from onnxbind.typeinfo import (
@@ -23,33 +20,12 @@ from onnxbind.typeinfo import (
     MapInfo,
     OptionalInfo,
     SequenceInfo,
+    Signature,
     TensorInfo,
     fixed_size,
     is_anonymous,
     parse_expression,
 )
-from onnxbind.values import clone
-
-_GRAPHS: weakref.WeakKeyDictionary[Engines, StateAxes] = weakref.WeakKeyDictionary()
-_DEFAULTS: weakref.WeakKeyDictionary[Engines, dict[str, Any]] = weakref.WeakKeyDictionary()
-
-
-def graph_of(engines: Engines) -> StateAxes:
-    """What a session's graph says about its inputs. It is read once, as a service opens many streams."""
-    if engines not in _GRAPHS:
-        stored = engines.loaded()[0]
-        graph = GraphProto() if stored.is_ort_format else outline(stored.parse())
-        _GRAPHS[engines] = StateAxes(graph, engines.signature.inputs | engines.signature.overridable)
-    return _GRAPHS[engines]
-
-
-def _default_of(engines: Engines, name: str) -> Any:
-    """The value of an initializer, such as a first state that was learnt."""
-    defaults = _DEFAULTS.setdefault(engines, {})
-    if name not in defaults:
-        with closing(engines.for_part(prune(engines.loaded()[0].parse(), [name]))) as part:
-            (defaults[name],) = Call(part, (), (name,), ()).run({})
-    return defaults[name]
 
 
 class SharedSize(NamedTuple):
@@ -74,13 +50,16 @@ class SharedSize(NamedTuple):
 class StateLayout:
     """What a model says about the sizes of its state. The graph is read only if one of them is free.
 
+    `part` opens the part of the model that computes one value.
     `fed` are the inputs that each call gives. With `has_switch`, the first call does not read the state.
     `stated_rows` are the axes of rows that the caller gave, with None for a value that has no rows.
     """
 
     def __init__(
         self,
-        engines: Engines,
+        signature: Signature,
+        graph: Callable[[], StateAxes],
+        part: Callable[[str], Engines],
         pairs: Mapping[str, str],
         fed: Collection[str],
         has_switch: bool,
@@ -89,8 +68,10 @@ class StateLayout:
         self.stated_rows = stated_rows
         self._row_axes = dict(stated_rows)
         self._free_axes: dict[str, list[int]] = {}
-        self._engines = engines
-        self._types = engines.signature.inputs | engines.signature.overridable
+        self._signature = signature
+        self._graph = graph
+        self._part = part
+        self._types = signature.inputs | signature.overridable
         self._outputs = {name: output for output, name in pairs.items()}
         self._fed = fed
         self._has_switch = has_switch
@@ -104,14 +85,14 @@ class StateLayout:
         found = {}
         for name, output in self._outputs.items():
             if None in map(fixed_size, self.dims(name)):
-                next_dims = shape_of(self._engines.signature.outputs[output])
-                found[name] = graph_of(self._engines).length(name, output, next_dims)
+                next_dims = shape_of(self._signature.outputs[output])
+                found[name] = self._graph().length(name, output, next_dims)
         return {name: length for name, length in found.items() if length is not None}
 
     @cached_property
     def batch(self) -> tuple[str, int] | None:
         """The feed and the axis that give a call's batch size."""
-        return graph_of(self._engines).batch(self._fed)
+        return self._graph().batch(self._fed)
 
     def steady_axes(self, name: str) -> list[int]:
         """The axes that do not count time."""
@@ -137,7 +118,7 @@ class StateLayout:
         return self._row_axes[name]
 
     def _shown_row_axis(self, name: str) -> int | None:
-        graph = graph_of(self._engines)
+        graph = self._graph()
         axes = self.steady_axes(name)
         batch = self.batch
         if batch is None or self.dims(batch[0])[batch[1]] != 1:  # A size of 1 is broadcast over the rows.
@@ -155,7 +136,7 @@ class StateLayout:
         """As `row_axis`, or else a state's first open axis. It gives only a size, which a call tests."""
         axis = self.row_axis(name)
         if axis is None and self.is_state(name) and name not in self.stated_rows:
-            return graph_of(self._engines).roles.state_batch_axis(name, open_axes)
+            return self._graph().roles.state_batch_axis(name, open_axes)
         return axis
 
     def call_rows(self, feeds: Mapping[str, Any]) -> int | None:
@@ -166,19 +147,25 @@ class StateLayout:
         return next((len(feeds[name]) for name in self._fed if shape_of(feeds[name])), None)
 
     def first_value(self, name: str, feeds: Mapping[str, Any] | None, sizes: dict[str, int]) -> Any:
-        """The first value of a state. `sizes` gains the names that it had to find.
+        """The first value of a state that has no default. `sizes` gains the names that it had to find.
 
         Without `feeds`, a size that only a call can tell is 1.
         """
         info = self._types[name]
-        if name in self._engines.signature.overridable:
-            return clone(_default_of(self._engines, name))
         if isinstance(info, OptionalInfo):
             return None
         if isinstance(info, SequenceInfo):
             return []
         if isinstance(info, MapInfo):
             return {}
+        shape = self.first_shape(name, feeds, sizes)
+        assert isinstance(info, TensorInfo)
+        dtype = info.element_type.dtype
+        return np.full(shape, "", dtype) if dtype.hasobject else np.zeros(shape, dtype)
+
+    def first_shape(self, name: str, feeds: Mapping[str, Any] | None, sizes: dict[str, int]) -> list[int]:
+        """The shape of `first_value`, for a state that is no container."""
+        info = self._types[name]
         if not isinstance(info, TensorInfo) or info.shape is None:
             raise _unknown(name, "its rank is not declared")
         known: list[Any] = [_declared_size(dim, sizes) for dim in info.shape]
@@ -188,8 +175,7 @@ class StateLayout:
         open_axes = [axis for axis, size in enumerate(known) if size is None]
         for axis in open_axes:
             known[axis] = 1 if feeds is None else self._found_size(name, axis, open_axes, feeds, sizes)
-        dtype = info.element_type.dtype
-        return np.full(known, "", dtype) if dtype.hasobject else np.zeros(known, dtype)
+        return known
 
     def _first_length(self, name: str, named_size: int | None) -> int:
         length = self.lengths[name]
@@ -203,7 +189,7 @@ class StateLayout:
     def _found_size(
         self, name: str, axis: int, open_axes: list[int], feeds: Mapping[str, Any], sizes: dict[str, int]
     ) -> int:
-        graph = graph_of(self._engines)
+        graph = self._graph()
         is_batch = axis == self._likely_row_axis(name, open_axes)
         places = [(fed, at) for fed in self._fed for at in range(len(self.dims(fed)))]
         tied = [feeds[fed].shape[at] for fed, at in places if graph.are_tied((name, axis), (fed, at))]
@@ -228,7 +214,7 @@ class StateLayout:
         """A size of a value of the graph: as it is fed, or inferred, or else as the first call makes it."""
         if value in feeds:
             return _size_at(feeds[value].shape, axis)
-        index = graph_of(self._engines).index
+        index = self._graph().index
         inferred = [_declared_size(dim, sizes) for dim in index.shapes.get(value, ())]
         is_absent = inferred and axis < -len(inferred)
         if is_absent or _size_at(inferred, axis) is not None:
@@ -236,7 +222,7 @@ class StateLayout:
         if value in self._from_state:
             return None
         try:
-            part = self._engines.for_part(prune(self._engines.loaded()[0].parse(), [value]))
+            part = self._part(value)
         except OnnxBindError:
             return None
         try:
@@ -247,7 +233,7 @@ class StateLayout:
 
     @cached_property
     def _from_state(self) -> set[str]:
-        return computed_from(graph_of(self._engines).index.graph, self._outputs)
+        return computed_from(self._graph().index.graph, self._outputs)
 
     def named_sizes(self, held: Mapping[str, Any]) -> dict[str, int]:
         """The size that held values give each name of a steady axis."""
@@ -281,6 +267,13 @@ class StateLayout:
 
     def ties(self, held: Mapping[str, Any], feeds: Mapping[str, Any]) -> list[SharedSize]:
         """Check a first call against `held`, and give what later calls must be checked for."""
+        ties = self.all_ties({name: shape_of(value) for name, value in held.items()}, feeds)
+        for tie in ties:
+            tie.require(feeds, held)
+        return list({(tie.feed, tie.feed_axis): tie for tie in reversed(ties)}.values())
+
+    def all_ties(self, held: Mapping[str, tuple[int, ...]], feeds: Mapping[str, Any]) -> list[SharedSize]:
+        """The sizes that values of the shapes `held` share with the feeds."""
         places = {
             dim: (name, axis) for name in self._fed for axis, dim in self._named(name, self.free_axes(name))
         }
@@ -289,17 +282,15 @@ class StateLayout:
             if self.is_state(name):  # Of a constant only the rows count: its length may share a name.
                 named = self._named(name, self.free_axes(name))
                 ties += [SharedSize(*places[dim], name, axis, dim) for axis, dim in named if dim in places]
-            ties += self._row_ties(name, shape_of(held[name]), feeds)
-        for tie in ties:
-            tie.require(feeds, held)
-        return list({(tie.feed, tie.feed_axis): tie for tie in reversed(ties)}.values())
+            ties += self._row_ties(name, held[name], feeds)
+        return ties
 
     def _row_ties(self, name: str, shape: tuple[int, ...], feeds: Mapping[str, Any]) -> list[SharedSize]:
         axis = self._likely_row_axis(name, self.free_axes(name))
         if axis is None or self.batch is None:
             return []
         # Without proof, an axis is held to the batch only if it has that size now.
-        graph = graph_of(self._engines)
+        graph = self._graph()
         if graph.are_tied((name, axis), self.batch) or shape[axis] == self.call_rows(feeds):
             return [SharedSize(*self.batch, name, axis)]
         feed = self.batch[0]  # Its batch may not be first.

@@ -59,6 +59,12 @@ def find_pairs(signature: Signature, roles: Callable[[], InputRoles]) -> dict[st
     raise ValidationError(Problem("state", "pairs", "none that is known by its name or its operator", note))
 
 
+def may_have_pairs(signature: Signature) -> bool:
+    """Whether any output fits an input. If none does, the graph need not be read."""
+    inputs = set(signature.inputs.values())
+    return any(_can_feed(made, taken) for made in set(signature.outputs.values()) for taken in inputs)
+
+
 def _by_names(signature: Signature) -> dict[str, str]:
     pairs = {}
     inputs_by_stem = _by_stem(signature.inputs)

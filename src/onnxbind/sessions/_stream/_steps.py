@@ -6,7 +6,7 @@ the feeds and any stated constraints, since the state is the runtime's own resul
 """
 
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import attrs
@@ -20,11 +20,12 @@ from onnxbind.sessions._engine import Resident
 from onnxbind.sessions._engines import Engines
 from onnxbind.sessions._names import unknown_names
 from onnxbind.sessions._stream._held import Held
-from onnxbind.sessions._stream._layout import SharedSize, StateLayout, graph_of, shape_of
+from onnxbind.sessions._stream._layout import SharedSize, StateLayout, shape_of
 from onnxbind.sessions._stream._pairs import checked_pairs, find_pairs
+from onnxbind.sessions._stream._reading import default_of, graph_of, part_of
 from onnxbind.sessions._stream._rows import checked_row_axes, picked
 from onnxbind.sessions._stream._swapping import SwappingSteps, swapping_steps
-from onnxbind.typeinfo import NameHint
+from onnxbind.typeinfo import NameHint, OptionalInfo
 from onnxbind.values import (
     ConstraintChecker,
     FeedChecker,
@@ -60,14 +61,17 @@ class Steps:
         self._switch = next(filter(NameHint.CACHE_SWITCH.fits, self.fed), None)
         fed = [name for name in self.fed if name != self._switch]
         rows = checked_row_axes(rows, {name: declared[name] for name in held})
-        self.layout = StateLayout(engines, self.pairs, fed, self._switch is not None, rows)
+        graph = partial(graph_of, engines)
+        part = partial(part_of, engines)
+        self.layout = StateLayout(signature, graph, part, self.pairs, fed, self._switch is not None, rows)
         of_state = attrs.evolve(
             signature, inputs={name: declared[name] for name in self.state_names}, overridable={}
         )
         self._is_constrained = bool(ConstraintChecker(of_state))
-        # The swapping steps check no elements, and set no switch.
+        # The swapping steps check no elements, set no switch, and write only to outputs that are tensors.
         checked = names_with_checked_values(signature.constraints)
         self._may_swap = checked.isdisjoint([*self.fed, *self.state_names]) and self._switch is None
+        self._may_swap &= not any(isinstance(info, OptionalInfo) for info in signature.outputs.values())
         of_feeds = attrs.evolve(signature, inputs=self.fed, overridable={})
         self._checker = FeedChecker(of_feeds, dims=engines.dims, strict=engines.strict)
         engine = engines.loaded()[1]
@@ -93,6 +97,11 @@ class Steps:
         if missing:
             note = "to assign only some names, use stream.state.update"
             raise ValidationError(Problem("state", f"a value for {listed(missing)} too", "none", note))
+
+    def first_value(self, name: str, feeds: Mapping[str, Any] | None, sizes: dict[str, int]) -> Any:
+        if name in self.engines.signature.overridable:
+            return clone(default_of(self.engines, name))
+        return self.layout.first_value(name, feeds, sizes)
 
     def moved_constants(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The constants among `values` whose rows are not as they were given."""
@@ -193,7 +202,7 @@ class Steps:
         known = layout.named_sizes(values) | dict(sizes)
         for name in self.state_names:
             if name not in values:
-                values[name] = layout.first_value(name, fed | constants, known)
+                values[name] = self.first_value(name, fed | constants, known)
         if self.engines.dims == "ignore":
             return values, []
         if not self.state_names.isdisjoint(given):

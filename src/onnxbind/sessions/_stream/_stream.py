@@ -239,7 +239,7 @@ class State(Mapping[str, Any]):
         if name in self._values:
             return clone(on_the_host(self._values[name]))
         self._steps.engines.loaded()  # Zeros from a closed session would pass for a result.
-        return self._steps.layout.first_value(name, None, {})
+        return self._steps.first_value(name, None, {})
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.update({name: value})

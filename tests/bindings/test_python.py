@@ -83,7 +83,7 @@ def test_each_form_of_a_model_gives_what_the_command_writes(cli, tmp_path, pydan
     path = ARCHITECTURES / "bert_ts" / "model.onnx"
     written = cli("bind", path, *(["--pydantic"] if pydantic else [])).stdout
     assert "derived=True" in written
-    assert ("import pydantic" in written) is pydantic
+    assert ("pydantic_models" in written) is pydantic
     (tmp_path / "signature.json").write_text(cli("inspect", path, "--json").stdout)
     forms = [path, str(path), path.read_bytes(), onnx.load(path), Signature.from_model(path, derive=True)]
     for model in [*forms, tmp_path / "signature.json"]:
@@ -91,7 +91,9 @@ def test_each_form_of_a_model_gives_what_the_command_writes(cli, tmp_path, pydan
 
 
 def test_an_unknown_language_is_refused():
-    with pytest.raises(ValidationError, match="language: expected one of 'python', got 'cobol'"):
+    with pytest.raises(
+        ValidationError, match="language: expected one of 'python', 'typescript', 'cpp', got 'cobol'"
+    ):
         generate(Signature({}, {}), language="cobol")
 
 
@@ -100,12 +102,8 @@ def test_an_unknown_language_is_refused():
     [
         ("bool", "NDArray[np.bool] | bool", "NDArray[np.bool]"),
         ("complex64", "NDArray[np.complex64] | complex", "NDArray[np.complex64]"),
-        ("bfloat16[n]", "NDArray[Any] | Sequence[SupportsFloat]", "NDArray[Any]"),
-        (
-            "int8[1,2]",
-            "NDArray[np.int8] | Sequence[Sequence[SupportsIndex | np.bool_] | NDArray[Any]]",
-            "NDArray[np.int8]",
-        ),
+        ("bfloat16[n]", "NDArray[Any] | _Floats1", "NDArray[Any]"),
+        ("int8[1,2]", "NDArray[np.int8] | _Ints2", "NDArray[np.int8]"),
         ("string[]", "NDArray[np.object_] | NDArray[np.str_] | str | Sequence[Any]", "NDArray[np.object_]"),
         ("map(int64,float)", "Mapping[int, NDArray[np.float32] | float]", "dict[int, float]"),
         ("optional(seq(opaque(a)))", "Sequence[Any] | None = None", "list[Any] | None"),
@@ -121,8 +119,8 @@ def test_a_field_is_annotated_with_what_it_takes_or_gives(text, given, returned)
 @pytest.mark.parametrize(("text", "deepest"), [("float[]", 4), ("float[1,1,1,1,1]", 5)])
 def test_lists_nest_as_deep_as_the_rank_or_else_four_levels(text, deepest):
     source = generate(Signature({"x": parse(text)}, {}))
-    assert "Sequence[" * deepest + "SupportsFloat]" in source
-    assert "Sequence[" * (deepest + 1) not in source
+    assert f"_Floats{deepest} = Sequence[_Floats{deepest - 1} | NDArray[Any]]" in source
+    assert f"_Floats{deepest + 1}" not in source
 
 
 def test_awkward_names_each_reach_their_own_input(cli, tmp_path):

@@ -3,16 +3,14 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import onnxruntime
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from onnxbind.training import SGD, TrainingSession
-from tests.c_programs import compile_c
+from tests.c_programs import compile_c, linking
 from tests.examples import bundles
 from tests.examples.bundles import BROWSER, STATE, change, contents, needs_packages
 from tests.paths import DATA, ROOT
@@ -25,12 +23,8 @@ from tests.training.tuning.exports import steps
 def program(request, tmp_path_factory):
     if request.param == "node":
         return ["node", BROWSER / "train.mjs"]
-    library = next((Path(onnxruntime.__file__).parent / "capi").glob("libonnxruntime.so.*"), None)
-    if library is None:
-        pytest.skip("this onnxruntime comes without its C library")
     folder = tmp_path_factory.mktemp("c")
-    (folder / "libonnxruntime.so.1").symlink_to(library)
-    return [compile_c(ROOT / "examples" / "c" / "train.c", folder / "train", library, f"-Wl,-rpath,{folder}")]
+    return [compile_c(ROOT / "examples" / "c" / "train.c", folder / "train", *linking(folder))]
 
 
 def losses_of(program, folder, count):

@@ -115,9 +115,8 @@ class BaseInputs(pydantic.BaseModel):
 
     def _check(self) -> None:
         names = self._signature.inputs | self._signature.overridable
-        given = {
-            field.serialization_alias: getattr(self, key) for key, field in type(self).model_fields.items()
-        }
+        fields = type(self).model_fields
+        given = {field.serialization_alias or key: getattr(self, key) for key, field in fields.items()}
         checked = self._checker.check({name: given[name] for name in names if given[name] is not None})
         problems = request_problems(checked.values, self._signature)
         if problems:

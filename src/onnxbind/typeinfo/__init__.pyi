@@ -52,7 +52,9 @@ from ._outline import parse_model as parse_model
 from ._outline import read_without_weights as read_without_weights
 from ._signature import signature_for_calls as signature_for_calls
 from ._signature import signature_in as signature_in
+from ._signature import signature_in_bytes as signature_in_bytes
 from ._signature import signature_of as signature_of
+from ._signature import stated_constraints as stated_constraints
 from ._stored import PLAIN_DTYPES as PLAIN_DTYPES
 from ._stored import TICKET_SIZE as TICKET_SIZE
 from ._stored import MissingExternalData as MissingExternalData

@@ -120,7 +120,7 @@ class Signature:
         return cls(inputs, outputs, overridable, metadata, constraints=constraints)
 
 
-def _stated_constraints(signature: Signature) -> Constraints:
+def stated_constraints(signature: Signature) -> Constraints:
     """The constraints without those that were derived."""
     if signature.constraints.derived:
         return stated_in(signature.metadata.properties)
@@ -131,9 +131,9 @@ def _comparable(signature: Signature, other: Signature) -> Constraints:
     """The constraints of `signature`, without the derived kinds that nobody looked for in `other`."""
     own = signature.constraints
     if own.derived and not other.constraints.derived:
-        return _stated_constraints(signature)
+        return stated_constraints(signature)
     if own.derived_categories and not other.constraints.derived_categories:
-        return attrs.evolve(_stated_constraints(signature), ranges=own.ranges, labels=own.labels)
+        return attrs.evolve(stated_constraints(signature), ranges=own.ranges, labels=own.labels)
     return own
 
 
@@ -219,22 +219,29 @@ def read_signature(path: StrPath) -> Signature:
     """
     from pathlib import Path
 
-    from onnxbind._util import decode_settings, parse_json
-
     with Path(path).open("rb") as file, naming(path):  # `open` would take a model's bytes for a path.
         head = file.read(256)
-        if Path(path).suffix.lower() == ".json" or re.match(_JSON_OBJECT, head):
-            return Signature.from_json(parse_json(decode_settings(head + file.read())))
-        if not file.seekable():  # A pipe, such as `<(git show ...)`, can be read only once.
-            return Signature.from_model(head + file.read(), derive=True)
+        is_json = Path(path).suffix.lower() == ".json"
+        # A pipe, such as `<(git show ...)`, can be read only once.
+        if is_json or re.match(_JSON_OBJECT, head) or not file.seekable():
+            return signature_in_bytes(head + file.read(), is_json=is_json)
     return Signature.from_model(path, derive=True)
+
+
+def signature_in_bytes(content: bytes, *, is_json: bool = False) -> Signature:
+    """`read_signature`, for the content of a file."""
+    from onnxbind._util import decode_settings, parse_json
+
+    if is_json or re.match(_JSON_OBJECT, content[:256]):
+        return Signature.from_json(parse_json(decode_settings(content)))
+    return Signature.from_model(content, derive=True)
 
 
 def signature_for_calls(path: StrPath) -> Signature:
     """As `read_signature`, but a derived range allows the negative indices that ONNX counts from the end."""
     signature = read_signature(path)
     ranges = dict(signature.constraints.ranges)
-    derived = ranges.keys() - _stated_constraints(signature).ranges.keys()
+    derived = ranges.keys() - stated_constraints(signature).ranges.keys()
     for name in derived & signature.inputs.keys():
         _, high = ranges[name]
         low = None if high is None else -high - 1

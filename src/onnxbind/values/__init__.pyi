@@ -26,8 +26,10 @@ from ._validate import validate as validate
 
 # isort: split
 # Not public: for the other packages of onnxbind.
+from ._allowed import ANY_SIZE as ANY_SIZE
 from ._allowed import SizeRule as SizeRule
 from ._allowed import ValueRule as ValueRule
+from ._allowed import as_doubles as as_doubles
 from ._allowed import as_elements as as_elements
 from ._allowed import choices_text as choices_text
 from ._allowed import constraint_notes as constraint_notes
@@ -54,6 +56,9 @@ from ._coerce import records_of as records_of
 from ._coerce import table_columns as table_columns
 from ._coerce import to_text as to_text
 from ._constraints import ConstraintChecker as ConstraintChecker
+from ._constraints import categories_text as categories_text
+from ._constraints import dimension_text as dimension_text
+from ._constraints import values_text as values_text
 from ._infer import describe as describe
 from ._infer import shown as shown
 from ._json import check_json_feeds as check_json_feeds
@@ -111,6 +116,7 @@ from ._tensor_form import LoweredBoundary as LoweredBoundary
 from ._tensor_form import TensorForm as TensorForm
 from ._tensor_form import is_container as is_container
 from ._tensor_form import original_signature as original_signature
+from ._tensor_form import record_of as record_of
 from ._tensor_form import tensor_types as tensor_types
 from ._validate import CanonicalFeeds as CanonicalFeeds
 from ._validate import CheckedFeeds as CheckedFeeds

@@ -93,7 +93,7 @@ class ConstraintChecker:
                 shape = getattr(tensor, "shape", ())
                 if axis < len(shape) and not rule.allows(shape[axis]):
                     found.setdefault(
-                        dim, Problem(path, f"{size_text(rule)} for {dim}", f"{shape[axis]} on axis {axis}")
+                        dim, Problem(path, dimension_text(rule, dim), f"{shape[axis]} on axis {axis}")
                     )
         return list(found.values())
 
@@ -109,6 +109,19 @@ class ConstraintChecker:
 
 def size_text(rule: SizeRule) -> str:
     return f"a size of {rule}" if rule.step == 1 else f"a size that is {rule}"
+
+
+def dimension_text(rule: SizeRule, dim: object) -> str:
+    return f"{size_text(rule)} for {dim}"
+
+
+def values_text(limits: Range) -> str:
+    return f"values of {range_text(limits)}"
+
+
+def categories_text(categories: Choices, column: int | None = None) -> str:
+    whose = "" if column is None else f" of column {column}"
+    return f"one of the categories{whose} ({listed(categories)})"
 
 
 def tensors_in(value: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -139,7 +152,7 @@ def outside_range(array: Array, limits: Range, path: str) -> list[Problem]:
         return []
     wide = array.astype(np.float64) if array.dtype.kind == "f" else array.astype(object)
     outside = ~np.asarray((wide >= low) & (wide <= high), bool)  # NaN is in no range.
-    return [_first_of(outside, array, path, f"values of {range_text(limits)}")]
+    return [_first_of(outside, array, path, values_text(limits))]
 
 
 def _chunks(array: Array) -> Iterator[list[Any]]:
@@ -171,10 +184,7 @@ def _unknown_category(
 ) -> Problem:
     first = array.flat[np.argmax(unknown)]
     note = _near_miss(first, categories) if suggest and isinstance(first, str) else ""
-    whose = "" if column is None else f" of column {column}"
-    return _first_of(
-        unknown, array, path, f"one of the categories{whose} ({listed(categories)})", note, column
-    )
+    return _first_of(unknown, array, path, categories_text(categories, column), note, column)
 
 
 def _near_miss(text: str, categories: Choices) -> str:

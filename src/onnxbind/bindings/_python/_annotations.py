@@ -2,6 +2,7 @@
 
 from typing import assert_never
 
+from onnxbind.bindings._description import Port
 from onnxbind.typeinfo import (
     ElementType,
     MapInfo,
@@ -36,37 +37,6 @@ def _scalar(element_type: ElementType) -> str:
     return "bool" if element_type is ElementType.BOOL else "str"
 
 
-def input_annotation(info: TypeInfo | None, *, has_default: bool) -> str:
-    if has_default or isinstance(info, OptionalInfo):
-        return f"{_accepted(info).removesuffix(' | None')} | None = None"
-    return _accepted(info)
-
-
-def _accepted(info: TypeInfo | None) -> str:
-    match known := None if info is None else concrete(info):
-        case TensorInfo(element_type, shape):
-            forms = [_array(element_type)]
-            if element_type is ElementType.STRING:
-                forms.append("NDArray[np.str_]")
-            if not shape:
-                forms.append(_scalar(element_type))
-            if shape != ():
-                forms += _lists(element_type, len(shape or ()))
-            return " | ".join(forms)
-        case SequenceInfo(element):
-            return f"Sequence[{_accepted(element)}]"
-        case MapInfo(key_type, TensorInfo(element_type) as value) if boxes_scalars(known):
-            return f"Mapping[{_scalar(key_type)}, {_scalar(element_type)} | {_accepted(value)}]"
-        case MapInfo(key_type, value):
-            return f"Mapping[{_scalar(key_type)}, {_accepted(value)}]"
-        case OptionalInfo(element):
-            return f"{_accepted(element).removesuffix(' | None')} | None"
-        case SparseTensorInfo() | OpaqueInfo() | None:
-            return returned(info)
-        case _:
-            assert_never(known)
-
-
 def returned(info: TypeInfo | None) -> str:
     match known := None if info is None else concrete(info):
         case TensorInfo(element_type):
@@ -87,13 +57,54 @@ def returned(info: TypeInfo | None) -> str:
             assert_never(known)
 
 
-def _lists(element_type: ElementType, rank: int) -> list[str]:
-    """Nested lists, at any level of which there may be arrays. Text is a sequence, but not of numbers."""
-    if element_type is ElementType.STRING:
-        return ["Sequence[Any]"]
-    item = "SupportsFloat" if element_type.is_floating else "SupportsIndex | np.bool_"
-    nested = "Sequence[complex | NDArray[Any]]" if element_type.is_complex else f"Sequence[{item}]"
-    forms = [nested]
-    for _ in range((rank or _DEEPEST_LISTS) - 1):
-        forms.append(f"Sequence[{forms[-1]} | NDArray[Any]]")
-    return forms[-1:] if rank else forms
+class Accepted:
+    """The annotations of inputs. Nested lists get short names, and `aliases` has what each stands for."""
+
+    def __init__(self) -> None:
+        self.aliases: dict[str, str] = {}
+
+    def __call__(self, field: Port) -> str:
+        given = self._of(field.info)
+        return f"{given.removesuffix(' | None')} | None" if field.may_be_absent else given
+
+    def _of(self, info: TypeInfo | None) -> str:
+        match known := None if info is None else concrete(info):
+            case TensorInfo(element_type, shape):
+                forms = [_array(element_type)]
+                if element_type is ElementType.STRING:
+                    forms.append("NDArray[np.str_]")
+                if not shape:
+                    forms.append(_scalar(element_type))
+                if shape != ():
+                    forms.append(self._lists(element_type, len(shape or ())))
+                return " | ".join(forms)
+            case SequenceInfo(element):
+                return f"Sequence[{self._of(element)}]"
+            case MapInfo(key_type, TensorInfo(element_type) as value) if boxes_scalars(known):
+                return f"Mapping[{_scalar(key_type)}, {_scalar(element_type)} | {self._of(value)}]"
+            case MapInfo(key_type, value):
+                return f"Mapping[{_scalar(key_type)}, {self._of(value)}]"
+            case OptionalInfo(element):
+                return f"{self._of(element).removesuffix(' | None')} | None"
+            case SparseTensorInfo() | OpaqueInfo() | None:
+                return returned(info)
+            case _:
+                assert_never(known)
+
+    def _lists(self, element_type: ElementType, rank: int) -> str:
+        """Nested lists, at any level of which there may be arrays. A rank of 0 stands for an unknown one."""
+        if element_type is ElementType.STRING:  # Text is a sequence, but not of numbers.
+            return "Sequence[Any]"
+        stem, item = "_Ints", "SupportsIndex | np.bool_"
+        if element_type.is_floating:
+            stem, item = "_Floats", "SupportsFloat"
+        if element_type.is_complex:
+            stem, item = "_Complexes", "complex | NDArray[Any]"
+        names = [f"{stem}{depth + 1}" for depth in range(rank or _DEEPEST_LISTS)]
+        for name in names:
+            self.aliases[name] = f"Sequence[{item}]"
+            item = f"{name} | NDArray[Any]"
+        if rank:
+            return names[-1]
+        self.aliases[stem] = " | ".join(names)
+        return stem

@@ -1,5 +1,7 @@
 """What `bind --pydantic` writes in place of the attrs classes."""
 
+from onnxbind.bindings._code import Brackets, Code, call
+from onnxbind.bindings._description import Port
 from onnxbind.bindings._python._spelling import literal
 
 # The attributes of pydantic's BaseModel, and the names that a field's annotation uses.
@@ -10,14 +12,13 @@ model_post_init model_rebuild model_validate model_validate_json model_validate_
 parse_raw schema schema_json update_forward_refs validate JsonField SIGNATURE
 """
 RESERVED = frozenset(_TAKEN.split())
-IMPORTED = frozenset({"Annotated", "BaseInputs", "BaseOutputs", "JsonField", "pydantic", "run_request"})
+IMPORTED = frozenset({"Annotated", "BaseInputs", "BaseOutputs", "JsonField", "run_request"})
 
 
-def field(name: str, declaration: str, *, is_input: bool) -> str:
-    """From `identifier: annotation`, which may end in a default."""
-    identifier, _, rest = declaration.partition(": ")
-    annotation = rest.removesuffix(" = None")
-    aliases = f"validation_alias={literal(name)}, serialization_alias={literal(name)}"
-    codec = f"JsonField(SIGNATURE, {literal(name)}, is_input={is_input})"
-    default = " = None" if annotation != rest else ""
-    return f"{identifier}: Annotated[{annotation}, {codec}, pydantic.Field({aliases})]{default}"
+def annotated(field: Port, identifier: str, annotation: Code) -> Code:
+    """An annotation with the field's codec, and with its name in JSON if that is not its identifier."""
+    name = literal(field.name)
+    parts = [annotation, call("JsonField", "SIGNATURE", name, f"is_input={field.side == 'input'}")]
+    if identifier != field.name:
+        parts.append(call("pydantic.Field", f"validation_alias={name}", f"serialization_alias={name}"))
+    return Brackets("Annotated[", parts, "]", is_open=identifier != field.name)

@@ -1,44 +1,43 @@
 """Text from a model as Python source: an escaped string literal, or reduced to an identifier."""
 
-import json
 import keyword
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+
+from onnxbind.bindings._code import Brackets, Code, CodeStyle, between
+from onnxbind.bindings._names import distinct
+
+STYLE = CodeStyle(width=88, step=4)
 
 # A field of one of these names would hide what the annotations and methods beside it refer to.
 _RESERVED = {
     *("Any", "Inputs", "Mapping", "NDArray", "Outputs", "Sequence", "SparseTensor", "attrs", "np"),
-    *("Annotated", "SupportsFloat", "SupportsIndex", "pydantic"),
+    *("Annotated", "SupportsFloat", "SupportsIndex", "StepOutputs", "pydantic"),
     *("bool", "complex", "dict", "float", "int", "list", "mro", "self", "str"),
 }
 
 
 def literal(text: str) -> str:
-    # For ASCII, JSON's escapes are Python's too, and they come with the quotes that formatters prefer.
-    return json.dumps(text) if text.isascii() else repr(text)
+    """In the quotes that formatters prefer."""
+    quote = "'" if text.count('"') > text.count("'") else '"'
+    spelt = (f"\\{char}" if char == quote else repr(char)[1:-1] for char in text)
+    return quote + "".join(spelt) + quote
 
 
-def lines(items: Iterable[str], indent: int) -> str:
-    """The inside of a bracket, an item to a line."""
-    body = "".join(f"\n{' ' * (indent + 4)}{item}," for item in items)
-    return f"{body}\n{' ' * indent}" if body else ""
+def value(data: object) -> Code:
+    """Plain data, such as constraints have."""
+    if isinstance(data, str):
+        return literal(data)
+    if isinstance(data, Mapping):
+        return Brackets("{", [between(f"{value(key)}: ", value(item)) for key, item in data.items()], "}")
+    if isinstance(data, tuple | list):
+        return Brackets("[", list(map(value, data)), "]")
+    return repr(data)
 
 
-def identifiers(names: Collection[str], reserved: Collection[str] = ()) -> dict[str, str]:
-    """A distinct identifier for each name. A name that is already a good one keeps it."""
-    stems = {name: _stem(name, reserved) for name in names}
-    taken = {name for name, stem in stems.items() if name == stem}
-    found = {}
-    for name, stem in stems.items():
-        identifier = stem
-        number = 1
-        while name != stem and identifier in taken:
-            number += 1
-            identifier = f"{stem.rstrip('_')}_{number}"
-        taken.add(identifier)
-        found[name] = identifier
-    return found
+def identifiers(names: Iterable[str], reserved: Collection[str] = ()) -> dict[str, str]:
+    return distinct(names, lambda name: _stem(name, reserved))
 
 
 def _stem(name: str, reserved: Collection[str]) -> str:

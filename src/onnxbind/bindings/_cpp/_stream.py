@@ -1,0 +1,128 @@
+"""The class that carries a model's state from call to call."""
+
+from string import Template
+
+from onnxbind.bindings._code import Code, between, call, flat
+from onnxbind.bindings._cpp._spelling import STYLE, braces, literal
+from onnxbind.bindings._cpp._types import Members
+from onnxbind.bindings._description import StatePair, StreamDescription
+from onnxbind.bindings._helpers import Helpers
+from onnxbind.sessions import FirstSize, StateRecipe
+from onnxbind.typeinfo import OptionalInfo
+
+METHOD = """
+  /** A new series of calls, which carries the model's state. It shares the session. */
+  Stream stream() const;
+"""
+
+_CLASS = Template("""
+/** Calls that carry state from each to the next. Use one from one thread at a time. */
+class Stream {
+ public:
+  /** It is unset before the first step, which makes whatever it lacks. A copy shares its data. */
+  State state;
+
+  explicit Stream(Model model) : model_(std::move(model)) {}
+
+  void reset() { state = {}; }
+
+  /** Runs one step. If it throws, the state stays as it was. */
+  StepOutputs run(const StepInputs& step,
+                  const Ort::RunOptions& options = Ort::RunOptions(nullptr)) {
+    using namespace detail;
+    require_fit(step);
+${statements}  }
+
+ private:
+  Model model_;
+};
+
+inline Stream Model::stream() const { return Stream(*this); }
+""")
+
+
+def structs(stream: StreamDescription, members: Members) -> str:
+    held = [state.input for state in stream.states]
+    parts = [
+        members.struct("StepInputs", "What a step of a stream takes.", stream.inputs),
+        members.struct("StepOutputs", "What a step of a stream returns.", stream.outputs),
+        members.struct(
+            "State", "What a stream carries from one step to the next.", held, with_comments=False
+        ),
+    ]
+    return "\n".join(["", *parts, "class Stream;\n"])
+
+
+def stream_class(stream: StreamDescription, members: Members, helpers: Helpers) -> str:
+    step = {field.name: f"step.{members[field]}" for field in stream.inputs}
+    layouts: dict[str, str] = {}
+    statements: list[Code] = []
+    feeding: list[Code] = [f"inputs.{members[field]} = {step[field.name]};" for field in stream.inputs]
+    for state in stream.states:
+        value: Code = f"state.{members[state.input]}"
+        if state.tensor is not None:
+            layout = _layout(state.tensor, step)
+            if flat(layout) not in layouts:
+                layouts[flat(layout)] = f"layout_{len(layouts) + 1}"
+                statements.append(between(f"const Layout {layouts[flat(layout)]}", layout, ";"))
+            value = call(helpers.use("held"), literal(state.input.name), value, layouts[flat(layout)])
+        feeding.append(between(f"inputs.{members[state.input]} = ", value, ";"))
+    statements += ["Inputs inputs;", *feeding]
+    if stream.switch is not None:
+        statements += _switch(stream, members)
+    statements += ["Outputs outputs = model_.run(inputs, options);", "State next;"]
+    for state in stream.states:
+        following = _following(state, members, helpers, has_switch=stream.switch is not None)
+        statements.append(between(f"next.{members[state.input]} = ", following, ";"))
+    results = braces(f"std::move(outputs.{members[field]})" for field in stream.outputs)
+    statements += ["state = std::move(next);", between("return ", results, ";")]
+    return _CLASS.substitute(statements=STYLE.block(statements, 4))
+
+
+def _layout(tensor: StateRecipe, step: dict[str, str]) -> Code:
+    ties = [
+        braces(
+            [
+                str(tie.held_axis),
+                call("size_of", step[tie.feed], str(tie.feed_axis)),
+                literal(tie.dim or tie.feed),
+                "true" if tie.dim else "false",
+            ]
+        )
+        for tie in tensor.ties
+    ]
+    if isinstance(tensor.first, str):
+        return braces(["{}", braces(ties), literal(tensor.first)])._replace(fills=False)
+    first = braces(_size(size, step) for size in tensor.first)
+    return braces([first, braces(ties), "{}"])._replace(fills=False)
+
+
+def _size(size: FirstSize, step: dict[str, str]) -> Code:
+    places = [call("size_of", step[name], str(axis)) for name, axis in size.places]
+    if not places:
+        return str(size.factor)
+    largest = places[0] if len(places) == 1 else call("std::max", braces(places))
+    return largest if size.factor == 1 else between(f"{size.factor} * ", largest)
+
+
+def _switch(stream: StreamDescription, members: Members) -> list[Code]:
+    assert stream.switch is not None
+    tensors = [members[state.input] for state in stream.states if state.tensor is not None]
+    return [
+        "bool has_cache = true;",
+        *(f"has_cache &= !state.{name}.data.empty();" for name in tensors),
+        f"inputs.{members[stream.switch]} = {{std::vector<bool>{{has_cache}}, {{1}}}};",
+    ]
+
+
+def _following(state: StatePair, members: Members, helpers: Helpers, *, has_switch: bool) -> Code:
+    member = members[state.input]
+    result = f"outputs.{members[state.output]}"
+    if isinstance(state.output.info, OptionalInfo) and not isinstance(state.input.info, OptionalInfo):
+        result += ".value()"
+    if state.tensor is None:
+        return f"std::move({result})"
+    if has_switch:
+        return call(helpers.use("following_cache"), f"inputs.{member}", result)
+    name = literal(state.input.name)
+    return call(helpers.use("following"), name, f"state.{member}", f"inputs.{member}", result)

@@ -1,0 +1,19 @@
+"""Identifiers for a model's names."""
+
+from collections.abc import Callable, Iterable
+
+
+def distinct(names: Iterable[str], spelling: Callable[[str], str]) -> dict[str, str]:
+    """A distinct identifier for each name. A name that `spelling` leaves alone keeps it."""
+    stems = {name: spelling(name) for name in names}
+    taken = {name for name, stem in stems.items() if name == stem}
+    last_number: dict[str, int] = {}
+    found = {}
+    for name, stem in stems.items():
+        identifier = stem
+        while name != stem and identifier in taken:
+            last_number[stem] = last_number.get(stem, 1) + 1
+            identifier = f"{stem.rstrip('_')}_{last_number[stem]}"
+        taken.add(identifier)
+        found[name] = identifier
+    return found

@@ -52,6 +52,7 @@ bench: $(VENV)/.has-bench
 	$(RUN) -m tools.bench.streams
 	$(RUN) -m tools.bench.tables
 	$(RUN) -m tools.bench.conformance
+	$(RUN) -m tools.bench.bindings
 
 bench-training: $(VENV)/.has-bench peers
 	$(RUN) -m tools.bench.training

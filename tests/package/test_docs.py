@@ -18,6 +18,7 @@ from tools.docs import api_reference
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("examples/*/README.md"))]
+GUIDE = ROOT / "docs" / "other-languages.md"  # tests/bindings/test_guide.py runs it with its other tools.
 CLONED = ("tests/data", "examples", "known-failures")
 FILE_COMMANDS = ("mkdir", "cp", "rm")
 SETUP_COMMANDS = ("pip", "python")
@@ -27,12 +28,13 @@ class Block(NamedTuple):
     language: str
     text: str
     is_slow: bool
+    needs_shell: bool = False
 
 
 def blocks(page):
-    fence = r"^(<!-- slow -->\n)?```(\w*)\n(.*?)^```"
+    fence = r"^(?:<!-- (slow|shell) -->\n)?```(\w*)\n(.*?)^```"
     found = re.findall(fence, page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-    return [Block(language, text, bool(mark)) for mark, language, text in found]
+    return [Block(language, text, mark == "slow", mark == "shell") for mark, language, text in found]
 
 
 def lines_of(block):
@@ -91,7 +93,7 @@ def paste(tmp_path, monkeypatch, capsys, cli):
             importlib.invalidate_caches()
             if block.language == "python":
                 paste_python(block, namespace, capsys)
-            if block.language == "sh":
+            if block.language == "sh" and not block.needs_shell:
                 for line in lines_of(block):
                     paste_command(line, cli)
 
@@ -136,7 +138,9 @@ def test_a_broken_example_is_caught(paste, language, text, error):
 
 @each(PAGES)
 def test_no_code_is_fenced_out_of_the_tests(page):
-    languages = {block.language for block in blocks(page)}
+    languages = {"shell" if block.needs_shell else block.language for block in blocks(page)}
+    if page == GUIDE:
+        languages -= {"shell", "ts", "cpp"}
     assert languages <= {"python", "sh", "text", "json", "toml", "pycon"}
 
 

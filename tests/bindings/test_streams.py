@@ -228,3 +228,11 @@ def test_a_python_binding_has_a_stream_too(name, pydantic):
         outputs = stream(**step)
         for output, value in expected.items():
             testing.assert_close(getattr(outputs, output), value)
+
+
+@in_each_language
+@pytest.mark.parametrize(("declared", "is_set"), [("bool[1]", True), ("bool", False), ("int64[1]", False)])
+def test_a_switch_of_another_type_is_left_to_the_caller(language, declared, is_set):
+    source = generate(showing("float[1]", "float[1]", f", {declared} use_cache_branch"), language=language)
+    step_inputs = source.partition("StepInputs {")[2].partition("StepOutputs")[0]
+    assert ("use_cache_branch" not in step_inputs) is is_set

@@ -40,15 +40,28 @@ def checked_pairs(pairs: object, signature: Signature) -> dict[str, str]:
     return dict(pairs)
 
 
-def find_pairs(signature: Signature, roles: Callable[[], InputRoles]) -> dict[str, str]:
+def known_pairs(signature: Signature, roles: Callable[[], InputRoles]) -> dict[str, str]:
     """The pairs that the names show, and those that the operators show for the other inputs.
 
     A name comes first here, as a model may change an operator's result before it returns it as its state.
     """
     pairs = _by_names(signature)
     unpaired = [name for name in signature.inputs if name not in pairs.values()]
-    if len(unpaired) > 1:  # One of them is the data.
+    if len(unpaired) > 1 and _may_be_fed(signature, unpaired):  # One of them is the data.
         pairs = _by_operators(signature, roles(), unpaired) | pairs
+    return pairs
+
+
+def _may_be_fed(signature: Signature, names: Iterable[str]) -> bool:
+    """Whether an output may have the element type of one of the inputs. If not, the graph is not read."""
+    taken = {getattr(signature.inputs[name], "element_type", None) for name in names}
+    made = {getattr(info, "element_type", None) for info in signature.outputs.values()}
+    return None in taken | made or not taken.isdisjoint(made)
+
+
+def find_pairs(signature: Signature, roles: Callable[[], InputRoles]) -> dict[str, str]:
+    """`known_pairs`, or an error that lists the candidates."""
+    pairs = known_pairs(signature, roles)
     if pairs:
         return pairs
     candidates = list(islice(_candidates(signature), _MOST_COUNTED))
@@ -57,12 +70,6 @@ def find_pairs(signature: Signature, roles: Callable[[], InputRoles]) -> dict[st
         shown = ", ".join(candidates[:_MOST_LISTED]) + and_more(len(candidates) - _MOST_LISTED)
         note = f"give state={{output: input}}; these fit: {shown}"
     raise ValidationError(Problem("state", "pairs", "none that is known by its name or its operator", note))
-
-
-def may_have_pairs(signature: Signature) -> bool:
-    """Whether any output fits an input. If none does, the graph need not be read."""
-    inputs = set(signature.inputs.values())
-    return any(_can_feed(made, taken) for made in set(signature.outputs.values()) for taken in inputs)
 
 
 def _by_names(signature: Signature) -> dict[str, str]:

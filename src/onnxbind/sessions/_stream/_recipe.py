@@ -19,8 +19,8 @@ from onnxbind.sessions._engines import Engines, open_engines
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings
 from onnxbind.sessions._stream._layout import SharedSize, StateLayout
-from onnxbind.sessions._stream._pairs import find_pairs, may_have_pairs
-from onnxbind.typeinfo import NameHint, Signature, TensorInfo, fixed_size, is_anonymous
+from onnxbind.sessions._stream._pairs import known_pairs
+from onnxbind.typeinfo import ElementType, NameHint, Signature, TensorInfo, TypeInfo, fixed_size, is_anonymous
 
 _Place = tuple[str, int]  # A feed, and one of its axes.
 _Sizes = Mapping[tuple[_Place, ...], int]  # A made-up call: the size that each group of axes has.
@@ -66,13 +66,11 @@ class StreamRecipe:
             stored = StoredModel(prune(read_model() or ModelProto(), [value]), folder)
             return open_engines(stored, None, EngineSettings(threads=1), "ignore", False)
 
-        try:
-            self.pairs = find_pairs(signature, lambda: graph().roles) if may_have_pairs(signature) else {}
-        except ValidationError:
-            self.pairs = {}
+        self.pairs = known_pairs(signature, lambda: graph().roles)
         self._states = dict.fromkeys(self.pairs.values())
         others = [name for name in signature.inputs if name not in self._states]
-        self.switch = next(filter(NameHint.CACHE_SWITCH.fits, others), None)
+        flags = [name for name in others if _is_flag(signature.inputs[name])]
+        self.switch = next(filter(NameHint.CACHE_SWITCH.fits, flags), None)
         self._fed = [name for name in others if name != self.switch]
         self._types = signature.inputs
         self._layout = StateLayout(signature, graph, part, self.pairs, self._fed, self.switch is not None, {})
@@ -137,6 +135,11 @@ class StreamRecipe:
                 except OnnxBindError:  # The part that was to be measured refused the made-up call.
                     shapes[name] = "only a real call tells its sizes"
         return shapes
+
+
+def _is_flag(info: TypeInfo | None) -> bool:
+    """Whether an input takes the `bool[1]` that a stream gives its switch."""
+    return isinstance(info, TensorInfo) and info.element_type is ElementType.BOOL and info.shape != ()
 
 
 def _first(calls: Sequence[_Sizes], shapes: Sequence[list[int] | str]) -> tuple[FirstSize, ...] | str:

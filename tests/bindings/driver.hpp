@@ -168,8 +168,8 @@ void calls(const Ort::Env& env, const std::string& path, std::vector<Answer>& an
 template <class Model, class Inputs, class Outputs, class State>
 void steps(const Ort::Env& env, const std::string& path, std::vector<Answer>& answers) {
   auto stream = Model(env, path, options()).stream();
-  Kept kept;
   for (std::size_t left = count(); left > 0; --left) {
+    Kept kept;
     const std::string step = word();
     if (step == "reset") stream.reset();
     if (step == "state") stream.state = read_struct<State>(kept);

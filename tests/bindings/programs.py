@@ -284,9 +284,8 @@ def _sides(model, job):
     """The types of a call's inputs, of its outputs and of the state, in the order of their structs."""
     signature = Signature.from_model(model)
     pairs = job.stream or {}
-    inputs = signature.inputs
-    if job.stream is None:
-        inputs = inputs | {name: OptionalInfo(info) for name, info in signature.overridable.items()}
+    defaulted = [name for name in signature.overridable if job.stream is None or name in pairs.values()]
+    inputs = signature.inputs | {name: OptionalInfo(signature.overridable[name]) for name in defaulted}
     return (
         {name: info for name, info in inputs.items() if name not in [*pairs.values(), "use_cache_branch"]},
         {name: info for name, info in signature.outputs.items() if name not in pairs},

@@ -72,14 +72,14 @@ AS_IN_A_SESSION = {
     "untrue items": Job(echo(x="seq(float[2])"), [{"x": [ones(3), ones(1, 2)]}]),
     "float": ranged("float[?]", 0, 0.1, [[each] for each in FLOATS], np.float32),
     "double": ranged("double[?]", 0, 0.1, [[each] for each in [*FLOATS, 1e15, 1e16]], np.float64),
-    "open end": ranged("float", 1, None, [np.inf, 1, 0.5, np.nan], np.float32),
+    "open end": ranged("float", 1, None, [np.inf, 1, 0.5, -0.0, np.nan], np.float32),
     "other open end": ranged("double", None, 1e-7, [-np.inf, 1e-7, 1e-6], np.float64),
     "places": ranged("int32[?,?,?]", -1, 1.5, [[[[0, 1, -1]], [[0, 2, -2]]], np.zeros((0, 1, 1))], np.int32),
     "int64": ranged("int64[?]", -(2**63), 2**53, [[2**53, -(2**63)], [2**53 + 1]], np.int64),
     "uint64": ranged("uint64[?]", 2**63, None, [[2**63, 2**64 - 1], [2**63 - 1]], np.uint64),
     "uint8": ranged("uint8[?]", -5, 100, [[0, 100], [101]], np.uint8),
     "nothing fits": ranged("int8[?]", 200, 300, [[127], []], np.int8),
-    "float16": ranged("float16[?]", -1, 0.1, [[0.1, -1], [0.5], [-2]], np.float16),
+    "float16": ranged("float16[?]", -1, 0.1, [[0.1, -1], [0.3], [-2]], np.float16),
     "texts": categorised(
         "string[?,?]",
         ["Oslo", "São Paulo", "it's"],
@@ -138,7 +138,7 @@ def in_a_session(job, results):
 def test_a_call_is_refused_as_a_session_refuses_it(language, tmp_path):
     jobs = dict(AS_IN_A_SESSION)
     if language == "cpp":
-        jobs["bfloat16"] = ranged("bfloat16[?]", 0, 1, [[0.5], [1.5]], ml_dtypes.bfloat16)
+        jobs["bfloat16"] = ranged("bfloat16[?]", 0, 1, [[0.5], [1.3]], ml_dtypes.bfloat16)
         jobs["integer keys"] = Job(
             stating(passing_through(x="map(int64, string)"), {"categories": {"x": ["a"]}}),
             [{"x": {-3: "a"}}, {"x": {-3: "zz"}}],

@@ -10,7 +10,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from onnxbind import Session
+from onnxbind import FormatError, Session
 from onnxbind.bindings import generate, stale_files, write_binding
 from onnxbind.editing import edit
 from tests.bindings.test_checks import classifier
@@ -121,19 +121,25 @@ def with_external_weights(path, scale):
     return path
 
 
-def test_external_data_goes_along_and_is_not_written_again(folder):
+def test_external_data_goes_into_the_tensors_file(folder):
     source = with_external_weights(folder / "big.onnx", 1)
     out = folder / "out"
     out.mkdir()
     _, tensors = write_binding(source, out / "big.ts")
-    files = names_in(out)
+    assert names_in(out) == ["big.tensors.onnx", "big.ts"]
     assert stale_files(source, out / "big.ts") == []
-    write_binding(source, out / "big.ts")
-    assert names_in(out) == files
     with_external_weights(source, 2)
     assert stale_files(source, out / "big.ts") == [tensors]
     (folder / "weights").unlink()
     assert Session(tensors).run([np.ones((1, 2000))])["y"].tolist() == [[2000, 2000]]
+    with pytest.raises(FormatError, match="big.onnx.*weights"):
+        write_binding(source, out / "big.ts")
+
+
+def test_check_passes_a_model_that_has_nan_in_it(folder):
+    graph = classifier("a", "b", operator="LeakyRelu<alpha = nan>")
+    write_binding(graph, "m.ts")
+    assert stale_files(graph, "m.ts") == []
 
 
 def test_no_input_is_overwritten(cli, folder):
@@ -153,6 +159,7 @@ def test_no_input_is_overwritten(cli, folder):
             [EXPORTED_MODELS / "torch_dynamo_bfloat16" / "model.onnx", "-o", "a.ts"],
             "the input 'x' of type bfloat16",
         ),
+        (["flowers.onnx", "-o", "a.js"], "a.js: expected the suffix of a binding, got '.js'"),
         (["absent.onnx", "-o", "a.ts", "--check"], "absent.onnx"),
     ],
 )

@@ -90,6 +90,10 @@ def test_each_form_of_a_model_gives_what_the_command_writes(cli, tmp_path, pydan
         assert generate(model, language="python", pydantic=pydantic) == written
 
 
+def test_a_value_without_a_type_is_described_so():
+    assert '"y: any type"' in generate(Signature({}, {"y": None}))
+
+
 def test_an_unknown_language_is_refused():
     with pytest.raises(
         ValidationError, match="language: expected one of 'python', 'typescript', 'cpp', got 'cobol'"

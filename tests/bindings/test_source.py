@@ -163,6 +163,19 @@ def test_a_plain_model_gets_only_the_helpers_that_it_needs(language, most_lines,
     assert source.count("\n") <= most_lines
 
 
+def test_typescript_reads_as_a_person_would_write_it():
+    source = generate(IRIS, language="typescript")
+    assert "output_label: results.output_label," in source
+    assert "LABELS.output_probability," in source
+    assert "Loads the .tensors.onnx file" in source
+    assert "Loads the model" in generate(PLAIN, language="typescript")
+
+
+def test_a_zipmaps_keys_are_its_own_whatever_labels_are_stated():
+    graph = stating(classifier("a", "b"), {"labels": {"y": ["p", "q"]}})
+    assert 'const KEYS_1 = ["a", "b"];' in generate(graph, language="typescript")
+
+
 def test_the_layers_of_a_cache_share_their_constants():
     path = ARCHITECTURES / "llama_kv_ts" / "model.onnx"
     assert re.findall(r"const (TYPE|LAYOUT)_", generate(path, language="typescript")) == [
@@ -185,7 +198,13 @@ print([generate({str(path)!r}, language=each) for each in ("python", "typescript
 def usual_models():
     exported = [path for path in EXPORTED_MODELS.glob("*/model.onnx") if "bfloat16" not in str(path)]
     stated = [AS_IN_A_SESSION[name].model for name in ("sizes", "texts", "float16", "in a map", "double")]
-    return [*exported, *PIPELINES.glob("*.onnx"), *stated, *(source for source, _ in STREAMS.values())]
+    return [
+        *exported,
+        model("g(float __proto__) => (float y) { y = Neg(__proto__) }"),
+        *PIPELINES.glob("*.onnx"),
+        *stated,
+        *(source for source, _ in STREAMS.values()),
+    ]
 
 
 @pytest.mark.slow
@@ -329,9 +348,12 @@ def test_tsc_finds_a_wrong_call_and_needs_no_other_types(tmp_path):
 
 SECOND_FILE = """
 #include "iris.hpp"
-#include "relu.hpp"
-std::string first_label(const iris::Model& model, const relu::Tensor<float>& row) {
-  return model.run({.X = {row.data, {1, 4}}}).output_label.data[0];
+#include "other/relu.hpp"
+std::string first_label(const iris::Model& model, std::span<const float> row) {
+  return model.run({.X = {row, {1, 4}}}).output_label.data[0];
+}
+std::int64_t other(const Ort::Env& env, const char* path) {
+  return relu::Model(env, path).run({.n = {{7}, {}}}).m.data[0];
 }
 """
 PROGRAM = r"""
@@ -340,7 +362,8 @@ PROGRAM = r"""
 #include "relu.hpp"
 #include "iris.hpp"
 #include "relu.hpp"
-std::string first_label(const iris::Model&, const relu::Tensor<float>&);
+std::string first_label(const iris::Model&, std::span<const float>);
+std::int64_t other(const Ort::Env&, const char*);
 
 static_assert(!std::is_constructible_v<relu::Tensor<float>, std::vector<double>&, std::vector<std::int64_t>>);
 
@@ -363,7 +386,8 @@ int main(int, char** paths) {
   std::deque<float> scattered = {5, 6};
   assert(model.run({.x = {scattered, {1, 2}}}).y.data[1] == 6);
 
-  assert(first_label(iris::Model(env, paths[2]), outputs.y) == iris::labels::output_label[0]);
+  assert(first_label(iris::Model(env, paths[2]), outputs.y.data) == iris::labels::output_label[0]);
+  assert(other(env, paths[3]) == -7);
   assert(relu::columns::x[1] == "r\303\251el");
   static_assert(relu::labels::y[0] == INT64_MIN);
 }
@@ -376,9 +400,12 @@ def test_two_bindings_share_a_program_and_copy_no_tensor(tmp_path):
     onnx.save(stated, tmp_path / "relu.onnx")
     write_binding(stated, tmp_path / "relu.hpp")
     write_binding(IRIS, tmp_path / "iris.hpp")
+    (tmp_path / "other").mkdir()
+    onnx.save(model("g(int64 n) => (int64 m) { m = Neg(n) }"), tmp_path / "other.onnx")
+    write_binding(tmp_path / "other.onnx", tmp_path / "other" / "relu.hpp")
     (tmp_path / "main.cpp").write_text(PROGRAM)
     (tmp_path / "second.cpp").write_text(SECOND_FILE)
     program = compile_cpp(
         [tmp_path / "main.cpp", tmp_path / "second.cpp"], tmp_path / "both", "-O2", "-Wpedantic", *SANITISERS
     )
-    assert subprocess.run([program, tmp_path / "relu.onnx", IRIS]).returncode == 0
+    assert subprocess.run([program, tmp_path / "relu.onnx", IRIS, tmp_path / "other.onnx"]).returncode == 0

@@ -1,11 +1,25 @@
 """A binding's stream, beside a session's."""
 
+import re
+import subprocess
+
 import numpy as np
+import onnx
 import pytest
 
-from onnxbind import Session, ValidationError, testing
-from onnxbind.bindings import generate
-from tests.bindings.programs import RESET, Assign, Failed, Job, in_each_language, outcome, through
+from onnxbind import Session, Signature, ValidationError, testing
+from onnxbind.bindings import generate, write_binding
+from tests.bindings.programs import (
+    RESET,
+    Assign,
+    Failed,
+    Job,
+    in_each_language,
+    node_folder,
+    outcome,
+    through,
+    tsc,
+)
 from tests.paths import ARCHITECTURES, EXPORTED_MODELS
 from tests.sessions.models import model
 
@@ -139,6 +153,18 @@ STREAMS = {
         ),
         [*feeding((1,), (1,)), RESET, *feeding((1,))],
     ),
+    "only state": (
+        graph("float[2] state", "float[2] y, float[2] new_state", "y = Cos(state) new_state = Identity(y)"),
+        [{}, {}],
+    ),
+    "optional sequence": (
+        graph(
+            "float[1] x, optional(seq(float[1])) state",
+            "bool y, seq(float[1]) new_state",
+            "y = OptionalHasElement(state) new_state = SequenceConstruct(x)",
+        ),
+        feeding((1,), (1,)),
+    ),
     "from an optional": (
         graph(
             "float[1] x, float[1] state",
@@ -148,6 +174,14 @@ STREAMS = {
         feeding((1,), (1,)),
     ),
 }
+
+
+LEARNT = """g(float[b,2] x, float[b,2] h0, float[b,2] c0) => (float[b,2] y, float[b,2] hn, float[b,2] cn)
+    <float[1,2] h0 = {100, 200}> {
+    hn = Add(h0, x)
+    cn = Sub(c0, x)
+    y = Mul(hn, cn)
+}"""
 
 
 def in_a_session(stream, step):
@@ -171,10 +205,13 @@ def gist(message):
 @pytest.mark.filterwarnings("ignore::onnxbind.SignatureWarning")
 @in_each_language
 def test_a_stream_gives_what_a_sessions_stream_gives(language, tmp_path):
-    sessions = {name: Session(source, threads=1) for name, (source, _) in STREAMS.items()}
+    streams = dict(STREAMS)
+    if language == "cpp":
+        streams["learnt"] = model(LEARNT), [*feeding((1, 2), (1, 2), (3, 2)), RESET, *feeding((1, 2))]
+    sessions = {name: Session(source, threads=1) for name, (source, _) in streams.items()}
     jobs = {
         name: Job(source, steps, stream=sessions[name].stream().pairs)
-        for name, (source, steps) in STREAMS.items()
+        for name, (source, steps) in streams.items()
     }
     results = through(language, jobs, tmp_path)
     refusals = 0
@@ -187,7 +224,7 @@ def test_a_stream_gives_what_a_sessions_stream_gives(language, tmp_path):
                 assert gist(result.message) == gist(expected.message), name
             elif expected is not None:
                 assert outcome(result, expected, sessions[name].signature, 1e-4, 1e-5) == "passed", name
-    assert refusals == 8
+    assert refusals == (9 if language == "cpp" else 8)
 
 
 @in_each_language
@@ -236,3 +273,39 @@ def test_a_switch_of_another_type_is_left_to_the_caller(language, declared, is_s
     source = generate(showing("float[1]", "float[1]", f", {declared} use_cache_branch"), language=language)
     step_inputs = source.partition("StepInputs {")[2].partition("StepOutputs")[0]
     assert ("use_cache_branch" not in step_inputs) is is_set
+
+
+def test_typescript_has_no_stream_that_would_drop_a_state_with_a_default():
+    assert "Stream" not in generate(model(LEARNT), language="typescript")
+
+
+@in_each_language
+def test_a_signature_alone_does_not_guess_the_rows(language):
+    unnamed = generate(Signature.from_model(summing("float[?,2]", "float[?,2]")), language=language)
+    assert "only the model's nodes tell the size of axis 0" in unnamed
+    assert not re.search(r'tie\(0|"x", false', unnamed)
+    named = summing("float[b,2]", "float[b,2]")
+    assert "only the model's nodes" not in generate(Signature.from_model(named), language=language)
+    assert re.search(r'"b"(\)\]|, true)', generate(Signature.from_model(named), language=language))
+
+
+SHARING = """
+import * as ort from "onnxruntime-node";
+import { Model } from "./sum.js";
+const model = await Model.load(ort, "sum.onnx");
+const tensor = (number) => ({ data: Float32Array.of(number), dims: [1] });
+const [first, second] = [model.stream(), model.stream()];
+await first.run({ x: tensor(1) });
+second.state = first.state;
+second.state.state = tensor(50);
+for (const stream of [first, second]) console.log((await stream.run({ x: tensor(1) })).y.data[0]);
+"""
+
+
+@pytest.mark.slow
+def test_two_typescript_streams_do_not_share_an_assigned_state(tmp_path):
+    onnx.save(summing("float[1]", "float[1]"), node_folder(tmp_path) / "sum.onnx")
+    write_binding(tmp_path / "sum.onnx", tmp_path / "sum.ts")
+    assert tsc(tmp_path) == ""
+    (tmp_path / "script.mjs").write_text(SHARING)
+    assert subprocess.check_output(["node", "script.mjs"], cwd=tmp_path).split() == [b"2", b"51"]

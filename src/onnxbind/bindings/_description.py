@@ -17,11 +17,12 @@ from onnxbind._util import StrPath, data_folder, naming, printable
 from onnxbind.bindings._checks import Check, checks_of
 from onnxbind.errors import FormatError, UnsupportedError
 from onnxbind.graphs import (
-    FIRST_IR_WITH_OVERRIDES,
     inferred_declarations,
     load_model,
     lower_containers,
     model_nodes,
+    naming_file,
+    read_external_data,
 )
 from onnxbind.sessions import StateRecipe, StreamRecipe
 from onnxbind.typeinfo import (
@@ -94,7 +95,7 @@ class StreamDescription(NamedTuple):
 class TensorsFile(NamedTuple):
     """The form of a model that has only tensors, and the tensors that stand for each container.
 
-    `model` is None if the model that was given has that form already.
+    `model` has all its weights inside. It is None if the model that was given has that form already.
     """
 
     signature: Signature
@@ -107,7 +108,7 @@ class Description:
     """With `as_tensors`, a model that `edit --tensors-only` wrote is described by its original types."""
 
     def __init__(self, source: Bindable, *, as_tensors: bool) -> None:
-        self.folder = data_folder(source) if isinstance(source, str | os.PathLike) else None
+        self._folder = data_folder(source) if isinstance(source, str | os.PathLike) else None
         self._source = source
         if isinstance(source, str | os.PathLike) and not os.path.isfile(source):  # A pipe is read only once.
             self._source = Path(source).read_bytes()
@@ -157,11 +158,6 @@ class Description:
         """The outputs, with the inferred type for each that the model leaves without one."""
         return [field._replace(info=field.info or self._inferred.get(field.name)) for field in self.outputs]
 
-    @property
-    def takes_overrides(self) -> bool:
-        """Whether a runtime lets a call override a default. An old model only lists its weights so."""
-        return not 0 < self.signature.metadata.ir_version < FIRST_IR_WITH_OVERRIDES
-
     def has_map_of_tensors(self, field: Port) -> bool:
         """Whether a field has a map whose values are no scalars, which no runtime holds."""
         for level in levels(field.info):
@@ -175,12 +171,15 @@ class Description:
                 return not any(node.op_type in ("DictVectorizer", "CastMap", "ZipMap") for node in nodes)
         return False
 
-    def stream(self, *, with_sizes: bool = True) -> StreamDescription | None:
-        """The stream, if a session's would find pairs. A language that has one needs no sizes."""
-        recipe = StreamRecipe(self.signature, lambda: self._model, self.folder)
-        if not recipe.pairs:
+    def stream(self, bound: Iterable[Port], *, with_sizes: bool = True) -> StreamDescription | None:
+        """The stream, if a session's would find pairs, and each state is among the `bound` inputs.
+
+        A language that has a stream of its own needs no sizes.
+        """
+        recipe = StreamRecipe(self.signature, lambda: self._model, self._folder)
+        inputs = {field.name: field for field in bound}
+        if not recipe.pairs or not inputs.keys() >= set(recipe.pairs.values()):
             return None
-        inputs = {field.name: field for field in self.inputs if not field.has_default}
         outputs = {field.name: field for field in self.typed_outputs}
         tensors = recipe.tensor_states() if with_sizes else {}
         states = [
@@ -190,7 +189,8 @@ class Description:
         if any(_kinds(state.input.info) != _kinds(state.output.info) for state in states):
             return None  # Its second call could not work.
         switch = None if recipe.switch is None else inputs.pop(recipe.switch)
-        return StreamDescription(list(inputs.values()), list(outputs.values()), states, switch)
+        fed = [field for field in inputs.values() if not field.has_default]
+        return StreamDescription(fed, list(outputs.values()), states, switch)
 
     @cached_property
     def tensors_file(self) -> TensorsFile:
@@ -207,6 +207,9 @@ class Description:
             lowered = ModelProto()
             lowered.CopyFrom(self._model)
             lower_containers(lowered)
+            assert not isinstance(self._source, Signature)
+            with naming_file(self._source):
+                read_external_data(lowered, self._folder)
             signature = signature_of(lowered)
         record = record_of(signature)
         outputs = {name: info or self._inferred.get(name) for name, info in signature.outputs.items()}

@@ -3,13 +3,21 @@
 import os
 from pathlib import Path
 
-from onnx import ModelProto
-
 from onnxbind._util import StrPath, decode_text, refuse_overwriting, write_atomically
 from onnxbind.bindings._description import Bindable
 from onnxbind.bindings._languages import LANGUAGES, SourceOptions, described
-from onnxbind.errors import FormatError
-from onnxbind.graphs import files_of, load_model, read_external_data, save_model, stored_tensors
+from onnxbind.errors import FormatError, Problem, ValidationError
+from onnxbind.graphs import files_of, load_model, save_model, stored_tensors
+
+_OTHER_SOURCES = (".c", ".cc", ".cjs", ".cpp", ".cs", ".cxx", ".java", ".js", ".jsx", ".mjs", ".rs", ".tsx")
+
+
+def _language_of(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if suffix in _OTHER_SOURCES:
+        note = "name the file .py, .ts or .hpp, or give the language"
+        raise ValidationError(Problem(str(path), "the suffix of a binding", repr(path.suffix), note))
+    return next((name for name, each in LANGUAGES.items() if suffix in each.suffixes), "python")
 
 
 class _Files:
@@ -19,12 +27,10 @@ class _Files:
         self.path = Path(path)
         self.tensors_path = self.path.parent / f"{self.path.stem}.tensors.onnx"
         if language is None:
-            suffix = self.path.suffix.lower()
-            language = next((name for name, each in LANGUAGES.items() if suffix in each.suffixes), "python")
+            language = _language_of(self.path)
         description = described(model, language, pydantic=pydantic)
         self.source = LANGUAGES[language].source(description, SourceOptions(self.path.stem, pydantic))
         self.tensors = description.tensors_file.model if LANGUAGES[language].carries_only_tensors else None
-        self.folder = description.folder
 
     def is_source_current(self) -> bool:
         """Git and editors may have changed its line ends, or added a byte order mark."""
@@ -34,19 +40,16 @@ class _Files:
             return False
 
     def is_model_current(self) -> bool:
-        """The name of a data file differs each time, so the models are compared with their data inside."""
+        """Past 2 GiB the weights are in a file whose name differs each time, so no bytes are compared."""
         if self.tensors is None:
             return True
         try:
             stored = load_model(self.tensors_path, external_data=True)
         except (FileNotFoundError, FormatError):
             return False
-        wanted = ModelProto()
-        wanted.CopyFrom(self.tensors)
-        read_external_data(wanted, self.folder)
-        for tensor in [*stored_tensors(stored), *stored_tensors(wanted)]:
+        for tensor in [*stored_tensors(stored), *stored_tensors(self.tensors)]:
             tensor.ClearField("data_location")
-        return stored.SerializeToString() == wanted.SerializeToString()
+        return stored == self.tensors
 
 
 def write_binding(
@@ -62,7 +65,7 @@ def write_binding(
     sources = files_of(Path(model)) if isinstance(model, str | os.PathLike) else []
     refuse_overwriting(paths, sources)
     if files.tensors is not None and not files.is_model_current():
-        save_model(files.tensors, files.tensors_path, files.folder, keep=sources)
+        save_model(files.tensors, files.tensors_path, keep=sources)
     write_atomically(files.path, files.source.encode())
     return paths
 

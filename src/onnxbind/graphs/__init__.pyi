@@ -18,6 +18,7 @@ from ._cut import cut as cut
 from ._cut import has_type as has_type
 from ._cut import inferred_declarations as inferred_declarations
 from ._cut import lift_body as lift_body
+from ._cut import takes_overrides as takes_overrides
 from ._cut import typed_values as typed_values
 from ._cut import without_weights as without_weights
 from ._edit import NodeBuilder as NodeBuilder

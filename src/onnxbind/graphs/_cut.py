@@ -20,6 +20,7 @@ from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs._boundary import declared_dims
 from onnxbind.graphs._extract import declarations, extract, require_values, without_graph
 from onnxbind.graphs._walk import captured_names, defined_names, initializer_names, nested_graphs
+from onnxbind.typeinfo import Signature
 
 # The node and attribute that hold a nested graph, at each level from the main graph down.
 Location: TypeAlias = tuple[tuple[int, str], ...]
@@ -55,6 +56,11 @@ def inferred_declarations(model: ModelProto) -> dict[str, ValueInfoProto]:
         return declarations(infer_shapes(without_weights(model), data_prop=True).graph)
     except InferenceError:
         return declarations(model.graph)
+
+
+def takes_overrides(signature: Signature) -> bool:
+    """Whether a runtime lets a call override a default. An old model only lists its weights so."""
+    return not 0 < signature.metadata.ir_version < FIRST_IR_WITH_OVERRIDES
 
 
 def has_type(value: ValueInfoProto) -> bool:

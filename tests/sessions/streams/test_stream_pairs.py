@@ -330,3 +330,26 @@ def test_an_initializer_that_can_be_overridden_may_be_named_as_state():
 def test_bad_pairs_are_refused(state, message):
     with pytest.raises(ValidationError, match=message):
         with_names("ab", "pq").stream(state=state)
+
+
+LEARNT = """g(float[?,1,1] x, float[1,1,1] HIDDEN, float[1,1,1] c0, float[1,4,1] w)
+    => (float[?,1,1,1] y, float[1,1,1] NEXT, float[1,1,1] cn)
+    <float[1,1,1] HIDDEN = {0.5}, float[1,4,1] w = {1, 2, 3, 4}, float[1,4,1] r = {4, 3, 2, 1}> {
+    y, NEXT, cn = LSTM<hidden_size = 1>(x, w, r, "", "", HIDDEN, c0)
+}"""
+
+
+@pytest.mark.parametrize(("name", "following"), [("h0", "hn"), ("learnt", "last")])
+def test_a_state_with_a_default_is_carried_too(name, following):
+    layer = session(LEARNT.replace("HIDDEN", name).replace("NEXT", following))
+    x = np.linspace(-1, 1, 4, dtype=np.float32).reshape(4, 1, 1)
+    stream = layer.stream()
+    assert stream.pairs == {"cn": "c0", following: name}
+    steps = [stream.run({"x": each[None]})["y"] for each in x]
+    whole = layer.run({"x": x, "c0": np.zeros((1, 1, 1))})["y"]
+    np.testing.assert_allclose(np.concatenate(steps), whole, atol=1e-6)
+
+
+def test_a_weight_of_an_old_model_is_no_state():
+    text = LEARNT.replace("HIDDEN", "h0").replace("NEXT", "hn").replace("] w)", "] w, float[1,4,1] r)")
+    assert session(model(text, opset=8, ir_version=3)).stream().pairs == {"cn": "c0"}

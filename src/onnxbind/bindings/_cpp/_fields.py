@@ -77,7 +77,7 @@ class Visitors:
 
 def _compared_as(element: ElementType) -> str:
     if element is ElementType.STRING:
-        return "std::string"
+        return "std::string_view"
     if element.is_floating:
         return "double"
     return "std::uint64_t" if element is ElementType.UINT64 else "std::int64_t"

@@ -13,8 +13,8 @@ unsigned using virtual void volatile wchar_t while xor xor_eq
 """
 # A member of one of these names would change what the types beside it mean.
 _OURS = """
-Float4E2M1x2 Float8E8M0 Inputs Int2x4 Int4x2 Ort Outputs SparseTensor State StepInputs StepOutputs Tensor
-UInt2x4 UInt4x2 std
+Float4E2M1x2 Float8E8M0 Inputs Int2x4 Int4x2 Ort Outputs OwnedTensor SparseTensor State StepInputs
+StepOutputs Tensor UInt2x4 UInt4x2 std
 """
 _MACROS = """
 BUFSIZ CSIGNAL DELETE EOF ERROR FALSE IN INFINITY MAXFLOAT NAN NDEBUG NFDBITS NULL NZERO OPTIONAL OUT TRUE

@@ -23,10 +23,10 @@ def literal(text: str | bytes) -> str:
 
 
 def item(value: str | int | float) -> str:
-    """A text for a `std::string`, or a number."""
+    """A text for a `std::string_view`, or a number."""
     if isinstance(value, str):
         size = len(value.encode(errors="surrogatepass"))
-        return f"std::string({literal(value)}, {size})" if "\0" in value else literal(value)
+        return f"std::string_view({literal(value)}, {size})" if "\0" in value else literal(value)
     if isinstance(value, float):
         return repr(value) if math.isfinite(value) else f"{'-' if value < 0 else ''}HUGE_VAL"
     if value < -_LONG_MAX:

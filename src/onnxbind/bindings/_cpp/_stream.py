@@ -1,19 +1,43 @@
 """The class that carries a model's state from call to call."""
 
+import re
 from string import Template
 
 from onnxbind.bindings._code import Code, between, call, flat
 from onnxbind.bindings._cpp._spelling import STYLE, braces, literal
-from onnxbind.bindings._cpp._types import Members
+from onnxbind.bindings._cpp._types import Members, cpp_type, held_type
 from onnxbind.bindings._description import StatePair, StreamDescription
 from onnxbind.bindings._helpers import Helpers
 from onnxbind.sessions import FirstSize, StateRecipe
-from onnxbind.typeinfo import OptionalInfo
+from onnxbind.typeinfo import OptionalInfo, SequenceInfo, without_optional
 
 METHOD = """
   /** A new series of calls, which carries the model's state. It shares the session. */
   Stream stream() const;
 """
+
+_STRUCTS = Template("""
+${inputs}
+${outputs}
+/** A tensor that copies a view, so that a state depends on no data of the caller's. */
+template <class T>
+struct OwnedTensor : Tensor<T> {
+  OwnedTensor() = default;
+  OwnedTensor(const Tensor<T>& tensor) : Tensor<T>(tensor) {
+    if (this->owner) return;
+    Tensor<T>::operator=({std::vector<T>(tensor.data.begin(), tensor.data.end()), tensor.dims});
+  }
+  template <class Items = std::vector<T>>
+  OwnedTensor(Items&& items, std::vector<std::int64_t> sizes)
+      : OwnedTensor(Tensor<T>(std::forward<Items>(items), std::move(sizes))) {}
+};
+
+/** What a stream carries from one step to the next. */
+struct State {
+${held}};
+
+class Stream;
+""")
 
 _CLASS = Template("""
 /** Calls that carry state from each to the next. Use one from one thread at a time. */
@@ -42,15 +66,16 @@ inline Stream Model::stream() const { return Stream(*this); }
 
 
 def structs(stream: StreamDescription, members: Members) -> str:
-    held = [state.input for state in stream.states]
-    parts = [
-        members.struct("StepInputs", "What a step of a stream takes.", stream.inputs),
-        members.struct("StepOutputs", "What a step of a stream returns.", stream.outputs),
-        members.struct(
-            "State", "What a stream carries from one step to the next.", held, with_comments=False
-        ),
-    ]
-    return "\n".join(["", *parts, "class Stream;\n"])
+    held = [f"  {_held_as(state)} {members[state.input]}{{}};\n" for state in stream.states]
+    return _STRUCTS.substitute(
+        inputs=members.struct("StepInputs", "What a step of a stream takes.", stream.inputs),
+        outputs=members.struct("StepOutputs", "What a step of a stream returns.", stream.outputs),
+        held="".join(held),
+    )
+
+
+def _held_as(state: StatePair) -> str:
+    return re.sub(r"\bTensor<", "OwnedTensor<", cpp_type(held_type(state.input)))
 
 
 def stream_class(stream: StreamDescription, members: Members, helpers: Helpers) -> str:
@@ -59,21 +84,26 @@ def stream_class(stream: StreamDescription, members: Members, helpers: Helpers) 
     statements: list[Code] = []
     feeding: list[Code] = [f"inputs.{members[field]} = {step[field.name]};" for field in stream.inputs]
     for state in stream.states:
-        value: Code = f"state.{members[state.input]}"
-        if state.tensor is not None:
-            layout = _layout(state.tensor, step)
-            if flat(layout) not in layouts:
-                layouts[flat(layout)] = f"layout_{len(layouts) + 1}"
-                statements.append(between(f"const Layout {layouts[flat(layout)]}", layout, ";"))
-            value = call(helpers.use("held"), literal(state.input.name), value, layouts[flat(layout)])
-        feeding.append(between(f"inputs.{members[state.input]} = ", value, ";"))
+        member = members[state.input]
+        if state.tensor is None:
+            feeding.append(_assignment(state, f"inputs.{member}", f"state.{member}"))
+            continue
+        layout = _layout(state.tensor, step)
+        if flat(layout) not in layouts:
+            layouts[flat(layout)] = f"layout_{len(layouts) + 1}"
+            statements.append(between(f"const Layout {layouts[flat(layout)]}", layout, ";"))
+        # Until it is set, the model takes its default.
+        condition, access = (f"if (state.{member}) ", "*") if state.input.has_default else ("", "")
+        value = call(
+            helpers.use("held"), literal(state.input.name), f"{access}state.{member}", layouts[flat(layout)]
+        )
+        feeding.append(between(f"{condition}inputs.{member} = ", value, ";"))
     statements += ["Inputs inputs;", *feeding]
     if stream.switch is not None:
         statements += _switch(stream, members)
     statements += ["Outputs outputs = model_.run(inputs, options);", "State next;"]
     for state in stream.states:
-        following = _following(state, members, helpers, has_switch=stream.switch is not None)
-        statements.append(between(f"next.{members[state.input]} = ", following, ";"))
+        statements.append(_following(state, members, helpers, has_switch=stream.switch is not None))
     results = braces(f"std::move(outputs.{members[field]})" for field in stream.outputs)
     statements += ["state = std::move(next);", between("return ", results, ";")]
     return _CLASS.substitute(statements=STYLE.block(statements, 4))
@@ -107,7 +137,7 @@ def _size(size: FirstSize, step: dict[str, str]) -> Code:
 
 def _switch(stream: StreamDescription, members: Members) -> list[Code]:
     assert stream.switch is not None
-    tensors = [members[state.input] for state in stream.states if state.tensor is not None]
+    tensors = [members[state.input] for state in stream.states if _is_made(state)]
     return [
         "bool has_cache = true;",
         *(f"has_cache &= !state.{name}.data.empty();" for name in tensors),
@@ -120,9 +150,26 @@ def _following(state: StatePair, members: Members, helpers: Helpers, *, has_swit
     result = f"outputs.{members[state.output]}"
     if isinstance(state.output.info, OptionalInfo) and not isinstance(state.input.info, OptionalInfo):
         result += ".value()"
-    if state.tensor is None:
-        return f"std::move({result})"
+    if not _is_made(state):
+        return _assignment(state, f"next.{member}", result)
     if has_switch:
-        return call(helpers.use("following_cache"), f"inputs.{member}", result)
-    name = literal(state.input.name)
-    return call(helpers.use("following"), name, f"state.{member}", f"inputs.{member}", result)
+        value = call(helpers.use("following_cache"), f"inputs.{member}", result)
+    else:
+        name = literal(state.input.name)
+        value = call(helpers.use("following"), name, f"state.{member}", f"inputs.{member}", result)
+    return between(f"next.{member} = ", value, ";")
+
+
+def _is_made(state: StatePair) -> bool:
+    """Whether the stream makes the first value. Any other state starts empty, absent or as its default."""
+    return state.tensor is not None and not state.input.has_default
+
+
+def _assignment(state: StatePair, target: str, value: str) -> Code:
+    """A vector of one kind of tensor is not converted to one of the other by itself."""
+    if not isinstance(without_optional(state.input.info), SequenceInfo):
+        return f"{target} = {value};"
+    if not isinstance(state.input.info, OptionalInfo) and not state.input.has_default:
+        return f"{target}.assign({value}.begin(), {value}.end());"
+    filling = f"{target}.emplace(items->begin(), items->end());"
+    return f"if (const auto items = std::optional({value})) {{\n      {filling}\n    }}"

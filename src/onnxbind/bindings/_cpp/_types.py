@@ -139,11 +139,10 @@ class Members:
     def __getitem__(self, field: Port) -> str:
         return self._by_side[field.side][field.name]
 
-    def struct(self, name: str, comment: str, fields: list[Port], *, with_comments: bool = True) -> str:
+    def struct(self, name: str, comment: str, fields: list[Port]) -> str:
         lines = []
         for field in fields:
-            if with_comments:
-                lines.append(STYLE.comment(field.summary, 2))
+            lines.append(STYLE.comment(field.summary, 2))
             # With the braces, -Wextra lets a designated initializer leave a member out.
             lines.append(f"  {cpp_type(held_type(field))} {self[field]}{{}};\n")
         body = f"\n{''.join(lines)}" if lines else ""

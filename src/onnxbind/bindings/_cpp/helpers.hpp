@@ -260,16 +260,17 @@ std::string shown(T item) {
 }
 
 //: shown_string
-inline std::string shown(const std::string& item) {
+inline std::string shown(std::string_view item) {
   const char quote = item.find('\'') == item.npos ? '\'' : '"';
   std::string all(1, quote);
-  for (const unsigned char byte : item) {
+  for (const char letter : item) {
+    const int byte = letter & 0xff;
     if (all.size() >= 50 && (byte & 0xc0) != 0x80) return all + "...";
     if (byte == quote || byte == '\\') all += '\\';
     if (byte < 32 || byte == 127)
       all += text("\\x", std::hex, byte / 16, byte % 16);
     else
-      all += static_cast<char>(byte);
+      all += letter;
   }
   return all + quote;
 }
@@ -281,10 +282,10 @@ const T& plain(const T& item) {
 }
 
 //: plain_float16 < plain
-inline float plain(const Ort::Float16_t& item) { return item.ToFloat(); }
+inline double plain(const Ort::Float16_t& item) { return item.ToFloat(); }
 
 //: plain_bfloat16 < plain
-inline float plain(const Ort::BFloat16_t& item) { return item.ToFloat(); }
+inline double plain(const Ort::BFloat16_t& item) { return item.ToFloat(); }
 
 //: check_each < plain
 /** Reports the first element that is not allowed, and gives it. */
@@ -361,13 +362,13 @@ struct OneOf {
 //: OneOfTexts < check_each
 struct OneOfTexts {
   std::string_view expected;
-  std::set<std::string> known;
+  std::set<std::string_view> known;
 
-  static std::string spelling(std::string item) {
+  static std::string spelling(std::string_view category) {
+    std::string item(category);
     item.erase(0, item.find_first_not_of(' '));
     item.erase(item.find_last_not_of(' ') + 1);
-    for (char& letter : item)
-      letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter + 32) : letter;
+    for (char& letter : item) letter = std::tolower(letter, std::locale::classic());
     return item;
   }
 
@@ -625,8 +626,8 @@ inline void check_metadata(Problems& problems, const Ort::Session& session, std:
   Ort::AllocatorWithDefaultOptions allocator;
   const auto stated = session.GetModelMetadata().LookupCustomMetadataMapAllocated(key, allocator);
   std::uint32_t hash = 0x811c9dc5;
-  for (const unsigned char byte : std::string_view(stated ? stated.get() : "")) {
-    hash = (hash ^ byte) * 0x1000193;
+  for (const char byte : std::string_view(stated ? stated.get() : "")) {
+    hash = (hash ^ static_cast<unsigned char>(byte)) * 0x1000193;
   }
   if (hash == digest) return;
   problems.push_back(breaking(key, "the file states other labels, columns or constraints"));

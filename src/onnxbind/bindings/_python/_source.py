@@ -106,7 +106,7 @@ def module_source(description: Description, pydantic: bool) -> str:
         json_schema(signature.outputs)
     inputs = description.inputs
     outputs = description.outputs
-    stream = description.stream(with_sizes=False)
+    stream = description.stream(inputs, with_sizes=False)
     writer = _Writer(description, pydantic)
     arguments = [f"{writer.name(field)}={writer.name(field)}" for field in inputs]
     exported = ["SIGNATURE", "Inputs", "Model", "Outputs", *(["StepOutputs", "Stream"] if stream else [])]

@@ -95,7 +95,7 @@ def module_source(description: Description) -> str:
     tables = Tables(helpers)
     feeds = _define_types(inputs, file, tables)
     run = _run(description, file, feeds, helpers, tables)
-    stream = description.stream()
+    stream = description.stream(inputs)
     stream_class = "" if stream is None else _stream.stream_class(stream, helpers, tables)
     has_keys = any(form.keys is not None for form in file.outputs.values())
     relies_on_metadata = has_keys or stated_constraints(description.signature)

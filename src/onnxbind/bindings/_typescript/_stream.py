@@ -40,7 +40,7 @@ export class Stream {
   }
 
   set state(state: Partial<State>) {
-    this.series = { state };
+    this.series = { state: { ...state } };
   }
 
   reset(): void {
@@ -77,11 +77,11 @@ def stream_class(stream: StreamDescription, helpers: Helpers, tables: Tables) ->
     comment = "For each state, the output that is its next value, and its layout."
     tables.define("STATE", record(pairs), comment, after=" as const")
     if stream.switch is None:
-        feeds: Code = "const feeds = { ...held, ...given };"
+        feeds: Code = "const feeds: object = { ...held, ...given };"
         following = f"{helpers.use('following')}(series.state, held, "
     else:
         switch = f"{key(stream.switch.name)}: {helpers.use('cacheSwitch')}(series.state)"
-        feeds = between("const feeds = ", record({}, "...held", "...given", switch), ";")
+        feeds = between("const feeds: object = ", record({}, "...held", "...given", switch), ";")
         following = "followingCache(held, "
     results = record({field.name: member("outputs", field.name) for field in stream.outputs})
     return _CLASS.substitute(

@@ -69,7 +69,7 @@ def interface(name: str, comment: str, fields: list[Port]) -> str:
     members = []
     for field in fields:
         mark = "?" if field.side == "input" and field.may_be_absent else ""
-        spelt = literal(field.name) if field.name == "__proto__" else key(field.name)
+        spelt = field.name if field.name == "__proto__" else key(field.name)
         members.append(STYLE.comment(field.summary, 2))
         members.append(f"  {spelt}{mark}: {_annotation(field.info, is_input=field.side == 'input')};\n")
     return f"{STYLE.comment(comment)}export interface {name} {{\n{''.join(members)}}}\n"
@@ -183,7 +183,7 @@ class Tables:
         return call(use("asNumbers"), code) if element is ElementType.FLOAT16 else code
 
     def _shown(self, element: ElementType) -> str:
-        if element is ElementType.DOUBLE:
+        if element in (ElementType.DOUBLE, ElementType.FLOAT16):
             return self._helpers.use("shownDouble")
         if element.is_floating:
             return self._helpers.use("shownFloat")

@@ -265,6 +265,7 @@ function shownNumber(
 ) {
   if (Number.isNaN(number)) return "nan";
   if (!Number.isFinite(number)) return number < 0 ? "-inf" : "inf";
+  if (Object.is(number, -0)) return "-0.0";
   let digits = 1;
   while (round(Number(number.toPrecision(digits))) !== number) digits++;
   const near = Number(number.toPrecision(digits));

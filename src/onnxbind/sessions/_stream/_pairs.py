@@ -1,12 +1,12 @@
 """Finding which outputs of a model are the next values of its inputs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from itertools import islice
 
 from onnxbind._util import and_more
 from onnxbind.errors import Problem, ValidationError
-from onnxbind.graphs import InputRoles
+from onnxbind.graphs import InputRoles, takes_overrides
 from onnxbind.sessions._names import unknown_names
 from onnxbind.typeinfo import (
     NameHint,
@@ -49,6 +49,21 @@ def known_pairs(signature: Signature, roles: Callable[[], InputRoles]) -> dict[s
     unpaired = [name for name in signature.inputs if name not in pairs.values()]
     if len(unpaired) > 1 and _may_be_fed(signature, unpaired):  # One of them is the data.
         pairs = _by_operators(signature, roles(), unpaired) | pairs
+    return pairs | _with_defaults(signature, roles, pairs)
+
+
+def _with_defaults(
+    signature: Signature, roles: Callable[[], InputRoles], paired: Container[str]
+) -> dict[str, str]:
+    """The pairs whose input has a default, such as a learnt `h0`, which would start anew in each call."""
+    if not signature.overridable or not takes_overrides(signature):
+        return {}
+    outputs = {name: info for name, info in signature.outputs.items() if name not in paired}
+    rest = Signature(signature.overridable, outputs)
+    pairs = _by_names(rest)
+    unpaired = [name for name in rest.inputs if name not in pairs.values()]
+    if unpaired and _may_be_fed(rest, unpaired):
+        pairs = _by_operators(rest, roles(), unpaired) | pairs
     return pairs
 
 

@@ -72,7 +72,8 @@ class StreamRecipe:
         flags = [name for name in others if _is_flag(signature.inputs[name])]
         self.switch = next(filter(NameHint.CACHE_SWITCH.fits, flags), None)
         self._fed = [name for name in others if name != self.switch]
-        self._types = signature.inputs
+        self._types = signature.inputs | signature.overridable
+        self._read_model = read_model
         self._layout = StateLayout(signature, graph, part, self.pairs, self._fed, self.switch is not None, {})
 
     def tensor_states(self) -> dict[str, StateRecipe]:
@@ -85,7 +86,8 @@ class StreamRecipe:
         held = {name: self._or_unknown(name, shape) for name, shape in results[1].items()}
         ties = defaultdict(list)
         for tie in self._layout.all_ties(held, self._feeds(distinct)):
-            ties[tie.held].append(tie)
+            if tie.dim or self._read_model() is not None:
+                ties[tie.held].append(tie)
         return {
             name: StateRecipe(_first(calls, [shapes[name] for shapes in results]), tuple(ties[name]))
             for name in held
@@ -125,16 +127,21 @@ class StreamRecipe:
         feeds = self._feeds(sizes)
         dims = {self._dims(name)[axis]: size for ((name, axis), *_), size in sizes.items()}
         named = {dim: size for dim, size in dims.items() if not is_anonymous(dim)}
-        shapes: dict[str, list[int] | str] = {}
-        for name in self._states:
-            if isinstance(self._types[name], TensorInfo):
-                try:
-                    shapes[name] = self._layout.first_shape(name, feeds, named)
-                except ValidationError as error:
-                    shapes[name] = error.problems[0].note.partition("; assign")[0]
-                except OnnxBindError:  # The part that was to be measured refused the made-up call.
-                    shapes[name] = "only a real call tells its sizes"
-        return shapes
+        tensors = [name for name in self._states if isinstance(self._types[name], TensorInfo)]
+        return {name: self._first_shape(name, feeds, named) for name in tensors}
+
+    def _first_shape(self, name: str, feeds: dict[str, Any], named: dict[str, int]) -> list[int] | str:
+        unnamed = [
+            axis for axis in self._layout.free_axes(name) if self._layout.dims(name)[axis] not in named
+        ]
+        if unnamed and self._read_model() is None:  # Its batch would be a guess.
+            return f"only the model's nodes tell the size of axis {unnamed[0]}, and a signature has none"
+        try:
+            return self._layout.first_shape(name, feeds, named)
+        except ValidationError as error:
+            return error.problems[0].note.partition("; assign")[0]
+        except OnnxBindError:  # The part that was to be measured refused the made-up call.
+            return "only a real call tells its sizes"
 
 
 def _is_flag(info: TypeInfo | None) -> bool:

@@ -69,6 +69,9 @@ AS_IN_A_SESSION = {
         [{}, {"b": ones(1)}, {"a": ones(1), "b": ones(1, 1)}, {"a": ones(1, 1), "b": ones(2)}],
     ),
     "optional": Job(echo(x="optional(float[2])"), [{}, {"x": None}, {"x": ones(2)}, {"x": ones(3)}]),
+    "passed through": Job(
+        passing_through(x="float[?]", y="optional(float[?])"), [{"x": ones(2), "y": ones(3)}]
+    ),
     "untrue items": Job(echo(x="seq(float[2])"), [{"x": [ones(3), ones(1, 2)]}]),
     "float": ranged("float[?]", 0, 0.1, [[each] for each in FLOATS], np.float32),
     "double": ranged("double[?]", 0, 0.1, [[each] for each in [*FLOATS, 1e15, 1e16]], np.float64),
@@ -139,6 +142,7 @@ def test_a_call_is_refused_as_a_session_refuses_it(language, tmp_path):
     jobs = dict(AS_IN_A_SESSION)
     if language == "cpp":
         jobs["bfloat16"] = ranged("bfloat16[?]", 0, 1, [[0.5], [1.3]], ml_dtypes.bfloat16)
+        jobs["a NUL"] = categorised("string[?]", ["a\0b"], [["a\0b"], ["zzz"]], object)
         jobs["integer keys"] = Job(
             stating(passing_through(x="map(int64, string)"), {"categories": {"x": ["a"]}}),
             [{"x": {-3: "a"}}, {"x": {-3: "zz"}}],

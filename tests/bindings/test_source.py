@@ -130,6 +130,8 @@ def test_a_map_operator_shows_that_a_maps_values_are_scalars(language):
 def test_cpp_leaves_out_a_default_that_no_call_can_override():
     assert "std::optional<Tensor<float>> w" in generate(model(DEFAULTED), language="cpp")
     assert "w{}" not in generate(model(DEFAULTED, opset=8, ir_version=3), language="cpp")
+    optional = Signature({}, {"y": parse("float")}, {"w": parse("optional(float)")})
+    assert " std::optional<Tensor<float>> w" in generate(optional, language="cpp")
     odd = Signature({}, {"y": parse("float")}, {"w": parse("complex64")})
     assert "w{}" not in generate(odd, language="cpp")
 

@@ -52,7 +52,7 @@ from onnxbind.values import (
 Bindable: TypeAlias = StrPath | bytes | ModelProto | Signature
 
 
-class Port(NamedTuple):
+class BoundField(NamedTuple):
     """An input or an output. `notes` are its constraints in words, the derived ones too."""
 
     side: str
@@ -78,18 +78,18 @@ class Port(NamedTuple):
 class StatePair(NamedTuple):
     """An input that a stream feeds from an output. `tensor` is None for a container, which starts empty."""
 
-    input: Port
-    output: Port
+    input: BoundField
+    output: BoundField
     tensor: StateRecipe | None
 
 
 class StreamDescription(NamedTuple):
     """`inputs` and `outputs` are those of a step. The stream sets `switch` once it has a cache."""
 
-    inputs: list[Port]
-    outputs: list[Port]
+    inputs: list[BoundField]
+    outputs: list[BoundField]
     states: list[StatePair]
-    switch: Port | None
+    switch: BoundField | None
 
 
 class TensorsFile(NamedTuple):
@@ -126,13 +126,13 @@ class Description:
         self.columns = _among(self.signature.constraints.columns, self.signature.inputs)
 
     @cached_property
-    def inputs(self) -> list[Port]:
+    def inputs(self) -> list[BoundField]:
         """The inputs that a call must give, then those that have a default."""
         signature = self.signature
         types = signature.inputs | signature.overridable
         stated = stated_constraints(signature)
         return [
-            Port(
+            BoundField(
                 "input",
                 name,
                 info,
@@ -144,21 +144,21 @@ class Description:
         ]
 
     @cached_property
-    def outputs(self) -> list[Port]:
+    def outputs(self) -> list[BoundField]:
         """The outputs, with the types that the model declares."""
         types = self.signature.outputs
         constraints = self.signature.constraints
         return [
-            Port("output", name, info, constraint_notes(name, types, constraints), [])
+            BoundField("output", name, info, constraint_notes(name, types, constraints), [])
             for name, info in types.items()
         ]
 
     @cached_property
-    def typed_outputs(self) -> list[Port]:
+    def typed_outputs(self) -> list[BoundField]:
         """The outputs, with the inferred type for each that the model leaves without one."""
         return [field._replace(info=field.info or self._inferred.get(field.name)) for field in self.outputs]
 
-    def has_map_of_tensors(self, field: Port) -> bool:
+    def has_map_of_tensors(self, field: BoundField) -> bool:
         """Whether a field has a map whose values are no scalars, which no runtime holds."""
         for level in levels(field.info):
             if not isinstance(level, MapInfo):
@@ -171,7 +171,7 @@ class Description:
                 return not any(node.op_type in ("DictVectorizer", "CastMap", "ZipMap") for node in nodes)
         return False
 
-    def stream(self, bound: Iterable[Port], *, with_sizes: bool = True) -> StreamDescription | None:
+    def stream(self, bound: Iterable[BoundField], *, with_sizes: bool = True) -> StreamDescription | None:
         """The stream, if a session's would find pairs, and each state is among the `bound` inputs.
 
         A language that has a stream of its own needs no sizes.

@@ -4,7 +4,7 @@ from onnxbind.bindings._checks import CategoryCheck, Check, RangeCheck, SizeChec
 from onnxbind.bindings._code import Code, between, call, flat
 from onnxbind.bindings._cpp._spelling import STYLE, braces, item, literal
 from onnxbind.bindings._cpp._types import Members
-from onnxbind.bindings._description import Port
+from onnxbind.bindings._description import BoundField
 from onnxbind.bindings._helpers import Helpers
 from onnxbind.typeinfo import ElementType, MapInfo, SequenceInfo, TensorInfo, fixed_size, levels
 from onnxbind.values import innermost
@@ -19,7 +19,7 @@ class Visitors:
         self._rule_names: dict[str, str] = {}
         self.rules: list[Code] = []
 
-    def each_field(self, parameter: str, fields: list[Port]) -> str:
+    def each_field(self, parameter: str, fields: list[BoundField]) -> str:
         """`parameter` is the struct's type."""
         if not fields:
             return f"template <class Visit>\nvoid each_field({parameter}&, Visit) {{}}\n"
@@ -27,7 +27,7 @@ class Visitors:
         head = f"template <class Visit>\nvoid each_field({parameter}& values, Visit visit) {{\n"
         return f"{head}{STYLE.block(visits, 2)}}}\n"
 
-    def _visit(self, field: Port) -> Code:
+    def _visit(self, field: BoundField) -> Code:
         tensor = innermost(field.info)
         assert tensor is not None
         # As in a session, an item's declared shape is not enforced: exporters get it wrong.

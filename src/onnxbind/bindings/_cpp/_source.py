@@ -17,7 +17,7 @@ from onnxbind.bindings._cpp._types import (
     obstacle,
     use_helpers,
 )
-from onnxbind.bindings._description import Description, Port, stated_digest
+from onnxbind.bindings._description import BoundField, Description, stated_digest
 from onnxbind.bindings._helpers import Helpers
 from onnxbind.graphs import takes_overrides
 from onnxbind.typeinfo import (
@@ -199,7 +199,7 @@ def header_source(description: Description, name: str) -> str:
     )
 
 
-def _is_bound(field: Port, description: Description) -> bool:
+def _is_bound(field: BoundField, description: Description) -> bool:
     """An input with a default is left out if no call could give it. Any other field must be carried."""
     cause = obstacle(field, description)
     if field.has_default:
@@ -209,7 +209,7 @@ def _is_bound(field: Port, description: Description) -> bool:
     return True
 
 
-def _own_types(fields: list[Port]) -> Iterator[str]:
+def _own_types(fields: list[BoundField]) -> Iterator[str]:
     used = {element for field in fields for element in elements_of(field)}
     for element, name in OWN_ELEMENTS.items():
         if element in used:
@@ -242,7 +242,7 @@ def _constants(name: str, comment: str, lists: Mapping[str, Choices | None]) -> 
     )
 
 
-def _empty_sequences(inputs: list[Port]) -> str:
+def _empty_sequences(inputs: list[BoundField]) -> str:
     present = (without_optional(field.info) for field in inputs)
     sequences = {cpp_type(info.element): info for info in present if isinstance(info, SequenceInfo)}
     if not sequences:
@@ -274,7 +274,9 @@ def _loading(description: Description, calls: Helpers) -> list[str]:
     ]
 
 
-def _running(inputs: list[Port], outputs: list[Port], members: Members, calls: Helpers) -> list[str]:
+def _running(
+    inputs: list[BoundField], outputs: list[BoundField], members: Members, calls: Helpers
+) -> list[str]:
     """onnxruntime gives a numeric input that is also an output back as it is. It copies all else."""
     fed = {field.name for field in inputs}
     copies = []

@@ -1,7 +1,7 @@
 """The C++ type of each ONNX type, and the helpers that carry it."""
 
 from onnxbind.bindings._cpp._spelling import STYLE, identifiers
-from onnxbind.bindings._description import Description, Port
+from onnxbind.bindings._description import BoundField, Description
 from onnxbind.bindings._helpers import Helpers
 from onnxbind.typeinfo import (
     ElementType,
@@ -47,7 +47,7 @@ _MAP_VALUES = (*_MAP_KEYS, ElementType.FLOAT, ElementType.DOUBLE)
 _NOT_IN_SEQUENCES = (ElementType.FLOAT8E8M0, ElementType.FLOAT4E2M1, ElementType.UINT2, ElementType.INT2)
 
 
-def obstacle(field: Port, description: Description) -> str | None:
+def obstacle(field: BoundField, description: Description) -> str | None:
     """Why onnxruntime's C++ API cannot take or give a field, if it cannot."""
     if "\0" in field.name:
         return "onnxruntime cuts a name at a NUL; change it with `edit --rename`"
@@ -84,7 +84,7 @@ def _is_carried(info: TypeInfo) -> bool:
     return False
 
 
-def held_type(field: Port) -> TypeInfo:
+def held_type(field: BoundField) -> TypeInfo:
     """An input that has a default may be left out, as an optional may."""
     assert field.info is not None
     return (
@@ -108,7 +108,7 @@ def cpp_type(info: TypeInfo) -> str:
     return f"Tensor<{ELEMENTS[info.element_type]}>"
 
 
-def elements_of(field: Port) -> list[ElementType]:
+def elements_of(field: BoundField) -> list[ElementType]:
     """The element types in a field, with those of a map's keys."""
     found = (
         getattr(level, name, None) for level in levels(field.info) for name in ("key_type", "element_type")
@@ -116,7 +116,7 @@ def elements_of(field: Port) -> list[ElementType]:
     return [element for element in found if element is not None]
 
 
-def use_helpers(field: Port, helpers: Helpers) -> None:
+def use_helpers(field: BoundField, helpers: Helpers) -> None:
     for level in levels(held_type(field)):
         if type(level) in _KINDS:
             helpers.use(f"{_KINDS[type(level)]}_{field.side}")
@@ -130,16 +130,16 @@ def use_helpers(field: Port, helpers: Helpers) -> None:
 class Members:
     """The identifier of each input and output. It is the same in every struct."""
 
-    def __init__(self, inputs: list[Port], outputs: list[Port]) -> None:
+    def __init__(self, inputs: list[BoundField], outputs: list[BoundField]) -> None:
         self._by_side = {
             "input": identifiers(field.name for field in inputs),
             "output": identifiers(field.name for field in outputs),
         }
 
-    def __getitem__(self, field: Port) -> str:
+    def __getitem__(self, field: BoundField) -> str:
         return self._by_side[field.side][field.name]
 
-    def struct(self, name: str, comment: str, fields: list[Port]) -> str:
+    def struct(self, name: str, comment: str, fields: list[BoundField]) -> str:
         lines = []
         for field in fields:
             lines.append(STYLE.comment(field.summary, 2))

@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from onnxbind.bindings._description import Port
+from onnxbind.bindings._description import BoundField
 from onnxbind.typeinfo import (
     ElementType,
     MapInfo,
@@ -63,7 +63,7 @@ class Accepted:
     def __init__(self) -> None:
         self.aliases: dict[str, str] = {}
 
-    def __call__(self, field: Port) -> str:
+    def __call__(self, field: BoundField) -> str:
         given = self._of(field.info)
         return f"{given.removesuffix(' | None')} | None" if field.may_be_absent else given
 

@@ -1,7 +1,7 @@
 """What `bind --pydantic` writes in place of the attrs classes."""
 
 from onnxbind.bindings._code import Brackets, Code, call
-from onnxbind.bindings._description import Port
+from onnxbind.bindings._description import BoundField
 from onnxbind.bindings._python._spelling import literal
 
 # The attributes of pydantic's BaseModel, and the names that a field's annotation uses.
@@ -15,7 +15,7 @@ RESERVED = frozenset(_TAKEN.split())
 IMPORTED = frozenset({"Annotated", "BaseInputs", "BaseOutputs", "JsonField", "run_request"})
 
 
-def annotated(field: Port, identifier: str, annotation: Code) -> Code:
+def annotated(field: BoundField, identifier: str, annotation: Code) -> Code:
     """An annotation with the field's codec, and with its name in JSON if that is not its identifier."""
     name = literal(field.name)
     parts = [annotation, call("JsonField", "SIGNATURE", name, f"is_input={field.side == 'input'}")]

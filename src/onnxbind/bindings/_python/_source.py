@@ -8,7 +8,7 @@ import attrs
 
 import onnxbind.bindings._python._pydantic as _pydantic
 from onnxbind.bindings._code import Brackets, Code, between, call
-from onnxbind.bindings._description import Description, Port, StreamDescription
+from onnxbind.bindings._description import BoundField, Description, StreamDescription
 from onnxbind.bindings._python._annotations import Accepted, returned
 from onnxbind.bindings._python._spelling import STYLE, identifiers, literal, value
 from onnxbind.typeinfo import Signature, TypeInfo
@@ -143,7 +143,7 @@ class _Writer:
             "output": identifiers([field.name for field in description.outputs], reserved),
         }
 
-    def name(self, field: Port) -> str:
+    def name(self, field: BoundField) -> str:
         return self._identifiers[field.side][field.name]
 
     def names_used(self, *, has_stream: bool) -> set[str]:
@@ -167,10 +167,10 @@ class _Writer:
         lines = "".join(f"{name} = {meaning}\n" for name, meaning in self._accepted.aliases.items())
         return f"\n# Nested lists, by their depth.\n{lines}" if lines else ""
 
-    def _annotation(self, field: Port) -> str:
+    def _annotation(self, field: BoundField) -> str:
         return self._accepted(field) if field.side == "input" else returned(field.info)
 
-    def fields(self, fields: list[Port], *, pydantic: bool) -> str:
+    def fields(self, fields: list[BoundField], *, pydantic: bool) -> str:
         """Each field with its own docstring, which editors show: its name, type and constraints."""
         lines = []
         for field in fields:
@@ -181,7 +181,7 @@ class _Writer:
             lines.append(f"    {literal(field.summary)}\n")
         return "\n" + "".join(lines) if lines else ""
 
-    def call_head(self, fields: list[Port], result: str) -> str:
+    def call_head(self, fields: list[BoundField], result: str) -> str:
         parameters = [f"{self.name(field)}: {self._annotation(field)}{_default(field)}" for field in fields]
         items = ["self", "*", *parameters] if parameters else ["self"]
         return STYLE.laid_out(Brackets("def __call__(", items, f") -> {result}:", is_open=bool(fields)), 4)
@@ -198,7 +198,7 @@ class _Writer:
                 statements.append(f"    feeds[{literal(field.name)}] = inputs.{self.name(field)}")
         return STYLE.block(statements, 8)
 
-    def results(self, kind: str, fields: list[Port], results: str) -> str:
+    def results(self, kind: str, fields: list[BoundField], results: str) -> str:
         values = [f"{self.name(field)}={results}[{literal(field.name)}]" for field in fields]
         return STYLE.laid_out(between("return ", call(kind, *values)), 8)
 
@@ -218,7 +218,7 @@ class _Writer:
         )
 
 
-def _default(field: Port) -> str:
+def _default(field: BoundField) -> str:
     return " = None" if field.side == "input" and field.may_be_absent else ""
 
 

@@ -5,7 +5,7 @@ from string import Template
 
 import onnxbind.bindings._typescript._stream as _stream
 from onnxbind.bindings._code import Code, between, call
-from onnxbind.bindings._description import Description, Port, TensorsFile, stated_digest
+from onnxbind.bindings._description import BoundField, Description, TensorsFile, stated_digest
 from onnxbind.bindings._helpers import Helpers
 from onnxbind.bindings._typescript._containers import packed, unpacked
 from onnxbind.bindings._typescript._spelling import STYLE, array, member, record
@@ -130,7 +130,7 @@ def _constant(name: str, comment: str, lists: Mapping[str, Choices]) -> str:
     return f"\n{STYLE.comment(comment)}{STYLE.laid_out(statement)}"
 
 
-def _define_types(inputs: list[Port], file: TensorsFile, tables: Tables) -> str:
+def _define_types(inputs: list[BoundField], file: TensorsFile, tables: Tables) -> str:
     """Gives the name of the table that has the file's inputs."""
     tables.of_types("INPUTS", "", {field.name: tables.checked(field) for field in inputs})
     feeds = "INPUTS"
@@ -165,7 +165,7 @@ def _run(
     return [*statements, between("return ", record(values), " as Outputs;")]
 
 
-def _keys(field: Port, form: TensorForm, description: Description, tables: Tables) -> str:
+def _keys(field: BoundField, form: TensorForm, description: Description, tables: Tables) -> str:
     """The constant that holds a ZipMap's keys. They are the output's labels, unless others are stated."""
     if form.keys is None:
         return ""

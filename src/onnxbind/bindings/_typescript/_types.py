@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from onnxbind.bindings._checks import CategoryCheck, Check, RangeCheck, SizeCheck
 from onnxbind.bindings._code import Code, between, call, flat
-from onnxbind.bindings._description import Description, Port
+from onnxbind.bindings._description import BoundField, Description
 from onnxbind.bindings._helpers import Helpers
 from onnxbind.bindings._typescript._spelling import STYLE, array, key, literal, number, record
 from onnxbind.typeinfo import (
@@ -40,7 +40,7 @@ _FEWEST_SHARING = 3  # A type that so many values have gets a name, if it is lon
 _LONG = 30
 
 
-def require_carried(field: Port, description: Description) -> None:
+def require_carried(field: BoundField, description: Description) -> None:
     """Refuse a field that onnxruntime-web or onnxruntime-node cannot take or give."""
     if "\0" in field.name or (field.name == "__proto__" and field.side == "output"):
         raise field.refusal(
@@ -63,7 +63,7 @@ def require_carried(field: Port, description: Description) -> None:
         raise field.refusal("a map in TypeScript holds single numbers or texts")
 
 
-def interface(name: str, comment: str, fields: list[Port]) -> str:
+def interface(name: str, comment: str, fields: list[BoundField]) -> str:
     if not fields:
         return f"{STYLE.comment(comment)}export type {name} = Record<string, never>;\n"
     members = []
@@ -139,7 +139,7 @@ class Tables:
             return call("tensorType", element, literal(str(info)))
         return call(self._helpers.use("tensor"), element, *map(_dim, info.shape))
 
-    def checked(self, field: Port) -> Code:
+    def checked(self, field: BoundField) -> Code:
         """The type that checks an input, with its constraints."""
         return self._checked(field.info, field.checks, is_item=False)
 

@@ -136,6 +136,19 @@ def test_external_data_goes_into_the_tensors_file(folder):
         write_binding(source, out / "big.ts")
 
 
+def test_the_tensors_file_does_not_depend_on_the_one_that_it_replaces(folder):
+    graph = classifier("a", "b")
+    graph.graph.initializer.append(numpy_helper.from_array(np.ones(1, np.float32), "w"))
+    graph.graph.initializer[0].data_location = onnx.TensorProto.DEFAULT
+    _, fresh = write_binding(graph, "fresh.ts")
+    write_binding(classifier("a", "b", operator="Abs"), "again.ts")
+    _, again = write_binding(graph, "again.ts")
+    assert again.read_bytes() == fresh.read_bytes()
+    assert stale_files(graph, "again.ts") == []
+    graph.graph.initializer[0].ClearField("data_location")
+    assert stale_files(graph, "again.ts") == []
+
+
 def test_check_passes_a_model_that_has_nan_in_it(folder):
     graph = classifier("a", "b", operator="LeakyRelu<alpha = nan>")
     write_binding(graph, "m.ts")

@@ -47,8 +47,11 @@ class _Files:
             stored = load_model(self.tensors_path, external_data=True)
         except (FileNotFoundError, FormatError):
             return False
-        for tensor in [*stored_tensors(stored), *stored_tensors(self.tensors)]:
+        # A tensor may spell out that its data is inside. `self.tensors` is still to be written as it is.
+        for tensor, wanted in zip(stored_tensors(stored), stored_tensors(self.tensors), strict=False):
             tensor.ClearField("data_location")
+            if wanted.HasField("data_location"):
+                tensor.data_location = wanted.data_location
         return stored == self.tensors
 
 

@@ -119,7 +119,7 @@ def tsc(folder, *options):
     return result.stdout
 
 
-def in_typescript(jobs, folder, runtimes=("onnxruntime-node",), node="node"):
+def in_typescript(jobs, folder, runtimes=("onnxruntime-node",)):
     """For each runtime, the results of each job by its name."""
     node_folder(folder)
     refused = {}
@@ -143,7 +143,7 @@ def in_typescript(jobs, folder, runtimes=("onnxruntime-node",), node="node"):
     results = {}
     for runtime in runtimes:
         given = json.dumps([request for _, request in requests])
-        subprocess.run([node, "driver.mjs", runtime], cwd=folder, input=given, text=True, check=True)
+        subprocess.run(["node", "driver.mjs", runtime], cwd=folder, input=given, text=True, check=True)
         answers = json.loads((folder / "answers.json").read_text("utf-8"))
         found = zip(requests, answers, strict=True)
         results[runtime] = refused | {name: list(map(_from_json, answer)) for (name, _), answer in found}

@@ -10,7 +10,8 @@ from onnx import helper
 
 from onnxbind import Session, Signature, ValidationError
 from onnxbind.editing import edit
-from onnxbind.typeinfo import METADATA_KEY, Constraints
+from onnxbind.graphs import state_constraints
+from onnxbind.typeinfo import Constraints
 from onnxbind.values import SparseTensor
 from tests.bindings.programs import Failed, Job, Raw, Script, in_each_language, outcome, through
 from tests.sessions.models import built, model, passing_through
@@ -25,7 +26,7 @@ def echo(stated=None, **types):
 
 
 def stating(graph, stated):
-    graph.metadata_props.add(key=METADATA_KEY, value=json.dumps(Constraints(**stated).to_json()))
+    state_constraints(graph, Constraints(**stated))
     return graph
 
 

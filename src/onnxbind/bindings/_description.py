@@ -17,7 +17,8 @@ from onnxbind._util import StrPath, data_folder, naming, printable
 from onnxbind.bindings._checks import Check, checks_of
 from onnxbind.errors import FormatError, UnsupportedError
 from onnxbind.graphs import (
-    inferred_declarations,
+    MAP_OPERATORS,
+    inferred_outputs,
     load_model,
     lower_containers,
     model_nodes,
@@ -168,7 +169,7 @@ class Description:
             if level.value.shape and not boxes_scalars(level):
                 # The operators that know maps take scalars, whatever shape an exporter has declared.
                 nodes = [] if self._model is None else model_nodes(self._model)
-                return not any(node.op_type in ("DictVectorizer", "CastMap", "ZipMap") for node in nodes)
+                return not any(node.op_type in MAP_OPERATORS for node in nodes)
         return False
 
     def stream(self, bound: Iterable[BoundField], *, with_sizes: bool = True) -> StreamDescription | None:
@@ -231,12 +232,7 @@ class Description:
 
     @cached_property
     def _inferred(self) -> dict[str, TypeInfo | None]:
-        if self._model is None:
-            return {}
-        declared = inferred_declarations(self._model)
-        holder = ModelProto()
-        holder.graph.output.extend(declared.get(value.name, value) for value in self._model.graph.output)
-        return signature_of(holder).outputs
+        return {} if self._model is None else inferred_outputs(self._model)
 
 
 def _signature_of(source: Bindable) -> Signature:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
+from onnxbind.bindings._description import BoundField
+
 
 def distinct(names: Iterable[str], spelling: Callable[[str], str]) -> dict[str, str]:
     """A distinct identifier for each name. A name that `spelling` leaves alone keeps it."""
@@ -17,3 +19,21 @@ def distinct(names: Iterable[str], spelling: Callable[[str], str]) -> dict[str, 
         taken.add(identifier)
         found[name] = identifier
     return found
+
+
+class Identifiers:
+    """The identifier of each field. An input and an output may have the same one."""
+
+    def __init__(
+        self,
+        inputs: list[BoundField],
+        outputs: list[BoundField],
+        spelling: Callable[[Iterable[str]], dict[str, str]],
+    ) -> None:
+        self._by_side = {
+            "input": spelling(field.name for field in inputs),
+            "output": spelling(field.name for field in outputs),
+        }
+
+    def __getitem__(self, field: BoundField) -> str:
+        return self._by_side[field.side][field.name]

@@ -10,6 +10,7 @@ from ._boundary import remove_zipmaps as remove_zipmaps
 from ._boundary import rename_values as rename_values
 from ._boundary import replace_dimensions as replace_dimensions
 from ._boundary import set_dim as set_dim
+from ._containers import MAP_OPERATORS as MAP_OPERATORS
 from ._containers import lower_containers as lower_containers
 from ._cut import FIRST_IR_WITH_OVERRIDES as FIRST_IR_WITH_OVERRIDES
 from ._cut import annotate_types as annotate_types
@@ -17,6 +18,7 @@ from ._cut import bodies as bodies
 from ._cut import cut as cut
 from ._cut import has_type as has_type
 from ._cut import inferred_declarations as inferred_declarations
+from ._cut import inferred_outputs as inferred_outputs
 from ._cut import lift_body as lift_body
 from ._cut import takes_overrides as takes_overrides
 from ._cut import typed_values as typed_values

@@ -20,7 +20,7 @@ from onnxbind.errors import Problem, ValidationError
 from onnxbind.graphs._boundary import declared_dims
 from onnxbind.graphs._extract import declarations, extract, require_values, without_graph
 from onnxbind.graphs._walk import captured_names, defined_names, initializer_names, nested_graphs
-from onnxbind.typeinfo import Signature
+from onnxbind.typeinfo import Signature, TypeInfo
 
 # The node and attribute that hold a nested graph, at each level from the main graph down.
 Location: TypeAlias = tuple[tuple[int, str], ...]
@@ -56,6 +56,13 @@ def inferred_declarations(model: ModelProto) -> dict[str, ValueInfoProto]:
         return declarations(infer_shapes(without_weights(model), data_prop=True).graph)
     except InferenceError:
         return declarations(model.graph)
+
+
+def inferred_outputs(model: ModelProto) -> dict[str, TypeInfo | None]:
+    """The types of a model's outputs, with what ONNX's inference adds to them."""
+    declared = inferred_declarations(model)
+    graph = GraphProto(output=[declared.get(value.name, value) for value in model.graph.output])
+    return Signature.from_model(ModelProto(graph=graph)).outputs
 
 
 def takes_overrides(signature: Signature) -> bool:

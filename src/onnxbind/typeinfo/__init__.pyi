@@ -78,6 +78,7 @@ from ._types import Dim as Dim
 from ._types import Shape as Shape
 from ._types import checked_key_type as checked_key_type
 from ._types import concrete as concrete
+from ._types import dim_text as dim_text
 from ._types import element_type_from_code as element_type_from_code
 from ._types import levels as levels
 from ._types import without_optional as without_optional

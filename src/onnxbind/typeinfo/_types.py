@@ -52,7 +52,7 @@ def _quoted(name: str, bare: str = IDENTIFIER) -> str:
     return '"' + name.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-def _dim_text(dim: Dim) -> str:
+def dim_text(dim: Dim) -> str:
     if isinstance(dim, str):
         return _quoted(dim)
     return "?" if dim is None else str(dim)
@@ -109,7 +109,7 @@ class _ShapedInfo(TypeInfo):
     def _text(self) -> str:
         if self.shape == ():
             return str(self.element_type)
-        dims = map(_dim_text, self.shape or ())
+        dims = map(dim_text, self.shape or ())
         return f"{self.element_type}[{','.join(dims)}]"
 
 

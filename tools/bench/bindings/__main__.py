@@ -16,7 +16,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import onnx
 import onnxruntime
 from huggingface_hub import hf_hub_download
 
@@ -32,7 +31,7 @@ TARGETS = {"tiny": 1.5, "minilm": 1.05}
 
 
 def prepare(folder: Path) -> None:
-    onnx.save(onnx.load_from_string(unary("Relu", "float")), folder / "tiny.onnx")
+    (folder / "tiny.onnx").write_bytes(unary("Relu", "float"))
     shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), folder / "minilm.onnx")
     shutil.copy(IRIS, folder / "iris.onnx")
     for name in ("tiny", "minilm", "iris"):

@@ -3,9 +3,9 @@
 from onnxbind.bindings._checks import CategoryCheck, Check, RangeCheck, SizeCheck
 from onnxbind.bindings._code import Code, between, call, flat
 from onnxbind.bindings._cpp._spelling import STYLE, braces, item, literal
-from onnxbind.bindings._cpp._types import Members
 from onnxbind.bindings._description import BoundField
 from onnxbind.bindings._helpers import Helpers
+from onnxbind.bindings._names import Identifiers
 from onnxbind.typeinfo import ElementType, MapInfo, SequenceInfo, TensorInfo, fixed_size, levels
 from onnxbind.values import innermost
 
@@ -13,7 +13,7 @@ from onnxbind.values import innermost
 class Visitors:
     """`rules` are the constants that the functions refer to."""
 
-    def __init__(self, members: Members, helpers: Helpers) -> None:
+    def __init__(self, members: Identifiers, helpers: Helpers) -> None:
         self._members = members
         self._helpers = helpers
         self._rule_names: dict[str, str] = {}

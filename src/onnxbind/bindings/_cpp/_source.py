@@ -8,17 +8,18 @@ from string import Template
 import onnxbind.bindings._cpp._stream as _stream
 from onnxbind.bindings._code import between
 from onnxbind.bindings._cpp._fields import Visitors
-from onnxbind.bindings._cpp._spelling import STYLE, braces, item, literal, namespace
+from onnxbind.bindings._cpp._spelling import STYLE, braces, identifiers, item, literal, namespace
 from onnxbind.bindings._cpp._types import (
     OWN_ELEMENTS,
-    Members,
     cpp_type,
     elements_of,
     obstacle,
+    struct,
     use_helpers,
 )
 from onnxbind.bindings._description import BoundField, Description, stated_digest
 from onnxbind.bindings._helpers import Helpers
+from onnxbind.bindings._names import Identifiers
 from onnxbind.graphs import takes_overrides
 from onnxbind.typeinfo import (
     Choices,
@@ -157,7 +158,7 @@ _BYTES_IN_A_LINE = 20
 def header_source(description: Description, name: str) -> str:
     inputs = [field for field in description.inputs if _is_bound(field, description)]
     outputs = [field for field in description.typed_outputs if _is_bound(field, description)]
-    members = Members(inputs, outputs)
+    members = Identifiers(inputs, outputs, identifiers)
     helpers = Helpers(__package__, "helpers.hpp")
     helpers.use("model")
     for field in [*inputs, *outputs]:
@@ -176,8 +177,8 @@ def header_source(description: Description, name: str) -> str:
     constants += _constants("columns", "The columns of each input, in order.", dict(columns))
     body = _BODY.substitute(
         own_types="".join(_own_types([*inputs, *outputs])),
-        inputs=members.struct("Inputs", "What the model takes.", inputs),
-        outputs=members.struct("Outputs", "What the model returns.", outputs),
+        inputs=struct("Inputs", "What the model takes.", inputs, members),
+        outputs=struct("Outputs", "What the model returns.", outputs, members),
         constants=_TEXTS + constants if "= detail::texts(" in constants else constants,
         stream_structs="" if stream is None else _stream.structs(stream, members),
         stream_method="" if stream is None else _stream.METHOD,
@@ -275,7 +276,7 @@ def _loading(description: Description, calls: Helpers) -> list[str]:
 
 
 def _running(
-    inputs: list[BoundField], outputs: list[BoundField], members: Members, calls: Helpers
+    inputs: list[BoundField], outputs: list[BoundField], members: Identifiers, calls: Helpers
 ) -> list[str]:
     """onnxruntime gives a numeric input that is also an output back as it is. It copies all else."""
     fed = {field.name for field in inputs}

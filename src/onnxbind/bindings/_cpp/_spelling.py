@@ -34,8 +34,8 @@ def item(value: str | int | float) -> str:
     return f"{value}u" if value > _LONG_MAX else str(value)
 
 
-def braces(items: Iterable[Code], head: str = "") -> Brackets:
-    return Brackets(f"{head}{{", list(items), "}", fills=True)
+def braces(items: Iterable[Code]) -> Brackets:
+    return Brackets("{", list(items), "}", fills=True)
 
 
 def identifiers(names: Iterable[str]) -> dict[str, str]:

@@ -5,9 +5,10 @@ from string import Template
 
 from onnxbind.bindings._code import Code, between, call, flat
 from onnxbind.bindings._cpp._spelling import STYLE, braces, literal
-from onnxbind.bindings._cpp._types import Members, cpp_type, held_type
+from onnxbind.bindings._cpp._types import cpp_type, held_type, struct
 from onnxbind.bindings._description import StatePair, StreamDescription
 from onnxbind.bindings._helpers import Helpers
+from onnxbind.bindings._names import Identifiers
 from onnxbind.sessions import FirstSize, StateRecipe
 from onnxbind.typeinfo import OptionalInfo, SequenceInfo, without_optional
 
@@ -65,11 +66,11 @@ inline Stream Model::stream() const { return Stream(*this); }
 """)
 
 
-def structs(stream: StreamDescription, members: Members) -> str:
+def structs(stream: StreamDescription, members: Identifiers) -> str:
     held = [f"  {_held_as(state)} {members[state.input]}{{}};\n" for state in stream.states]
     return _STRUCTS.substitute(
-        inputs=members.struct("StepInputs", "What a step of a stream takes.", stream.inputs),
-        outputs=members.struct("StepOutputs", "What a step of a stream returns.", stream.outputs),
+        inputs=struct("StepInputs", "What a step of a stream takes.", stream.inputs, members),
+        outputs=struct("StepOutputs", "What a step of a stream returns.", stream.outputs, members),
         held="".join(held),
     )
 
@@ -78,7 +79,7 @@ def _held_as(state: StatePair) -> str:
     return re.sub(r"\bTensor<", "OwnedTensor<", cpp_type(held_type(state.input)))
 
 
-def stream_class(stream: StreamDescription, members: Members, helpers: Helpers) -> str:
+def stream_class(stream: StreamDescription, members: Identifiers, helpers: Helpers) -> str:
     step = {field.name: f"step.{members[field]}" for field in stream.inputs}
     layouts: dict[str, str] = {}
     statements: list[Code] = []
@@ -135,7 +136,7 @@ def _size(size: FirstSize, step: dict[str, str]) -> Code:
     return largest if size.factor == 1 else between(f"{size.factor} * ", largest)
 
 
-def _switch(stream: StreamDescription, members: Members) -> list[Code]:
+def _switch(stream: StreamDescription, members: Identifiers) -> list[Code]:
     assert stream.switch is not None
     tensors = [members[state.input] for state in stream.states if _is_made(state)]
     return [
@@ -145,7 +146,7 @@ def _switch(stream: StreamDescription, members: Members) -> list[Code]:
     ]
 
 
-def _following(state: StatePair, members: Members, helpers: Helpers, *, has_switch: bool) -> Code:
+def _following(state: StatePair, members: Identifiers, helpers: Helpers, *, has_switch: bool) -> Code:
     member = members[state.input]
     result = f"outputs.{members[state.output]}"
     if isinstance(state.output.info, OptionalInfo) and not isinstance(state.input.info, OptionalInfo):
@@ -169,7 +170,7 @@ def _assignment(state: StatePair, target: str, value: str) -> Code:
     """A vector of one kind of tensor is not converted to one of the other by itself."""
     if not isinstance(without_optional(state.input.info), SequenceInfo):
         return f"{target} = {value};"
-    if not isinstance(state.input.info, OptionalInfo) and not state.input.has_default:
+    if not state.input.may_be_absent:
         return f"{target}.assign({value}.begin(), {value}.end());"
     filling = f"{target}.emplace(items->begin(), items->end());"
     return f"if (const auto items = std::optional({value})) {{\n      {filling}\n    }}"

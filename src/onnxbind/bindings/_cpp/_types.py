@@ -1,8 +1,9 @@
 """The C++ type of each ONNX type, and the helpers that carry it."""
 
-from onnxbind.bindings._cpp._spelling import STYLE, identifiers
+from onnxbind.bindings._cpp._spelling import STYLE
 from onnxbind.bindings._description import BoundField, Description
 from onnxbind.bindings._helpers import Helpers
+from onnxbind.bindings._names import Identifiers
 from onnxbind.typeinfo import (
     ElementType,
     MapInfo,
@@ -127,23 +128,11 @@ def use_helpers(field: BoundField, helpers: Helpers) -> None:
             helpers.use(OWN_ELEMENTS[element])
 
 
-class Members:
-    """The identifier of each input and output. It is the same in every struct."""
-
-    def __init__(self, inputs: list[BoundField], outputs: list[BoundField]) -> None:
-        self._by_side = {
-            "input": identifiers(field.name for field in inputs),
-            "output": identifiers(field.name for field in outputs),
-        }
-
-    def __getitem__(self, field: BoundField) -> str:
-        return self._by_side[field.side][field.name]
-
-    def struct(self, name: str, comment: str, fields: list[BoundField]) -> str:
-        lines = []
-        for field in fields:
-            lines.append(STYLE.comment(field.summary, 2))
-            # With the braces, -Wextra lets a designated initializer leave a member out.
-            lines.append(f"  {cpp_type(held_type(field))} {self[field]}{{}};\n")
-        body = f"\n{''.join(lines)}" if lines else ""
-        return f"{STYLE.comment(comment)}struct {name} {{{body}}};\n"
+def struct(name: str, comment: str, fields: list[BoundField], members: Identifiers) -> str:
+    lines = []
+    for field in fields:
+        lines.append(STYLE.comment(field.summary, 2))
+        # With the braces, -Wextra lets a designated initializer leave a member out.
+        lines.append(f"  {cpp_type(held_type(field))} {members[field]}{{}};\n")
+    body = f"\n{''.join(lines)}" if lines else ""
+    return f"{STYLE.comment(comment)}struct {name} {{{body}}};\n"

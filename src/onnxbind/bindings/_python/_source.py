@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 from string import Template
 
 import attrs
@@ -9,6 +10,7 @@ import attrs
 import onnxbind.bindings._python._pydantic as _pydantic
 from onnxbind.bindings._code import Brackets, Code, between, call
 from onnxbind.bindings._description import BoundField, Description, StreamDescription
+from onnxbind.bindings._names import Identifiers
 from onnxbind.bindings._python._annotations import Accepted, returned
 from onnxbind.bindings._python._spelling import STYLE, identifiers, literal, value
 from onnxbind.typeinfo import Signature, TypeInfo
@@ -72,8 +74,7 @@ ${results}${stream_method}
 ''')
 
 _STREAM = Template('''
-@attrs.frozen(kw_only=True, eq=False)
-class StepOutputs:
+${decorator}class StepOutputs:
     """What a step of a stream returns."""
 ${output_fields}
 
@@ -108,7 +109,7 @@ def module_source(description: Description, pydantic: bool) -> str:
     outputs = description.outputs
     stream = description.stream(inputs, with_sizes=False)
     writer = _Writer(description, pydantic)
-    arguments = [f"{writer.name(field)}={writer.name(field)}" for field in inputs]
+    arguments = [f"{writer.identifiers[field]}={writer.identifiers[field]}" for field in inputs]
     exported = ["SIGNATURE", "Inputs", "Model", "Outputs", *(["StepOutputs", "Stream"] if stream else [])]
     return _MODULE.substitute(
         imports=_imports(writer.names_used(has_stream=stream is not None)),
@@ -137,14 +138,14 @@ class _Writer:
         reserved = _pydantic.RESERVED if pydantic else ()
         self._description = description
         self._pydantic = pydantic
+        self.identifiers = Identifiers(
+            description.inputs, description.outputs, partial(identifiers, reserved=reserved)
+        )
         self._accepted = Accepted()
-        self._identifiers = {
-            "input": identifiers([field.name for field in description.inputs], reserved),
-            "output": identifiers([field.name for field in description.outputs], reserved),
+        self._annotations = {
+            "input": {field.name: self._accepted(field) for field in description.inputs},
+            "output": {field.name: returned(field.info) for field in description.outputs},
         }
-
-    def name(self, field: BoundField) -> str:
-        return self._identifiers[field.side][field.name]
 
     def names_used(self, *, has_stream: bool) -> set[str]:
         """The names that the module needs from others."""
@@ -154,7 +155,7 @@ class _Writer:
         used |= {"os", "Any", "Self", "ModelProto", "parse"}
         if self._pydantic:
             used |= _pydantic.IMPORTED
-        if self._pydantic and any(self.name(field) != field.name for field in fields):
+        if self._pydantic and any(self.identifiers[field] != field.name for field in fields):
             used.add("pydantic")
         if has_stream or not self._pydantic:
             used.add("attrs")
@@ -163,12 +164,11 @@ class _Writer:
         return used
 
     def aliases(self) -> str:
-        """They are known once `names_used` has seen every field."""
         lines = "".join(f"{name} = {meaning}\n" for name, meaning in self._accepted.aliases.items())
         return f"\n# Nested lists, by their depth.\n{lines}" if lines else ""
 
     def _annotation(self, field: BoundField) -> str:
-        return self._accepted(field) if field.side == "input" else returned(field.info)
+        return self._annotations[field.side][field.name]
 
     def fields(self, fields: list[BoundField], *, pydantic: bool) -> str:
         """Each field with its own docstring, which editors show: its name, type and constraints."""
@@ -176,40 +176,49 @@ class _Writer:
         for field in fields:
             annotation: Code = self._annotation(field)
             if pydantic:
-                annotation = _pydantic.annotated(field, self.name(field), annotation)
-            lines.append(STYLE.laid_out(between(f"{self.name(field)}: ", annotation, _default(field)), 4))
+                annotation = _pydantic.annotated(field, self.identifiers[field], annotation)
+            lines.append(
+                STYLE.laid_out(between(f"{self.identifiers[field]}: ", annotation, _default(field)), 4)
+            )
             lines.append(f"    {literal(field.summary)}\n")
         return "\n" + "".join(lines) if lines else ""
 
     def call_head(self, fields: list[BoundField], result: str) -> str:
-        parameters = [f"{self.name(field)}: {self._annotation(field)}{_default(field)}" for field in fields]
+        parameters = [
+            f"{self.identifiers[field]}: {self._annotation(field)}{_default(field)}" for field in fields
+        ]
         items = ["self", "*", *parameters] if parameters else ["self"]
         return STYLE.laid_out(Brackets("def __call__(", items, f") -> {result}:", is_open=bool(fields)), 4)
 
     def feeds(self) -> str:
         inputs = self._description.inputs
         given = [
-            f"{literal(field.name)}: inputs.{self.name(field)}" for field in inputs if not field.has_default
+            f"{literal(field.name)}: inputs.{self.identifiers[field]}"
+            for field in inputs
+            if not field.has_default
         ]
         statements: list[Code] = [Brackets("feeds: dict[str, Any] = {", given, "}")]
         for field in inputs:
             if field.has_default:
-                statements.append(f"if inputs.{self.name(field)} is not None:")
-                statements.append(f"    feeds[{literal(field.name)}] = inputs.{self.name(field)}")
+                statements.append(f"if inputs.{self.identifiers[field]} is not None:")
+                statements.append(f"    feeds[{literal(field.name)}] = inputs.{self.identifiers[field]}")
         return STYLE.block(statements, 8)
 
     def results(self, kind: str, fields: list[BoundField], results: str) -> str:
-        values = [f"{self.name(field)}={results}[{literal(field.name)}]" for field in fields]
+        values = [f"{self.identifiers[field]}={results}[{literal(field.name)}]" for field in fields]
         return STYLE.laid_out(between("return ", call(kind, *values)), 8)
 
     def stream(self, stream: StreamDescription) -> str:
         pairs = value({state.output.name: state.input.name for state in stream.states})
         feeds = Brackets(
-            "_feeds = {", [f"{literal(field.name)}: {self.name(field)}" for field in stream.inputs], "}"
+            "_feeds = {",
+            [f"{literal(field.name)}: {self.identifiers[field]}" for field in stream.inputs],
+            "}",
         )
         declared = {field.name: field for field in self._description.outputs}
         outputs = [declared[field.name] for field in stream.outputs]
         return _STREAM.substitute(
+            decorator=_DECORATOR,
             output_fields=self.fields(outputs, pydantic=False),
             opening=STYLE.block([between("pairs = ", pairs), "self.stream = session.stream(state=pairs)"], 8),
             call=self.call_head(stream.inputs, "StepOutputs"),

@@ -15,6 +15,7 @@ from onnxbind.typeinfo import (
     SequenceInfo,
     TensorInfo,
     TypeInfo,
+    dim_text,
     fixed_size,
     levels,
 )
@@ -194,4 +195,4 @@ def _dim(dim: int | str | None) -> str:
     """A fixed size, or any other as its type spells it."""
     if fixed_size(dim) is not None:
         return str(dim)
-    return literal(str(TensorInfo(ElementType.BOOL, [dim])).removeprefix("bool[").removesuffix("]"))
+    return literal(dim_text(dim))

@@ -25,7 +25,7 @@ from onnxbind.graphs._containers._maps import (
 )
 from onnxbind.graphs._containers._preparing import needed_opset, prepare
 from onnxbind.graphs._containers._sequences import built, taken_apart
-from onnxbind.graphs._cut import inferred_declarations
+from onnxbind.graphs._cut import inferred_outputs
 from onnxbind.graphs._edit import (
     graphs_of,
     remove_metadata,
@@ -90,10 +90,7 @@ def _typed_signature(model: ModelProto) -> Signature:
     signature = Signature.from_model(model)
     if None not in signature.outputs.values():
         return signature
-    declared = inferred_declarations(model)
-    graph = GraphProto(output=[declared.get(value.name, value) for value in model.graph.output])
-    inferred = Signature.from_model(ModelProto(graph=graph)).outputs
-    found = {name: info for name, info in inferred.items() if is_container(info)}
+    found = {name: info for name, info in inferred_outputs(model).items() if is_container(info)}
     outputs = {name: info or found.get(name) for name, info in signature.outputs.items()}
     return attrs.evolve(signature, outputs=outputs)
 

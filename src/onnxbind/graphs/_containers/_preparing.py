@@ -18,7 +18,7 @@ from onnxbind.graphs._walk import every_name, model_nodes, nested_nodes
 from onnxbind.graphs.opsets import OLDEST, upgrade_node, value_types
 from onnxbind.typeinfo import MapInfo, OptionalInfo, SequenceInfo, TensorInfo, TypeInfo
 
-_MAP_OPERATORS = ("DictVectorizer", "CastMap", "ZipMap")
+MAP_OPERATORS = ("DictVectorizer", "CastMap", "ZipMap")
 
 
 def needed_opset(model: ModelProto, info: TypeInfo) -> int:
@@ -78,7 +78,7 @@ def _inline(model: ModelProto, *, everything: bool) -> None:
         count = len(wanted)
         for key, function in functions.items():
             nodes = nested_nodes(function.node)
-            if any(node.op_type in _MAP_OPERATORS or call_key(node) in wanted for node in nodes):
+            if any(node.op_type in MAP_OPERATORS or call_key(node) in wanted for node in nodes):
                 wanted.add(key)
     taken = every_name(model.graph) | {node.name for node in model_nodes(model)}
     for _ in wanted:  # No chain of calls is longer, unless it is a circle.

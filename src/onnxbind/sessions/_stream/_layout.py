@@ -28,6 +28,10 @@ from onnxbind.typeinfo import (
 )
 
 
+class UntoldShape(Exception):
+    """Nothing tells the shape of a first state. Its text is the cause."""
+
+
 class SharedSize(NamedTuple):
     """An axis of a feed, and one of a held value that must be as long. `dim` is any name they share."""
 
@@ -158,16 +162,20 @@ class StateLayout:
             return []
         if isinstance(info, MapInfo):
             return {}
-        shape = self.first_shape(name, feeds, sizes)
+        try:
+            shape = self.first_shape(name, feeds, sizes)
+        except UntoldShape as cause:
+            note = f"{cause}; assign stream.state[{name!r}]"
+            raise ValidationError(Problem(name, "a first state", "none", note)) from None
         assert isinstance(info, TensorInfo)
         dtype = info.element_type.dtype
         return np.full(shape, "", dtype) if dtype.hasobject else np.zeros(shape, dtype)
 
     def first_shape(self, name: str, feeds: Mapping[str, Any] | None, sizes: dict[str, int]) -> list[int]:
-        """The shape of `first_value`, for a state that is no container."""
+        """The shape of `first_value`, for a state that is no container. Raises `UntoldShape`."""
         info = self._types[name]
         if not isinstance(info, TensorInfo) or info.shape is None:
-            raise _unknown(name, "its rank is not declared")
+            raise UntoldShape("its rank is not declared")
         known: list[Any] = [_declared_size(dim, sizes) for dim in info.shape]
         if name in self.lengths:
             axis = self.lengths[name].axis
@@ -184,7 +192,7 @@ class StateLayout:
         if self._has_switch:
             return named_size or 0
         place = self._describe(name, length.axis)
-        raise _unknown(name, f"the graph shows neither that {place} grows, nor the size of its window")
+        raise UntoldShape(f"the graph shows neither that {place} grows, nor the size of its window")
 
     def _found_size(
         self, name: str, axis: int, open_axes: list[int], feeds: Mapping[str, Any], sizes: dict[str, int]
@@ -199,7 +207,7 @@ class StateLayout:
         if size is None and is_batch:
             size = self.call_rows(feeds)
         if size is None:
-            raise _unknown(name, f"nothing tells the size of {self._describe(name, axis)}")
+            raise UntoldShape(f"nothing tells the size of {self._describe(name, axis)}")
         dim = self.dims(name)[axis]
         if not is_anonymous(dim):
             sizes[str(dim)] = size
@@ -334,7 +342,3 @@ def _declared_size(dim: Dim, sizes: Mapping[str, int]) -> int | None:
     expression = parse_expression(dim)
     size = None if expression is None else expression.evaluate(sizes)
     return sizes.get(dim) if size is None else int(size)
-
-
-def _unknown(name: str, cause: str) -> ValidationError:
-    return ValidationError(Problem(name, "a first state", "none", f"{cause}; assign stream.state[{name!r}]"))

@@ -1,7 +1,7 @@
 """Finding which outputs of a model are the next values of its inputs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 
 from onnxbind._util import and_more
@@ -41,29 +41,24 @@ def checked_pairs(pairs: object, signature: Signature) -> dict[str, str]:
 
 
 def known_pairs(signature: Signature, roles: Callable[[], InputRoles]) -> dict[str, str]:
+    """The pairs of the inputs, then those of the inputs that have a default, such as a learnt `h0`."""
+    pairs = _paired(signature, roles, data_inputs=1)
+    if not signature.overridable or not takes_overrides(signature):
+        return pairs
+    outputs = {name: info for name, info in signature.outputs.items() if name not in pairs}
+    return pairs | _paired(Signature(signature.overridable, outputs), roles, data_inputs=0)
+
+
+def _paired(signature: Signature, roles: Callable[[], InputRoles], *, data_inputs: int) -> dict[str, str]:
     """The pairs that the names show, and those that the operators show for the other inputs.
 
     A name comes first here, as a model may change an operator's result before it returns it as its state.
+    At least `data_inputs` of the inputs are no state.
     """
     pairs = _by_names(signature)
     unpaired = [name for name in signature.inputs if name not in pairs.values()]
-    if len(unpaired) > 1 and _may_be_fed(signature, unpaired):  # One of them is the data.
+    if len(unpaired) > data_inputs and _may_be_fed(signature, unpaired):
         pairs = _by_operators(signature, roles(), unpaired) | pairs
-    return pairs | _with_defaults(signature, roles, pairs)
-
-
-def _with_defaults(
-    signature: Signature, roles: Callable[[], InputRoles], paired: Container[str]
-) -> dict[str, str]:
-    """The pairs whose input has a default, such as a learnt `h0`, which would start anew in each call."""
-    if not signature.overridable or not takes_overrides(signature):
-        return {}
-    outputs = {name: info for name, info in signature.outputs.items() if name not in paired}
-    rest = Signature(signature.overridable, outputs)
-    pairs = _by_names(rest)
-    unpaired = [name for name in rest.inputs if name not in pairs.values()]
-    if unpaired and _may_be_fed(rest, unpaired):
-        pairs = _by_operators(rest, roles(), unpaired) | pairs
     return pairs
 
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from onnxbind._protos import GraphProto, ModelProto
 from onnxbind._util import StrPath
-from onnxbind.errors import OnnxBindError, ValidationError
+from onnxbind.errors import OnnxBindError
 from onnxbind.graphs import StateAxes, outline, prune
 from onnxbind.sessions._engines import Engines, open_engines
 from onnxbind.sessions._model import StoredModel
 from onnxbind.sessions._settings import EngineSettings
-from onnxbind.sessions._stream._layout import SharedSize, StateLayout
+from onnxbind.sessions._stream._layout import SharedSize, StateLayout, UntoldShape
 from onnxbind.sessions._stream._pairs import known_pairs
 from onnxbind.typeinfo import ElementType, NameHint, Signature, TensorInfo, TypeInfo, fixed_size, is_anonymous
 
@@ -138,8 +138,8 @@ class StreamRecipe:
             return f"only the model's nodes tell the size of axis {unnamed[0]}, and a signature has none"
         try:
             return self._layout.first_shape(name, feeds, named)
-        except ValidationError as error:
-            return error.problems[0].note.partition("; assign")[0]
+        except UntoldShape as cause:
+            return str(cause)
         except OnnxBindError:  # The part that was to be measured refused the made-up call.
             return "only a real call tells its sizes"
 
